@@ -1,0 +1,1 @@
+"""carrylens: how a language model carries digits."""

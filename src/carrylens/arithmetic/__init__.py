@@ -1,0 +1,1 @@
+"""Problems, their columns and chains, samplers, mistakes and problem files. No torch."""

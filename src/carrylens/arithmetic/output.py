@@ -1,0 +1,28 @@
+"""Reading the number that a model wrote."""
+
+import re
+
+_NUMBER = re.compile(r" *(-?)([0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(\.[0-9]+)?")
+# Text that more tokens could still turn into a number, or into another number.
+_UNFINISHED = re.compile(r" {0,2}-?(?:[0-9]+(?:\.[0-9]*)?|[0-9]{1,3}(?:,[0-9]{3})*(?:,[0-9]{0,2}|\.[0-9]*)?)?")
+
+
+def read_output(text: str) -> str:
+    """The number at the start of `text`, without separators: `1,053.` is `1053`. Empty if there is none."""
+    match = _NUMBER.match(text)
+    return "" if match is None else match[1] + match[2].replace(",", "") + (match[3] or "")
+
+
+def is_finished(text: str) -> bool:
+    """Whether the number is settled, whatever follows. `603.` is not: a 5 may come next."""
+    return _UNFINISHED.fullmatch(text) is None
+
+
+def written_digits(text: str) -> str:
+    return re.sub(r"[^0-9]", "", text)
+
+
+def cannot_become(text: str, answer: str) -> bool:
+    """Whether no continuation of the unfinished `text` reads as `answer`."""
+    digits, wanted = written_digits(text), written_digits(answer)
+    return not wanted.startswith(digits) and read_output(text) != answer

@@ -1,0 +1,161 @@
+"""A sum or difference seen as columns, and pairs of problems that differ in one digit.
+
+Columns count from the left, from zero, with the operands right-aligned. Column -1 is the overflow digit's.
+"""
+
+import re
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+from typing import Literal
+
+from carrylens.errors import CarrylensError
+
+Op = Literal["+", "-"]
+Side = Literal["x", "y"]
+SIDES: tuple[Side, Side] = ("x", "y")
+OVERFLOW = -1
+MAX_DIGITS = 1000
+
+
+class State(Enum):
+    """What a column does to a carry (or a borrow) that arrives from its right."""
+
+    KILLS = "kills"
+    PASSES = "passes"
+    GENERATES = "generates"
+
+
+def column_state(x_digit: int, y_digit: int, op: Op = "+") -> State:
+    excess = x_digit + y_digit - 9 if op == "+" else y_digit - x_digit
+    return State.PASSES if excess == 0 else State.GENERATES if excess > 0 else State.KILLS
+
+
+def next_deciding(passes: list[bool], column: int) -> int | None:
+    """The first column to the right of `column` that does not pass."""
+    return next((right for right in range(column + 1, len(passes)) if not passes[right]), None)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Two whole numbers to add or subtract."""
+
+    x: int
+    y: int
+    op: Op = "+"
+
+    def __post_init__(self) -> None:
+        if self.op not in ("+", "-"):
+            raise CarrylensError(f"The operator {self.op!r} is not supported. Use '+' or '-'.")
+        for operand in (self.x, self.y):
+            if type(operand) is not int or not 0 <= operand < _TOO_LARGE:
+                raise CarrylensError(f"Operands must be whole numbers from 0 up, of at most {MAX_DIGITS} digits.")
+
+    @classmethod
+    def parse(cls, text: str) -> "Problem":
+        """Read the plain form, such as `356+247`."""
+        match = re.fullmatch(rf"\s*([0-9]{{1,{MAX_DIGITS}}})\s*([+-])\s*([0-9]{{1,{MAX_DIGITS}}})\s*=?\s*", text)
+        if match is None:
+            raise CarrylensError(
+                f"Cannot read {text[:60]!r} as a problem. Write two whole numbers of at most {MAX_DIGITS} digits "
+                "with + or - between them, such as 356+247."
+            )
+        return cls(int(match[1]), int(match[3]), "+" if match[2] == "+" else "-")
+
+    def __str__(self) -> str:
+        return f"{self.x}{self.op}{self.y}"
+
+    @cached_property
+    def answer(self) -> str:
+        return str(self.x + self.y if self.op == "+" else self.x - self.y)
+
+    @cached_property
+    def width(self) -> int:
+        return len(str(max(self.x, self.y)))
+
+    @cached_property
+    def columns(self) -> list[tuple[int, int]]:
+        """The digit of x and of y in each column; the shorter operand is padded with zeros."""
+        x, y = (str(operand).zfill(self.width) for operand in (self.x, self.y))
+        return [(int(x_digit), int(y_digit)) for x_digit, y_digit in zip(x, y, strict=True)]
+
+    @cached_property
+    def states(self) -> list[State]:
+        return [column_state(x, y, self.op) for x, y in self.columns]
+
+    @cached_property
+    def passes(self) -> list[bool]:
+        return [state is State.PASSES for state in self.states]
+
+    @property
+    def negative(self) -> bool:
+        return self.op == "-" and self.x < self.y
+
+    @property
+    def answer_columns(self) -> range:
+        """The column of each digit of a non-negative answer, in the order of writing."""
+        return range(self.width - len(self.answer), self.width)
+
+    def deciding(self, column: int) -> int | None:
+        """The column that settles whether `column` gets a carry; None if all to its right pass."""
+        return next_deciding(self.passes, column)
+
+    def carries_into(self, column: int) -> bool:
+        deciding = self.deciding(column)
+        return deciding is not None and self.states[deciding] is State.GENERATES
+
+    def digit(self, column: int, carry: bool) -> int:
+        """The digit that `column` shows if it does, or does not, get a carry."""
+        x, y = (0, 0) if column == OVERFLOW else self.columns[column]
+        return (x + y + carry if self.op == "+" else x - y - carry) % 10
+
+    @property
+    def kind(self) -> str:
+        """`CC2` if the first column gets a carry from two columns away, `OC2` if that column kills, or `none`."""
+        depth = self.deciding(0)
+        if depth is None or self.negative:
+            return "none"
+        return f"{'CC' if self.carries_into(0) else 'OC'}{depth}"
+
+    @property
+    def deepest_chain(self) -> int:
+        """The farthest that any real carry travels, the overflow digit counted; 0 without a carry."""
+        deepest = passing = 0
+        for state in self.states:
+            if state is State.GENERATES:
+                deepest = max(deepest, passing + 1)
+            passing = passing + 1 if state is State.PASSES else 0
+        return deepest
+
+
+_TOO_LARGE = 10**MAX_DIGITS
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A base and a source that differ in one digit, which changes the first digit of the answer."""
+
+    base: Problem
+    source: Problem
+
+    def __post_init__(self) -> None:
+        base, source = str(self.base), str(self.source)
+        changed = [(a, b) for a, b in zip(base, source, strict=False) if a != b]
+        if len(base) != len(source) or len(changed) != 1 or not "".join(changed[0]).isdigit():
+            raise CarrylensError(f"{base} and {source} are no pair: they must differ in one digit, as 44+23 and 44+28.")
+        if self.base.negative or self.source.negative:
+            raise CarrylensError(f"The pair {base}, {source} has a negative answer. Put the larger number first.")
+        if self.base.answer[0] == self.source.answer[0]:
+            raise CarrylensError(
+                f"The answers of {base} and {source} start with the same digit, so a patch could show nothing. "
+                "Change a digit that decides the first column's carry."
+            )
+
+    @property
+    def side(self) -> Side:
+        return "x" if self.base.x != self.source.x else "y"
+
+    @property
+    def column(self) -> int:
+        """The column of the changed digit. For a carry pair this is its depth."""
+        return [a != b for a, b in zip(self.base.columns, self.source.columns, strict=True)].index(True)

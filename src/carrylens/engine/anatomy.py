@@ -1,0 +1,110 @@
+"""All that the engine assumes about a model's modules, and the context managers that borrow them."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from carrylens.errors import CarrylensError
+
+FAMILIES = "Llama, Mistral, Gemma, Gemma2, Gemma3, Qwen2, Qwen3 or Phi-3"
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    layers: list[nn.Module]
+    heads: int
+    kv_heads: int
+    head_size: int
+    hidden_size: int
+    mlp_size: int
+    vocabulary: int
+
+    @classmethod
+    def of(cls, model: Any) -> "Anatomy":
+        config = model.config.get_text_config()
+        stacks = [
+            module
+            for module in model.get_decoder().modules()
+            if isinstance(module, nn.ModuleList) and len(module) == getattr(config, "num_hidden_layers", None)
+        ]
+        if not stacks or not hasattr(config, "num_attention_heads"):
+            raise unsupported(model, "it has no stack of attention layers")
+        heads, hidden = config.num_attention_heads, config.hidden_size
+        return cls(
+            layers=list(stacks[0]),
+            heads=heads,
+            kv_heads=getattr(config, "num_key_value_heads", None) or heads,
+            head_size=getattr(config, "head_dim", None) or hidden // heads,
+            hidden_size=hidden,
+            mlp_size=getattr(config, "intermediate_size", None) or 4 * hidden,
+            vocabulary=config.vocab_size,
+        )
+
+    def mlp(self, layer: int) -> nn.Module:
+        module = getattr(self.layers[layer], "mlp", None)
+        if not isinstance(module, nn.Module):
+            raise CarrylensError("This model's layers have no module named mlp. Trace the value site instead.")
+        return module
+
+
+def unsupported(model: Any, reason: str) -> CarrylensError:
+    return CarrylensError(f"carrylens cannot run a {type(model).__name__}: {reason}. Use a {FAMILIES} model.")
+
+
+def fingerprint(model: nn.Module) -> str:
+    """A hash of a sample of every weight: the same under any name, device or dtype that a checkpoint is loaded with."""
+    digest = hashlib.sha256()
+    for parameter in model.parameters():
+        digest.update(str(tuple(parameter.shape)).encode())
+        if not parameter.is_meta:
+            flat = parameter.detach().flatten()
+            # Rounded through both half formats, so that loading in either gives the same bytes.
+            digest.update(flat[:: len(flat) // 1021 + 1].cpu().bfloat16().half().numpy().tobytes())
+    return digest.hexdigest()[:16]
+
+
+@contextmanager
+def borrowed(model: Any) -> Iterator[None]:
+    """Freeze the model and put it in evaluation mode; hand it back as it was."""
+    modes = [(module, module.training) for module in model.modules()]
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    try:
+        model.eval()
+        for parameter in trainable:
+            parameter.requires_grad_(False)
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
+        for parameter in trainable:
+            parameter.requires_grad_(True)
+
+
+@contextmanager
+def attention_set_to(model: Any, implementation: str) -> Iterator[None]:
+    """Only the text decoder's config changes, so a vision tower keeps its own attention."""
+    config = model.get_decoder().config
+    before = config._attn_implementation
+    try:
+        config._attn_implementation_internal = implementation
+        yield
+    finally:
+        config._attn_implementation_internal = before
+
+
+@contextmanager
+def forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    # accelerate keeps its own wrapper in the same slot.
+    before = vars(module).get("forward")
+    try:
+        vars(module)["forward"] = forward
+        yield
+    finally:
+        if before is None:
+            vars(module).pop("forward", None)
+        else:
+            vars(module)["forward"] = before

@@ -1,0 +1,119 @@
+"""How a model is loaded and how a problem is put to it. No torch, so that `--help` stays quick."""
+
+from dataclasses import dataclass
+from string import Formatter
+from typing import Literal
+
+from carrylens.errors import CarrylensError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M"
+
+# The prompts of the paper's Table 4.
+PAPER_PREFIXES = (
+    "Do math calculations:",
+    "Calculate:",
+    "Compute the following sum:",
+    "Solve the addition:",
+    "Calculate the result of:",
+    "Solve the following problem:",
+    "Perform the calculation:",
+    "Determine the result of:",
+    "Find the value of:",
+    "Complete the calculation:",
+    "What is the solution to:",
+    "Solve this equation:",
+    "Compute the answer for:",
+    "What is the sum of:",
+    "Figure out the result of:",
+    "Determine the answer to:",
+    "Find the solution to:",
+    "Perform the operation:",
+)
+
+Method = Literal["screen", "exact"]
+TraceSite = Literal["value", "mlp"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loading:
+    """Where and how the model runs.
+
+    Parameters
+    ----------
+    device
+        A torch device such as cpu, cuda:1 or mps. auto takes CUDA, then MPS, then the CPU.
+    dtype
+        auto is float32 where that fits, and bfloat16 otherwise.
+    revision
+        A branch, tag or commit of the hub repository.
+    memory
+        GiB for a batch's activations, beyond the weights. By default 1 on the CPU, and half of what is free on a GPU.
+    """
+
+    device: str = "auto"
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    revision: str | None = None
+    memory: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.dtype not in ("auto", "float32", "bfloat16", "float16"):
+            raise CarrylensError(f"Unknown dtype {self.dtype!r}. Use auto, float32, bfloat16 or float16.")
+        if self.memory is not None and not self.memory > 0:
+            raise CarrylensError(f"A memory budget of {self.memory} GiB holds nothing. Give a positive number.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prompting:
+    """How a problem becomes text.
+
+    Parameters
+    ----------
+    template
+        The prompt, with {x} and {y} once each, and {op} and {prefix} if wanted. The answer's first digit must be the
+        next token, so most templates end with a space.
+    prefix
+        The text for {prefix}. The word paper gives each problem one of the paper's 18 prefixes.
+    shots
+        How many solved examples come before the problem.
+    chat
+        Put the prompt in the tokenizer's chat template, as the user's turn.
+    reply
+        With chat, the start of the assistant's turn, up to the answer.
+    """
+
+    template: str = "{prefix} {x} {op} {y} = "
+    prefix: str = "Calculate:"
+    shots: int = 0
+    chat: bool = False
+    reply: str = "The answer is "
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.shots <= 100:
+            raise CarrylensError(f"Cannot use {self.shots} shots. Choose 0 to 100.")
+        if fault := _template_fault(self.template):
+            raise CarrylensError(
+                f"The template {self.template!r} {fault}. A good one is 'Calculate: {{x}} + {{y}} = '; "
+                "it may also hold {op} and {prefix}, and a literal brace is written twice."
+            )
+
+    @property
+    def prefixes(self) -> tuple[str, ...]:
+        return PAPER_PREFIXES if self.prefix == "paper" else (self.prefix,)
+
+
+def _template_fault(template: str) -> str | None:
+    try:
+        parts = list(Formatter().parse(template))
+    except ValueError:
+        return "has an unmatched brace"
+    names = [name for _, name, _, _ in parts if name is not None]
+    if unknown := [name for name in names if name not in ("x", "y", "op", "prefix")]:
+        return f"has the unknown field {{{unknown[0]}}}"
+    if any(spec or conversion for _, _, spec, conversion in parts):
+        return "formats a field, which would move its digits"
+    if names.count("x") != 1 or names.count("y") != 1:
+        return "must hold {x} and {y} exactly once each"
+    marked = template.format(x="\0", y="\0", op="+", prefix="P")
+    if marked.endswith("\0") or "\0\0" in marked or any(f"{d}\0" in marked or f"\0{d}" in marked for d in "0123456789"):
+        return "lets an operand run into another number or into the answer"
+    return None

@@ -1,0 +1,1 @@
+"""Charts and the HTML page, from stored tables alone. No torch."""
