@@ -133,10 +133,11 @@ _TOO_LARGE = 10**MAX_DIGITS
 
 @dataclass(frozen=True)
 class Pair:
-    """A base and a source that differ in one digit, which changes the first digit of the answer."""
+    """A base and a source that differ in one digit, which changes the answer's first digit unless it is a `control`."""
 
     base: Problem
     source: Problem
+    control: bool = False
 
     def __post_init__(self) -> None:
         base, source = str(self.base), str(self.source)
@@ -145,11 +146,16 @@ class Pair:
             raise CarrylensError(f"{base} and {source} are no pair: they must differ in one digit, as 44+23 and 44+28.")
         if self.base.negative or self.source.negative:
             raise CarrylensError(f"The pair {base}, {source} has a negative answer. Put the larger number first.")
-        if self.base.answer[0] == self.source.answer[0]:
+        if self.base.answer[0] == self.source.answer[0] and not self.control:
             raise CarrylensError(
                 f"The answers of {base} and {source} start with the same digit, so a patch could show nothing. "
                 "Change a digit that decides the first column's carry."
             )
+
+    @property
+    def target(self) -> int:
+        """The digit that a patch should bring out: the source's first, or for a control the base's with a carry."""
+        return self.base.digit(0, carry=True) if self.control else int(self.source.answer[0])
 
     @property
     def side(self) -> Side:

@@ -11,7 +11,7 @@ from functools import cache
 from itertools import product
 from typing import Literal, TypeVar
 
-from carrylens.arithmetic.problem import MAX_DIGITS, SIDES, Pair, Problem, Side, State, column_state
+from carrylens.arithmetic.problem import MAX_DIGITS, SIDES, Op, Pair, Problem, Side, State, column_state
 from carrylens.errors import CarrylensError
 
 Split = Literal["find", "tune", "test"]
@@ -23,8 +23,15 @@ Column = tuple[int, int]
 
 # After this many draws in a row that bring nothing new, the space has run out.
 _PATIENCE = 20_000
-# A first column that sums to at most 8 cannot overflow, so the first digit written is its own.
-_FIRST_COLUMNS = [(x, y) for x, y in product(range(1, 10), repeat=2) if x + y <= 8]
+# With or without a carry, these neither overflow nor come to zero, so the first digit written is their own.
+_FIRST_COLUMNS = {
+    "+": [(x, y) for x, y in product(range(1, 10), repeat=2) if x + y <= 8],
+    "-": [(x, y) for x, y in product(range(1, 10), repeat=2) if x - y >= 2],
+}
+_CLOSE_COLUMNS = [(x, y) for x, y in product(range(10), repeat=2) if x + y in (8, 10)]
+_SHARE_CLOSE = 0.3
+_DIGITS_OF_BOTH_KINDS = "345678"
+_NOUNS = {"+": "sums", "-": "differences"}
 
 
 def stable_hash(text: str) -> int:
@@ -47,76 +54,127 @@ def check_depth(depth: int, width: int | None = None) -> int:
 
 
 def chain_problems(
-    depth: int, carry: bool, count: int, split: Split, seed: int = 0, width: int | None = None
+    depth: int, carry: bool, count: int, split: Split, seed: int = 0, width: int | None = None, op: Op = "+"
 ) -> list[Problem]:
     """CC problems (`carry`) or OC problems of one depth."""
     digits = check_depth(depth, width)
     state = State.GENERATES if carry else State.KILLS
 
     def draw(rng: random.Random, _index: int) -> Problem | None:
-        problem = _join(_chain(rng, depth, digits, state))
+        problem = _join(_chain(rng, depth, digits, state, op), op)
         return problem if split_of(problem) == split else None
 
-    return _distinct(draw, count, f"{'CC' if carry else 'OC'}{depth} problems of {digits} digits", split, seed)
+    return _distinct(draw, count, f"{'CC' if carry else 'OC'}{depth} {_NOUNS[op]} of {digits} digits", split, seed)
 
 
-def carry_pairs(depth: int, count: int, split: Split, seed: int = 0, width: int | None = None) -> list[Pair]:
-    """An OC base and a CC source that differ in the deciding column, in x and in y by turns."""
+def both_kinds(
+    depth: int, count: int, split: Split, seed: int = 0, width: int | None = None, op: Op = "+"
+) -> list[Problem]:
+    """`count` CC problems and as many OC problems, by turns."""
+    kinds = [chain_problems(depth, carry, count, split, seed, width, op) for carry in (True, False)]
+    return [problem for couple in zip(*kinds, strict=True) for problem in couple]
+
+
+def balanced_problems(count: int, split: Split, seed: int = 0, width: int = 3) -> list[Problem]:
+    """CC1 and OC1 sums by turns, with the same first answer digit in each couple, so that it tells nothing of the carry."""
+
+    def draw(rng: random.Random, index: int) -> Problem | None:
+        problem = _join(_chain(rng, 1, width, State.KILLS if index % 2 else State.GENERATES, "+"), "+")
+        wanted = _DIGITS_OF_BOTH_KINDS[index // 2 % len(_DIGITS_OF_BOTH_KINDS)]
+        return problem if problem.answer[0] == wanted and split_of(problem) == split else None
+
+    return _distinct(draw, count, f"balanced sums of {width} digits", split, seed)
+
+
+def carry_pairs(
+    depth: int, count: int, split: Split, seed: int = 0, width: int | None = None, op: Op = "+", control: bool = False
+) -> list[Pair]:
+    """An OC base and a CC source that differ in the deciding column, in x and in y by turns.
+
+    A `control`'s source is OC too: its digit changes, and its carry does not.
+    """
     digits = check_depth(depth, width)
+    allowed = _columns_that(State.KILLS if control else State.GENERATES, op)
 
     def draw(rng: random.Random, index: int) -> Pair | None:
-        base = _chain(rng, depth, digits, State.KILLS)
-        return _pair(rng, base, depth, SIDES[index % 2], _columns_that(State.GENERATES), split)
+        base = _chain(rng, depth, digits, State.KILLS, op)
+        return _pair(rng, base, depth, SIDES[index % 2], allowed, split, op, control)
 
-    return _distinct(draw, count, f"depth-{depth} pairs of {digits} digits", split, seed)
+    return _distinct(draw, count, f"pairs of depth-{depth} {_NOUNS[op]} of {digits} digits", split, seed)
 
 
 def fetch_pairs(side: Side, count: int, split: Split, seed: int = 0, width: int = 3) -> list[Pair]:
     """Pairs that differ in the first column itself: patching them finds the heads that fetch a column's digits."""
 
     def draw(rng: random.Random, _index: int) -> Pair | None:
-        return _pair(rng, _chain(rng, 1, width, State.KILLS), 0, side, _FIRST_COLUMNS, split)
+        return _pair(rng, _chain(rng, 1, width, State.KILLS, "+"), 0, side, _FIRST_COLUMNS["+"], split, "+", False)
 
     return _distinct(draw, count, f"{side}-side fetch pairs of {width} digits", split, seed)
 
 
-def uniform_problems(width: int, count: int, split: Split, seed: int = 0, y_width: int | None = None) -> list[Problem]:
-    """Sums of two numbers drawn uniformly from those with `width` digits (or `y_width` for y)."""
+def uniform_problems(
+    width: int, count: int, split: Split, seed: int = 0, y_width: int | None = None, op: Op = "+"
+) -> list[Problem]:
+    """Two numbers drawn uniformly from those with `width` digits (or `y_width` for y). A difference is never negative."""
     widths = (width, width if y_width is None else y_width)
     if not all(1 <= digits <= MAX_DIGITS for digits in widths):
         raise CarrylensError(f"A length of {width} digits is out of range. Choose 1 to {MAX_DIGITS}.")
 
     def draw(rng: random.Random, _index: int) -> Problem | None:
         x, y = (rng.randrange(10 ** (digits - 1), 10**digits) for digits in widths)
-        return Problem(x, y) if split_of(Problem(x, y)) == split else None
+        problem = Problem(x, y, op)
+        return problem if split_of(problem) == split and not problem.negative else None
 
-    return _distinct(draw, count, f"sums of {widths[0]} and {widths[1]} digits", split, seed)
+    return _distinct(draw, count, f"{_NOUNS[op]} of {widths[0]} and {widths[1]} digits", split, seed)
+
+
+def close_calls(x_width: int, y_width: int, count: int, split: Split, seed: int = 0) -> list[Problem]:
+    """Sums in which many columns come to 8 or 10, where a carry is hardest to judge."""
+
+    def draw(rng: random.Random, _index: int) -> Problem | None:
+        columns = [
+            rng.choice(_CLOSE_COLUMNS) if rng.random() < _SHARE_CLOSE else (rng.randrange(10), rng.randrange(10))
+            for _ in range(max(x_width, y_width))
+        ]
+        whole = _join(columns, "+")
+        problem = Problem(whole.x % 10**x_width, whole.y % 10**y_width)
+        has_widths = (len(str(problem.x)), len(str(problem.y))) == (x_width, y_width)
+        return problem if has_widths and split_of(problem) == split else None
+
+    return _distinct(draw, count, f"close sums of {x_width} and {y_width} digits", split, seed)
 
 
 @cache
-def _columns_that(state: State) -> list[Column]:
-    return [(x, y) for x, y in product(range(10), repeat=2) if column_state(x, y) is state]
+def _columns_that(state: State, op: Op) -> list[Column]:
+    return [(x, y) for x, y in product(range(10), repeat=2) if column_state(x, y, op) is state]
 
 
-def _chain(rng: random.Random, depth: int, width: int, deciding: State) -> list[Column]:
-    passing = [rng.choice(_columns_that(State.PASSES)) for _ in range(depth - 1)]
+def _chain(rng: random.Random, depth: int, width: int, deciding: State, op: Op) -> list[Column]:
+    passing = [rng.choice(_columns_that(State.PASSES, op)) for _ in range(depth - 1)]
     tail = [(rng.randrange(10), rng.randrange(10)) for _ in range(width - depth - 1)]
-    return [rng.choice(_FIRST_COLUMNS), *passing, rng.choice(_columns_that(deciding)), *tail]
+    return [rng.choice(_FIRST_COLUMNS[op]), *passing, rng.choice(_columns_that(deciding, op)), *tail]
 
 
-def _join(columns: list[Column]) -> Problem:
+def _join(columns: list[Column], op: Op) -> Problem:
     x, y = (int("".join(map(str, digits))) for digits in zip(*columns, strict=True))
-    return Problem(x, y)
+    return Problem(x, y, op)
 
 
 def _pair(
-    rng: random.Random, base: list[Column], column: int, side: Side, allowed: list[Column], split: Split
+    rng: random.Random,
+    base: list[Column],
+    column: int,
+    side: Side,
+    allowed: list[Column],
+    split: Split,
+    op: Op,
+    control: bool,
 ) -> Pair | None:
     kept = 1 - SIDES.index(side)
     options = [option for option in allowed if option[kept] == base[column][kept] and option != base[column]]
     if not options:
         return None
-    pair = Pair(_join(base), _join([*base[:column], rng.choice(options), *base[column + 1 :]]))
+    pair = Pair(_join(base, op), _join([*base[:column], rng.choice(options), *base[column + 1 :]], op), control)
     return pair if split_of(pair.base) == split_of(pair.source) == split else None
 
 

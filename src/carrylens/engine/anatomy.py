@@ -11,6 +11,7 @@ from torch import nn
 from carrylens.errors import CarrylensError
 
 FAMILIES = "Llama, Mistral, Gemma, Gemma2, Gemma3, Qwen2, Qwen3 or Phi-3"
+_BLOCKS = {"attention": ("self_attn", "attn", "attention"), "mlp": ("mlp", "feed_forward")}
 
 
 @dataclass(frozen=True)
@@ -44,11 +45,13 @@ class Anatomy:
             vocabulary=config.vocab_size,
         )
 
-    def mlp(self, layer: int) -> nn.Module:
-        module = getattr(self.layers[layer], "mlp", None)
-        if not isinstance(module, nn.Module):
-            raise CarrylensError("This model's layers have no module named mlp. Trace the value site instead.")
-        return module
+    def block(self, site: str, layer: int) -> nn.Module:
+        """The module whose output is the `attention` or the `mlp` site."""
+        children = dict(self.layers[layer].named_children())
+        for name in _BLOCKS[site]:
+            if name in children:
+                return children[name]
+        raise CarrylensError(f"This model's layers have no {site} block that carrylens knows. Trace another site.")
 
 
 def unsupported(model: Any, reason: str) -> CarrylensError:

@@ -2,7 +2,9 @@
 
 1. Score the queries against the cache's keys and the pass's own: scale, cap, mask, softmax in float32.
 2. Rewrite rows of the pattern.
-3. Mix the values, and add what a value patch changes.
+3. Mix the values.
+
+Query heads share keys and values, so a patch to one head's copy is added as the change that it would make.
 
 The model's forward pass gets no cache, so it hands over the keys and values of the new tokens only.
 """
@@ -36,16 +38,26 @@ class Pass:
     fired: set[int] = field(default_factory=set)
 
     def patches(self, site: Site, layer: int, tokens: int) -> list[tuple[Patch, int]]:
-        """The patches of a site that fall on this pass's tokens, each with its token's index."""
+        """The patches of a site that this pass meets, each with its token's index, which is negative in the cache."""
         start = self.cache.length
         found = [
             (edit, edit.position - start)
             for edit in self.edits
             if isinstance(edit, Patch) and (edit.site, edit.layer) == (site, layer)
-            if start <= edit.position < start + tokens
+            if (0 if site == "value" else start) <= edit.position < start + tokens
         ]
         self.fired.update(id(patch) for patch, _ in found)
         return found
+
+    def visit(
+        self, site: Site, layer: int, activation: Annotated[Tensor, "rows tokens heads size"]
+    ) -> Annotated[Tensor, "rows tokens heads size"]:
+        """Patch an activation, out of place, and keep it if that is wanted."""
+        for patch, index in self.patches(site, layer, activation.shape[1]):
+            change = patch.weight.to(activation)[..., None] * (patch.source.to(activation) - activation[:, index])
+            activation = activation.index_add(1, torch.tensor([index], device=activation.device), change[:, None])
+        self.record(site, layer, activation)
+        return activation
 
     def record(self, site: Site, layer: int, activation: Tensor) -> None:
         if (site, layer) in self.keep:
@@ -71,13 +83,18 @@ def attend(
     if attention_mask is None:
         raise CarrylensError("This model builds no attention mask that carrylens can read. Use another model.")
     current, layer = ACTIVE.get(), int(module.layer_idx)  # type: ignore[arg-type]
-    _, heads, tokens, size = query.shape
+    rows, _, tokens, size = query.shape
     start = current.cache.length
     current.keys_and_values[layer] = key.detach(), value.detach()
+    current.record("key", layer, key.transpose(1, 2))
     current.record("value", layer, value.transpose(1, 2))
+    query = current.visit("query", layer, query.transpose(1, 2)).transpose(1, 2)
     blocks = [*(segment.layers[layer] for segment in current.cache.segments), (key, value)]
 
     scores = torch.cat([_shared_product(query, keys.mT) for keys, _ in blocks], -1)
+    for patch, index in current.patches("key", layer, tokens):
+        change = query @ _change_for_each_head(patch, key[:, :, index])[..., None]
+        scores = scores.index_add(3, torch.tensor([patch.position], device=scores.device), change)
     scores = scores * (size**-0.5 if scaling is None else scaling)
     if softcap is not None:
         scores = torch.tanh(scores / softcap) * softcap
@@ -94,10 +111,16 @@ def attend(
     first, *rest = (_shared_product(part, values) for part, (_, values) in zip(weights, blocks, strict=True))
     output = sum(rest, first)
     for patch, index in current.patches("value", layer, tokens):
-        change = (patch.source.to(value) - value[:, :, index]).repeat_interleave(heads // value.shape[1], 1)
-        change = change * patch.weight.to(value)[..., None]
-        output = output + pattern[..., patch.position, None] * change[:, :, None]
-    return output.transpose(1, 2).contiguous(), None
+        old = value[:, :, index] if index >= 0 else current.cache.value_at(layer, patch.position, rows)
+        output = output + pattern[..., patch.position, None] * _change_for_each_head(patch, old)[:, :, None]
+    return current.visit("head", layer, output.transpose(1, 2)).contiguous(), None
+
+
+def _change_for_each_head(
+    patch: Patch, old: Annotated[Tensor, "rows kv_heads size"]
+) -> Annotated[Tensor, "rows heads size"]:
+    change = (patch.source.to(old) - old).repeat_interleave(patch.weight.shape[1] // old.shape[1], 1)
+    return change * patch.weight.to(old)[..., None]
 
 
 def _shared_product(

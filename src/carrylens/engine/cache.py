@@ -3,7 +3,6 @@
 The library's caches drop old keys in sliding layers and copy a prefix for each row, so the engine keeps its own.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -21,8 +20,11 @@ class Segment:
     length: int
     layers: dict[int, tuple[KeysAndValues, KeysAndValues]]
 
-    def mapped(self, change: Callable[[Tensor], Tensor], rows: int, length: int) -> "Segment":
-        return Segment(rows, length, {layer: (change(k), change(v)) for layer, (k, v) in self.layers.items()})
+    def first(self, count: int) -> "Segment":
+        return Segment(self.rows, count, {i: (k[:, :, :count], v[:, :, :count]) for i, (k, v) in self.layers.items()})
+
+    def select(self, rows: list[int]) -> "Segment":
+        return Segment(len(rows), self.length, {i: (k[rows], v[rows]) for i, (k, v) in self.layers.items()})
 
 
 @dataclass(frozen=True)
@@ -42,18 +44,17 @@ class Cache:
             if position >= segment.length:
                 kept.append(segment)
             elif position > 0:
-                kept.append(segment.mapped(lambda part, end=position: part[:, :, :end], segment.rows, position))  # type: ignore[misc]
+                kept.append(segment.first(position))
             position -= segment.length
         return Cache(tuple(kept))
 
+    def value_at(self, layer: int, position: int, rows: int) -> Annotated[Tensor, "rows kv_heads size"]:
+        segment = self.before(position + 1).segments[-1]
+        return segment.layers[layer][1][:, :, -1].repeat_interleave(rows // segment.rows, 0)
+
     def select(self, rows: list[int]) -> "Cache":
         """Some rows of a cache whose segments each have one row, or one for each problem."""
-        return Cache(
-            tuple(
-                segment if segment.rows == 1 else segment.mapped(lambda part: part[rows], len(rows), segment.length)
-                for segment in self.segments
-            )
-        )
+        return Cache(tuple(segment if segment.rows == 1 else segment.select(rows) for segment in self.segments))
 
     def from_layer(self, first: int) -> "Cache":
         """Without the layers below `first`, which a pass that resumes there never reads."""

@@ -16,8 +16,9 @@ from torch import Tensor, nn
 from carrylens.engine.anatomy import Anatomy, attention_set_to, fingerprint, forward_replaced
 from carrylens.engine.attention import ACTIVE, IMPLEMENTATION, Pass
 from carrylens.engine.cache import Cache, Segment
-from carrylens.engine.edits import Edit, Site
+from carrylens.engine.edits import Edit, Patch, Site
 from carrylens.engine.prompts import Prompt, Prompter, even_chunks, group_by_layout
+from carrylens.engine.settings import SITES_WITHOUT_HEADS, Prompting
 from carrylens.errors import CarrylensError
 from carrylens.heads import Head
 
@@ -29,8 +30,8 @@ _REMEMBERED_PREFIXES = 32
 class Run:
     """One pass over the tokens from position `start` on.
 
-    `kept` holds `[rows tokens hidden]` for residual, `[rows tokens kv_heads size]` for value, `[rows tokens 1 hidden]`
-    for mlp, and `[rows heads tokens keys]` for pattern.
+    `kept` holds `[rows heads tokens keys]` for a pattern and `[rows tokens heads size]` for any other site, with KV heads
+    for keys and values, and one head where the site has none.
     """
 
     tokens: Annotated[Tensor, "rows tokens"]
@@ -38,6 +39,9 @@ class Run:
     logits: Annotated[Tensor, "rows last_tokens vocabulary"]
     cache: Cache
     kept: dict[tuple[Site, int], Tensor]
+
+    def residual(self, layer: int) -> Annotated[Tensor, "rows tokens hidden"]:
+        return self.kept["residual", layer][:, :, 0]
 
 
 class Engine:
@@ -53,10 +57,16 @@ class Engine:
     def fingerprint(self) -> str:
         return fingerprint(self.model)
 
+    def with_prompting(self, prompting: Prompting) -> "Engine":
+        prompter = Prompter(self.prompter.tokenizer, prompting, self.prompter.context)
+        return Engine(self.model, prompter, self.name, self.revision, self.budget)
+
     def check_heads(self, heads: Collection[Head]) -> None:
         for head in heads:
             if not (0 <= head.layer < self.layers and 0 <= head.head < self.heads):
-                raise CarrylensError(f"{self.name} has no head {head}. Its last is L{self.layers - 1}H{self.heads - 1}.")
+                raise CarrylensError(
+                    f"{self.name} has no head {head}. Its last is L{self.layers - 1}H{self.heads - 1}."
+                )
 
     def rows_that_fit(self, tokens: int, purpose: Purpose = "record") -> int:
         """How many rows of so many tokens stay within the memory budget."""
@@ -67,10 +77,13 @@ class Engine:
         row = tokens * (self.layers * stored + working) * self.model.dtype.itemsize + 3 * 4 * shape.vocabulary
         return max(1, self.budget // row)
 
-    def batches(self, prompts: Sequence[Prompt], purpose: Purpose = "record", extra: int = 0) -> Iterator[list[int]]:
-        """Indices of prompts that share a layout and fit in memory with `extra` more tokens each."""
+    def batches(
+        self, prompts: Sequence[Prompt], purpose: Purpose = "record", answers: bool = False
+    ) -> Iterator[list[int]]:
+        """Indices of prompts that share a layout and fit in memory, with room for their `answers` if asked."""
         for layout, indices in group_by_layout(prompts).items():
-            yield from even_chunks(indices, self.rows_that_fit(layout.length - layout.start + extra, purpose))
+            tokens = layout.length - layout.start + (layout.width + 2 if answers else 0)
+            yield from even_chunks(indices, self.rows_that_fit(tokens, purpose))
 
     def start(self, prompts: Sequence[Prompt]) -> tuple[Annotated[Tensor, "rows tokens"], Cache]:
         """Split prompts of one layout into the cache of the prefix that they share, and the tokens after it."""
@@ -92,8 +105,7 @@ class Engine:
     def resume(self, run: Run, layer: int, position: int, edits: Sequence[Edit], copies: int = 1) -> Run:
         """Do `run` again from `layer` and `position` on, each row `copies` times. It must have kept that residual."""
         tokens, hidden = (
-            part[:, position - run.start :].repeat_interleave(copies, 0)
-            for part in (run.tokens, run.kept["residual", layer])
+            part[:, position - run.start :].repeat_interleave(copies, 0) for part in (run.tokens, run.residual(layer))
         )
         return self.forward(tokens, run.cache.before(position), edits, enter=(layer, hidden))
 
@@ -105,18 +117,25 @@ class Engine:
         keep: Collection[tuple[Site, int]] = (),
         enter: tuple[int, Annotated[Tensor, "rows tokens hidden"]] | None = None,
         last_tokens: int = 1,
+        position_ids: Annotated[Tensor, "rows tokens"] | None = None,
     ) -> Run:
-        """The one call of the model. `enter` gives a layer and its input; the layers below it are skipped."""
+        """The one call of the model. `enter` gives a layer and its input; the layers below it are skipped.
+
+        `position_ids` change only the position embeddings: masks and edits still count tokens.
+        """
         current = Pass(cache, edits, keep)
         rows, length = tokens.shape
-        positions = torch.arange(cache.length, cache.length + length, device=self.model.device)
+        if position_ids is None:
+            position_ids = torch.arange(cache.length, cache.length + length)[None]
         with ExitStack() as stack:
             stack.callback(ACTIVE.reset, ACTIVE.set(current))
             stack.enter_context(attention_set_to(self.model, IMPLEMENTATION))
             self._hook(stack, current, enter)
             logits = self.model(
                 input_ids=tokens.to(self.model.device),
-                position_ids=positions[None],
+                position_ids=position_ids.to(self.model.device),
+                # Without a mask, transformers takes a jump in the positions for the start of another text.
+                attention_mask=torch.ones_like(tokens, device=self.model.device),
                 use_cache=False,
                 logits_to_keep=last_tokens,
                 return_dict=True,
@@ -130,37 +149,32 @@ class Engine:
 
     def _hook(self, stack: ExitStack, current: Pass, enter: tuple[int, Tensor] | None) -> None:
         layers = self.anatomy.layers
-        inputs: dict[int, Tensor | None] = {layer: None for site, layer in current.keep if site == "residual"}
-        if enter is not None:
-            inputs[enter[0]] = enter[1]
-            for module in layers[: enter[0]]:
-                stack.enter_context(forward_replaced(module, _skip))
-        for layer, hidden in inputs.items():
-            # First among the hooks, so that a user's own acts on a resumed pass exactly as on a whole one.
-            hook = partial(_at_layer_input, current, layer, hidden)
-            stack.enter_context(layers[layer].register_forward_pre_hook(hook, prepend=True))
-        sites = {*current.keep, *((getattr(edit, "site", None), edit.layer) for edit in current.edits)}
-        for layer in [layer for site, layer in sites if site == "mlp"]:
-            stack.enter_context(self.anatomy.mlp(layer).register_forward_hook(partial(_at_mlp_output, current, layer)))
+        sites = {*current.keep, *((edit.site, edit.layer) for edit in current.edits if isinstance(edit, Patch))}
+        entrance, given = enter or (0, None)
+        for module in layers[:entrance]:
+            stack.enter_context(forward_replaced(module, _skip))
+        for site, layer in sites | {("residual", entrance)}:
+            if site == "residual" and layer < len(layers):
+                # First among the hooks, so that a user's own acts on a resumed pass exactly as on a whole one.
+                hook = partial(_at_input, current, layer, given if layer == entrance else None)
+                stack.enter_context(layers[layer].register_forward_pre_hook(hook, prepend=True))
+            elif site in SITES_WITHOUT_HEADS:
+                module = layers[-1] if site == "residual" else self.anatomy.block(site, layer)
+                stack.enter_context(module.register_forward_hook(partial(_at_output, current, site, layer)))
 
 
 def _skip(hidden: Tensor, *_args: Any, **_kwargs: Any) -> Tensor:
     return hidden
 
 
-def _at_layer_input(
+def _at_input(
     current: Pass, layer: int, given: Tensor | None, _module: nn.Module, args: tuple[Any, ...]
 ) -> tuple[Any, ...]:
     hidden = args[0] if given is None else given.to(args[0].device)
-    current.record("residual", layer, hidden)
-    return (hidden, *args[1:])
+    return (current.visit("residual", layer, hidden[:, :, None])[:, :, 0], *args[1:])
 
 
-def _at_mlp_output(
-    current: Pass, layer: int, _module: nn.Module, _args: Any, output: Annotated[Tensor, "rows tokens hidden"]
-) -> Annotated[Tensor, "rows tokens hidden"]:
-    current.record("mlp", layer, output[:, :, None])
-    for patch, index in current.patches("mlp", layer, output.shape[1]):
-        change = patch.weight.to(output) * (patch.source[:, 0].to(output) - output[:, index])
-        output = output.index_add(1, torch.tensor([index], device=output.device), change[:, None])
-    return output
+def _at_output(current: Pass, site: Site, layer: int, _module: nn.Module, _args: Any, output: Any) -> Any:
+    if isinstance(output, tuple):
+        return (_at_output(current, site, layer, _module, _args, output[0]), *output[1:])
+    return current.visit(site, layer, output[:, :, None])[:, :, 0]

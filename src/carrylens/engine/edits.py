@@ -9,22 +9,24 @@ from torch import Tensor
 
 from carrylens.heads import Head
 
-# `residual` is a layer's input, and `pattern` is a head's attention after any rewrite.
-Site = Literal["value", "mlp", "residual", "pattern"]
+# `head` is a head's output before the output projection, and `attention` the block's after it. `residual` is a layer's
+# input, and one past the last layer, that layer's output. `pattern`, a head's attention after any rewrite, is only read.
+Site = Literal["query", "key", "value", "head", "attention", "mlp", "residual", "pattern"]
 
 
 @dataclass(frozen=True)
 class Patch:
     """Move one token's activation towards `source`: `activation += weight * (source - activation)`.
 
-    A value patch changes the copy that each query head reads, for that token and every later one. The MLP counts as
-    a site with one head.
+    A key or value patch changes the copy that each query head reads, so its source has a row for each KV head and its
+    weight one for each query head. A value may be that of a cached token: only the pass's own tokens then read the
+    patched copy. A site without heads counts as having one.
     """
 
-    site: Literal["value", "mlp"]
+    site: Site
     layer: int
     position: int
-    source: Annotated[Tensor, "rows kv_heads size"]
+    source: Annotated[Tensor, "rows heads size"]
     weight: Annotated[Tensor, "rows heads"]
 
 

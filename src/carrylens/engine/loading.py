@@ -1,7 +1,7 @@
 """Opening a model: the cheap checks first, then the weights, then a proof that the engine can drive it."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from carrylens.engine.anatomy import FAMILIES, attention_set_to, borrowed, unsup
 from carrylens.engine.core import Engine
 from carrylens.engine.edits import Rewrite
 from carrylens.engine.hub import SMALL_FILES, WEIGHT_FILES, fetch
+from carrylens.engine.linear import quick_linears
 from carrylens.engine.prompts import Prompter
 from carrylens.engine.settings import Loading, Prompting
 from carrylens.errors import CarrylensError
@@ -28,11 +29,11 @@ def open_engine(
     tokenizer: Any = None,
     prompting: Prompting | None = None,
     loading: Loading | None = None,
-    check: Callable[[Prompter], object] = lambda prompter: None,
+    problems: Sequence[Problem] = (),
 ) -> Iterator[Engine]:
     """Yield an engine for a hub id, a folder or a loaded model, which is handed back as it was.
 
-    `check` gets the prompter before any weights load, to refuse work that cannot be done.
+    The widest of `problems` is formatted before any weights load, so that work that cannot be done is refused early.
     """
     prompting, loading = prompting or Prompting(), loading or Loading()
     if isinstance(model, str | os.PathLike):
@@ -40,8 +41,8 @@ def open_engine(
         folder, revision = fetch(name, loading.revision, SMALL_FILES)
         config = _read(AutoConfig, folder, name)
         prompter = Prompter(tokenizer or _read(AutoTokenizer, folder, name), prompting, _context(config))
-        check(prompter)
-        model = _load_weights(fetch(name, loading.revision, SMALL_FILES + WEIGHT_FILES)[0], name, loading, device)
+        prompter.check(problems)
+        model = _load_weights(fetch(name, revision, WEIGHT_FILES)[0], name, loading, device)
     elif isinstance(model, torch.nn.Module) and hasattr(model, "get_decoder"):
         if Loading(memory=loading.memory) != loading:
             raise CarrylensError("A loaded model is used as it is. Leave out device, dtype and revision.")
@@ -50,10 +51,10 @@ def open_engine(
         name = str(model.name_or_path) or type(model).__name__
         revision = getattr(model.config, "_commit_hash", None)
         prompter = Prompter(tokenizer, prompting, _context(model.config))
-        check(prompter)
+        prompter.check(problems)
     else:
         raise CarrylensError(f"A {type(model).__name__} is no model. Give a hub id, a folder or a transformers model.")
-    with borrowed(model):
+    with borrowed(model), quick_linears(model):
         engine = Engine(model, prompter, name, revision, _budget(loading, model.device))
         _verify(engine)
         yield engine

@@ -62,7 +62,7 @@ class Prompter:
             raise CarrylensError("This tokenizer gives no character offsets. Load one that has a tokenizer.json.")
         if prompting.chat and not tokenizer.chat_template:
             raise CarrylensError("This tokenizer has no chat template. Leave out --chat, or use an instruct model.")
-        self.tokenizer, self.prompting, self.context = tokenizer, prompting, context
+        self.tokenizer, self.prompting, self.context = tokenizer, prompting.settled(), context
         self._examples = [uniform_problems(2 + shot % 3, shot + 1, "tune")[-1] for shot in range(prompting.shots)]
         self.prompt(Problem(1234567, 1000990))
         self.digit_tokens = self._find_digit_tokens()
@@ -88,6 +88,11 @@ class Prompter:
                 f"a token for each digit. Use a model such as {_SINGLE_DIGIT_MODELS}."
             )
         return Prompt(problem, tuple(tokens), Layout(len(tokens), x, y))
+
+    def check(self, problems: Sequence[Problem]) -> None:
+        """Raise if the longest problem of either operation cannot be put to the model."""
+        for op in {problem.op for problem in problems}:
+            self.prompt(max((p for p in problems if p.op == op), key=lambda p: len(str(p)) + len(p.answer)))
 
     def pair(self, pair: Pair) -> tuple[Prompt, Prompt]:
         base, source = self.prompt(pair.base), self.prompt(pair.source, like=pair.base)

@@ -1,6 +1,6 @@
 """How a model is loaded and how a problem is put to it. No torch, so that `--help` stays quick."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from string import Formatter
 from typing import Literal
 
@@ -31,7 +31,16 @@ PAPER_PREFIXES = (
 )
 
 Method = Literal["screen", "exact"]
-TraceSite = Literal["value", "mlp"]
+TraceSite = Literal["value", "value-group", "query", "key", "head", "attention", "mlp", "residual"]
+At = Literal["digit", "last"]
+SITES_WITHOUT_HEADS = ("attention", "mlp", "residual")
+
+
+def place_name(site: str, layer: int, head: int) -> str:
+    """`L24H0` for a query head, `L24KV0` for a KV group, and `L24` at a site without heads."""
+    if site in SITES_WITHOUT_HEADS:
+        return f"L{layer}"
+    return f"L{layer}{'KV' if site == 'value-group' else 'H'}{head}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +81,8 @@ class Prompting:
         The prompt, with {x} and {y} once each, and {op} and {prefix} if wanted. The answer's first digit must be the
         next token, so most templates end with a space.
     prefix
-        The text for {prefix}. The word paper gives each problem one of the paper's 18 prefixes.
+        The text for {prefix}, by default Calculate: (and paper in the paper preset). The word paper gives each
+        problem one of the paper's 18 prefixes.
     shots
         How many solved examples come before the problem.
     chat
@@ -82,7 +92,7 @@ class Prompting:
     """
 
     template: str = "{prefix} {x} {op} {y} = "
-    prefix: str = "Calculate:"
+    prefix: str | None = None
     shots: int = 0
     chat: bool = False
     reply: str = "The answer is "
@@ -98,7 +108,12 @@ class Prompting:
 
     @property
     def prefixes(self) -> tuple[str, ...]:
-        return PAPER_PREFIXES if self.prefix == "paper" else (self.prefix,)
+        prefix = self.settled().prefix or ""
+        return PAPER_PREFIXES if prefix == "paper" else (prefix,)
+
+    def settled(self, prefix: str = "Calculate:") -> "Prompting":
+        """With the default prefix filled in, as it is stored and compared."""
+        return self if self.prefix is not None else replace(self, prefix=prefix)
 
 
 def _template_fault(template: str) -> str | None:

@@ -1,0 +1,5 @@
+import sys
+
+from carrylens.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,157 @@
+"""What the public calls return. No torch."""
+
+import os
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from html import escape
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import vl_convert
+
+from carrylens.arithmetic.problem import Problem
+from carrylens.report.drawing import Figure
+from carrylens.report.export import export, export_all
+from carrylens.report.sections import figures
+from carrylens.study.evidence import can_carry, per_problem, top_heads
+from carrylens.study.findings import findings
+from carrylens.study.folder import Record
+from carrylens.study.intervals import proportion
+from carrylens.study.verdicts import verdicts
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result:
+    """`frame` has a row for each problem, and `summary` the figures that `chart` draws, with their intervals."""
+
+    frame: pd.DataFrame
+    _figure: Figure
+
+    @property
+    def summary(self) -> pd.DataFrame:
+        return self._figure.table
+
+    @property
+    def chart(self) -> Any:
+        """An Altair chart."""
+        return self._figure.themed
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the chart (.svg, .png, .pdf) or the summary (.csv, .tex)."""
+        export(self._figure, Path(path))
+
+    def __repr__(self) -> str:
+        return f"{self._figure.title}\n{self.summary}"
+
+    def _repr_html_(self) -> str:
+        picture = vl_convert.vegalite_to_svg(self._figure.spec())
+        return f"<h4>{escape(self._figure.title)}</h4>{picture}<p>{escape(self._figure.caption)}</p>"
+
+
+@dataclass(frozen=True, eq=False)
+class Explanation:
+    """One problem. `frame` has a row for each answer digit, and `first_wrong_digit` counts from 1."""
+
+    problem: Problem
+    output: str
+    mistake: str | None
+    first_wrong_digit: int | None
+    heads: list[str]
+    repair: str | None
+    repaired: str | None
+    frame: pd.DataFrame = field(repr=False)
+    _figure: Figure = field(repr=False)
+
+    @property
+    def chart(self) -> Any:
+        """The heads' attention, as an Altair chart."""
+        return self._figure.themed
+
+    @property
+    def sentences(self) -> list[str]:
+        problem, lines = self.problem, []
+        if problem.kind != "none":
+            gets = "gets" if problem.kind.startswith("CC") else "does not get"
+            carry = "carry" if problem.op == "+" else "borrow"
+            lines.append(
+                f"{problem} is {problem.kind}: its first column {gets} a {carry}, decided in column {int(problem.kind[2:]) + 1}."
+            )
+        wrote = f"The answer is {problem.answer}. The model wrote {self.output or 'no number'}"
+        lines.append(wrote + (", which is right." if self.mistake is None else "."))
+        if self.mistake is not None and self.output:
+            lines.append(f"It first goes wrong at digit {self.first_wrong_digit}: {self.mistake}.")
+        if self.repair is not None:
+            judged = "right" if self.repaired == problem.answer else "wrong"
+            lines.append(f"With the {self.repair} repair it wrote {self.repaired or 'no number'}, which is {judged}.")
+        return lines
+
+    def _repr_html_(self) -> str:
+        return f"<p>{escape(' '.join(self.sentences))}</p>{self.frame.to_html(index=False)}"
+
+
+class Study:
+    """A finished study, read from its folder."""
+
+    def __init__(self, folder: Path, record: Record) -> None:
+        self.folder, self._record = folder, record
+
+    @property
+    def report(self) -> Path:
+        return self.folder / "report.html"
+
+    @property
+    def manifest(self) -> dict[str, Any]:
+        return dict(self._record.manifest)
+
+    @property
+    def tables(self) -> dict[str, pd.DataFrame]:
+        return dict(self._record.tables)
+
+    @property
+    def findings(self) -> list[str]:
+        return findings(self._record)
+
+    @property
+    def top_heads(self) -> dict[int, list[str]]:
+        """By depth, the heads that held up on fresh pairs."""
+        return {depth: [str(head) for head in heads] for depth, heads in top_heads(self._record).items()}
+
+    @cached_property
+    def verdicts(self) -> pd.DataFrame:
+        return pd.DataFrame(asdict(verdict) for verdict in verdicts(self._record))
+
+    @cached_property
+    def charts(self) -> dict[str, Any]:
+        """The report's Altair charts, by name."""
+        drawn = [figure for section in figures(self._record).values() for figure in section]
+        return {figure.name: figure.themed for figure in drawn if figure.chart is not None}
+
+    def export(self, folder: str | os.PathLike[str]) -> None:
+        """Write every chart as SVG, PNG and PDF, and every table as CSV and LaTeX."""
+        export_all(self._record, Path(folder))
+
+    def to_json(self) -> dict[str, Any]:
+        ablation = self._record.rows("ablation")
+        groups = () if ablation.empty else per_problem(ablation).groupby(["depth", "method", "kind"], sort=False)
+        return {
+            "model": self.manifest["model"],
+            "report": str(self.report),
+            "can_add": can_carry(self._record),
+            "findings": self.findings,
+            "top_heads": {str(depth): heads for depth, heads in self.top_heads.items()},
+            "ablation": [
+                {"depth": int(depth), "method": method, "kind": kind, "n": len(rows)}
+                | {name: float(rows[name].mean()) for name in ("first_digit", "whole_answer", "flipped")}
+                | {"first_digit_interval": list(proportion(rows["first_digit"])[1:3])}
+                for (depth, method, kind), rows in groups
+            ],
+            "verdicts": self.verdicts.to_dict("records"),
+        }
+
+    def __repr__(self) -> str:
+        return "\n".join(self.findings)
+
+    def _repr_html_(self) -> str:
+        items = "".join(f"<li>{escape(sentence)}</li>" for sentence in self.findings)
+        return f"<ul>{items}</ul>{self.verdicts[['claim', 'verdict']].to_html(index=False)}"

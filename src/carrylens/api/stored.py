@@ -1,0 +1,38 @@
+"""Calls on finished runs. They need no model, and do not import torch."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from carrylens.api.results import Study
+from carrylens.errors import CarrylensError
+from carrylens.report.export import export_all
+from carrylens.report.page import write_page
+from carrylens.study.folder import Record
+
+PathLike = str | os.PathLike[str]
+
+
+def open_study(folder: PathLike) -> Study:
+    """Read a finished run folder."""
+    return Study(Path(folder), Record.read(folder))
+
+
+def write_report(
+    folders: PathLike | Sequence[PathLike], *, out: PathLike | None = None, export: PathLike | None = None
+) -> Path:
+    """Write one run's page again, or several runs side by side, and return its path.
+
+    The page goes to `out`: by default the run's own report.html, or comparison.html for several. With `export`, every
+    chart and table is also written to that folder, in a numbered subfolder for each of several runs.
+    """
+    paths = [Path(folders)] if isinstance(folders, str | os.PathLike) else [Path(folder) for folder in folders]
+    if not paths:
+        raise CarrylensError("There is no run to report on. Give the --out folder of a study.")
+    records = [Record.read(path) for path in paths]
+    page = Path(out) if out is not None else paths[0] / "report.html" if len(paths) == 1 else Path("comparison.html")
+    write_page(records, page)
+    if export is not None:
+        for number, (path, record) in enumerate(zip(paths, records, strict=True), 1):
+            export_all(record, Path(export) / ("" if len(paths) == 1 else f"{number}-{path.resolve().name}"))
+    return page

@@ -1,0 +1,96 @@
+"""Numbers and problems as people write them. Whatever could be misread raises `Unreadable` with the reason."""
+
+import re
+import unicodedata
+
+from carrylens.arithmetic.problem import MAX_DIGITS, Op, Problem
+
+_SIGNS = str.maketrans(
+    dict.fromkeys("\u2010\u2011\u2012\u2013\u2014\u2212", "-") | {"\u2019": "'", "\u200b": "", "\ufeff": ""}
+)
+_OPERATORS: dict[str, Op] = {"+": "+", "plus": "+", "add": "+", "addition": "+", "sum": "+"}
+_OPERATORS |= dict.fromkeys(("-", "minus", "sub", "subtract", "subtraction"), "-")
+_GROUPED = re.compile(r"[1-9][0-9]{0,2}([,' _])[0-9]{3}(?:\1[0-9]{3})*|[1-9][0-9]{0,2}(?:\.[0-9]{3}){2,}")
+# A run of digits and the marks that can stand inside a number; `read_number` then judges it.
+_NUMERAL = r"(?:\.(?=[0-9]))?[0-9]++(?:[.,' _][0-9]++)*+(?:[eE][+-]?[0-9]++)?"
+_PROBLEM = re.compile(
+    rf"(?P<before>[^0-9]*?)(?P<x>{_NUMERAL})(?P<between>[^0-9]*?)(?P<y>{_NUMERAL})(?P<after>.*)", re.DOTALL
+)
+# Words that ask a question without changing it. Any other word might, as in "twice" or "squared".
+_HARMLESS = re.compile(
+    r"(?:[\s:?$\"']|\b(?:q|a|question|answer|what's|what|how|much|is|the|calculate|compute|evaluate|solve|find|work|out"
+    r"|result|value|of|please|equals?|to|does|add)\b)*+",
+    re.IGNORECASE,
+)
+_STATED = re.compile(rf"(?P<words>[^0-9]*?)(?P<answer>-?{_NUMERAL})?[\s.$?\"']*+", re.DOTALL)
+_LONGEST_TEXT = 8 * MAX_DIGITS
+
+
+class Unreadable(ValueError):
+    """The message is the reason for skipping a record."""
+
+
+def tidy(text: str) -> str:
+    """Full-width digits and signs, odd spaces and dashes become plain. A power or a fraction stays what it is."""
+    if not text.isascii():
+        text = "".join(c if unicodedata.category(c) == "No" else unicodedata.normalize("NFKC", c) for c in text)
+        text = text.translate(_SIGNS)
+    return text.strip()
+
+
+def read_number(text: str) -> int:
+    """A whole number from 0 up."""
+    text = tidy(text).removeprefix("'").removeprefix("+")
+    if not text:
+        raise Unreadable("an operand is missing")
+    if len(text) > _LONGEST_TEXT:
+        raise Unreadable(f"an operand has more than {MAX_DIGITS} digits")
+    if re.fullmatch(r"- ?[0-9].*|\([0-9.,]+\)", text):
+        raise Unreadable(f"the operand {_shown(text)} is negative")
+    if re.fullmatch(r"[0-9.,]+[eE][+-]?[0-9]+", text):
+        raise Unreadable(f"{_shown(text)} was rounded by a spreadsheet; store long numbers as text")
+    # 123.000 might be 123 thousand, so only one or two zeros are taken for a spreadsheet's decimals.
+    whole = re.sub(r"[.,]00?$", "", text)
+    digits = re.sub(r"[^0-9]", "", whole) if _GROUPED.fullmatch(whole) else whole
+    if not (digits.isascii() and digits.isdigit()):
+        raise Unreadable(
+            f"{_shown(text)} is {'a decimal' if re.fullmatch(r'[0-9]*[.,][0-9]+', text) else 'not a whole number'}"
+        )
+    if whole != text and len(digits) > 15:
+        raise Unreadable(f"{_shown(text)} has been a float, which keeps only 15 digits; store long numbers as text")
+    if len(digits) > MAX_DIGITS:
+        raise Unreadable(f"an operand has more than {MAX_DIGITS} digits")
+    return int(digits)
+
+
+def read_operator(text: str) -> Op:
+    word = tidy(text).removeprefix("'").lower()
+    if word not in _OPERATORS:
+        raise Unreadable(f"the operator {_shown(word)} is neither + nor -")
+    return _OPERATORS[word]
+
+
+def read_problem(text: str) -> tuple[Problem, str | None]:
+    """The problem in a line such as `12+34`, `12 + 34 = 46` or `What is 12 plus 34?`, and its stated answer."""
+    text = tidy(text)
+    if len(text) > _LONGEST_TEXT:
+        raise Unreadable(f"the text is too long for two operands of at most {MAX_DIGITS} digits")
+    if (match := _PROBLEM.fullmatch(text)) is None:
+        raise Unreadable(f"{_shown(text)} does not hold two numbers")
+    before, between = match["before"], match["between"].strip()
+    if before.rstrip(" (").endswith("-") or re.fullmatch(r"(?:[+-]|plus|minus)[\s(]*-", between):
+        raise Unreadable("an operand is negative")
+    problem = Problem(read_number(match["x"]), read_number(match["y"]), read_operator(between))
+    ending = _STATED.fullmatch(match["after"])
+    words = "" if ending is None else ending["words"]
+    introduced = re.search(r"[=:]|\b(?:is|equals)\b", words, re.IGNORECASE)
+    if ending is None or (ending["answer"] and not introduced):
+        raise Unreadable("it has more than two operands")
+    for extra in (before, words.replace("=", " ", 1)):
+        if not _HARMLESS.fullmatch(extra):
+            raise Unreadable(f"{_shown(extra.strip())} may change what is asked")
+    return problem, ending["answer"]
+
+
+def _shown(text: str) -> str:
+    return repr(text if len(text) <= 30 else text[:27] + "...")

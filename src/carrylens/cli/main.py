@@ -1,0 +1,40 @@
+"""The `carrylens` command: its entry point, and how errors, warnings and Ctrl-C reach the user."""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from cyclopts import CycloptsError
+
+from carrylens.cli.commands import app
+from carrylens.cli.text import printable
+from carrylens.errors import CarrylensError, CarrylensWarning
+
+_RESUMING = ("study", "calibrate")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            app(arguments, exit_on_error=False, print_error=False, result_action="return_value")
+    except (CarrylensError, CycloptsError) as error:
+        hint = " See --help." if isinstance(error, CycloptsError) else ""
+        print(f"Error: {printable(str(error))}{hint}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        hint = " Finished work is kept: run the same command again to go on." if arguments[0] in _RESUMING else ""
+        print(f"Stopped.{hint}", file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        # A reader such as `head` has seen enough; Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0
+
+
+def _show_warning(message: Warning | str, category: type[Warning], *_args: Any, **_kwargs: Any) -> None:
+    label = "Warning" if issubclass(category, CarrylensWarning) else category.__name__
+    print(f"{label}: {printable(str(message))}", file=sys.stderr)

@@ -1,0 +1,40 @@
+"""How far does the model add, untouched and repaired, and how does it fail? (Figures 7 and 18, and Table 2.)"""
+
+from collections.abc import Mapping, Sequence
+
+import pandas as pd
+
+from carrylens.arithmetic.mistakes import EVIDENCE, find_mistake, shuffled_mistake
+from carrylens.arithmetic.problem import Problem
+from carrylens.engine.core import Engine
+from carrylens.experiments.rows import describe
+from carrylens.progress import Advance, ignore
+from carrylens.repair.apply import Treatment, solve
+from carrylens.repair.paper import fallbacks
+
+
+def answers(
+    engine: Engine,
+    problems: Sequence[Problem],
+    treatments: Mapping[str, Treatment],
+    stop_early: bool = False,
+    advance: Advance = ignore,
+) -> pd.DataFrame:
+    """A row for each treatment and problem, decoded freely.
+
+    With `stop_early`, a wrong output is cut once there are enough digits to judge its mistake.
+    """
+    rows = []
+    for name, outputs in solve(engine, problems, treatments, EVIDENCE - 1 if stop_early else None, advance).items():
+        plan = treatments[name].plan
+        for problem, decoded in zip(problems, outputs, strict=True):
+            mistake, null = find_mistake(problem, decoded.output), shuffled_mistake(problem, decoded.output)
+            rows.append(
+                describe(problem)
+                | {"answer": problem.answer, "length": problem.width, "kind": problem.kind}
+                | {"deepest_chain": problem.deepest_chain, "repair": name, "output": decoded.output, "cut": decoded.cut}
+                | {"correct": mistake is None, "first_digit": decoded.output[:1] == problem.answer[0]}
+                | {"mistake": mistake.kind if mistake else "", "shuffled_mistake": null.kind if null else ""}
+                | {"fallbacks": fallbacks(plan, problem) if plan and plan.repair == "paper" else 0}
+            )
+    return pd.DataFrame(rows)

@@ -1,0 +1,61 @@
+"""A progress bar with the time remaining, on standard error."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+# Takes the share of the whole job that has just been done.
+Advance = Callable[[float], None]
+
+_SECONDS_BETWEEN_LINES = 20
+
+
+def ignore(share: float) -> None:
+    """The `Advance` of work that nobody watches."""
+
+
+def part_of(advance: Advance, size: float) -> Advance:
+    """The `Advance` of a step that makes up `size` of the job."""
+    return lambda share: advance(share * size)
+
+
+class Meter:
+    """A live bar in a terminal or a notebook, and a plain line now and then in a log."""
+
+    def __init__(self, bar: Progress, label: str, quiet: bool) -> None:
+        self.label, self._bar, self._lines = label, bar, bar.disable and not quiet
+        self._task = bar.add_task(label, total=1.0, left="")
+        self._done = 0.0
+        self._started = self._printed = time.monotonic()
+
+    @contextmanager
+    def step(self, size: float) -> Iterator[Advance]:
+        """A step that makes up `size` of the job, and counts as whole at its end whatever it has reported."""
+        end = self._done + size
+        self.advance(0.0)
+        yield part_of(self.advance, size)
+        self.advance(end - self._done)
+
+    def advance(self, share: float) -> None:
+        self._done, now = min(1.0, self._done + share), time.monotonic()
+        seconds = (now - self._started) * (1 - self._done) / self._done if self._done > 0.01 else None
+        left = "" if seconds is None else f"about {timedelta(seconds=round(seconds))} left"
+        self._bar.update(self._task, completed=self._done, description=self.label, left=left)
+        if self._lines and now - self._printed > _SECONDS_BETWEEN_LINES:
+            self._printed = now
+            self._bar.console.print(f"{self._done:4.0%}  {self.label}  {left}", markup=False, highlight=False)
+
+
+@contextmanager
+def meter(label: str, quiet: bool = False) -> Iterator[Meter]:
+    console = Console(stderr=True)
+    columns = [TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()]
+    live = (console.is_terminal or console.is_jupyter) and not quiet
+    with Progress(
+        *columns, TextColumn("{task.fields[left]}"), console=console, transient=True, disable=not live
+    ) as bar:
+        yield Meter(bar, label, quiet)

@@ -1,0 +1,103 @@
+"""Decoding problems under plans."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from carrylens.arithmetic.problem import Problem
+from carrylens.engine.core import Engine
+from carrylens.engine.decode import Decoded, Prefill, Steering, decode, prefill
+from carrylens.engine.prompts import even_chunks
+from carrylens.errors import CarrylensError
+from carrylens.progress import Advance, ignore
+from carrylens.repair.blind import Ask, blind_aims
+from carrylens.repair.paper import paper_steering
+from carrylens.repair.plan import Plan
+from carrylens.repair.pointers import Aim, Pointing, answer_aims
+from carrylens.repair.settings import Control
+
+
+@dataclass(frozen=True)
+class Treatment:
+    """A plan, or none for the untouched model, and the control that it is run as, if any."""
+
+    plan: Plan | None = None
+    control: Control | None = None
+
+
+def check_plan(plan: Plan, engine: Engine) -> None:
+    if plan.fingerprint != engine.fingerprint:
+        raise CarrylensError(
+            f"The plan was calibrated for {plan.model} (weights {plan.fingerprint}), and this is {engine.name} "
+            f"(weights {engine.fingerprint}). Run carrylens calibrate for this model."
+        )
+    plan.check_prompting(engine.prompter.prompting)
+    engine.check_heads([*plan.heads, *plan.carry_heads[1]])
+
+
+def told_aims(problem: Problem, control: Control | None = None) -> list[Aim]:
+    """The aims of `redirect` and `guided`, which are told which columns pass and how long the answer is."""
+    aims = answer_aims(problem.passes, len(problem.answer))
+    if control == "no pointers":
+        return [Aim(aim.role) for aim in aims]
+    if control == "wrong columns":
+        return [Aim(aim.role, *(None if at is None else (at - 1) % problem.width for at in aim[1:])) for aim in aims]
+    return aims
+
+
+def solve(
+    engine: Engine,
+    problems: Sequence[Problem],
+    treatments: Mapping[str, Treatment],
+    patience: int | None = None,
+    advance: Advance = ignore,
+) -> dict[str, list[Decoded]]:
+    """Each treatment's outputs. Treatments that read the prompt alike share one pass over it."""
+    readings: dict[bool, list[str]] = {}
+    for name, treatment in treatments.items():
+        if treatment.plan is not None:
+            check_plan(treatment.plan, engine)
+            treatment.plan.check_problems(problems)
+        readings.setdefault(treatment.plan is not None and treatment.plan.isolate, []).append(name)
+    prompts = [engine.prompter.prompt(problem) for problem in problems]
+    outputs: dict[str, dict[int, Decoded]] = {name: {} for name in treatments}
+    for batch in engine.batches(prompts, "decode", answers=True):
+        chosen, layout = [prompts[index] for index in batch], prompts[batch[0]].layout
+        for names in readings.values():
+            plan = treatments[names[0]].plan
+            hiding = Pointing.of(plan, engine).hide_digits(layout, layout.start, layout.length - 2) if plan else []
+            start = prefill(engine, chosen, hiding)
+            for name in names:
+                decoded = decode(engine, start, _steering(engine, start, treatments[name]), patience)
+                outputs[name].update(zip(batch, decoded, strict=True))
+                advance(len(batch) / (len(problems) * len(treatments)))
+    return {name: [found[index] for index in sorted(found)] for name, found in outputs.items()}
+
+
+def _steering(engine: Engine, start: Prefill, treatment: Treatment) -> Steering:
+    plan, layout = treatment.plan, start.prompts[0].layout
+    if plan is None:
+        return Steering()
+    if plan.repair == "paper":
+        return paper_steering(plan, start.prompts, engine.heads, shuffle=treatment.control == "shuffled carries")
+    pointing = Pointing.of(plan, engine)
+    if plan.repair == "blind":
+        return pointing.steering(layout, blind_aims(len(start.prompts), layout.width, _asker(engine, start, pointing)))
+    return pointing.steering(layout, [told_aims(prompt.problem, treatment.control) for prompt in start.prompts])
+
+
+def _asker(engine: Engine, start: Prefill, pointing: Pointing) -> Ask:
+    """Each question is the prompt's last token again, resumed from the lowest pointed layer. One bit comes back."""
+    layout, layer = start.prompts[0].layout, pointing.layers[0]
+    last = layout.length - 1
+    run = engine.forward(start.last, start.cache, pointing.hide_digits(layout, last, last), [("residual", layer)])
+
+    def ask(aims: Sequence[Sequence[Aim]], digit: int) -> list[list[bool]]:
+        replies: list[list[bool]] = [[] for _ in aims]
+        for chunk in even_chunks(range(len(aims[0])), max(1, engine.rows_that_fit(1, "decode") // len(aims))):
+            edits = pointing.edits(layout, [[row[i]] for row in aims for i in chunk], last, layer)
+            written = engine.resume(run, layer, last, edits, copies=len(chunk)).logits.argmax(-1).view(len(aims), -1)
+            for reply, agrees in zip(replies, (written == engine.prompter.digit_tokens[digit]).tolist(), strict=True):
+                reply += agrees
+        return replies
+
+    return ask

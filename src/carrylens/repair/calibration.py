@@ -1,0 +1,163 @@
+"""Finding a repair for a model: heads by patching on the finding set, strengths on the tuning set."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from itertools import product
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+from torch import Tensor
+
+from carrylens.arithmetic.problem import SIDES, Pair
+from carrylens.arithmetic.sampling import both_kinds, carry_pairs, fetch_pairs
+from carrylens.engine.core import Engine
+from carrylens.engine.sweep import sweep
+from carrylens.heads import Head
+from carrylens.progress import Advance, ignore, part_of
+from carrylens.repair.apply import told_aims
+from carrylens.repair.checkpoints import Checkpoints
+from carrylens.repair.fit import Fit
+from carrylens.repair.lessons import Lessons
+from carrylens.repair.plan import ASKING_ROLES, ROLES, SLOTS, WRITING_ROLES, Plan, Pointers
+from carrylens.repair.pointers import Pointing, to_pointers, to_strengths
+from carrylens.repair.settings import TUNING_WIDTH, Calibration, Control, Repair
+from carrylens.repair.tasks import asking, writing
+
+TOP = 2
+# What `redirect` tries: the share of its own row that a head keeps, and the weight on each deciding digit.
+_KEPT, _WEIGHTS = (0.0, 1.0), (0.25, 0.5, 0.75, 1.0)
+_TUNING_DEPTHS = (1, 2, 4)
+
+
+class Calibrator:
+    """Calibrates one model. Repairs that need the same heads, recordings or fit share them."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        settings: Calibration,
+        folder: Path | None = None,
+        carry_heads: Mapping[int, Sequence[Head]] | None = None,
+    ) -> None:
+        self._engine, self._settings, self._known = engine, settings, dict(carry_heads or {})
+        identity = (engine.fingerprint, engine.model.dtype, engine.prompter.prompting, settings, self._known.get(1))
+        self._checkpoints = Checkpoints(folder, identity)
+        self._lessons: dict[tuple[bool, int], Lessons] = {}
+
+    def plan(self, repair: Repair, advance: Advance = ignore) -> Plan:
+        if repair == "paper":
+            return self._paper(advance)
+        if repair == "redirect":
+            return self._redirect(advance)
+        if repair == "guided":
+            return self.guided(advance)
+        return self.blind(self.guided(part_of(advance, 0.8)), part_of(advance, 0.2))
+
+    def guided(self, advance: Advance, control: Control | None = None) -> Plan:
+        """`guided`, or the same fit as one of its controls."""
+        engine, settings = self._engine, self._settings
+        carry = self._carry_heads(1, part_of(advance, 0.03))
+        fetch = {
+            side: self._search(side, fetch_pairs(side, settings.pairs, "find", settings.seed), part_of(advance, 0.04))
+            for side in SIDES
+        }
+        strengths = to_strengths({}, engine)
+        for side, heads in fetch.items():
+            strengths[ROLES.index("digit"), *heads[0], SLOTS.index(side)] = 1.0
+            for role in ("overflow", "digit"):
+                strengths[ROLES.index(role), *carry[0], SLOTS.index(f"deciding {side}")] = 0.5
+        # The layers below the found heads give the model room to settle a close carry before it adds it.
+        lowest = max(0, min(heads[0].layer for heads in (carry, *fetch.values())) - engine.layers // 3)
+        # Without pointers an isolated model could see no digit at all, which would be no fair control.
+        start = Pointing(strengths, range(lowest, engine.layers), settings.isolate and control != "no pointers")
+        if control is not None:
+            start = replace(start, strengths=strengths * (control == "wrong columns"))
+        fit = Fit(f"writing {control}", start, writing(engine, control), settings.steps, settings.heads)
+        strengths = fit.run(self._lessons_for(start), self._checkpoints, part_of(advance, 0.89))
+        found = {"fetch_heads": {side: [str(head) for head in heads] for side, heads in fetch.items()}}
+        pointers = to_pointers(strengths, WRITING_ROLES)
+        return self._plan("guided", {1: carry}, found, isolate=start.isolate, pointers=pointers)
+
+    def blind(self, guided: Plan, advance: Advance) -> Plan:
+        """`guided`'s pointers as they are, and on the same heads, strengths for the two questions."""
+        start = Pointing.of(guided, self._engine)
+        for role in ASKING_ROLES:
+            start.strengths[ROLES.index(role)] = start.strengths[ROLES.index("digit")]
+        start.strengths[ROLES.index("ask column"), ..., SLOTS.index("deciding x") : SLOTS.index("first token")] = 0
+        start.strengths[ROLES.index("ask overflow"), ..., SLOTS.index("x") : SLOTS.index("deciding x")] = 0
+        steps = -(-self._settings.steps // 4)
+        fit = Fit(f"asking {guided.pointers}", start, asking(self._engine), steps, None)
+        pointers = to_pointers(fit.run(self._lessons_for(start), self._checkpoints, advance), ROLES)
+        return replace(guided, repair="blind", pointers=pointers)
+
+    def _paper(self, advance: Advance) -> Plan:
+        settings = self._settings
+        heads = {
+            depth: self._carry_heads(depth, part_of(advance, 1 / len(settings.depths))) for depth in settings.depths
+        }
+        return self._plan("paper", heads, {}, strength=settings.strength, ablate=settings.ablate)
+
+    def _redirect(self, advance: Advance) -> Plan:
+        heads = self._carry_heads(1, part_of(advance, 0.5))
+        options = [
+            {"overflow": pointed, "digit": pointed, "end": {}}
+            for kept, weight in product(_KEPT, _WEIGHTS)
+            for pointed in [dict.fromkeys(heads, (kept - 1, 0.0, 0.0, weight, weight, 0.0))]
+        ]
+        scores = self._checkpoints.remember("redirect", lambda: self._first_digit_scores(options, heads))
+        advance(0.5)
+        return self._plan("redirect", {1: heads}, {}, pointers=options[int(scores.argmax())])
+
+    def _first_digit_scores(self, options: Sequence[Pointers], heads: Sequence[Head]) -> Annotated[Tensor, "options"]:
+        """The probability of the right first digit, summed over as many CC as OC problems: a bias gains nothing."""
+        engine, settings, layers = self._engine, self._settings, sorted({head.layer for head in heads})
+        prompts = [
+            engine.prompter.prompt(problem)
+            for depth in _TUNING_DEPTHS
+            for problem in both_kinds(depth, -(-settings.pairs // 3), "tune", settings.seed, TUNING_WIDTH)
+        ]
+        scores = torch.zeros(len(options))
+        for batch in engine.batches(prompts):
+            chosen, layout = [prompts[index] for index in batch], prompts[batch[0]].layout
+            run = engine.run(chosen, keep=[("residual", layers[0])])
+            aims = [told_aims(prompt.problem)[:1] for prompt in chosen]
+            right = [engine.prompter.answer_tokens(prompt.problem)[0] for prompt in chosen]
+            for index, option in enumerate(options):
+                edits = Pointing(to_strengths(option, engine), layers, False).edits(layout, aims, layout.length - 1)
+                probability = engine.resume(run, layers[0], layout.length - 1, edits).logits[:, 0].softmax(-1)
+                scores[index] += float(probability[range(len(right)), right].sum())
+        return scores
+
+    def _carry_heads(self, depth: int, advance: Advance) -> tuple[Head, ...]:
+        if depth in self._known:
+            advance(1.0)
+            return tuple(self._known[depth][:TOP])
+        pairs = carry_pairs(depth, self._settings.pairs, "find", self._settings.seed, op=self._settings.op)
+        return self._search(f"depth {depth}", pairs, advance)
+
+    def _search(self, name: str, pairs: Sequence[Pair], advance: Advance) -> tuple[Head, ...]:
+        found = self._checkpoints.remember(name, lambda: torch.tensor(sweep(self._engine, pairs).ranked()[:TOP]))
+        advance(1.0)
+        return tuple(Head(*head) for head in found.tolist())
+
+    def _lessons_for(self, pointing: Pointing) -> Lessons:
+        """Recordings take memory, so only the latest kind is kept."""
+        key = (pointing.isolate, pointing.layers[0])
+        if key not in self._lessons:
+            self._lessons = {key: Lessons(self._engine, self._settings, pointing)}
+        return self._lessons[key]
+
+    def _plan(self, repair: Repair, carry: dict[int, tuple[Head, ...]], found: dict[str, Any], **rest: Any) -> Plan:
+        engine = self._engine
+        return Plan(
+            repair=repair,
+            model=engine.name,
+            revision=engine.revision,
+            fingerprint=engine.fingerprint,
+            prompting=engine.prompter.prompting,
+            carry_heads=carry,
+            op=self._settings.op,
+            calibration=asdict(self._settings) | {"depths": list(self._settings.depths)} | found,
+            **rest,
+        )

@@ -1,0 +1,114 @@
+"""Pointing heads at columns: the edits of `redirect`, `guided` and `blind`.
+
+Nothing here sees a problem. It works from a layout and from aims, which name columns and hold no digit's value.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, NamedTuple
+
+import torch
+from torch import Tensor
+
+from carrylens.arithmetic.problem import OVERFLOW, SIDES, next_deciding
+from carrylens.engine.core import Engine
+from carrylens.engine.decode import Steering, Step
+from carrylens.engine.edits import Rewrite
+from carrylens.engine.prompts import Layout
+from carrylens.heads import Head
+from carrylens.repair.plan import ROLES, SLOTS, Plan, Pointers
+
+Strengths = Annotated[Tensor, "roles layers heads slots"]
+
+
+class Aim(NamedTuple):
+    """What one query is doing, and the columns that its pointers go to."""
+
+    role: str
+    column: int | None = None
+    deciding: int | None = None
+
+
+END = Aim("end")
+
+
+def answer_aims(passes: list[bool], length: int) -> list[Aim]:
+    """An aim for each digit of an answer of so many digits."""
+    return [
+        Aim("overflow" if column == OVERFLOW else "digit", column, next_deciding(passes, column))
+        for column in range(len(passes) - length, len(passes))
+    ]
+
+
+@dataclass(frozen=True)
+class Pointing:
+    strengths: Strengths
+    layers: Sequence[int]
+    isolate: bool
+
+    @classmethod
+    def of(cls, plan: Plan, engine: Engine) -> "Pointing":
+        layers = sorted({head.layer for head in plan.heads})
+        return cls(to_strengths(plan.pointers, engine), layers, plan.isolate)
+
+    def hide_digits(self, layout: Layout, first: int, last: int, from_layer: int = 0) -> list[Rewrite]:
+        """Isolation, for the queries from `first` to `last`: a digit is seen by no token but itself.
+
+        A digit's keys and values then depend on no other digit, and neither the number of digits nor a misaligned
+        look can disturb a step. The prompt's last token counts as a digit, since it writes one.
+        """
+        if not self.isolate:
+            return []
+        visible = torch.ones(last + 1)
+        visible[[at for at in (*layout.x, *layout.y) if at <= last]] = 0
+        visible[layout.length - 1 :] = 0
+        scale = visible.maximum(torch.eye(last + 1)[first:])[None, None]
+        return [Rewrite(layer, last, scale, renormalise=True) for layer in range(from_layer, self.strengths.shape[1])]
+
+    def edits(self, layout: Layout, aims: Sequence[Sequence[Aim]], last: int, from_layer: int = 0) -> list[Rewrite]:
+        """The rewrites for `aims[row][query]`, whose last query stands at position `last`."""
+        by_layer = self.strengths[torch.tensor([[ROLES.index(aim.role) for aim in row] for row in aims])].unbind(2)
+        keys = torch.tensor([[_keys(layout, aim) for aim in row] for row in aims])
+        targets = (keys[..., None] == torch.arange(last + 1)).float()
+        edits = self.hide_digits(layout, last + 1 - len(aims[0]), last, from_layer)
+        for layer in self.layers:
+            strengths = by_layer[layer]
+            scale = 1 + strengths[..., :1].transpose(1, 2)
+            edits.append(Rewrite(layer, last, scale, torch.einsum("rqhs,rqsk->rhqk", strengths[..., 1:], targets)))
+        return edits
+
+    def steering(self, layout: Layout, aims: Sequence[Sequence[Aim]]) -> Steering:
+        """Follow `aims[row][digit]`, then aim at the end."""
+
+        def edits(step: Step) -> list[Rewrite]:
+            due = zip(step.rows, step.written, strict=True)
+            return self.edits(
+                layout, [aims[row][written : written + 1] or [END] for row, written in due], step.position
+            )
+
+        return Steering(edits)
+
+
+def _keys(layout: Layout, aim: Aim) -> list[int]:
+    """A token for each slot after `own`; -1 where there is no such digit."""
+    found = [layout.position(side, column) for column in (aim.column, aim.deciding) for side in SIDES]
+    return [*(-1 if at is None else at for at in found), 0]
+
+
+def to_strengths(pointers: Pointers, engine: Engine) -> Strengths:
+    strengths = torch.zeros(len(ROLES), engine.layers, engine.heads, len(SLOTS))
+    for role, heads in pointers.items():
+        for head, weights in heads.items():
+            strengths[ROLES.index(role), head.layer, head.head] = torch.tensor(weights)
+    return strengths
+
+
+def to_pointers(strengths: Strengths, roles: Iterable[str]) -> Pointers:
+    """Only the heads that are edited, to four decimals."""
+    return {
+        role: {
+            Head(layer, head): tuple(round(w, 4) for w in strengths[ROLES.index(role), layer, head].tolist())
+            for layer, head in strengths[ROLES.index(role)].any(-1).nonzero().tolist()
+        }
+        for role in roles
+    }

@@ -1,0 +1,93 @@
+"""The repairs, what each is told, and the settings of their calibration. No torch."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from carrylens.arithmetic.problem import Op, Problem
+from carrylens.arithmetic.sampling import check_depth
+from carrylens.errors import CarrylensError
+
+Repair = Literal["paper", "redirect", "guided", "blind"]
+REPAIRS: tuple[Repair, ...] = ("paper", "redirect", "guided", "blind")
+Control = Literal["shuffled carries", "wrong columns", "no pointers"]
+CONTROLS: tuple[Control, ...] = ("shuffled carries", "wrong columns", "no pointers")
+
+TOLD = {
+    "none": "nothing",
+    "paper": "each true carry, its deciding column, and the answer's length",
+    "redirect": "the deciding columns and the answer's length, but no carry",
+    "guided": "the deciding columns and the answer's length, but no carry",
+    "blind": "only where the operands' digits sit",
+    "shuffled carries": "as paper, with the carries shuffled among the answer's digits",
+    "wrong columns": "as guided, with every pointer one column too far to the left",
+    "no pointers": "the answer's length",
+}
+LONGEST_FITTED = 12
+TUNING_WIDTH = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Calibration:
+    """How a repair is found.
+
+    Parameters
+    ----------
+    pairs
+        Pairs for each search for heads.
+    op
+        paper: repair sums (+) or differences (-).
+    depths
+        paper: the depths that get heads of their own. Deeper chains use the deepest.
+    strength
+        paper: the weight that eq. 6 adds.
+    ablate
+        paper: without a carry, zero the next column (Algorithm 1) or the deciding one (Algorithm 2).
+    problems
+        guided and blind: how many problems, of at most 12 digits, the strengths are fitted on.
+    steps
+        guided and blind: Adam steps. blind takes a quarter as many again for its questions.
+    heads
+        guided and blind: how many heads keep their pointers.
+    isolate
+        guided and blind: hide each digit from all other tokens, so that digits travel by the pointers alone.
+    spread
+        guided and blind: while fitting, space the digits' positions as in numbers up to this many times as long.
+    seed
+        Seeds the problems and their order.
+    """
+
+    pairs: int = 32
+    op: Op = "+"
+    depths: tuple[int, ...] = (1, 2, 3, 4)
+    strength: float = 0.6
+    ablate: Literal["next", "deciding"] = "next"
+    problems: int = 768
+    steps: int = 520
+    heads: int = 96
+    isolate: bool = True
+    spread: float = 8.0
+    seed: int = 0
+
+    def widest(self, repair: str) -> Problem:
+        """A problem as long as any that the calibration uses."""
+        digits = {"paper": 2 * max(self.depths), "redirect": TUNING_WIDTH}.get(repair, LONGEST_FITTED)
+        return Problem(10**digits - 1, 10**digits - 1, self.op)
+
+    def check(self, repair: str) -> None:
+        if repair not in REPAIRS:
+            raise CarrylensError(f"Unknown repair {repair!r}. Choose one of {', '.join(REPAIRS)}.")
+        if self.op != "+" and repair != "paper":
+            raise CarrylensError(f"The {repair} repair is for addition. For subtraction, use the paper repair.")
+
+    def __post_init__(self) -> None:
+        for depth in self.depths:
+            check_depth(depth)
+        if 1 not in self.depths:
+            raise CarrylensError("The paper's repair needs the depth-1 heads. Put 1 among the depths.")
+        for name in ("pairs", "problems", "steps", "heads", "spread"):
+            if not getattr(self, name) >= 1:
+                raise CarrylensError(f"{name} is {getattr(self, name)}. Make it at least 1.")
+        if not 0 <= self.strength <= 100:
+            raise CarrylensError(f"A strength of {self.strength} is out of range. The paper's is 0.6.")
+        if self.ablate not in ("next", "deciding"):
+            raise CarrylensError(f"Cannot ablate {self.ablate!r}. Choose next or deciding.")

@@ -1,0 +1,146 @@
+"""A figure, and the few kinds of chart that most figures are. Every frame has value, low, high and n columns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import altair as alt
+import numpy as np
+import pandas as pd
+
+WIDTH = 620
+# Okabe and Ito's colours, which stay apart for colour-blind readers.
+BLUE, RED, GREEN, ORANGE, PINK, SKY, GREY = "#0072b2", "#d55e00", "#009e73", "#e69f00", "#cc79a7", "#56b4e9", "#7b8490"
+PALETTE = (BLUE, RED, GREEN, ORANGE, PINK, SKY, "#222222", GREY)
+_FONT = "Helvetica, Arial, Liberation Sans, sans-serif"
+_THEME = {
+    "font": _FONT,
+    "view": {"stroke": None},
+    "axis": {
+        "labelFontSize": 12,
+        "titleFontSize": 12,
+        "titleFontWeight": "normal",
+        "gridColor": "#eceff2",
+        "labelLimit": 320,
+    },
+    "legend": {"labelFontSize": 12, "titleFontSize": 12, "orient": "top", "labelLimit": 320, "symbolOpacity": 1},
+    "header": {"labelFontSize": 13, "labelFontWeight": "bold", "title": None, "labelLimit": 400},
+}
+
+
+@dataclass(frozen=True)
+class Figure:
+    """`table` holds the numbers behind `chart`. A figure without a chart is shown as its table."""
+
+    name: str
+    title: str
+    caption: str
+    table: pd.DataFrame
+    chart: Any = None
+
+    @property
+    def themed(self) -> Any:
+        return self.chart.properties(config=_THEME)
+
+    def spec(self) -> dict[str, Any]:
+        with alt.data_transformers.disable_max_rows():
+            return self.themed.to_dict(validate=False)
+
+
+def sample_sizes(table: pd.DataFrame, unit: str) -> str:
+    least, most = table["n"].min(), table["n"].max()
+    return f"N = {least if least == most else f'{least} to {most}'} {unit}"
+
+
+def data(table: pd.DataFrame) -> pd.DataFrame:
+    """Rounded, to keep the page small; the interval of a single value is endless, which JSON cannot hold."""
+    return table.replace([np.inf, -np.inf], np.nan).round(5)
+
+
+def colours(table: pd.DataFrame, column: str, fixed: dict[str, str] | None = None) -> alt.Color:
+    names = list(table[column].unique())
+    shades = [(fixed or {}).get(name, PALETTE[index % len(PALETTE)]) for index, name in enumerate(names)]
+    legend = alt.Legend(columns=4, title=None) if len(names) > 1 else None
+    return alt.Color(f"{column}:N", scale=alt.Scale(domain=names, range=shades), legend=legend)
+
+
+def tooltip(table: pd.DataFrame) -> list[alt.Tooltip]:
+    return [alt.Tooltip(name, format=".4~g") if table[name].dtype == float else alt.Tooltip(name) for name in table]
+
+
+def curves(
+    table: pd.DataFrame,
+    x: str,
+    series: str,
+    title: str,
+    *,
+    shares: bool = True,
+    rule: float | None = None,
+    log_x: bool = False,
+    width: int = WIDTH,
+    fixed: dict[str, str] | None = None,
+) -> Any:
+    """Lines with a band for each interval. `shares` fixes the axis at 0 to 100%."""
+    ticks = sorted(int(tick) for tick in table[x].unique())
+    scale = alt.Scale(type="log" if log_x else "linear", domain=[ticks[0], ticks[-1]], nice=False, padding=12)
+    axis = alt.Axis(values=ticks if len(ticks) <= 16 else alt.Undefined, format="d", grid=False)
+    base = alt.Chart(data(table)).encode(x=alt.X(f"{x}:Q", scale=scale, axis=axis, title=x.replace("_", " ")))
+    base = base.encode(color=colours(table, series, fixed))
+    y_scale = alt.Scale(domain=[0, 1], clamp=True) if shares else alt.Scale()
+    y = alt.Y("value:Q", title=title, scale=y_scale, axis=alt.Axis(format=".0%"))
+    layers = [
+        base.mark_area(opacity=0.13).encode(y=alt.Y("low:Q", title=title), y2="high:Q"),
+        base.mark_line(strokeWidth=2).encode(y=y),
+        base.mark_circle(size=36, opacity=1).encode(y=y, tooltip=tooltip(table)),
+    ]
+    if rule is not None:
+        layers.append(_rule().encode(y=alt.datum(rule)))
+    return alt.layer(*layers).properties(width=width, height=250)
+
+
+def dots(
+    table: pd.DataFrame,
+    label: str,
+    series: str,
+    title: str,
+    *,
+    shares: bool = True,
+    rule: float | None = None,
+    panel: str | None = None,
+    fixed: dict[str, str] | None = None,
+) -> Any:
+    """A dot and a bar for each interval, with a row for each label and a panel for each value of `panel`."""
+    order: Sequence[str] = list(table[series].unique())
+    # The rank keeps the table's order in every panel.
+    frame = data(table).assign(rank=range(len(table)))
+    base = alt.Chart().encode(
+        y=alt.Y(
+            f"{label}:N",
+            sort=alt.EncodingSortField("rank", "min"),
+            title=None,
+            axis=alt.Axis(ticks=False, domain=False, labelPadding=8),
+        ),
+        yOffset=alt.YOffset(f"{series}:N", sort=order, scale=alt.Scale(paddingOuter=0.4)),
+        color=colours(table, series, fixed),
+    )
+    scale = alt.Scale(domain=[0, 1], clamp=True) if shares else alt.Scale()
+    x = alt.X("value:Q", title=title, scale=scale, axis=alt.Axis(format=".1~%", tickCount=5))
+    layers = [
+        base.mark_rule(strokeWidth=2, opacity=0.55).encode(x=alt.X("low:Q", title=title), x2="high:Q"),
+        base.mark_circle(size=55, opacity=1).encode(x=x, tooltip=tooltip(table)),
+    ]
+    if rule is not None:
+        layers.append(_rule().encode(x=alt.datum(rule)))
+    rows = table[label].nunique() if panel is None else table.groupby(panel)[label].nunique().max()
+    alone = panel is None or table[panel].nunique() == 1
+    chart = alt.layer(*layers, data=frame).properties(
+        width=460 if alone else 280, height=int(rows) * (16 + 8 * len(order))
+    )
+    if panel is None:
+        return chart
+    facet = alt.Facet(f"{panel}:N", sort=list(table[panel].unique()), title=None)
+    return chart.facet(facet, columns=2).resolve_scale(y="independent", x="shared" if shares else "independent")
+
+
+def _rule() -> Any:
+    return alt.Chart().mark_rule(color=GREY, strokeDash=[4, 4]).transform_aggregate(rows="count()")

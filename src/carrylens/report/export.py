@@ -1,0 +1,49 @@
+"""Charts as SVG, PNG and PDF, and tables as CSV and LaTeX, for a paper of one's own."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+import pandas as pd
+import vl_convert
+
+from carrylens.errors import CarrylensError
+from carrylens.report.drawing import Figure
+from carrylens.report.sections import figures
+from carrylens.storage import write_atomically
+from carrylens.study.folder import Record
+from carrylens.study.verdicts import verdicts
+
+_CHARTS = {
+    ".svg": vl_convert.vegalite_to_svg,
+    ".png": lambda spec: vl_convert.vegalite_to_png(spec, scale=2),
+    ".pdf": vl_convert.vegalite_to_pdf,
+}
+
+
+def export_all(record: Record, folder: Path) -> None:
+    table = pd.DataFrame(asdict(verdict) | {"evidence": " ".join(verdict.evidence)} for verdict in verdicts(record))
+    drawn = [figure for section in figures(record).values() for figure in section]
+    for figure in (Figure("verdicts", "Verdicts", "", table), *drawn):
+        for suffix in (".csv", ".tex", *(_CHARTS if figure.chart is not None else ())):
+            export(figure, folder / f"{figure.name}{suffix}")
+
+
+def export(figure: Figure, path: Path) -> None:
+    """The path's ending chooses the format."""
+    suffix = path.suffix.lower()
+    if suffix == ".csv":
+        write_atomically(path, figure.table.map(_as_text).to_csv(index=False))
+    elif suffix == ".tex":
+        style = figure.table.style.format(precision=4, na_rep="", escape="latex").format_index(escape="latex", axis=1)
+        write_atomically(path, style.hide().to_latex(hrules=True))
+    elif suffix in _CHARTS and figure.chart is not None:
+        write_atomically(path, _CHARTS[suffix](figure.spec()))  # type: ignore[operator]
+    else:
+        endings = ".csv or .tex" if figure.chart is None else ".svg, .png, .pdf, .csv or .tex"
+        raise CarrylensError(f"Cannot save {path}. End the name with {endings}.")
+
+
+def _as_text(cell: object) -> object:
+    """A spreadsheet would run a cell that starts like a formula."""
+    is_formula = isinstance(cell, str) and len(cell.strip()) > 1 and cell.lstrip()[0] in "=+-@"
+    return f"'{cell}" if is_formula and not str(cell)[1:].isdigit() else cell

@@ -1,0 +1,46 @@
+"""Writing files so that a crash or a full disk never leaves half of one, and reading versioned JSON."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from carrylens.errors import CarrylensError
+
+PARTIAL = ".partial"
+
+
+def write_atomically(path: Path, content: bytes | str) -> None:
+    partial = path.with_name(path.name + PARTIAL)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                file.write(content.encode() if isinstance(content, str) else content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise CarrylensError(
+            f"Cannot write {path}: {error.strerror}. Free some space or choose another place, then run the same "
+            "command again; finished work is kept."
+        ) from error
+
+
+def read_versioned(path: Path, kind: str, newest: int) -> dict[str, Any]:
+    """The JSON object in `path`, if it is of this `kind` and of a format version that this release knows."""
+    try:
+        stored = json.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise CarrylensError(f"Cannot read {path}: {error.strerror}. Give the path of a {kind}.") from error
+    except (ValueError, RecursionError) as error:
+        raise CarrylensError(f"{path} is damaged or is not JSON. Give a {kind}, or make it again.") from error
+    if not isinstance(stored, dict) or stored.get("kind") != kind or type(stored.get("format")) is not int:
+        raise CarrylensError(f"{path} is not a {kind}. Give a file that carrylens wrote.")
+    if stored["format"] > newest:
+        raise CarrylensError(
+            f"{path} has format version {stored['format']}, and this release reads up to {newest}. Upgrade carrylens."
+        )
+    return stored
