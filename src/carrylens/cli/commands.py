@@ -75,7 +75,7 @@ def trace(
     depth: int = 1,
     count: int = 32,
     width: int | None = None,
-    op: Annotated[Op, Parameter(allow_leading_hyphen=True)] = "+",
+    op: Op = "+",
     site: TraceSite = "value",
     at: At = "digit",
     method: Method = "screen",

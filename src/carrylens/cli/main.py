@@ -4,6 +4,7 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 from cyclopts import CycloptsError
@@ -17,6 +18,10 @@ _RESUMING = ("study", "calibrate")
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
+    # The parser would take the minus of `--op -` for the start of another flag.
+    if ("--op", "-") in (couples := list(pairwise(arguments))):
+        at = couples.index(("--op", "-"))
+        arguments[at : at + 2] = ["--op=-"]
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning

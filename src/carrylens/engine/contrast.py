@@ -58,6 +58,10 @@ class Contrast:
         site, lowest = self.place.activation, min(weights)
         copies = len(weights[lowest]) // len(self.indices)
 
+        if self.place.site == "value-group":
+            group = self.engine.heads // self.engine.anatomy.kv_heads
+            weights = {layer: weight.repeat_interleave(group, 1) for layer, weight in weights.items()}
+
         def activation(run: Run, site: Site, layer: int, position: int) -> Tensor:
             return run.kept[site, layer][:, position - run.start].repeat_interleave(copies, 0)
 

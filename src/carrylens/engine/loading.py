@@ -131,12 +131,13 @@ def _verify(engine: Engine) -> None:
         run = engine.run([prompt], keep=[("residual", last)])
         if len(run.cache.segments[-1].layers) != engine.layers:
             raise unsupported(model, "some of its layers do not use transformers' attention interface")
-        scale = torch.tensor([1.0, -8.0]).view(2, 1, 1, 1)
-        resumed, edited = engine.resume(run, last, position, [Rewrite(last, position, scale)], copies=2).logits[:, 0]
+        resumed = engine.resume(run, last, position, []).logits[0, 0]
+        halved = [Rewrite(layer, position, torch.tensor([1.0, 0.5]).view(2, 1, 1, 1)) for layer in range(engine.layers)]
+        plain, edited = engine.forward(run.tokens[:, -1:].repeat(2, 1), run.cache.before(position), halved).logits
     except (RuntimeError, TypeError, IndexError, KeyError, ValueError) as error:
         raise unsupported(model, f"its forward pass cannot be resumed ({error})") from error
     tolerance = (1e-3 if model.dtype == torch.float32 else 0.1) * float(stock.abs().max())
     if any((logits - stock).abs().max() > tolerance for logits in (run.logits[0, 0], resumed)):
         raise unsupported(model, "its logits differ from those of its stock attention")
-    if torch.equal(resumed, edited):
+    if torch.equal(plain, edited):
         raise unsupported(model, "an edit to its attention does not move its logits")

@@ -4,6 +4,7 @@ Digits are found by character offsets in the tokenization of the whole text: a d
 other tokens. Tracing, decoding and calibration all use this one formatter.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from string import Formatter
@@ -112,7 +113,7 @@ class Prompter:
 
     def _fill(self, problem: Problem, prefix: str) -> tuple[str, dict[str, int]]:
         template = self.prompting.template
-        if problem.op == "-" and "{op}" not in template and "-" not in template and "minus" not in template:
+        if problem.op == "-" and not re.search(r"\{x\}\s*(-|minus)\s*\{y\}|\{op\}", template):
             raise CarrylensError(f"The template {template!r} cannot show the subtraction {problem}. Put {{op}} in it.")
         fields = {"x": str(problem.x), "y": str(problem.y), "op": problem.op, "prefix": prefix}
         text, starts = "", {}

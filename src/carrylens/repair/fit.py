@@ -4,7 +4,6 @@ All heads of the pointed layers start free. The least missed are dropped a few a
 left, and the last steps tune those alone.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated
 

@@ -119,8 +119,10 @@ class Plan:
         return plan
 
     def _check(self) -> None:
-        if self.repair not in REPAIRS or self.ablate not in ("next", "deciding") or not self.carry_heads[1]:
-            raise ValueError("unknown repair, unknown ablation or no depth-1 heads")
+        if self.repair not in REPAIRS or self.ablate not in ("next", "deciding") or self.op not in ("+", "-"):
+            raise ValueError("unknown repair, ablation or operation")
+        if not self.carry_heads[1] or (self.repair != "paper" and not self.heads):
+            raise ValueError("no heads")
         roles = {"paper": (), "blind": ROLES}.get(self.repair, WRITING_ROLES)
         if set(self.pointers) != set(roles):
             raise ValueError(f"a {self.repair} plan has the roles {roles}")

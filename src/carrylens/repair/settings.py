@@ -19,6 +19,7 @@ TOLD = {
     "guided": "the deciding columns and the answer's length, but no carry",
     "blind": "only where the operands' digits sit",
     "shuffled carries": "as paper, with the carries shuffled among the answer's digits",
+    "right columns": "as guided",
     "wrong columns": "as guided, with every pointer one column too far to the left",
     "no pointers": "the answer's length",
 }

@@ -6,7 +6,7 @@ import altair as alt
 import pandas as pd
 
 from carrylens.arithmetic.mistakes import KINDS
-from carrylens.repair.settings import CONTROLS, TOLD
+from carrylens.repair.settings import CONTROLS, REPAIRS, TOLD
 from carrylens.report.carry_figures import KIND_COLOURS
 from carrylens.report.drawing import BLUE, GREEN, GREY, ORANGE, PINK, RED, Figure, curves, dots, sample_sizes
 from carrylens.study.folder import Record
@@ -26,7 +26,7 @@ def repair_figures(record: Record, op: str) -> Iterator[Figure]:
     if not (chains := record.rows("chains", op)).empty:
         yield _deep_chains(chains)
     if not (controls := record.rows("controls", op)).empty:
-        yield _controls(controls)
+        yield _controls(controls, record.manifest["sizes"]["control_share"])
     if not (wrong := record.rows("answers", op, repair="none", correct=False)).empty:
         yield _mistakes(wrong)
 
@@ -56,7 +56,7 @@ def _ladder(rows: pd.DataFrame, plans: pd.DataFrame) -> Figure:
         | {f"{n} digits": proportion(correct).percent() for n, correct in part.groupby("length")["correct"]}
         for name, part in rows.groupby("repair", sort=False)
     )
-    paper, isolating = rows[rows["repair"] == "paper"], plans[plans["isolate"] & ~plans["repair"].isin(CONTROLS)]
+    paper, isolating = rows[rows["repair"] == "paper"], plans[plans["isolate"] & plans["repair"].isin(REPAIRS)]
     caption = (
         f"In {(paper['fallbacks'] > 0).sum()} of {len(paper)} problems the paper's repair met a depth that was not traced, and "
         "used the heads of the nearest shallower one."
@@ -99,14 +99,16 @@ def _deep_chains(rows: pd.DataFrame) -> Figure:
     return Figure("redirect", "A deep chain's first digit", caption, table, chart)
 
 
-def _controls(rows: pd.DataFrame) -> Figure:
+def _controls(rows: pd.DataFrame, share: float) -> Figure:
     names = {"none": UNTOUCHED, CONTROLS[0]: "paper with shuffled carries"}
-    names |= {CONTROLS[1]: "the same fit at wrong columns", CONTROLS[2]: "the same fit with no pointers"}
+    names |= {"right columns": "a guided fit", CONTROLS[1]: "the same fit at wrong columns"}
+    names |= {CONTROLS[2]: "the same fit with no pointers"}
     rows = rows.assign(role=rows["repair"].map(lambda name: "control" if name in CONTROLS else "repair, or none"))
     table = summarise(rows.replace({"repair": names}), ["repair", "role"], "correct")
     caption = (
         f"Sums of {rows['length'].iloc[0]} digits; {sample_sizes(table, 'problems')}. Wrong pointers go one column too far "
-        "left. The fit without pointers may rescale the heads' own attention, and sees every digit."
+        "left. The fit without pointers may rescale the heads' own attention, and sees every digit. "
+        f"Each of these fits had {share:.0%} of a calibration's problems and steps."
     )
     chart = dots(table, "repair", "role", "whole answers right", fixed={"control": RED, "repair, or none": BLUE})
     return Figure("controls", "Controls", caption, table, chart)

@@ -21,20 +21,22 @@ _CHAIN_DEPTH, _CHAIN_WIDTH = 4, 5
 # Short enough for the paper's repair to show a gain that its control could lose.
 _CONTROL_LENGTH = 5
 _UNIT_TOKENS = 6000
+# The fitted controls, after the same fit with its pointers where they belong.
+_SHORT_FITS = ("right columns", *CONTROLS[1:])
 
 
 def repair_units(sizes: Sizes, seed: int, op: Op, calibration: Calibration, given: Collection[str]) -> Iterator[Unit]:
     repairs, controls = ["paper"], list[str]()
     if op == "+":
         repairs += ["redirect", *(name for name in ("guided", "blind") if name in given or "fits" in sizes.parts)]
-        controls = list(CONTROLS if "guided" in repairs else CONTROLS[:1]) * ("controls" in sizes.parts)
-    recording, steps = calibration.problems * 35, calibration.steps * 100
-    costs = {"redirect": 1500, "guided": recording + steps, "blind": steps / 3, "wrong columns": steps}
-    costs |= {"no pointers": recording + steps}
+        controls = [*CONTROLS[:1], *_SHORT_FITS * ("guided" in repairs)] * ("controls" in sizes.parts)
+    recording, steps = calibration.problems * 35, calibration.steps * 170
+    costs = {"redirect": 1500, "guided": recording + steps, "blind": steps / 4}
+    costs |= dict.fromkeys(_SHORT_FITS, sizes.control_share * (recording + steps))
     for name in repairs + controls:
         cost = 1 if name in given and op == "+" else costs.get(name, 1)
         key = f"{name_of(op)}-{name.replace(' ', '-')}"
-        yield Unit("plans", key, f"Calibrating {name}", cost, partial(_calibrate, name, op), op)
+        yield Unit("plans", key, f"Calibrating {name}", cost, partial(_calibrate, name, op, sizes.control_share), op)
     for length, count in sizes.lengths.items():
         problems = uniform_problems(length, count, "test", seed, op=op)
         yield from _answer_units("answers", f"{name_of(op)}-{length}", problems, ["none", *repairs])
@@ -43,15 +45,18 @@ def repair_units(sizes: Sizes, seed: int, op: Op, calibration: Calibration, give
         yield from _answer_units("chains", "add", problems, ["none", "paper", "redirect"])
     if controls:
         problems = uniform_problems(_CONTROL_LENGTH, 2 * sizes.side_problems, "test", seed)
-        compared = ["none", "paper", controls[0], *(["guided", *controls[1:]] if controls[1:] else [])]
-        yield from _answer_units("controls", "add", problems, compared)
+        yield from _answer_units("controls", "add", problems, ["none", "paper", *controls])
 
 
 def stored_plans(table: pd.DataFrame) -> dict[str, Plan]:
     return {row.repair: Plan.from_json(json.loads(row.plan)) for row in table.itertuples()}
 
 
-def _calibrate(name: str, op: Op, bench: Bench, advance: Advance) -> pd.DataFrame:
+def _control(name: str) -> Control | None:
+    return cast(Control, name) if name in CONTROLS else None
+
+
+def _calibrate(name: str, op: Op, control_share: float, bench: Bench, advance: Advance) -> pd.DataFrame:
     earlier = bench.record.rows("plans", op)
     if name in bench.given and bench.given[name].op == op:
         plan = bench.given[name]
@@ -59,8 +64,8 @@ def _calibrate(name: str, op: Op, bench: Bench, advance: Advance) -> pd.DataFram
         plan = stored_plans(earlier)["paper"]
     elif name == "blind":
         plan = bench.calibrator().blind(stored_plans(earlier)["guided"], advance)
-    elif name in CONTROLS:
-        plan = bench.calibrator().guided(advance, cast(Control, name))
+    elif name in _SHORT_FITS:
+        plan = bench.calibrator(share=control_share).guided(advance, _control(name))
     else:
         plan = bench.calibrator(op).plan(cast(Repair, name), advance)
     row = {"op": op, "repair": name, "told": TOLD[name], "fitted": plan.fitted, "heads": len(plan.heads)}
@@ -72,9 +77,7 @@ def _answer_units(table: str, key: str, problems: Sequence[Problem], names: Sequ
 
     def run(chunk: Sequence[Problem], bench: Bench, advance: Advance) -> pd.DataFrame:
         plans = stored_plans(bench.record.rows("plans", op))
-        treatments = {
-            name: Treatment(plans.get(name), cast(Control, name) if name in CONTROLS else None) for name in names
-        }
+        treatments = {name: Treatment(plans.get(name), _control(name)) for name in names}
         return answers(bench.engine, chunk, treatments, stop_early=True, advance=advance)
 
     # An unfitted repair soon goes wrong on a long sum, and is stopped.

@@ -17,7 +17,7 @@ from carrylens.errors import CarrylensError
 from carrylens.progress import Meter, meter
 from carrylens.repair.apply import check_plan
 from carrylens.repair.plan import Plan
-from carrylens.repair.settings import CONTROLS, Calibration
+from carrylens.repair.settings import REPAIRS, Calibration
 from carrylens.study.carry_units import carry_units
 from carrylens.study.causal_units import causal_units
 from carrylens.study.evidence import can_carry
@@ -68,7 +68,7 @@ def run_study(
             record = bench.record
         for op, suffix in (("+", ""), ("-", "-subtraction")):
             for name, plan in stored_plans(record.rows("plans", op)).items():
-                if name not in CONTROLS:
+                if name in REPAIRS:
                     plan.save(out / "plans" / f"{name}{suffix}.json")
         folder.finish(record.tables)
         return Record(folder.manifest, record.tables)

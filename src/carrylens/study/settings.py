@@ -25,7 +25,10 @@ PARTS: dict[Part, str] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Sizes:
-    """Counts of CC or OC problems are for each kind and each depth. `lengths` maps digits to a number of sums."""
+    """Counts of CC or OC problems are for each kind and each depth. `lengths` maps digits to a number of sums.
+
+    The fits that the controls compare each get `control_share` of a calibration's problems and steps.
+    """
 
     behaviour_depths: tuple[int, ...]
     behaviour: int
@@ -40,6 +43,7 @@ class Sizes:
     states: int
     lengths: dict[int, int]
     side_problems: int
+    control_share: float
     parts: tuple[Part, ...]
 
 
@@ -59,6 +63,7 @@ PRESETS: dict[Preset, Sizes] = {
         states=96,
         lengths={3: 48, 5: 48, 10: 32},
         side_problems=24,
+        control_share=0.15,
         parts=("sites", "states", "repairs"),
     ),
     "standard": Sizes(
@@ -75,6 +80,7 @@ PRESETS: dict[Preset, Sizes] = {
         states=360,
         lengths={3: 200, 5: 200, 10: 200, 20: 200, 30: 100, 60: 100},
         side_problems=100,
+        control_share=0.15,
         parts=tuple(PARTS),
     ),
     "paper": Sizes(
@@ -91,6 +97,7 @@ PRESETS: dict[Preset, Sizes] = {
         states=960,
         lengths=dict.fromkeys((*range(3, 21), 30, 40, 50, 60), 9000),
         side_problems=1000,
+        control_share=1.0,
         parts=tuple(PARTS),
     ),
 }

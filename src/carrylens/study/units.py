@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from math import ceil
 from pathlib import Path
 from typing import TypeVar
 
@@ -30,7 +31,7 @@ class Bench:
     given: Mapping[str, Plan]
     parts: dict[str, list[pd.DataFrame]] = field(default_factory=dict)
     _joined: dict[str, pd.DataFrame] = field(default_factory=dict)
-    _calibrators: dict[str, Calibrator] = field(default_factory=dict)
+    _calibrators: dict[tuple[Op, float], Calibrator] = field(default_factory=dict)
 
     def add(self, table: str, rows: pd.DataFrame) -> None:
         self.parts.setdefault(table, []).append(rows)
@@ -42,13 +43,17 @@ class Bench:
             self._joined[table] = pd.concat(self.parts[table], ignore_index=True)
         return Record({}, {table: self._joined[table] for table in self.parts})
 
-    def calibrator(self, op: Op = "+") -> Calibrator:
-        """It starts from the heads that the study has found."""
-        if op not in self._calibrators:
+    def calibrator(self, op: Op = "+", share: float = 1.0) -> Calibrator:
+        """It starts from the heads that the study has found, and takes a `share` of the usual problems and steps."""
+        if (op, share) not in self._calibrators:
             heads = {depth: found_heads(self.record, depth, op) for depth in traced_depths(self.record, op)}
-            settings = replace(self.calibration, op=op, depths=tuple(heads))
-            self._calibrators[op] = Calibrator(self.engine, settings, self.folder / "units" / "fits", heads)
-        return self._calibrators[op]
+            sizes = {name: ceil(share * getattr(self.calibration, name)) for name in ("problems", "steps")}
+            settings = replace(
+                self.calibration, op=op, depths=tuple(heads), problems=sizes["problems"], steps=sizes["steps"]
+            )
+            # A calibrator holds its recordings, so only the latest is kept.
+            self._calibrators = {(op, share): Calibrator(self.engine, settings, self.folder / "units" / "fits", heads)}
+        return self._calibrators[op, share]
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from carrylens.arithmetic.files.notation import Unreadable, tidy
+from carrylens.arithmetic.files.notation import Unreadable, read_problem
 from carrylens.errors import CarrylensError
 
 MAX_BYTES = 256 * 2**20
@@ -77,26 +77,27 @@ def _text_rows(text: str, suffix: str) -> Iterator[Record]:
 
 
 def _delimiter(lines: list[str], suffix: str) -> str | None:
-    """None for plain lines. A comma among digits in a line that has an operator is a thousands separator."""
-    sample = [tidy(line) for line in lines[:1000] if line.strip()]
-    sample = [re.sub(r'"[^"]*"', "q", line) for line in sample]
+    """The mark that splits at least half of the lines, or None for plain lines."""
+    sample = [re.sub(r'"[^"]*"', "q", line.strip(" ")) for line in lines[:1000] if line.strip()]
     for delimiter in "\t;|,":
-        splitting = [line for line in sample if delimiter in line]
-        if delimiter in ",\t" and not any(
-            re.search(rf"[A-Za-z] *{delimiter}|{delimiter} *[A-Za-z]", s) for s in sample
-        ):
-            inner = rf"(?<=[0-9]),(?=[0-9])|\t*[-+=]\t*" if delimiter == "," else r"\t*[-+=]\t*"
-            has_operator = r"[0-9]\s*(?:[-+]|plus|minus)\s*[0-9]"
-            whole_problems = [
-                s for s in splitting if re.search(has_operator, s) and len(re.findall(has_operator, s)) == 1
-            ]
-            if all(delimiter not in re.sub(inner, "", s) for s in whole_problems) and 2 * len(whole_problems) > len(
-                splitting
-            ):
-                continue
-        if 2 * len(splitting) >= len(sample) > 0:
+        split = sum(delimiter in line and not _is_one_problem(line, delimiter) for line in sample)
+        if 2 * split >= len(sample) > 0:
             return delimiter
+    # A table of one column has no delimiter, but may still have quotes.
     return "\x1f" if suffix in (".csv", ".tsv") else None
+
+
+def _is_one_problem(line: str, delimiter: str) -> bool:
+    """`1,200+34` is one problem, but `60+40,100` is a problem and its answer."""
+    try:
+        read_problem(line)
+    except Unreadable:
+        return False
+    first, _, last = line.rpartition(delimiter)
+    try:
+        return read_problem(first)[0].answer != last.strip()
+    except Unreadable:
+        return True
 
 
 def _json_records(text: str, source: str) -> Iterator[Record]:

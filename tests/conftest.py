@@ -1,0 +1,66 @@
+import json
+from contextlib import ExitStack
+
+import pytest
+import tiny
+import torch
+from hypothesis import settings
+
+import carrylens
+from carrylens.cli.main import main
+from carrylens.engine.loading import open_engine
+from carrylens.study.settings import PARTS
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+# The tiny models' operations are too small to share between threads.
+torch.set_num_threads(1)
+
+
+@pytest.fixture
+def engine_for():
+    with ExitStack() as stack:
+        yield lambda model, **options: stack.enter_context(open_engine(model, tiny.tokenizer(), **options))
+
+
+@pytest.fixture(params=tiny.FAMILIES)
+def engine(request, engine_for):
+    """An engine on a random model of each family."""
+    return engine_for(tiny.model(request.param))
+
+
+@pytest.fixture(scope="session")
+def adder(tmp_path_factory):
+    return tiny.save(tiny.adder(), tmp_path_factory.mktemp("models") / "adder")
+
+
+@pytest.fixture(scope="session")
+def random_model(tmp_path_factory):
+    return tiny.save(tiny.digit_writer(), tmp_path_factory.mktemp("models") / "random")
+
+
+@pytest.fixture(scope="session")
+def whole_study(adder, tmp_path_factory):
+    """Every part of a study, on the tiny adder."""
+    return carrylens.run_study(
+        adder,
+        out=tmp_path_factory.mktemp("runs") / "whole",
+        scope=carrylens.Scope(depths=(1, 2, 4), pairs=16, problems=12, lengths=(2, 10), sums=12, add=tuple(PARTS)),
+        calibration=carrylens.Calibration(pairs=6, problems=16, steps=8, heads=5),
+        prompting=carrylens.Prompting(template=tiny.ADDER_TEMPLATE),
+    )
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run the command, check its exit status, and return its JSON, its text, or for a refusal its message."""
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        returned = main([str(argument) for argument in arguments])
+        printed = capsys.readouterr()
+        assert returned == status, printed.err
+        assert "Traceback" not in printed.err
+        return printed.err if status else json.loads(printed.out) if "--json" in arguments else printed.out
+
+    return run

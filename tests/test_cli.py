@@ -1,0 +1,89 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+
+import carrylens
+from carrylens.cli.text import printable
+from carrylens.engine import loading
+
+TEMPLATE = ["--template", tiny.ADDER_TEMPLATE]
+
+
+@pytest.mark.parametrize(("site", "heads"), [("value", [0, 1, 2, 3]), ("value-group", [0, 1]), ("mlp", [None])])
+def test_trace_prints_an_effect_for_each_head(site, heads, adder, tmp_path, cli):
+    (tmp_path / "pairs.csv").write_text("base,source\n44+23,44+28\n31+35,38+35\n")
+    arguments = ["trace", adder, "--pairs", tmp_path / "pairs.csv", *TEMPLATE, "--site", site, "--method", "exact"]
+    effects = cli(*arguments, "--json")["effects"]
+    assert [(row["layer"], row["head"], row["exact"]) for row in effects] == [
+        (i, h, True) for i in (0, 1) for h in heads
+    ]
+    assert f"{max(row['effect'] for row in effects):+.4f}" in cli(*arguments).splitlines()[2]
+
+
+def test_a_screen_marks_its_exact_values(adder, cli):
+    effects = cli("trace", adder, *TEMPLATE, "--op", "-", "--count", 1, "--candidates", 3, "--json")["effects"]
+    assert sum(row["exact"] for row in effects) == 3
+    assert all((row["logit_difference"] is None) != row["exact"] for row in effects)
+
+
+def test_solve_and_explain(adder, tmp_path, cli):
+    (tmp_path / "sums.txt").write_text("44+28\n31-12\n")
+    lines = cli("solve", adder, "--problems", tmp_path / "sums.txt", *TEMPLATE).splitlines()
+    assert [line[:11] for line in lines[:2]] == ["44 + 28 = 7", "31 - 12 = 1"]
+    assert lines[2] == f"{sum('it is' not in line for line in lines[:2])} of 2 right."
+    found = cli("explain", "633331+266667", adder, *TEMPLATE, "--json")
+    assert (found["kind"], found["answer"], found["correct"], len(found["heads"])) == ("OC5", "899998", False, 2)
+    assert [row["state"] for row in found["columns"]] == ["kills", *["passes"] * 4, "kills"]
+    assert [row["deciding_column"] for row in found["columns"]] == [6, 6, 6, 6, 6, None]
+    assert "decided in column 6" in " ".join(
+        cli("explain", "633331+266667", adder, *TEMPLATE, "--heads", "L1H0").split()
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["trace", "--depth", 16], "Choose depths from 1 to 15"),
+        (["trace", "--template", "{x} + y"], "exactly once"),
+        (["trace", "--site", "nose"], "--site"),
+        (["trace", "--device", "abacus"], "not available"),
+        (["trace", "--revision", "v2"], "no revisions"),
+        (["trace", "--pairs", "missing.csv"], "Cannot read missing.csv"),
+        (["study", "--depths", 0], "Depth 0"),
+        (["study", "--problems", 2000], "Ask for fewer"),
+        (["study", "--lengths", 200], "context holds 256"),
+        (["study", "--chat", "--shots", 101], "shots"),
+        (["calibrate", "--repair", "blind", "--op", "-", "--out", "plan.json"], "is for addition"),
+    ],
+)
+def test_a_mistake_is_refused_before_the_weights_load(arguments, message, random_model, cli, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(loading, "_load_weights", lambda *_: pytest.fail("the weights were loaded"))
+    assert message in cli(arguments[0], random_model, *arguments[1:], status=2)
+
+
+def test_commands_without_a_model_do_not_import_torch(tmp_path):
+    stored = Path(__file__).parent / "stored" / "run-1"
+    commands = [
+        ["--help"],
+        ["study", "--help"],
+        ["problems", "-"],
+        ["report", str(stored), "--out", str(tmp_path / "a.html")],
+    ]
+    script = (
+        f"import sys; from carrylens.cli.main import main; print([main(c) for c in {commands}], 'torch' in sys.modules)"
+    )
+    done = subprocess.run([sys.executable, "-c", script], input="356+247\n", capture_output=True, text=True, check=True)
+    assert "356 + 247 = 603  CC2" in done.stdout
+    assert done.stdout.endswith("[0, 0, 0, 0] False\n")
+
+
+def test_every_public_name_exists():
+    assert [getattr(carrylens, name).__name__ for name in carrylens.__all__] == carrylens.__all__
+
+
+def test_control_characters_do_not_reach_the_terminal():
+    assert printable("a\x1b[2Jb") == r"a\x1b[2Jb"

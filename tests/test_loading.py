@@ -1,0 +1,123 @@
+import json
+import shutil
+from unittest.mock import Mock
+
+import pytest
+import tiny
+import torch
+from huggingface_hub import errors
+from transformers import AutoModelForCausalLM
+from transformers.models.llama import modeling_llama
+
+import carrylens
+from carrylens import CarrylensError, Loading
+from carrylens.arithmetic.sampling import carry_pairs
+from carrylens.engine import hub
+from carrylens.engine.anatomy import fingerprint
+from carrylens.engine.loading import open_engine
+from carrylens.engine.sweep import sweep
+
+
+def state_of(model):
+    modules = [
+        (module.training, list(module._forward_hooks), list(module._forward_pre_hooks), vars(module).get("forward"))
+        for module in model.modules()
+    ]
+    return modules, [(p.requires_grad, p.grad) for p in model.parameters()], model.config._attn_implementation
+
+
+@pytest.mark.parametrize("interrupt", [False, True])
+def test_a_loaded_model_is_handed_back_as_it_was(interrupt):
+    model, tokens, calls = tiny.model().train(), torch.tensor([[1, 5, 6, 7]]), []
+    model.set_attn_implementation("sdpa")
+    model.model.layers[0].eval().requires_grad_(False)
+
+    def users_hook(*_):
+        calls.append(1)
+        if interrupt and len(calls) == 9:
+            raise KeyboardInterrupt
+
+    model.model.layers[2].register_forward_hook(users_hook)
+    logits, before = model(tokens).logits, state_of(model)
+    try:
+        carrylens.trace(model, tokenizer=tiny.tokenizer(), site="mlp", count=4, candidates=2)
+    except KeyboardInterrupt:
+        assert interrupt
+    assert len(calls) == 9 if interrupt else len(calls) > 9
+    assert state_of(model) == before
+    assert torch.equal(model(tokens).logits, logits)
+
+
+def test_a_user_s_steering_hook_acts_once_on_a_resumed_pass(engine_for):
+    hooked, pairs = tiny.model(), carry_pairs(1, 2, "find")
+    hooked.model.layers[0].register_forward_hook(lambda _module, _inputs, output: output + 1)
+    hooked.model.layers[1].register_forward_pre_hook(lambda _module, inputs: (inputs[0] + 1, *inputs[1:]))
+    same = tiny.model()
+    same.model.layers[0].mlp.register_forward_hook(lambda _module, _inputs, output: output + 2)
+    first, second = (sweep(engine_for(model), pairs, method="exact").effect for model in (hooked, same))
+    torch.testing.assert_close(first, second, atol=2e-6, rtol=0)
+
+
+def test_a_model_that_ignores_the_attention_function_is_refused(monkeypatch, engine_for):
+    stock = Mock(get_interface=lambda *_: modeling_llama.eager_attention_forward)
+    monkeypatch.setattr(modeling_llama, "ALL_ATTENTION_FUNCTIONS", stock)
+    with pytest.raises(CarrylensError, match="cannot run a LlamaForCausalLM"):
+        engine_for(tiny.model())
+
+
+def test_a_model_whose_attention_differs_is_refused(monkeypatch, engine_for):
+    stock = modeling_llama.eager_attention_forward
+    monkeypatch.setattr(modeling_llama, "eager_attention_forward", lambda m, q, *a, **k: stock(m, 2 * q, *a, **k))
+    with pytest.raises(CarrylensError, match="differ from those of its stock attention"):
+        engine_for(tiny.model())
+
+
+def test_attention_sinks_are_refused(engine_for):
+    with pytest.raises(CarrylensError, match="attention sinks"):
+        engine_for(tiny.model("gpt_oss", num_local_experts=2, num_experts_per_tok=1, head_dim=8))
+
+
+def test_a_bfloat16_checkpoint_loads_in_float32_with_the_same_fingerprint(tmp_path):
+    folder = tiny.save(tiny.model().bfloat16(), tmp_path)
+    with open_engine(folder) as auto, open_engine(folder, loading=Loading(dtype="bfloat16", device="cpu")) as half:
+        assert (auto.model.dtype, half.model.dtype) == (torch.float32, torch.bfloat16)
+        assert auto.fingerprint == half.fingerprint != fingerprint(tiny.model(seed=1))
+
+
+def test_custom_code_is_never_run(random_model, tmp_path, cli):
+    folder = shutil.copytree(random_model, tmp_path / "model")
+    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    (folder / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}))
+    assert "custom code" in cli("trace", folder, status=2)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_pickled_and_damaged_weights_are_refused(random_model, tmp_path, cli):
+    folder = shutil.copytree(random_model, tmp_path / "model")
+    weights = folder / "model.safetensors"
+    torch.save(AutoModelForCausalLM.from_pretrained(folder).state_dict(), folder / "pytorch_model.bin")
+    weights.write_bytes(weights.read_bytes()[:5000])
+    assert "Cannot load" in cli("trace", folder, status=2)
+    weights.unlink()
+    assert "pickled ones are never read" in cli("trace", folder, status=2)
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (errors.GatedRepoError, "is gated. Accept its terms"),
+        (errors.RepositoryNotFoundError, "no such model"),
+        (errors.RevisionNotFoundError, "no revision"),
+    ],
+)
+def test_hub_refusals_say_what_to_do(error, message, monkeypatch, cli, tmp_path):
+    monkeypatch.setattr(hub, "snapshot_download", Mock(side_effect=error("refused", response=Mock(headers={}))))
+    assert message in cli("study", "some/model", "--out", tmp_path / "run", status=2)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_loaded_model_needs_its_tokenizer_and_takes_no_loading_options():
+    with pytest.raises(CarrylensError, match="needs its tokenizer"):
+        carrylens.trace(tiny.model())
+    with pytest.raises(CarrylensError, match="used as it is"):
+        carrylens.trace(tiny.model(), tokenizer=tiny.tokenizer(), loading=Loading(dtype="bfloat16"))

@@ -1,0 +1,186 @@
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import tiny
+from pandas.testing import assert_frame_equal
+
+import carrylens
+from carrylens import Problem
+from carrylens.arithmetic.sampling import split_of
+from carrylens.repair.settings import Calibration
+from carrylens.study.folder import claim
+from carrylens.study.runner import list_units
+from carrylens.study.settings import PRESETS, Scope
+
+SMALL = ["--template", tiny.ADDER_TEMPLATE, "--depths", 1, 2, "--pairs", 12, "--problems", 8]
+SMALL += ["--lengths", 2, "--sums", 8, "--skip", "sites", "states"]
+STORED = Path(__file__).parent / "stored"
+
+
+def unit_times(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.glob("units/*/*.parquet")}
+
+
+def assert_same_tables(first, second):
+    first, second = (carrylens.open_study(folder).tables for folder in (first, second))
+    assert list(first) == list(second)
+    for name in first:
+        assert_frame_equal(first[name], second[name], atol=1e-5)
+
+
+@pytest.fixture(scope="module")
+def small_study(adder, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs") / "small"
+    command = [sys.executable, "-m", "carrylens", "study", adder, "--out", folder, "--json", *SMALL]
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
+    return folder, json.loads(done.stdout)
+
+
+def test_the_json_that_scripts_rely_on(small_study):
+    folder, printed = small_study
+    assert printed["can_add"]
+    assert printed["top_heads"]["1"][0].startswith("L")
+    accuracy = {(row["depth"], row["method"], row["kind"]): row["first_digit"] for row in printed["ablation"]}
+    assert accuracy[1, "baseline", "CC"] > 0.8
+    assert {"zero", "random", "reweight", "mean", "resample"} <= {method for _, method, _ in accuracy}
+    assert len({row["claim"] for row in printed["verdicts"]}) == 13
+    manifest = json.loads((folder / "manifest.json").read_text())
+    assert (manifest["format"], manifest["study"]["seed"], manifest["model"]["revision"]) == (1, 0, None)
+    assert {"torch", "transformers"} <= manifest["versions"].keys()
+
+
+def test_heads_are_found_and_measured_on_different_problems(whole_study):
+    for name, table in whole_study.tables.items():
+        if "base" in table:
+            problems = {Problem.parse(text) for text in (*table["base"], *table["source"])}
+        elif name not in ("plans", "pattern"):
+            problems = {
+                Problem(int(x), int(y), op) for x, op, y in set(zip(table["x"], table["op"], table["y"], strict=True))
+            }
+        else:
+            continue
+        assert {split_of(problem) for problem in problems} == {
+            "find" if name in ("effects", "sites", "prompts") else "test"
+        }
+
+
+def test_subtraction_goes_through_every_experiment(whole_study):
+    tables = whole_study.tables
+    for name in ("behaviour", "effects", "confirmation", "staircase", "ablation", "answers"):
+        assert set(tables[name]["op"]) == {"+", "-"}
+    assert carrylens.Plan.load(whole_study.folder / "plans" / "paper-subtraction.json").op == "-"
+
+
+def test_probes_find_the_carry_and_their_controls_do_not(whole_study):
+    last = whole_study.tables["states"].query("layer == 1")
+    assert last["column_sum"].mean() > 0.5 > last["column_sum_shuffled"].mean()
+    assert 0.25 < last["carry_shuffled"].mean() < 0.75
+
+
+def test_a_killed_study_resumes_to_the_same_tables_and_repeats_nothing(small_study, adder, tmp_path, cli):
+    out = tmp_path / "run"
+    command = list(map(str, [sys.executable, "-m", "carrylens", "study", adder, "--out", out, *SMALL]))
+    for sent, units in ((signal.SIGKILL, 3), (signal.SIGINT, 7)):
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+            while len(unit_times(out)) < units and process.poll() is None:
+                time.sleep(0.005)
+            process.send_signal(sent)
+            message = process.communicate()[1]
+    assert process.returncode == 130
+    assert "run the same command again" in message
+    assert "not finished" in cli("report", out, status=2)
+    before = unit_times(out)
+    cli("study", adder, "--out", out, *SMALL)
+    assert before.items() < unit_times(out).items()
+    assert_same_tables(out, small_study[0])
+
+
+def test_a_damaged_table_is_made_again(small_study, adder, tmp_path, cli):
+    out = shutil.copytree(small_study[0], tmp_path / "run")
+    for path in (out / "tables" / "ablation.parquet", out / "units" / "effects" / "add-1-0.parquet"):
+        path.write_bytes(path.read_bytes()[:-40])
+    assert "ablation" in cli("report", out, status=2)
+    before = unit_times(out)
+    cli("study", adder, "--out", out, *SMALL)
+    assert [path.name for path, when in unit_times(out).items() if before[path] != when] == ["add-1-0.parquet"]
+    assert_same_tables(out, small_study[0])
+
+
+def test_a_full_disk_loses_nothing(small_study, adder, tmp_path, cli, monkeypatch):
+    writes = iter(range(100))
+
+    def fsync(_descriptor):
+        if next(writes) > 8:
+            raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("os.fsync", fsync)
+        assert "No space left on device" in cli("study", adder, "--out", tmp_path, *SMALL, status=2)
+    assert unit_times(tmp_path)
+    assert not list(tmp_path.rglob("*.partial"))
+    cli("study", adder, "--out", tmp_path, *SMALL)
+    assert_same_tables(tmp_path, small_study[0])
+
+
+def test_results_are_never_mixed(small_study, adder, random_model, tmp_path, cli):
+    out = small_study[0]
+    before = unit_times(out)
+    assert "seed = 0" in cli("study", adder, "--out", out, *SMALL, "--seed", 1, status=2)
+    assert "fingerprint" in cli("study", random_model, "--out", out, *SMALL, status=2)
+    with claim(out):
+        assert "Another study" in cli("study", adder, "--out", out, *SMALL, status=2)
+    assert unit_times(out) == before
+    (tmp_path / "thesis.tex").write_text("mine")
+    assert "not a study's" in cli("study", adder, "--out", tmp_path, status=2)
+    assert [path.name for path in tmp_path.iterdir()] == ["thesis.tex"]
+
+
+@pytest.mark.parametrize("force", [[], ["--force"]])
+def test_a_model_that_cannot_add_gets_no_heads_and_no_support(force, random_model, tmp_path, cli):
+    printed = cli("study", random_model, "--out", tmp_path, *SMALL, *force, "--json")
+    assert "cannot add" in printed["findings"][0]
+    assert not any(printed["top_heads"].values())
+    assert {row["verdict"] for row in printed["verdicts"]} == {"not enough data"}
+    assert bool(printed["ablation"]) == bool(force)
+    page = (tmp_path / "report.html").read_text()
+    assert "cannot add" in page
+    assert 'data-name="maps"' not in page
+
+
+def test_a_given_blind_plan_brings_guided_with_it(whole_study, adder, tmp_path, cli):
+    cli("study", adder, "--out", tmp_path, *SMALL, "--plan", whole_study.folder / "plans" / "blind.json")
+    assert list(carrylens.open_study(tmp_path).tables["answers"]["repair"].unique()) == [
+        "none",
+        "paper",
+        "redirect",
+        "guided",
+        "blind",
+    ]
+    assert (tmp_path / "plans" / "guided.json").read_text() == (
+        whole_study.folder / "plans" / "guided.json"
+    ).read_text()
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_each_preset_s_samples_exist_and_its_units_are_distinct(preset):
+    scope = Scope(sums=20)
+    keys = [(unit.table, unit.key) for unit in list_units(scope.sizes(preset), scope, Calibration(), {})]
+    assert len(set(keys)) == len(keys) > 20
+
+
+def test_what_format_version_1_stored_still_opens(tmp_path, cli):
+    study = carrylens.open_study(STORED / "run-1")
+    assert study.top_heads == {1: ["L0H0"]}
+    cli("report", STORED / "run-1", "--out", tmp_path / "page.html")
+    assert study.findings[0][:40] in (tmp_path / "page.html").read_text()
+    for path in (STORED / "run-1" / "plans").iterdir():
+        assert carrylens.Plan.load(path).to_json() == json.loads(path.read_text())
+    newer = shutil.copytree(STORED / "run-1", tmp_path / "newer")
+    (newer / "manifest.json").write_text(json.dumps(study.manifest | {"format": 2}))
+    assert "Upgrade carrylens" in cli("report", newer, status=2)
