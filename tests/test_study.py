@@ -12,7 +12,9 @@ from pandas.testing import assert_frame_equal
 
 import carrylens
 from carrylens import Problem
-from carrylens.arithmetic.sampling import split_of
+from carrylens.arithmetic.sampling import balanced_problems, split_of
+from carrylens.engine.loading import open_engine
+from carrylens.experiments.states import states
 from carrylens.repair.settings import Calibration
 from carrylens.study.folder import claim
 from carrylens.study.runner import list_units
@@ -77,10 +79,12 @@ def test_subtraction_goes_through_every_experiment(whole_study):
     assert carrylens.Plan.load(whole_study.folder / "plans" / "paper-subtraction.json").op == "-"
 
 
-def test_probes_find_the_carry_and_their_controls_do_not(whole_study):
-    last = whole_study.tables["states"].query("layer == 1")
-    assert last["column_sum"].mean() > 0.5 > last["column_sum_shuffled"].mean()
-    assert 0.25 < last["carry_shuffled"].mean() < 0.75
+def test_probes_find_the_carry_and_their_controls_do_not(adder):
+    train, test = (balanced_problems(96, split, width=2) for split in ("tune", "test"))
+    with open_engine(adder, prompting=carrylens.Prompting(template=tiny.ADDER_TEMPLATE)) as engine:
+        accuracy = states(engine, train, test).query("layer == 1").mean(numeric_only=True)
+    assert accuracy["carry"] > 0.85 > 0.7 > accuracy["carry_shuffled"]
+    assert accuracy["column_sum"] > 0.5 > accuracy["column_sum_shuffled"]
 
 
 def test_a_killed_study_resumes_to_the_same_tables_and_repeats_nothing(small_study, adder, tmp_path, cli):

@@ -35,10 +35,19 @@ def made_up(**changes):
     k = SUPPORTING | changes
     effects = {(1, 5, 0): k["first_at_1"], (1, 4, 1): 0.0, (2, 5, 0): k["first_at_2"], (2, 4, 1): k["second_at_2"]}
     effects |= {(4, 4, 1): k["at_4"]}
-    patches = table(*(
-        {"depth": depth, "layer": layer, "head": head, "effect": effect + JITTER * (-1) ** head, "exact": True, "noise": 0.0}
-        for (depth, layer, head), effect in effects.items()
-    ))  # fmt: skip
+    patches = table(
+        *(
+            {
+                "depth": depth,
+                "layer": layer,
+                "head": head,
+                "effect": effect + JITTER * (-1) ** head,
+                "exact": True,
+                "noise": 0.0,
+            }
+            for (depth, layer, head), effect in effects.items()
+        )
+    )
     accuracy = {(1, "CC"): 0.9, (1, "OC"): 0.9, (4, "CC"): k["deep_cc"], (4, "OC"): k["deep_oc"]}
     ablated = {(1, "baseline"): (0.9, 0), (1, "zero"): (0, k["flipped"]), (1, "random"): (0.9, 0)}
     ablated |= {
@@ -53,13 +62,25 @@ def made_up(**changes):
         "confirmation": patches,
         "together": table({"count": 4, "effect": k["together"] / 2 + JITTER, "whole": 0.5}),
         "staircase": table({"head": "L5H0", "offset": 1, "width": 5, "share": k["stair"] + JITTER}),
-        "ablation": table(*(
-            {"depth": d, "method": method, "kind": "CC", "first_digit": yes(p), "whole_answer": False, "flipped": yes(flipped)}
-            for (d, method), (p, flipped) in ablated.items()
-        )),
-        "sites_confirmation": table(*(
-            {"site": site, "at": "digit", "effect": k.get(site, 0.0) - JITTER} for site in ("query", "key", "head", "attention")
-        )),
+        "ablation": table(
+            *(
+                {
+                    "depth": d,
+                    "method": method,
+                    "kind": "CC",
+                    "first_digit": yes(p),
+                    "whole_answer": False,
+                    "flipped": yes(flipped),
+                }
+                for (d, method), (p, flipped) in ablated.items()
+            )
+        ),
+        "sites_confirmation": table(
+            *(
+                {"site": site, "at": "digit", "effect": k.get(site, 0.0) - JITTER}
+                for site in ("query", "key", "head", "attention")
+            )
+        ),
         "mediation": table({"frozen": "", "effect": 0.2}, {"frozen": "L5H0", "effect": k["frozen"] + JITTER}),
         "states": table(*({"layer": i, "carry": yes(p)} for i, p in {4: k["probe_before"], 5: 1, 7: 1}.items())),
         "answers": table(
@@ -69,7 +90,7 @@ def made_up(**changes):
                 for n, (kind, p) in mistakes.items()
             ),
         ),
-    }  # fmt: skip
+    }
     return Record({"model": {"layers": k["layers"]}}, tables)
 
 

@@ -44,7 +44,7 @@ def calibrate(
     loading: Loading | None = None,
     quiet: bool = False,
 ) -> Plan:
-    """Find a repair for this model and prompt. With `out` it is saved there, and a second run goes on from the first."""
+    """Find a repair for this model and prompt. With `out` it is saved there, and an interrupted run resumes."""
     settings = calibration or Calibration()
     settings.check(repair)
     work = None if out is None else _work_folder(Path(out))
@@ -93,7 +93,7 @@ def explain(
     loading: Loading | None = None,
     quiet: bool = False,
 ) -> Explanation:
-    """One problem, column by column. The model and the heads default to the plan's; without one, heads are searched for."""
+    """One problem, column by column. The model and the heads default to the plan's, if there is one."""
     chosen, plans = as_problem(problem), [] if plan is None else [as_plan(plan)]
     if chosen.negative:
         raise CarrylensError(f"{chosen} is negative, so it has no chain of borrows. Put the larger number first.")

@@ -75,7 +75,8 @@ class Explanation:
             gets = "gets" if problem.kind.startswith("CC") else "does not get"
             carry = "carry" if problem.op == "+" else "borrow"
             lines.append(
-                f"{problem} is {problem.kind}: its first column {gets} a {carry}, decided in column {int(problem.kind[2:]) + 1}."
+                f"{problem} is {problem.kind}: its first column {gets} a {carry}, decided in column "
+                f"{int(problem.kind[2:]) + 1}."
             )
         wrote = f"The answer is {problem.answer}. The model wrote {self.output or 'no number'}"
         lines.append(wrote + (", which is right." if self.mistake is None else "."))

@@ -76,7 +76,7 @@ def both_kinds(
 
 
 def balanced_problems(count: int, split: Split, seed: int = 0, width: int = 3) -> list[Problem]:
-    """CC1 and OC1 sums by turns, with the same first answer digit in each couple, so that it tells nothing of the carry."""
+    """CC1 and OC1 sums by turns, each couple with one first answer digit, which so tells nothing of the carry."""
 
     def draw(rng: random.Random, index: int) -> Problem | None:
         problem = _join(_chain(rng, 1, width, State.KILLS if index % 2 else State.GENERATES, "+"), "+")
@@ -112,20 +112,17 @@ def fetch_pairs(side: Side, count: int, split: Split, seed: int = 0, width: int 
     return _distinct(draw, count, f"{side}-side fetch pairs of {width} digits", split, seed)
 
 
-def uniform_problems(
-    width: int, count: int, split: Split, seed: int = 0, y_width: int | None = None, op: Op = "+"
-) -> list[Problem]:
-    """Two numbers drawn uniformly from those with `width` digits (or `y_width` for y). A difference is never negative."""
-    widths = (width, width if y_width is None else y_width)
-    if not all(1 <= digits <= MAX_DIGITS for digits in widths):
+def uniform_problems(width: int, count: int, split: Split, seed: int = 0, op: Op = "+") -> list[Problem]:
+    """Two numbers drawn uniformly from those with `width` digits. A difference is never negative."""
+    if not 1 <= width <= MAX_DIGITS:
         raise CarrylensError(f"A length of {width} digits is out of range. Choose 1 to {MAX_DIGITS}.")
 
     def draw(rng: random.Random, _index: int) -> Problem | None:
-        x, y = (rng.randrange(10 ** (digits - 1), 10**digits) for digits in widths)
+        x, y = (rng.randrange(10 ** (width - 1), 10**width) for _ in SIDES)
         problem = Problem(x, y, op)
         return problem if split_of(problem) == split and not problem.negative else None
 
-    return _distinct(draw, count, f"{_NOUNS[op]} of {widths[0]} and {widths[1]} digits", split, seed)
+    return _distinct(draw, count, f"{_NOUNS[op]} of {width} digits", split, seed)
 
 
 def close_calls(x_width: int, y_width: int, count: int, split: Split, seed: int = 0) -> list[Problem]:

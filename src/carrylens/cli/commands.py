@@ -1,7 +1,5 @@
 """The commands. Each turns its flags into one library call, which is imported only when it runs."""
 
-import sys
-from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,8 +7,8 @@ from cyclopts import App, Group, Parameter
 
 import carrylens
 from carrylens.arithmetic.problem import Op
-from carrylens.cli.text import print_json, print_sentences, print_table, printable, records
-from carrylens.engine.settings import DEFAULT_MODEL, At, Loading, Method, Prompting, TraceSite, place_name
+from carrylens.cli import show
+from carrylens.engine.settings import DEFAULT_MODEL, At, Loading, Method, Prompting, TraceSite
 from carrylens.repair.settings import Calibration, Repair
 from carrylens.study.settings import Preset, Scope
 
@@ -27,7 +25,6 @@ Quiet = Annotated[bool, Parameter(negative=(), help="Show no progress.")]
 Source = Annotated[str, Parameter(allow_leading_hyphen=True)]
 Prompts = Annotated[Prompting | None, Parameter(name="*", group=Group("Prompt", sort_key=2))]
 Loads = Annotated[Loading | None, Parameter(name="*", group=Group("Model", sort_key=3))]
-_ROWS_SHOWN = 10
 
 
 @app.command
@@ -60,11 +57,7 @@ def study(
     found = carrylens.run_study(
         model, out=out, preset=preset, scope=scope, plans=plan, prompting=prompting, loading=loading, quiet=quiet
     )
-    if json:
-        return print_json(found.to_json())
-    counts = ", ".join(f"{count} {verdict}" for verdict, count in Counter(found.verdicts["verdict"]).most_common())
-    print_sentences([*found.findings, f"The paper's claims: {counts}."], "- ")
-    return print(f"\nReport: {printable(str(found.report))}")
+    show.study(found, json)
 
 
 @app.command
@@ -122,17 +115,7 @@ def trace(
     sample: dict[str, Any] = {"pairs": pairs, "depth": depth, "count": count, "width": width, "op": op, "seed": seed}
     patch: dict[str, Any] = {"site": site, "at": at, "method": method, "candidates": candidates, "freeze": freeze}
     result = carrylens.trace(model, **sample, **patch, prompting=prompting, loading=loading, quiet=quiet)
-    table = result.summary.rename(columns={"value": "effect"})
-    if json:
-        print_json({"site": site, "at": at, "method": method, "effects": records(table.sort_values(["layer", "head"]))})
-    else:
-        rows = [
-            (place_name(site, r.layer, r.head), f"{r.effect:+.4f}", f"[{r.low:+.4f}, {r.high:+.4f}]")
-            + tuple("" if value != value else f"{value:+.4f}" for value in (r.x_side, r.y_side, r.logit_difference))
-            for r in table[table["exact"]].head(_ROWS_SHOWN).itertuples()
-        ]
-        print_table((site, "effect", "95% interval", "x side", "y side", "logit diff."), rows)
-        print(f"\nExact patches on {table['n'].max()} pairs. A study confirms the leaders on fresh ones.")
+    show.trace(result, method, json)
     if save:
         result.save(save)
 
@@ -146,23 +129,7 @@ def problems(file: Source, *, json: Json = False) -> None:
     file
         Text, CSV, TSV, xlsx, JSON or JSON Lines; - is standard input.
     """
-    reading = carrylens.read_problems(file)
-    for warning in reading.warnings:
-        print(f"Warning: {printable(warning)}", file=sys.stderr)
-    if json:
-        found = [{"x": str(p.x), "op": p.op, "y": str(p.y), "answer": p.answer, "kind": p.kind} for p in reading.items]
-        return print_json(
-            {"problems": found, "skipped": [s._asdict() for s in reading.skipped], "warnings": reading.warnings}
-        )
-    for problem in reading.items:
-        print(f"{problem.x} {problem.op} {problem.y} = {problem.answer}  {problem.kind}")
-    for line, reason in reading.skipped:
-        print(f"Skipped line {line}: {printable(reason)}")
-    negative = sum(problem.negative for problem in reading.items)
-    note = (
-        f" {negative} have a negative answer, and so no kind: borrows are analysed only for x >= y." if negative else ""
-    )
-    return print(f"{len(reading.items)} problems read, {len(reading.skipped)} lines skipped.{note}")
+    show.problems(carrylens.read_problems(file), json)
 
 
 @app.command
@@ -191,10 +158,7 @@ def calibrate(
     plan = carrylens.calibrate(
         model, repair, out=out, calibration=calibration, prompting=prompting, loading=loading, quiet=quiet
     )
-    if json:
-        return print_json(plan.to_json())
-    about = f"The {repair} plan uses {len(plan.heads)} heads and {plan.fitted} fitted numbers. It is told {plan.told}."
-    return print_sentences([about, f"Saved to {out}"])
+    show.plan(plan, out, json)
 
 
 @app.command
@@ -219,16 +183,7 @@ def solve(
     plan
         A plan from calibrate. It brings its own prompt.
     """
-    rows = carrylens.solve(model, problems, plan=plan, prompting=prompting, loading=loading, quiet=quiet).frame
-    if json:
-        shown = rows[["x", "op", "y", "output", "correct", "answer", "mistake"]]
-        return print_json({"answers": records(shown), "accuracy": float(rows["correct"].mean())})
-    for row in rows.itertuples():
-        print(
-            f"{row.x} {row.op} {row.y} = {row.output or '?'}"
-            + ("" if row.correct else f"  ({row.mistake}; it is {row.answer})")
-        )
-    return print(f"{rows['correct'].sum()} of {len(rows)} right.")
+    show.answers(carrylens.solve(model, problems, plan=plan, prompting=prompting, loading=loading, quiet=quiet), json)
 
 
 @app.command
@@ -257,30 +212,7 @@ def explain(
         The heads to show, such as L24H0; by default the plan's, or those that a short search finds.
     """
     found = carrylens.explain(problem, model, plan=plan, heads=heads, prompting=prompting, loading=loading, quiet=quiet)
-    digits, asked = records(found.frame), found.problem
-    if json:
-        document = {"x": str(asked.x), "op": asked.op, "y": str(asked.y), "answer": asked.answer, "kind": asked.kind}
-        told = {
-            name: getattr(found, name)
-            for name in ("output", "mistake", "first_wrong_digit", "heads", "repair", "repaired")
-        }
-        return print_json(document | told | {"correct": found.mistake is None, "columns": digits})
-    print_sentences([*found.sentences, ""])
-    rows = [
-        (
-            row["column"],
-            f"{row['x']} {asked.op} {row['y']}" if row["x"] else "",
-            row["state"],
-            row["deciding_column"] or "",
-        )
-        + ("yes" if row["carry_in"] else "no", row["digit"], found.output[index : index + 1])
-        + tuple(f"{row[f'{head}_column']} ({row[f'{head}_weight']:.2f})" for head in found.heads)
-        for index, row in enumerate(digits)
-    ]
-    print_table(("col.", "digits", "state", "decided\nin", "carry\nin", "right", "model", *found.heads), rows)
-    return print_sentences(
-        ["", "Under each head: the column that it looked at most, and the weight, given the right digits so far."]
-    )
+    show.explanation(found, json)
 
 
 @app.command
@@ -296,5 +228,4 @@ def report(*folders: Path, out: Path | None = None, export: Path | None = None, 
     export
         Also write every chart as SVG, PNG and PDF, and every table as CSV and LaTeX, into this folder.
     """
-    page = carrylens.write_report(folders, out=out, export=export)
-    return print_json({"report": str(page)}) if json else print(f"Report: {printable(str(page))}")
+    show.report(carrylens.write_report(folders, out=out, export=export), json)

@@ -1,4 +1,4 @@
-"""Results as text or JSON on standard output."""
+"""Printing text, tables and JSON."""
 
 import json
 import textwrap
@@ -28,9 +28,9 @@ def records(frame: Any) -> list[dict[str, Any]]:
 
 def print_sentences(sentences: Iterable[str], bullet: str = "") -> None:
     width = min(get_terminal_size().columns, 110)
+    wrapper = textwrap.TextWrapper(width, bullet, " " * len(bullet), break_long_words=False, break_on_hyphens=False)
     for sentence in sentences:
-        indents = {"initial_indent": bullet, "subsequent_indent": " " * len(bullet)}
-        print(textwrap.fill(printable(sentence), width, break_long_words=False, break_on_hyphens=False, **indents))  # type: ignore[arg-type]
+        print(wrapper.fill(printable(sentence)))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

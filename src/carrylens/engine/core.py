@@ -30,8 +30,8 @@ _REMEMBERED_PREFIXES = 32
 class Run:
     """One pass over the tokens from position `start` on.
 
-    `kept` holds `[rows heads tokens keys]` for a pattern and `[rows tokens heads size]` for any other site, with KV heads
-    for keys and values, and one head where the site has none.
+    `kept` holds `[rows heads tokens keys]` for a pattern and `[rows tokens heads size]` for any other site, with KV
+    heads for keys and values, and one head where the site has none.
     """
 
     tokens: Annotated[Tensor, "rows tokens"]

@@ -10,7 +10,7 @@ from torch import Tensor
 from carrylens.heads import Head
 
 # `head` is a head's output before the output projection, and `attention` the block's after it. `residual` is a layer's
-# input, and one past the last layer, that layer's output. `pattern`, a head's attention after any rewrite, is only read.
+# input, and one past the last layer, that layer's output. `pattern`, a head's attention after rewrites, is only read.
 Site = Literal["query", "key", "value", "head", "attention", "mlp", "residual", "pattern"]
 
 

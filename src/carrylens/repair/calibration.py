@@ -52,7 +52,7 @@ class Calibrator:
             return self._redirect(advance)
         if repair == "guided":
             return self.guided(advance)
-        return self.blind(self.guided(part_of(advance, 0.8)), part_of(advance, 0.2))
+        return self.blind(self.guided(part_of(advance, 0.85)), part_of(advance, 0.15))
 
     def guided(self, advance: Advance, control: Control | None = None) -> Plan:
         """`guided`, or the same fit as one of its controls."""

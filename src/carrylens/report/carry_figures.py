@@ -67,8 +67,9 @@ def behaviour_figure(rows: pd.DataFrame) -> Figure:
     left = left.encode(color=colours(probability, "curve", shades).legend(columns=2, title=None))
     right = curves(accuracy, "depth", "curve", "first-digit accuracy", rule=0.5, width=340, fixed=KIND_COLOURS)
     caption = (
-        "Depth is the distance from the first column to the one that decides its carry. CC problems have that carry, and "
-        f"OC problems do not. {sample_sizes(accuracy, 'problems')} of each kind at each depth. The paper's Figure 2."
+        "Depth is the distance from the first column to the one that decides its carry. CC problems have that carry, "
+        f"and OC problems do not. {sample_sizes(accuracy, 'problems')} of each kind at each depth. The paper's Figure "
+        "2."
     )
     table = pd.concat([probability, accuracy.assign(curve=accuracy["curve"] + ": accuracy")])
     chart = alt.hconcat(left, right, spacing=30).resolve_scale(color="independent")
@@ -121,7 +122,7 @@ def map_figure(rows: pd.DataFrame) -> Figure:
     caption = (
         f"The rise in the probability of the source's first digit when one {site} activation is taken from the source. "
         + "Outlined cells are exact patches; the rest are gradient estimates, and are never ranked. " * screened
-        + f"The colour scale is a square root. {sample_sizes(table, 'pairs')} at each depth; point at a cell for its interval."
+        + f"The colour scale is a square root. {sample_sizes(table, 'pairs')}; point at a cell for its interval."
         + f" Rounding alone moves the probability by {table['noise'].mean():.2%}." * bool(table["noise"].max() > 0)
     )
     return Figure("maps", "Where a patch moves the carry", caption, table, chart)
@@ -142,8 +143,9 @@ def _confirmation(record: Record, op: str) -> Figure:
     table = summarise(pd.concat(parts), ["depth", "head", "side"], "effect", mean)
     chart = dots(table, "head", "side", "effect", shares=False, rule=0, panel="depth", fixed={"x and y": "#222222"})
     caption = (
-        "The best of hundreds of heads always looks good, so the leaders are patched again on pairs that played no part "
-        f"in finding them. Each panel has its own scale. {sample_sizes(table[table['side'] == 'x and y'], 'pairs')}."
+        "The best of hundreds of heads always looks good, so the leaders are patched again on pairs that played no "
+        "part in finding them. Each panel has its own scale. "
+        f"{sample_sizes(table[table['side'] == 'x and y'], 'pairs')}."
     )
     return Figure("confirmation", "The leading heads on fresh pairs", caption, table, chart)
 
@@ -200,8 +202,9 @@ def pattern_figure(rows: pd.DataFrame, groups: dict[str, list[Head]]) -> Figure:
     )
     first = rows.iloc[0]
     caption = (
-        f"The heads' attention, summed, on the one problem {first['x']} {first['op']} {first['y']} with its right answer "
-        "fed in. A staircase is two diagonals in the bottom rows, one through each operand. The paper's Figure 5."
+        f"The heads' attention, summed, on the one problem {first['x']} {first['op']} {first['y']} with its right "
+        "answer fed in. A staircase is two diagonals in the bottom rows, one through each operand. The paper's Figure "
+        "5."
     )
     return Figure("pattern", "Where the heads look", caption, table, chart)
 
@@ -233,9 +236,10 @@ def ablation_figure(rows: pd.DataFrame) -> Figure:
         table, "method", "kind", "first-digit accuracy", panel="heads", fixed=KIND_COLOURS | {"mean of both": GREY}
     )
     caption = (
-        "The two best-ranked heads of each depth, edited at the deciding column in the prompt's last row. A push towards "
-        f"carrying raises CC and lowers OC, so only their mean shows skill. {sample_sizes(table[table['kind'] != 'mean of both'], 'problems')} "
-        f"of each kind; random heads are {rows['draw'].max() + 1} draws from the same layers."
+        "The two best-ranked heads of each depth, edited at the deciding column in the prompt's last row. A push "
+        "towards carrying raises CC and lowers OC, so only their mean shows skill. "
+        f"{sample_sizes(table[table['kind'] != 'mean of both'], 'problems')} of each kind; random heads are "
+        f"{rows['draw'].max() + 1} draws from the same layers."
     )
     return Figure("ablation", "Ablating and re-weighting the heads", caption, table, chart)
 

@@ -22,8 +22,8 @@ def site_figures(record: Record, op: str) -> Iterator[Figure]:
     names = [f"{row.site} ({place_name(row.site, row.layer, row.head)})" for row in rows.itertuples()]
     table = summarise(rows.assign(site=names, at=rows["at"].map(_AT)), ["at", "site"], "effect", mean)
     caption = (
-        "For each kind of activation, the head or layer that led on the finding pairs, patched on fresh ones at depth 1. "
-        f"{sample_sizes(table, 'pairs')}. The paper's Figures 14 and 15."
+        "For each kind of activation, the head or layer that led on the finding pairs, patched on fresh ones at depth "
+        f"1. {sample_sizes(table, 'pairs')}. The paper's Figures 14 and 15."
     )
     chart = dots(table.assign(depth="1"), "site", "depth", "effect", shares=False, rule=0, panel="at")
     yield Figure("sites", "Other activations than the value", caption, table, chart)
@@ -35,8 +35,8 @@ def site_figures(record: Record, op: str) -> Iterator[Figure]:
             rows.assign(patch=rows["site"] + " " + rows["at"].map(_AT)), ["patch", "layer"], "effect", mean
         )
         caption = (
-            "Exact patches of a whole block's output, or of a layer's input (residual). The carry leaves the digit where "
-            f"the residual's two curves cross. {sample_sizes(table, 'pairs')}."
+            "Exact patches of a whole block's output, or of a layer's input (residual). The carry leaves the digit "
+            f"where the residual's two curves cross. {sample_sizes(table, 'pairs')}."
         )
         chart = curves(table, "layer", "patch", "effect", shares=False)
         yield Figure("layers", "Whole blocks, layer by layer", caption, table, chart)
@@ -47,8 +47,9 @@ def site_figures(record: Record, op: str) -> Iterator[Figure]:
             rows.assign(mlp="MLP " + rows["layer"].astype(str), path=held), ["mlp", "path"], "effect", mean
         )
         caption = (
-            "The leading MLPs patched at the changed digit, then again with the top two heads' outputs held at the base's. "
-            f"The gap is the indirect effect through those heads. {sample_sizes(table, 'fresh pairs')}. The paper's Figure 13."
+            "The leading MLPs patched at the changed digit, then again with the top two heads' outputs held at the "
+            f"base's. The gap is the indirect effect through those heads. {sample_sizes(table, 'fresh pairs')}. The "
+            "paper's Figure 13."
         )
         chart = dots(table, "mlp", "path", "effect", shares=False, rule=0)
         yield Figure("mediation", "Do the MLPs act through the heads?", caption, table, chart)
@@ -61,8 +62,8 @@ def state_figures(record: Record, op: str) -> Iterator[Figure]:
     long = pd.concat(rows.assign(probe=name, right=rows[name.replace(" ", "_")]) for name in shades)
     table = summarise(long, ["probe", "layer"], "right")
     caption = (
-        "Linear probes on the last token after each layer, for whether the first column gets a carry and for that column's "
-        "own sum. Each first digit is as often CC as OC. The controls learn from shuffled labels. "
+        "Linear probes on the last token after each layer, for whether the first column gets a carry and for that "
+        "column's own sum. Each first digit is as often CC as OC. The controls learn from shuffled labels. "
         f"{sample_sizes(table, 'held-out problems')}."
     )
     chart = curves(table, "layer", "probe", "probe accuracy", fixed=shades)
@@ -90,8 +91,8 @@ def state_figures(record: Record, op: str) -> Iterator[Figure]:
         .properties(width=440, height=340, view=alt.ViewBackground(stroke="#dde1e6"))
     )
     caption = (
-        f"t-SNE of the last token's state, for N = {len(points) // (last + 1)} problems. Distances between clusters mean "
-        "little; the probes are the measurement. The paper's Figures 16 and 17."
+        f"t-SNE of the last token's state, for N = {len(points) // (last + 1)} problems. Distances between clusters "
+        "mean little; the probes are the measurement. The paper's Figures 16 and 17."
     )
     yield Figure("tsne", "The same states as a map", caption, points, chart)
 
@@ -120,7 +121,10 @@ def confound_figures(record: Record, op: str) -> Iterator[Figure]:
     rows = record.rows("looks").eval("difference = with_carry - without_carry")
     long = rows.melt("head", ["without_carry", "with_carry", "difference"], "problem", "weight")
     table = summarise(long.assign(problem=long["problem"].str.replace("_", " ")), ["head", "problem"], "weight", mean)
-    caption = f"The last token's attention to the deciding column; the difference is paired. {sample_sizes(table, 'fresh pairs')}."
+    caption = (
+        "The last token's attention to the deciding column; the difference is paired. "
+        f"{sample_sizes(table, 'fresh pairs')}."
+    )
     chart = dots(table, "head", "problem", "attention", shares=False, rule=0)
     yield Figure("looks", "Does the pattern depend on there being a carry?", caption, table, chart)
     yield _stability(record)

@@ -58,12 +58,12 @@ def _ladder(rows: pd.DataFrame, plans: pd.DataFrame) -> Figure:
     )
     paper, isolating = rows[rows["repair"] == "paper"], plans[plans["isolate"] & plans["repair"].isin(REPAIRS)]
     caption = (
-        f"In {(paper['fallbacks'] > 0).sum()} of {len(paper)} problems the paper's repair met a depth that was not traced, and "
-        "used the heads of the nearest shallower one."
+        f"In {(paper['fallbacks'] > 0).sum()} of {len(paper)} problems the paper's repair met a depth that was not "
+        "traced, and used the heads of the nearest shallower one."
         + f" Beside their pointed heads, {' and '.join(isolating['repair'])} hide every digit from all other tokens in "
         "every head, so that digits travel by the pointers alone."
         * (not isolating.empty)
-        + " blind first asks the model, in an extra one-token pass for each column and one more, which columns sum to 9 and "
+        + " blind first asks the model, with one extra token for each column and one more, which columns sum to 9 and "
         "whether the sum overflows; outside the model it only skips over those columns." * ("blind" in about)
     )
     return Figure("ladder", "The ladder: what each repair is told", caption, table)
@@ -106,8 +106,8 @@ def _controls(rows: pd.DataFrame, share: float) -> Figure:
     rows = rows.assign(role=rows["repair"].map(lambda name: "control" if name in CONTROLS else "repair, or none"))
     table = summarise(rows.replace({"repair": names}), ["repair", "role"], "correct")
     caption = (
-        f"Sums of {rows['length'].iloc[0]} digits; {sample_sizes(table, 'problems')}. Wrong pointers go one column too far "
-        "left. The fit without pointers may rescale the heads' own attention, and sees every digit. "
+        f"Sums of {rows['length'].iloc[0]} digits; {sample_sizes(table, 'problems')}. Wrong pointers go one column too "
+        "far left. The fit without pointers may rescale the heads' own attention, and sees every digit. "
         f"Each of these fits had {share:.0%} of a calibration's problems and steps."
     )
     chart = dots(table, "repair", "role", "whole answers right", fixed={"control": RED, "repair, or none": BLUE})
@@ -120,8 +120,9 @@ def _mistakes(rows: pd.DataFrame) -> Figure:
     parts.append(rows.assign(mistake=null, it=rows["shuffled_mistake"] == "misalignment"))
     table = summarise(pd.concat(parts).rename(columns={"length": "digits"}), ["mistake", "digits"], "it")
     caption = (
-        "The untouched model's mistakes, judged at the first wrong digit. Grey is how often a shifted operand seems to explain "
-        f"the same digits in a random order. {sample_sizes(table, 'wrong answers')} at each length. The paper's Figure 18."
+        "The untouched model's mistakes, judged at the first wrong digit. Grey is how often a shifted operand seems "
+        f"to explain the same digits in a random order. {sample_sizes(table, 'wrong answers')} at each length. The "
+        "paper's Figure 18."
     )
     chart = curves(table, "digits", "mistake", "share of mistakes", log_x=True, fixed={null: GREY})
     return Figure("mistakes", "Kinds of mistake", caption, table, chart)

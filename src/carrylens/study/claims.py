@@ -203,16 +203,47 @@ def _mistakes(record: Record) -> list[Check]:
 
 CLAIMS = (
     Claim("depth", "Carrying fails with depth", "Mistral-7B: 99.21% on CC1, 29.99% on CC4", _fails_with_depth),
-    Claim("few-heads", "A few middle-to-late heads control the carry", "Mistral-7B: up to 50 points, in layers 15 to 20 of 32", _few_heads),
-    Claim("different-heads", "Different heads serve different depths", "Mistral-7B: L17H25 at depth 1, L20H15 beyond", _different_heads),
-    Claim("fading", "The heads' effect fades with depth", "Mistral-7B: 50 points at depth 1, 2 at depth 2", _effect_fades),
+    Claim(
+        "few-heads",
+        "A few middle-to-late heads control the carry",
+        "Mistral-7B: up to 50 points, in layers 15 to 20 of 32",
+        _few_heads,
+    ),
+    Claim(
+        "different-heads",
+        "Different heads serve different depths",
+        "Mistral-7B: L17H25 at depth 1, L20H15 beyond",
+        _different_heads,
+    ),
+    Claim(
+        "fading", "The heads' effect fades with depth", "Mistral-7B: 50 points at depth 1, 2 at depth 2", _effect_fades
+    ),
     Claim("lean", "When unsure, the model leans to CC or to OC", "Mistral-7B: 29.99% on CC4, 80.24% on OC4", _leans),
     Claim("staircase", "The carry heads show a staircase", "One example, without a score", _staircase),
     Claim("modular", "Ablating them leaves modular addition", "Mistral-7B: CC1 from 99.21% to 34.80%", _modular),
-    Claim("reweighting", "Re-weighting helps deep chains and harms CC1", "Mistral-7B: CC4 from 29.99% to 41.83%, CC1 from 99.21% to 98.12%", _reweighting),
+    Claim(
+        "reweighting",
+        "Re-weighting helps deep chains and harms CC1",
+        "Mistral-7B: CC4 from 29.99% to 41.83%, CC1 from 99.21% to 98.12%",
+        _reweighting,
+    ),
     Claim("only-values", "Only the value vectors matter", "Maps without a visible effect, and no figure", _only_values),
-    Claim("mlps", "The MLPs act through those heads", "The effect falls to an insignificant level", _mlps_act_through_heads),
-    Claim("sudden", "The carry appears suddenly at their layer", "Mistral-7B: t-SNE clusters part at layer 17", _sudden),
-    Claim("repair", "The paper's repair helps long sums", "Mistral-7B: from 2.98% to 38.21% at 20 digits", _repair_helps),
-    Claim("mistakes", "Missing carries dominate short sums, and misalignment long ones", "Mistral-7B: a chart, and no figure", _mistakes),
-)  # fmt: skip
+    Claim(
+        "mlps",
+        "The MLPs act through those heads",
+        "The effect falls to an insignificant level",
+        _mlps_act_through_heads,
+    ),
+    Claim(
+        "sudden", "The carry appears suddenly at their layer", "Mistral-7B: t-SNE clusters part at layer 17", _sudden
+    ),
+    Claim(
+        "repair", "The paper's repair helps long sums", "Mistral-7B: from 2.98% to 38.21% at 20 digits", _repair_helps
+    ),
+    Claim(
+        "mistakes",
+        "Missing carries dominate short sums, and misalignment long ones",
+        "Mistral-7B: a chart, and no figure",
+        _mistakes,
+    ),
+)

@@ -73,7 +73,7 @@ def lead_head(record: Record, depth: int = 1, op: str = "+") -> Head | None:
 
 
 def stability(effects: pd.DataFrame) -> pd.DataFrame:
-    """For each exactly patched head, the share of resamples of the pairs in which it ranks first, and in the top two."""
+    """For each exact head, the share of resamples of the pairs in which it ranks first, and in the top two."""
     table = effects[effects["exact"]].pivot_table("effect", ["base", "source"], ["layer", "head"])
     places = (-table.to_numpy()[resamples(len(table))].mean(1)).argsort(1).argsort(1)
     names = [str(Head(*head)) for head in table.columns]

@@ -29,17 +29,20 @@ def _cannot_add(record: Record) -> Iterator[str]:
     found = skill(record)
     assert found is not None
     yield (
-        f"This model cannot add reliably with this prompt. On the easiest problems, where the carry comes from the next "
-        f"column, its first digit is right in {found.percent()} of {found.n}; ignoring the carry would give 50%."
+        "This model cannot add reliably with this prompt. On the easiest problems, where the carry comes from the "
+        f"next column, its first digit is right in {found.percent()} of {found.n}; ignoring the carry would give 50%."
     )
-    yield "No carry heads are reported, since the best of hundreds of heads would be noise. Try --shots 3, or another model."
+    yield (
+        "No carry heads are reported, since the best of hundreds of heads would be noise. Try --shots 3, or another "
+        "model."
+    )
 
 
 def _prompt_warning(record: Record) -> Iterator[str]:
     if (on_digits := record.rows("behaviour", depth=1)["p_digits"].mean()) < _LITTLE_ON_DIGITS:
         yield (
-            f"Only {on_digits:.0%} of the probability after the prompt is on digits. Check that the template ends where "
-            "the answer starts; most need a closing space."
+            f"Only {on_digits:.0%} of the probability after the prompt is on digits. Check that the template ends "
+            "where the answer starts; most need a closing space."
         )
 
 
@@ -63,7 +66,10 @@ def _heads(record: Record) -> Iterator[str]:
         return ", ".join(f"{head} {mean(held_out(record, depth, head)['effect']).points()}" for head in found[depth])
 
     if found[1]:
-        yield f"Patching one head's value at the deciding digit moves the carry. At depth 1, on fresh pairs: {effects(1)}."
+        yield (
+            "Patching one head's value at the deciding digit moves the carry. At depth 1, on fresh pairs: "
+            f"{effects(1)}."
+        )
     deeper = [f"at depth {depth}, {effects(depth)}" for depth in found if depth > 1 and found[depth]]
     missing = [str(depth) for depth in found if not found[depth]]
     sentences = [f"Deeper chains: {'; '.join(deeper)}."] * bool(deeper)
@@ -119,7 +125,10 @@ def _subtraction(record: Record) -> Iterator[str]:
     if (found := skill(record, "-")) is None:
         return
     if not can_carry(record, "-"):
-        yield f"The model cannot subtract reliably: with a borrow one column away, {found.percent()} of first digits are right."
+        yield (
+            f"The model cannot subtract reliably: with a borrow one column away, {found.percent()} of first digits are "
+            "right."
+        )
         return
     borrowing, carrying = lead_head(record, 1, "-"), lead_head(record)
     if borrowing is None:

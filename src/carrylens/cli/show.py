@@ -1,0 +1,118 @@
+"""Each command's result on standard output, as text or as one JSON document."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from math import isnan
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from carrylens.cli.text import print_json, print_sentences, print_table, printable, records
+from carrylens.engine.settings import place_name
+
+if TYPE_CHECKING:
+    from carrylens import Explanation, Plan, Problem, Result, Study
+    from carrylens.arithmetic.files.reader import Reading
+
+_HEADS_SHOWN = 10
+
+
+def study(found: Study, json: bool) -> None:
+    if json:
+        print_json(found.to_json())
+        return
+    counts = ", ".join(f"{count} {verdict}" for verdict, count in Counter(found.verdicts["verdict"]).most_common())
+    print_sentences([*found.findings, f"The paper's claims: {counts}."], "- ")
+    print()
+    report(found.report, json)
+
+
+def report(page: Path, json: bool) -> None:
+    if json:
+        print_json({"report": str(page)})
+    else:
+        print(f"Report: {printable(str(page))}")
+
+
+def trace(result: Result, method: str, json: bool) -> None:
+    table, (site, at) = result.summary.rename(columns={"value": "effect"}), result.frame.loc[0, ["site", "at"]]
+    if json:
+        print_json({"site": site, "at": at, "method": method, "effects": records(table.sort_values(["layer", "head"]))})
+        return
+    rows = [
+        (
+            place_name(site, row.layer, row.head),
+            f"{row.effect:+.4f}",
+            f"[{row.low:+.4f}, {row.high:+.4f}]",
+            *("" if isnan(value) else f"{value:+.4f}" for value in (row.x_side, row.y_side, row.logit_difference)),
+        )
+        for row in table[table["exact"]].head(_HEADS_SHOWN).itertuples()
+    ]
+    print_table((site, "effect", "95% interval", "x side", "y side", "logit diff."), rows)
+    print(f"\nExact patches on {table['n'].max()} pairs. A study confirms the leaders on fresh ones.")
+
+
+def problems(reading: Reading[Problem], json: bool) -> None:
+    for warning in reading.warnings:
+        print(f"Warning: {printable(warning)}", file=sys.stderr)
+    if json:
+        found, skipped = list(map(_problem, reading.items)), [each._asdict() for each in reading.skipped]
+        print_json({"problems": found, "skipped": skipped, "warnings": reading.warnings})
+        return
+    for problem in reading.items:
+        print(f"{problem.x} {problem.op} {problem.y} = {problem.answer}  {problem.kind}")
+    for line, reason in reading.skipped:
+        print(f"Skipped line {line}: {printable(reason)}")
+    print(f"{len(reading.items)} problems read, {len(reading.skipped)} lines skipped.")
+    if negative := sum(problem.negative for problem in reading.items):
+        print(f"{negative} have a negative answer, and so no kind: borrows are analysed only for x >= y.")
+
+
+def plan(found: Plan, path: Path, json: bool) -> None:
+    if json:
+        print_json(found.to_json())
+        return
+    uses = f"The {found.repair} plan uses {len(found.heads)} heads and {found.fitted} fitted numbers."
+    print_sentences([f"{uses} It is told {found.told}.", f"Saved to {path}"])
+
+
+def answers(result: Result, json: bool) -> None:
+    rows = result.frame
+    if json:
+        shown = rows[["x", "op", "y", "output", "correct", "answer", "mistake"]]
+        print_json({"answers": records(shown), "accuracy": float(rows["correct"].mean())})
+        return
+    for row in rows.itertuples():
+        note = "" if row.correct else f"  ({row.mistake}; it is {row.answer})"
+        print(f"{row.x} {row.op} {row.y} = {row.output or '?'}{note}")
+    print(f"{rows['correct'].sum()} of {len(rows)} right.")
+
+
+def explanation(found: Explanation, json: bool) -> None:
+    digits = records(found.frame)
+    if json:
+        names = ("output", "mistake", "first_wrong_digit", "heads", "repair", "repaired")
+        told = {name: getattr(found, name) for name in names}
+        print_json(_problem(found.problem) | told | {"correct": found.mistake is None, "columns": digits})
+        return
+    rows = [
+        (
+            row["column"],
+            f"{row['x']} {found.problem.op} {row['y']}" if row["x"] else "",
+            row["state"],
+            row["deciding_column"] or "",
+            "yes" if row["carry_in"] else "no",
+            row["digit"],
+            found.output[index : index + 1],
+            *(f"{row[f'{head}_column']} ({row[f'{head}_weight']:.2f})" for head in found.heads),
+        )
+        for index, row in enumerate(digits)
+    ]
+    print_sentences([*found.sentences, ""])
+    print_table(("col", "digits", "state", "decided\nin", "carry\nin", "right", "model", *found.heads), rows)
+    print_sentences(["", "Under a head: the column it looks at most, and the weight, after the right digits so far."])
+
+
+def _problem(problem: Problem) -> dict[str, str]:
+    return {"x": str(problem.x), "op": problem.op, "y": str(problem.y), "answer": problem.answer, "kind": problem.kind}
