@@ -1,12 +1,13 @@
 import json
 import shutil
+import warnings
 from unittest.mock import Mock
 
 import pytest
 import tiny
 import torch
 from huggingface_hub import errors
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.llama import modeling_llama
 
 import carrylens
@@ -121,3 +122,28 @@ def test_a_loaded_model_needs_its_tokenizer_and_takes_no_loading_options():
         carrylens.trace(tiny.model())
     with pytest.raises(CarrylensError, match="used as it is"):
         carrylens.trace(tiny.model(), tokenizer=tiny.tokenizer(), loading=Loading(dtype="bfloat16"))
+
+
+def test_a_prompt_that_leads_to_no_digit_gets_a_warning(adder):
+    with pytest.warns(carrylens.CarrylensWarning, match="closing space"):
+        carrylens.behaviour(tiny.model(), tokenizer=tiny.tokenizer(), depths=[1], count=2)
+    with warnings.catch_warnings(action="error", category=carrylens.CarrylensWarning):
+        carrylens.behaviour(adder, prompting=carrylens.Prompting(template=tiny.ADDER_TEMPLATE), depths=[1], count=2)
+
+
+def test_a_screen_works_under_the_caller_s_inference_mode():
+    model, options = tiny.model(), {"tokenizer": tiny.tokenizer(), "count": 2, "candidates": 2}
+    with torch.inference_mode():
+        inside = carrylens.trace(model, **options).frame
+    assert inside.equals(carrylens.trace(model, **options).frame)
+
+
+def test_gemma3_with_its_vision_tower(engine_for):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2}
+    vision |= {"image_size": 8, "patch_size": 4}
+    text = tiny.model("gemma3_text").config.to_dict()
+    config = AutoConfig.for_model("gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    engine = engine_for(AutoModelForCausalLM.from_config(config))
+    prompt = engine.prompter.prompt(carrylens.Problem(4444, 2828))
+    stock = engine.model(input_ids=torch.tensor([prompt.tokens])).logits[:, -1:]
+    torch.testing.assert_close(engine.run([prompt]).logits, stock, atol=5e-5, rtol=1e-4)

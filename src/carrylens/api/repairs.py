@@ -75,10 +75,10 @@ def solve(
     chosen, plans = as_problems(problems), [] if plan is None else [as_plan(plan)]
     for each in plans:
         each.check_problems(chosen)
-    treatments = {each.repair: apply.Treatment(each) for each in plans} or {"none": apply.Treatment()}
+    treatments = {str(each.repair): apply.Treatment(each) for each in plans} or {"none": apply.Treatment()}
     prompting = prompting_for(plans, prompting)
     with open_engine(model, tokenizer, prompting, loading, chosen) as engine, meter("Solving", quiet) as progress:
-        rows = answers(engine, chosen, treatments, advance=progress.advance)  # type: ignore[arg-type]
+        rows = answers(engine, chosen, treatments, advance=progress.advance)
     return Result(rows, lengths_figure(rows))
 
 

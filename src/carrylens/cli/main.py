@@ -18,6 +18,9 @@ _RESUMING = ("study", "calibrate")
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
+    if "--quiet" in arguments or not sys.stderr.isatty():
+        # The libraries' download and loading bars would fill a log with carriage returns.
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # The parser would take the minus of `--op -` for the start of another flag.
     if ("--op", "-") in (couples := list(pairwise(arguments))):
         at = couples.index(("--op", "-"))

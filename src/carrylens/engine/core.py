@@ -149,11 +149,12 @@ class Engine:
 
     def _hook(self, stack: ExitStack, current: Pass, enter: tuple[int, Tensor] | None) -> None:
         layers = self.anatomy.layers
-        sites = {*current.keep, *((edit.site, edit.layer) for edit in current.edits if isinstance(edit, Patch))}
+        patched = [(edit.site, edit.layer) for edit in current.edits if isinstance(edit, Patch)]
         entrance, given = enter or (0, None)
         for module in layers[:entrance]:
             stack.enter_context(forward_replaced(module, _skip))
-        for site, layer in sites | {("residual", entrance)}:
+        sites: set[tuple[Site, int]] = {*current.keep, *patched, ("residual", entrance)}
+        for site, layer in sites:
             if site == "residual" and layer < len(layers):
                 # First among the hooks, so that a user's own acts on a resumed pass exactly as on a whole one.
                 hook = partial(_at_input, current, layer, given if layer == entrance else None)

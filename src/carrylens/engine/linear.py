@@ -22,8 +22,9 @@ def quick_linears(model: nn.Module) -> Iterator[None]:
     """Only plain float32 layers on the CPU: a subclass or a wrapper may do more than multiply."""
     with ExitStack() as stack:
         for module in model.modules() if torch.backends.mkl.is_available() else ():
-            is_plain = type(module) is nn.Linear and "forward" not in vars(module)
-            if is_plain and module.weight.device.type == "cpu" and module.weight.dtype == torch.float32:
+            if type(module) is not nn.Linear or "forward" in vars(module):
+                continue
+            if module.weight.device.type == "cpu" and module.weight.dtype == torch.float32:
                 stack.enter_context(forward_replaced(module, partial(_linear, module)))
         yield
 

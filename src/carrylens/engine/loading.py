@@ -1,6 +1,7 @@
 """Opening a model: the cheap checks first, then the weights, then a proof that the engine can drive it."""
 
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,9 +19,10 @@ from carrylens.engine.hub import SMALL_FILES, WEIGHT_FILES, fetch
 from carrylens.engine.linear import quick_linears
 from carrylens.engine.prompts import Prompter
 from carrylens.engine.settings import Loading, Prompting
-from carrylens.errors import CarrylensError
+from carrylens.errors import CarrylensError, CarrylensWarning
 
 _GIB = 2**30
+_LITTLE_ON_DIGITS = 0.3
 
 
 @contextmanager
@@ -54,7 +56,8 @@ def open_engine(
         prompter.check(problems)
     else:
         raise CarrylensError(f"A {type(model).__name__} is no model. Give a hub id, a folder or a transformers model.")
-    with borrowed(model), quick_linears(model):
+    # A screen and a fit need gradients, even if the caller has turned them off.
+    with torch.inference_mode(False), borrowed(model), quick_linears(model):
         engine = Engine(model, prompter, name, revision, _budget(loading, model.device))
         _verify(engine)
         yield engine
@@ -141,3 +144,10 @@ def _verify(engine: Engine) -> None:
         raise unsupported(model, "its logits differ from those of its stock attention")
     if torch.equal(plain, edited):
         raise unsupported(model, "an edit to its attention does not move its logits")
+    if (on_digits := float(stock.float().softmax(-1)[list(engine.prompter.digit_tokens)].sum())) < _LITTLE_ON_DIGITS:
+        warnings.warn(
+            f"Only {on_digits:.0%} of the probability after {engine.prompter.text(prompt.problem)[-60:]!r} is on "
+            "digits. Check that the template ends where the answer starts; most need a closing space.",
+            CarrylensWarning,
+            stacklevel=5,
+        )

@@ -100,7 +100,7 @@ class Calibrator:
 
     def _redirect(self, advance: Advance) -> Plan:
         heads = self._carry_heads(1, part_of(advance, 0.5))
-        options = [
+        options: list[Pointers] = [
             {"overflow": pointed, "digit": pointed, "end": {}}
             for kept, weight in product(_KEPT, _WEIGHTS)
             for pointed in [dict.fromkeys(heads, (kept - 1, 0.0, 0.0, weight, weight, 0.0))]

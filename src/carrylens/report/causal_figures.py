@@ -7,7 +7,7 @@ import pandas as pd
 
 from carrylens.engine.settings import SITES_WITHOUT_HEADS, place_name
 from carrylens.report.carry_figures import with_head_names
-from carrylens.report.drawing import BLUE, GREY, RED, Figure, curves, data, dots, sample_sizes
+from carrylens.report.drawing import BLUE, GREY, PALETTE, RED, Figure, curves, data, dots, sample_sizes
 from carrylens.study.evidence import SHORTLIST, found_heads, held_out, lead_head, ranked, stability
 from carrylens.study.folder import Record
 from carrylens.study.intervals import mean, summarise
@@ -84,7 +84,7 @@ def state_figures(record: Record, op: str) -> Iterator[Figure]:
         .encode(
             x=alt.X("u:Q", scale=scale, axis=None),
             y=alt.Y("v:Q", scale=scale, axis=None),
-            color=alt.Color("label:N", title=None),
+            color=alt.Color("label:N", title=None, scale=alt.Scale(range=[RED, BLUE, *PALETTE[2:]])),
             tooltip=["x", "y", "kind", "answer_digit"],
         )
         .add_params(layer, alt.param("colouring", value="kind", bind=choice))

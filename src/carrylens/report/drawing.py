@@ -1,6 +1,5 @@
 """A figure, and the few kinds of chart that most figures are. Every frame has value, low, high and n columns."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +7,7 @@ import altair as alt
 import numpy as np
 import pandas as pd
 
-WIDTH = 620
+WIDTH = 680
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 BLUE, RED, GREEN, ORANGE, PINK, SKY, GREY = "#0072b2", "#d55e00", "#009e73", "#e69f00", "#cc79a7", "#56b4e9", "#7b8490"
 PALETTE = (BLUE, RED, GREEN, ORANGE, PINK, SKY, "#222222", GREY)
@@ -16,6 +15,7 @@ _FONT = "Helvetica, Arial, Liberation Sans, sans-serif"
 _THEME = {
     "font": _FONT,
     "view": {"stroke": None},
+    "title": {"fontSize": 13},
     "axis": {
         "labelFontSize": 12,
         "titleFontSize": 12,
@@ -80,7 +80,7 @@ def curves(
     width: int = WIDTH,
     fixed: dict[str, str] | None = None,
 ) -> Any:
-    """Lines with a band for each interval. `shares` fixes the axis at 0 to 100%."""
+    """Lines with a band or a bar for each interval. `shares` fixes the axis at 0 to 100%."""
     ticks = sorted(int(tick) for tick in table[x].unique())
     scale = alt.Scale(type="log" if log_x else "linear", domain=[ticks[0], ticks[-1]], nice=False, padding=12)
     axis = alt.Axis(values=ticks if len(ticks) <= 16 else alt.Undefined, format="d", grid=False)
@@ -88,8 +88,11 @@ def curves(
     base = base.encode(color=colours(table, series, fixed))
     y_scale = alt.Scale(domain=[0, 1], clamp=True) if shares else alt.Scale()
     y = alt.Y("value:Q", title=title, scale=y_scale, axis=alt.Axis(format=".0%"))
+    # Many bands on top of each other turn to mud.
+    crowded = table[series].nunique() > 4 and len(ticks) < 12
+    intervals = base.mark_rule(opacity=0.5, strokeWidth=1.5) if crowded else base.mark_area(opacity=0.13)
     layers = [
-        base.mark_area(opacity=0.13).encode(y=alt.Y("low:Q", title=title), y2="high:Q"),
+        intervals.encode(y=alt.Y("low:Q", title=title), y2="high:Q"),
         base.mark_line(strokeWidth=2).encode(y=y),
         base.mark_circle(size=36, opacity=1).encode(y=y, tooltip=tooltip(table)),
     ]
@@ -110,37 +113,29 @@ def dots(
     fixed: dict[str, str] | None = None,
 ) -> Any:
     """A dot and a bar for each interval, with a row for each label and a panel for each value of `panel`."""
-    order: Sequence[str] = list(table[series].unique())
-    # The rank keeps the table's order in every panel.
-    frame = data(table).assign(rank=range(len(table)))
-    base = alt.Chart().encode(
-        y=alt.Y(
-            f"{label}:N",
-            sort=alt.EncodingSortField("rank", "min"),
-            title=None,
-            axis=alt.Axis(ticks=False, domain=False, labelPadding=8),
-        ),
-        yOffset=alt.YOffset(f"{series}:N", sort=order, scale=alt.Scale(paddingOuter=0.4)),
-        color=colours(table, series, fixed),
-    )
+    per_label = int(table.groupby([label] if panel is None else [panel, label]).size().max())
     scale = alt.Scale(domain=[0, 1], clamp=True) if shares else alt.Scale()
     x = alt.X("value:Q", title=title, scale=scale, axis=alt.Axis(format=".1~%", tickCount=5))
-    layers = [
-        base.mark_rule(strokeWidth=2, opacity=0.55).encode(x=alt.X("low:Q", title=title), x2="high:Q"),
-        base.mark_circle(size=55, opacity=1).encode(x=x, tooltip=tooltip(table)),
-    ]
-    if rule is not None:
-        layers.append(_rule().encode(x=alt.datum(rule)))
-    rows = table[label].nunique() if panel is None else table.groupby(panel)[label].nunique().max()
-    alone = panel is None or table[panel].nunique() == 1
-    chart = alt.layer(*layers, data=frame).properties(
-        width=460 if alone else 280, height=int(rows) * (16 + 8 * len(order))
-    )
+
+    def draw(rows: pd.DataFrame, width: int) -> Any:
+        labels = list(rows[label].unique())
+        y = alt.Y(f"{label}:N", sort=labels, title=None, axis=alt.Axis(ticks=False, domain=False, labelPadding=8))
+        base = alt.Chart(data(rows)).encode(y=y, color=colours(table, series, fixed))
+        if per_label > 1:
+            base = base.encode(yOffset=alt.YOffset(f"{series}:N", sort=list(table[series].unique())))
+        layers = [
+            base.mark_rule(strokeWidth=2, opacity=0.55).encode(x=alt.X("low:Q", title=title), x2="high:Q"),
+            base.mark_circle(size=55, opacity=1).encode(x=x, tooltip=tooltip(rows)),
+            *([] if rule is None else [_rule().encode(x=alt.datum(rule))]),
+        ]
+        return alt.layer(*layers).properties(width=width, height=len(labels) * (16 + 8 * per_label))
+
     if panel is None:
-        return chart
-    facet = alt.Facet(f"{panel}:N", sort=list(table[panel].unique()), title=None)
-    return chart.facet(facet, columns=2).resolve_scale(y="independent", x="shared" if shares else "independent")
+        return draw(table, 460)
+    groups = table.groupby(panel, sort=False)
+    panels = [draw(rows, 280 if len(groups) > 1 else 460).properties(title=str(name)) for name, rows in groups]
+    return alt.concat(*panels, columns=2, spacing=28)
 
 
 def _rule() -> Any:
-    return alt.Chart().mark_rule(color=GREY, strokeDash=[4, 4]).transform_aggregate(rows="count()")
+    return alt.Chart(alt.InlineData(values=[{}])).mark_rule(color=GREY, strokeDash=[4, 4])

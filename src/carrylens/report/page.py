@@ -1,5 +1,6 @@
 """The report: one HTML file that holds its own scripts and data, for one run or several side by side."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -26,6 +27,7 @@ def write_page(records: Sequence[Record], path: Path) -> None:
     environment = Environment(
         loader=PackageLoader("carrylens.report", "assets"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
+    environment.filters["unbroken"] = _unbroken
     page = environment.get_template("page.html").render(
         runs=[
             {"label": label, "manifest": record.manifest, "findings": findings(record), "left_out": left_out(record)}
@@ -34,7 +36,7 @@ def write_page(records: Sequence[Record], path: Path) -> None:
         claims=list(zip(*(verdicts(record) for record in records), strict=True)),
         sections=sections,
         paper=PAPER,
-        vega=vl_convert.javascript_bundle().replace("</script", r"<\/script"),
+        vega=vl_convert.javascript_bundle().replace("</script", r"<\/script"),  # type: ignore[call-arg]
     )
     write_atomically(path, page)
 
@@ -43,3 +45,8 @@ def labels(records: Sequence[Record]) -> list[str]:
     """A short name for each run, numbered where two would be the same."""
     names = [f"{Path(r.manifest['model']['name']).name}, {r.manifest['study']['preset']}" for r in records]
     return [f"{name} ({index})" if names.count(name) > 1 else name for index, name in enumerate(names, 1)]
+
+
+def _unbroken(sentence: str) -> str:
+    """No line break inside an interval or a sample size."""
+    return re.sub(r"\[[^]]*]|N = ", lambda found: found[0].replace(" ", "\N{NO-BREAK SPACE}"), sentence)

@@ -19,10 +19,10 @@ class Estimate(NamedTuple):
     n: int
 
     def percent(self) -> str:
-        return f"{self.value:.0%} [{self.low * 100:.0f}, {self.high * 100:.0f}]"
+        return f"{self.value:z.0%} [{self.low * 100:z.0f}, {self.high * 100:z.0f}]"
 
     def points(self) -> str:
-        return f"{self.value * 100:+.1f} points [{self.low * 100:+.1f}, {self.high * 100:+.1f}]"
+        return f"{self.value * 100:+z.1f} points [{self.low * 100:+z.1f}, {self.high * 100:+z.1f}]"
 
 
 def proportion(outcomes: Any) -> Estimate:

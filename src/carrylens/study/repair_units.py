@@ -53,7 +53,7 @@ def stored_plans(table: pd.DataFrame) -> dict[str, Plan]:
 
 
 def _control(name: str) -> Control | None:
-    return cast(Control, name) if name in CONTROLS else None
+    return name if name in CONTROLS else None
 
 
 def _calibrate(name: str, op: Op, control_share: float, bench: Bench, advance: Advance) -> pd.DataFrame:

@@ -128,7 +128,7 @@ def _calibration(given: Mapping[str, Plan], scope: Scope) -> Calibration:
         return Calibration(seed=scope.seed, strength=scope.strength)
     stored = given["guided"].calibration
     known: dict[str, Any] = {field.name: stored[field.name] for field in fields(Calibration) if field.name in stored}
-    return Calibration(**known | {"depths": (1,), "strength": scope.strength})
+    return replace(Calibration(**known), depths=(1,), strength=scope.strength)
 
 
 def _digest(plan: Plan) -> str:
