@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from carrylens import CarrylensError, Problem
 from carrylens.arithmetic import sampling
-from carrylens.arithmetic.mistakes import find_mistake, shuffled_mistake
+from carrylens.arithmetic.mistakes import find_mistake, shuffled_kinds
 from carrylens.arithmetic.output import cannot_become, is_finished, read_output
 from carrylens.arithmetic.problem import Pair
 
@@ -144,6 +144,9 @@ def test_a_right_answer_is_never_given_up_on(number, form):
         ("633331+266667", "900000", "extra carry", 0),
         ("455+548", "993", "missing carry", 0),
         ("455+542", "1007", "extra carry", 0),
+        ("123+456", "1579", "extra carry", 0),
+        ("523-498", "125", "missing carry", 0),
+        ("950+150", "1000", "missing carry", 1),
         ("12+34", "49", "column sum", 1),
         ("1203142+3121514", "4334556", "extra carry", 2),
         ("1203142+3121514", "4318282", "misalignment", 2),
@@ -160,9 +163,12 @@ def test_kinds_of_mistake(problem, output, kind, index):
 
 
 def test_shuffling_destroys_a_real_misalignment():
-    found, null = [], []
-    for problem in sampling.uniform_problems(12, 200, "test"):
-        output = problem.answer[:4] + problem.answer[5:]
-        found.append(find_mistake(problem, output).kind == "misalignment")
-        null.append(shuffled_mistake(problem, output).kind == "misalignment")
-    assert sum(found) > 160 > 30 > sum(null)
+    problems = sampling.uniform_problems(12, 400, "test")
+    outputs = [problem.answer[:4] + problem.answer[5:8] for problem in problems]
+    found = [find_mistake(problem, output).kind for problem, output in zip(problems, outputs, strict=True)]
+    assert found.count("misalignment") > 300 > 20 > shuffled_kinds(problems, outputs).count("misalignment") > 0
+
+
+def test_a_dropped_overflow_digit_is_a_missing_carry():
+    overflowing = [problem for problem in sampling.uniform_problems(10, 200, "test") if len(problem.answer) == 11]
+    assert {find_mistake(problem, problem.answer[1:]).kind for problem in overflowing} == {"missing carry"}

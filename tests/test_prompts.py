@@ -36,7 +36,7 @@ def test_golden_prompts(prompting, text, after):
 @pytest.mark.parametrize("chat", [False, True])
 def test_the_columns_are_the_question_s_and_not_an_example_s(chat):
     prompter = Prompter(tiny.tokenizer(), Prompting(shots=3, chat=chat))
-    example = prompter._examples[0]
+    example = prompter._examples["+"][0]
     text = prompter.text(example)
     assert text.count("Calculate") == 4
     assert example.answer in text
@@ -56,11 +56,17 @@ def test_all_18_prefixes_are_used_and_a_pair_shares_one():
 
 
 @pytest.mark.parametrize(
-    "template", ["{x} + 2 = ", "{x}+{y}={z}", "{x}+{y", "{x}{y}=", "{x}+{y}", "{x:5}+{y}=", "{}+{}="]
+    "template", ["{x} + 2 = ", "{x} - {y} = ", "{x}+{y}={z}", "{x}+{y", "{x}{y}=", "{x}+{y}", "{x:5}+{y}=", "{}+{}="]
 )
 def test_a_bad_template_is_refused(template):
     with pytest.raises(CarrylensError, match="A good one is"):
         Prompting(template=template)
+
+
+def test_a_difference_is_never_asked_for_as_a_sum():
+    prompter = Prompter(tiny.tokenizer(), Prompting(prefix="paper", shots=2))
+    texts = "".join(prompter.text(pair.base) for pair in carry_pairs(2, 100, "find", op="-"))
+    assert not any(word in texts for word in ("+", "sum", "addition"))
 
 
 def test_what_cannot_be_asked_is_refused():

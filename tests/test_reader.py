@@ -75,6 +75,9 @@ def test_every_spelling_gives_the_clean_result(content, name):
         ("6+4!", "may change"),
         ("twice 6+4", "may change"),
         ("sqrt(6+4)", "may change"),
+        ("356+247 603", "row number or an answer"),
+        ("2 356+247", "row number or an answer"),
+        ("100+200,301", "may be the answer"),
         ("12", "two numbers"),
         ("9" * 1001 + "+1", "1000 digits"),
     ],
@@ -110,7 +113,22 @@ def test_stated_answers_are_checked_and_never_used():
 
 def test_a_comma_before_the_answer_is_no_thousands_separator():
     assert read("60+40,100\n70+50,120").items == [Problem(60, 40), Problem(70, 50)]
-    assert read("60+40,200\n70+5,000").items == [Problem(60, 40200), Problem(70, 5000)]
+    assert read("70+5,000\n60+40,200=").items == [Problem(70, 5000), Problem(60, 40200)]
+    for table in (
+        "id,problem\n1,356+247\n2,123+456",
+        ",problem\n0,356+247\n1,123+456",
+        "problem,output\n356+247,593\n123+456,579",
+    ):
+        assert read(table).items == [Problem(356, 247), Problem(123, 456)]
+    with pytest.raises(CarrylensError, match="no problem that can be read"):
+        read("1,356+247\n2,123+456")
+
+
+def test_the_json_list_that_holds_problems_is_the_one_read():
+    assert read('{"x": 1, "y": 2, "tags": [{"a": 5, "b": 6}]}').items == [Problem(1, 2)]
+    assert read('{"problems": [{"x": 1, "y": 2}], "skipped": [{"line": 3}, {"line": 4}]}').items == [Problem(1, 2)]
+    with pytest.raises(CarrylensError, match="'train' and 'test'"):
+        read('{"train": ["1+2", "3+4"], "test": ["5+6"]}')
 
 
 def test_pairs_share_the_reader():

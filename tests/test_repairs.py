@@ -93,6 +93,13 @@ def test_pointers_equal_a_slow_rewrite_of_every_answer_row(isolate, engine_for):
         assert text == slow.write(engine, problem, len(text), lambda *_, visit=visit: visit)
 
 
+def test_wrong_pointers_never_land_on_a_right_column():
+    for problem in uniform_problems(5, 50, "test"):
+        for right, wrong in zip(told_aims(problem), told_aims(problem, "wrong columns"), strict=True):
+            assert wrong.column is not None
+            assert not set(right[1:]) & (set(wrong[1:]) - {None})
+
+
 def test_blind_aims_like_guided_when_the_model_answers_its_questions_rightly():
     problems = [*PROBLEMS, *uniform_problems(4, 200, "test")]
 

@@ -58,7 +58,8 @@ def made_up(**changes):
     mistakes = {3: ("missing carry", k["missing"]), 20: ("misalignment", k["misaligned"])}
     tables = {
         "behaviour": table(*({"depth": d, "kind": kind, "first_digit": yes(p)} for (d, kind), p in accuracy.items())),
-        "effects": patches,
+        # The finding set flatters, so a rule that read its figures would be caught.
+        "effects": patches.assign(effect=5 * patches["effect"] + 0.3 * (patches["depth"] == 4)),
         "confirmation": patches,
         "together": table({"count": 4, "effect": k["together"] / 2 + JITTER, "whole": 0.5}),
         "staircase": table({"head": "L5H0", "offset": 1, "width": 5, "share": k["stair"] + JITTER}),
@@ -107,7 +108,7 @@ TURNS = [
     ("fading", {"at_4": 0.4}, {"at_4": 0.5}),
     ("lean", {"deep_cc": 0.7}, {"deep_cc": 0.8}),
     ("staircase", {"stair": 0.4}, {"stair": 0.2}),
-    ("modular", {"flipped": 0.5}, {"flipped": 0.1}),
+    ("modular", {"flipped": 0.45}, {"flipped": 0.1}),
     ("reweighting", {"reweighted_4": 0.3}, {"reweighted_4": 0.1}),
     ("reweighting", {"reweighted_1": 0.9}, {"reweighted_1": 1.0}),
     ("only-values", {"key": 0.1}, {"key": 0.3}),

@@ -3,11 +3,13 @@
 import os
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
 
 from carrylens.arithmetic.files.reader import Reading, read_pairs, read_problems
 from carrylens.arithmetic.problem import Pair, Problem
-from carrylens.engine.settings import Prompting
+from carrylens.engine.settings import DEFAULT_MODEL, Loading, Prompting
 from carrylens.errors import CarrylensError, CarrylensWarning
 from carrylens.heads import Head
 from carrylens.repair.plan import Plan
@@ -50,6 +52,16 @@ def prompting_for(plans: Sequence[Plan], prompting: Prompting | None) -> Prompti
     for plan in plans:
         plan.check_prompting(chosen)
     return chosen
+
+
+def model_for(plans: Sequence[Plan], model: Any, loading: Loading | None) -> tuple[Any, Loading | None]:
+    """Without a model, the plan's, at the revision that it was calibrated on."""
+    if not plans:
+        return DEFAULT_MODEL if model is None else model, loading
+    plan, loading = plans[0], loading or Loading()
+    model = plan.model if model is None else model
+    is_same_id = isinstance(model, str) and model == plan.model and not Path(model).is_dir()
+    return model, replace(loading, revision=loading.revision or plan.revision) if is_same_id else loading
 
 
 def _not_empty(items: list[Item], what: str) -> list[Item]:

@@ -5,13 +5,22 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from carrylens.api.inputs import PathLike, ProblemLike, as_heads, as_plan, as_problem, as_problems, prompting_for
+from carrylens.api.inputs import (
+    PathLike,
+    ProblemLike,
+    as_heads,
+    as_plan,
+    as_problem,
+    as_problems,
+    model_for,
+    prompting_for,
+)
 from carrylens.api.results import Explanation, Result
 from carrylens.arithmetic.mistakes import find_mistake
 from carrylens.arithmetic.sampling import both_kinds, carry_pairs
 from carrylens.engine.core import Engine
 from carrylens.engine.loading import open_engine
-from carrylens.engine.settings import DEFAULT_MODEL, Loading, Prompting
+from carrylens.engine.settings import Loading, Prompting
 from carrylens.engine.sweep import sweep
 from carrylens.errors import CarrylensError, CarrylensWarning
 from carrylens.experiments.behaviour import behaviour
@@ -77,9 +86,10 @@ def solve(
         each.check_problems(chosen)
     treatments = {str(each.repair): apply.Treatment(each) for each in plans} or {"none": apply.Treatment()}
     prompting = prompting_for(plans, prompting)
+    model, loading = model_for(plans, model, loading)
     with open_engine(model, tokenizer, prompting, loading, chosen) as engine, meter("Solving", quiet) as progress:
         rows = answers(engine, chosen, treatments, advance=progress.advance)
-    return Result(rows, lengths_figure(rows))
+    return Result(rows, lengths_figure(rows, "the problems given"))
 
 
 def explain(
@@ -101,8 +111,7 @@ def explain(
     for each in plans:
         each.check_problems([chosen])
         treatments["repaired"] = apply.Treatment(each)
-    if model is None:
-        model = plans[0].model if plans else DEFAULT_MODEL
+    model, loading = model_for(plans, model, loading)
     shown = as_heads(heads) if heads else list(plans[0].carry_heads[1]) if plans else []
     with open_engine(model, tokenizer, prompting_for(plans, prompting), loading, [chosen]) as engine:
         outputs = {name: decoded.output for name, (decoded,) in apply.solve(engine, [chosen], treatments).items()}

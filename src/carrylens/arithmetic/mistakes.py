@@ -1,14 +1,15 @@
 """What kind of mistake an output is, judged at its first wrong digit."""
 
-import random
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 
-from carrylens.arithmetic.problem import OVERFLOW, Problem, State
+from carrylens.arithmetic.problem import OVERFLOW, Problem
 
 KINDS = ("missing carry", "extra carry", "misalignment", "column sum", "wrong length", "no number")
 # One digit fits some shift by chance, so a shift must explain this many in a row.
 EVIDENCE = 3
+_DONORS_TRIED = 10
 _SHIFTS = [shift for shift in product(range(-2, 3), repeat=2) if shift != (0, 0)]
 
 
@@ -36,42 +37,60 @@ def find_mistake(problem: Problem, output: str) -> Mistake | None:
         unsigned = find_mistake(Problem(problem.y, problem.x, "-"), output[1:])
         assert unsigned is not None
         return Mistake(unsigned.kind, unsigned.index + 1)
-    return Mistake(_kind(problem, problem.answer_columns[index], output[index:], index == 0), index)
+    if kind := _leading_carry(problem, output[: index + EVIDENCE]):
+        return Mistake(kind, index)
+    return Mistake(_kind(problem, problem.answer_columns[index], output[index:]), index)
 
 
-def shuffled_mistake(problem: Problem, output: str) -> Mistake | None:
-    """The null for the misalignment rule: the same judgement with the digits shuffled from the first wrong one on."""
-    mistake = find_mistake(problem, output)
-    if mistake is None:
-        return None
-    rest = list(output[mistake.index :])
-    random.Random(f"{problem}={output}").shuffle(rest)
-    return find_mistake(problem, output[: mistake.index] + "".join(rest))
+def shuffled_kinds(problems: Sequence[Problem], outputs: Sequence[str]) -> list[str]:
+    """The null for the misalignment rule: each wrong output, from its first wrong digit on, gets another one's digits.
+
+    The kind is empty for a right output, and where no other fits.
+    """
+    mistakes = [find_mistake(problem, output) for problem, output in zip(problems, outputs, strict=True)]
+    wrong = [(row, mistake.index) for row, mistake in enumerate(mistakes) if mistake]
+    kinds = [""] * len(problems)
+    for place, (row, index) in enumerate(wrong):
+        others = (wrong[(place + step) % len(wrong)] for step in range(1, min(len(wrong), _DONORS_TRIED)))
+        for other, start in others:
+            mistake = find_mistake(problems[row], outputs[row][:index] + outputs[other][start:])
+            if mistake and mistake.index == index:
+                kinds[row] = mistake.kind
+                break
+    return kinds
 
 
-def _kind(problem: Problem, column: int, rest: str, first: bool) -> str:
-    carried = problem.carries_into(column)
-    # A wrong overflow moves every digit by one place, which must not be taken for a shifted operand.
-    if first and problem.op == "+":
-        passes = problem.states[0] is State.PASSES
-        if column == OVERFLOW and passes and rest[0] == "9":
-            return "missing carry"
-        if column == 0 and passes and rest[:2] == "10":
-            return "extra carry"
-    if len(rest) >= EVIDENCE and any(_shifted(problem, column, *shift) == rest[:EVIDENCE] for shift in _SHIFTS):
+def _leading_carry(problem: Problem, start: str) -> str | None:
+    """A lost or invented leading digit moves all the others by one place, which is no shifted operand."""
+    answer, first = problem.answer, problem.answer_columns[0]
+    passes = problem.op == "+" and problem.passes[0]
+    if first == OVERFLOW:
+        return "missing carry" if answer[1:].startswith(start) or (passes and start[0] == "9") else None
+    carried = problem.carries_into(first - 1)
+    invented = start[0] == str(problem.digit(first - 1, not carried)) and answer.startswith(start[1:] or "?")
+    if invented or (passes and start[:2] == "10"):
+        return "missing carry" if carried else "extra carry"
+    return None
+
+
+def _kind(problem: Problem, column: int, rest: str) -> str:
+    if any(_shifted(problem, column, shifts) == rest[:EVIDENCE] for shifts in _SHIFTS):
         return "misalignment"
-    if column != OVERFLOW and rest[0] == str(problem.digit(column, not carried)):
+    carried = problem.carries_into(column)
+    if rest[0] == str(problem.digit(column, not carried)):
         return "missing carry" if carried else "extra carry"
     return "column sum"
 
 
-def _shifted(problem: Problem, column: int, x_shift: int, y_shift: int) -> str:
-    """The digits from `column` on, had each operand been read that many columns too far to the right."""
-
-    def window(side: int, shift: int) -> int:
-        columns = range(column + shift, column + shift + EVIDENCE + 1)
-        return int("".join(str(problem.columns[at][side]) if 0 <= at < problem.width else "0" for at in columns))
-
-    x, y = window(0, x_shift), window(1, y_shift)
+def _shifted(problem: Problem, column: int, shifts: tuple[int, ...]) -> str | None:
+    """The digits from `column` on, had x and y been read that many columns too far to the right."""
+    windows = [range(column + shift, column + shift + EVIDENCE + 1) for shift in shifts]
+    # Beyond an operand's ends there are only zeros, which would explain any run of zeros.
+    if any(window[0] < OVERFLOW or window[-2] >= problem.width for window in windows):
+        return None
+    x, y = (
+        int("".join(str(problem.columns[at][side]) if 0 <= at < problem.width else "0" for at in window))
+        for side, window in enumerate(windows)
+    )
     total = (x + y if problem.op == "+" else x - y) % 10 ** (EVIDENCE + 1)
     return str(total // 10).zfill(EVIDENCE)

@@ -12,6 +12,7 @@ from typing import Literal
 from carrylens.errors import CarrylensError
 
 Op = Literal["+", "-"]
+OPS: tuple[Op, Op] = ("+", "-")
 Side = Literal["x", "y"]
 SIDES: tuple[Side, Side] = ("x", "y")
 OVERFLOW = -1
@@ -45,7 +46,7 @@ class Problem:
     op: Op = "+"
 
     def __post_init__(self) -> None:
-        if self.op not in ("+", "-"):
+        if self.op not in OPS:
             raise CarrylensError(f"The operator {self.op!r} is not supported. Use '+' or '-'.")
         for operand in (self.x, self.y):
             if type(operand) is not int or not 0 <= operand < _TOO_LARGE:

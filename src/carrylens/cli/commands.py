@@ -163,7 +163,7 @@ def calibrate(
 
 @app.command
 def solve(
-    model: str = DEFAULT_MODEL,
+    model: str | None = None,
     *,
     problems: Source,
     plan: Path | None = None,
@@ -177,7 +177,7 @@ def solve(
     Parameters
     ----------
     model
-        A hub id or a folder.
+        A hub id or a folder; by default the plan's, or else HuggingFaceTB/SmolLM2-360M.
     problems
         A file with a problem such as 356+247 on each line, or any format that the problems command reads.
     plan

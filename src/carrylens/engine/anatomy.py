@@ -59,13 +59,13 @@ def unsupported(model: Any, reason: str) -> CarrylensError:
 
 
 def fingerprint(model: nn.Module) -> str:
-    """A hash of a sample of every weight: the same under any name, device or dtype that a checkpoint is loaded with."""
+    """A hash of a sample of every weight: the same under any name or device, and in float32 or bfloat16."""
     digest = hashlib.sha256()
     for parameter in model.parameters():
         digest.update(str(tuple(parameter.shape)).encode())
         if not parameter.is_meta:
             flat = parameter.detach().flatten()
-            # Rounded through both half formats, so that loading in either gives the same bytes.
+            # Rounded through both half formats, so that a half-precision checkpoint may load in either.
             digest.update(flat[:: len(flat) // 1021 + 1].cpu().bfloat16().half().numpy().tobytes())
     return digest.hexdigest()[:16]
 

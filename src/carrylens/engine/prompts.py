@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from string import Formatter
 from typing import Any
 
-from carrylens.arithmetic.problem import Pair, Problem, Side
+from carrylens.arithmetic.problem import OPS, Pair, Problem, Side
 from carrylens.arithmetic.sampling import stable_hash, uniform_problems
 from carrylens.engine.settings import DEFAULT_MODEL, Prompting
 from carrylens.errors import CarrylensError
@@ -64,7 +64,8 @@ class Prompter:
         if prompting.chat and not tokenizer.chat_template:
             raise CarrylensError("This tokenizer has no chat template. Leave out --chat, or use an instruct model.")
         self.tokenizer, self.prompting, self.context = tokenizer, prompting.settled(), context
-        self._examples = [uniform_problems(2 + shot % 3, shot + 1, "tune")[-1] for shot in range(prompting.shots)]
+        shots = range(prompting.shots)
+        self._examples = {op: [uniform_problems(2 + i % 3, i + 1, "tune", op=op)[-1] for i in shots] for op in OPS}
         self.prompt(Problem(1234567, 1000990))
         self.digit_tokens = self._find_digit_tokens()
 
@@ -113,8 +114,10 @@ class Prompter:
 
     def _fill(self, problem: Problem, prefix: str) -> tuple[str, dict[str, int]]:
         template = self.prompting.template
-        if problem.op == "-" and not re.search(r"\{x\}\s*(-|minus)\s*\{y\}|\{op\}", template):
-            raise CarrylensError(f"The template {template!r} cannot show the subtraction {problem}. Put {{op}} in it.")
+        if problem.op == "-" and not re.search(r"\{x\}.*\{op\}.*\{y\}", template, re.DOTALL):
+            raise CarrylensError(
+                f"The template {template!r} cannot show the subtraction {problem}. Put {{op}} between {{x}} and {{y}}."
+            )
         fields = {"x": str(problem.x), "y": str(problem.y), "op": problem.op, "prefix": prefix}
         text, starts = "", {}
         for literal, name, _, _ in Formatter().parse(template):
@@ -127,9 +130,10 @@ class Prompter:
 
     def _text(self, problem: Problem, like: Problem) -> tuple[str, dict[str, int]]:
         prompting = self.prompting
-        prefix = prompting.prefixes[stable_hash(f"prefix {like}") % len(prompting.prefixes)]
+        prefixes = prompting.prefixes(problem.op)
+        prefix = prefixes[stable_hash(f"prefix {like}") % len(prefixes)]
         question, starts = self._fill(problem, prefix)
-        solved = [(self._fill(example, prefix)[0], example.answer) for example in self._examples]
+        solved = [(self._fill(example, prefix)[0], example.answer) for example in self._examples[problem.op]]
         if not prompting.chat:
             text = "".join(f"{asked}{answer}\n" for asked, answer in solved) + question
             offset = len(text) - len(question)

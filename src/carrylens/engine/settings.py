@@ -1,5 +1,6 @@
 """How a model is loaded and how a problem is put to it. No torch, so that `--help` stays quick."""
 
+import re
 from dataclasses import dataclass, replace
 from string import Formatter
 from typing import Literal
@@ -106,10 +107,12 @@ class Prompting:
                 "it may also hold {op} and {prefix}, and a literal brace is written twice."
             )
 
-    @property
-    def prefixes(self) -> tuple[str, ...]:
+    def prefixes(self, op: str) -> list[str]:
+        """Three of the paper's prefixes ask for a sum, so a difference never gets those."""
         prefix = self.settled().prefix or ""
-        return PAPER_PREFIXES if prefix == "paper" else (prefix,)
+        if prefix != "paper":
+            return [prefix]
+        return [each for each in PAPER_PREFIXES if op == "+" or not re.search("sum|addition", each)]
 
     def settled(self, prefix: str = "Calculate:") -> "Prompting":
         """With the default prefix filled in, as it is stored and compared."""
@@ -128,6 +131,8 @@ def _template_fault(template: str) -> str | None:
         return "formats a field, which would move its digits"
     if names.count("x") != 1 or names.count("y") != 1:
         return "must hold {x} and {y} exactly once each"
+    if re.search(r"\{[xy]\}\s*(-|minus)\s*\{[xy]\}", template):
+        return "would show a sum as a difference; write {op} for the sign"
     marked = template.format(x="\0", y="\0", op="+", prefix="P")
     if marked.endswith("\0") or "\0\0" in marked or any(f"{d}\0" in marked or f"\0{d}" in marked for d in "0123456789"):
         return "lets an operand run into another number or into the answer"

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import pandas as pd
 
-from carrylens.arithmetic.mistakes import EVIDENCE, find_mistake, shuffled_mistake
+from carrylens.arithmetic.mistakes import EVIDENCE, find_mistake, shuffled_kinds
 from carrylens.arithmetic.problem import Problem
 from carrylens.engine.core import Engine
 from carrylens.experiments.rows import describe
@@ -27,14 +27,15 @@ def answers(
     rows = []
     for name, outputs in solve(engine, problems, treatments, EVIDENCE - 1 if stop_early else None, advance).items():
         plan = treatments[name].plan
-        for problem, decoded in zip(problems, outputs, strict=True):
-            mistake, null = find_mistake(problem, decoded.output), shuffled_mistake(problem, decoded.output)
+        nulls = shuffled_kinds(problems, [decoded.output for decoded in outputs])
+        for problem, decoded, null in zip(problems, outputs, nulls, strict=True):
+            mistake = find_mistake(problem, decoded.output)
             rows.append(
                 describe(problem)
                 | {"answer": problem.answer, "length": problem.width, "kind": problem.kind}
                 | {"deepest_chain": problem.deepest_chain, "repair": name, "output": decoded.output, "cut": decoded.cut}
                 | {"correct": mistake is None, "first_digit": decoded.output[:1] == problem.answer[0]}
-                | {"mistake": mistake.kind if mistake else "", "shuffled_mistake": null.kind if null else ""}
+                | {"mistake": mistake.kind if mistake else "", "shuffled_mistake": null}
                 | {"fallbacks": fallbacks(plan, problem) if plan and plan.repair == "paper" else 0}
             )
     return pd.DataFrame(rows)

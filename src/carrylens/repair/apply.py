@@ -1,5 +1,6 @@
 """Decoding problems under plans."""
 
+import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -40,8 +41,15 @@ def told_aims(problem: Problem, control: Control | None = None) -> list[Aim]:
     if control == "no pointers":
         return [Aim(aim.role) for aim in aims]
     if control == "wrong columns":
-        return [Aim(aim.role, *(None if at is None else (at - 1) % problem.width for at in aim[1:])) for aim in aims]
+        rng = random.Random(str(problem))
+        return [_misdirected(aim, problem.width, rng) for aim in aims]
     return aims
+
+
+def _misdirected(aim: Aim, width: int, rng: random.Random) -> Aim:
+    """Neither pointer may land on either right column, or a fit would fetch its digits through the other's slots."""
+    others = [column for column in range(width) if column not in (aim.column, aim.deciding)]
+    return Aim(aim.role, *(rng.choice(others) if others and at is not None else None for at in aim[1:]))
 
 
 def solve(

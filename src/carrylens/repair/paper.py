@@ -4,10 +4,10 @@ For each answer digit, find the deciding column, at depth m. If it generates, ad
 the top heads for depth m. Otherwise zero the next column on the depth-1 heads. The last digit gets no edit.
 """
 
-import random
 from collections.abc import Sequence
 
 from carrylens.arithmetic.problem import Problem
+from carrylens.arithmetic.sampling import stable_hash, uniform_problems
 from carrylens.engine.decode import Steering, Step
 from carrylens.engine.edits import Nudge, Rewrite, last_row_rewrites
 from carrylens.engine.prompts import Layout, Prompt
@@ -15,7 +15,7 @@ from carrylens.repair.plan import Plan
 
 
 def paper_steering(plan: Plan, prompts: Sequence[Prompt], heads: int, shuffle: bool = False) -> Steering:
-    """With `shuffle`, the control: each problem's carries are dealt out among its digits at random."""
+    """With `shuffle`, the control: each problem is told the carries of another, random one."""
     carries = [_carries(prompt.problem, shuffle) for prompt in prompts]
 
     def edits(step: Step) -> list[Rewrite]:
@@ -36,10 +36,8 @@ def fallbacks(plan: Plan, problem: Problem) -> int:
 
 
 def _carries(problem: Problem, shuffle: bool) -> list[bool]:
-    carries = [problem.carries_into(column) for column in problem.answer_columns[:-1]]
-    if shuffle:
-        random.Random(str(problem)).shuffle(carries)
-    return carries
+    source = uniform_problems(problem.width, 1, "tune", stable_hash(str(problem)))[0] if shuffle else problem
+    return [source.carries_into(column) for column in problem.answer_columns[:-1]]
 
 
 def _nudge(plan: Plan, row: int, problem: Problem, layout: Layout, written: int, carry: bool) -> Nudge:

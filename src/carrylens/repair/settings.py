@@ -18,9 +18,9 @@ TOLD = {
     "redirect": "the deciding columns and the answer's length, but no carry",
     "guided": "the deciding columns and the answer's length, but no carry",
     "blind": "only where the operands' digits sit",
-    "shuffled carries": "as paper, with the carries shuffled among the answer's digits",
+    "shuffled carries": "as paper, with another problem's carries",
     "right columns": "as guided",
-    "wrong columns": "as guided, with every pointer one column too far to the left",
+    "wrong columns": "as guided, with every pointer at a random wrong column",
     "no pointers": "the answer's length",
 }
 LONGEST_FITTED = 12

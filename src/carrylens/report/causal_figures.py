@@ -142,6 +142,7 @@ def _stability(record: Record) -> Figure:
     pairs = len(record.rows("prompts")[["base", "source"]].drop_duplicates())
     caption = (
         "How often a head keeps its rank when the finding pairs are resampled, and how often it leads when depth 1 is "
-        f"searched again, with {pairs} pairs, under each of the paper's prompts."
+        f"searched again, with {pairs} pairs, under each of the paper's prompts (in the default "
+        "template, if the study's has no place for one)."
     )
     return Figure("stability", "How stable the ranking is", caption, table)

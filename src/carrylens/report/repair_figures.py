@@ -38,10 +38,10 @@ def _with_ideal(rows: pd.DataFrame) -> pd.DataFrame:
     return pd.concat([rows, ideal]).replace({"repair": {"none": UNTOUCHED}})
 
 
-def lengths_figure(rows: pd.DataFrame) -> Figure:
+def lengths_figure(rows: pd.DataFrame, problems: str = "uniform problems that no calibration saw") -> Figure:
     table = summarise(_with_ideal(rows).rename(columns={"length": "digits"}), ["repair", "digits"], "correct")
     caption = (
-        "Free greedy decoding, exact match with the answer's end, on uniform problems that no calibration saw. "
+        f"Free greedy decoding, exact match with the answer's end, on {problems}. "
         f"{sample_sizes(table, 'problems')} at each length, the same for every line. The paper's Figure 7."
     )
     chart = curves(table, "digits", "repair", "whole answers right", log_x=True, fixed=_SHADES)
@@ -106,8 +106,8 @@ def _controls(rows: pd.DataFrame, share: float) -> Figure:
     rows = rows.assign(role=rows["repair"].map(lambda name: "control" if name in CONTROLS else "repair, or none"))
     table = summarise(rows.replace({"repair": names}), ["repair", "role"], "correct")
     caption = (
-        f"Sums of {rows['length'].iloc[0]} digits; {sample_sizes(table, 'problems')}. Wrong pointers go one column too "
-        "far left. The fit without pointers may rescale the heads' own attention, and sees every digit. "
+        f"Sums of {rows['length'].iloc[0]} digits; {sample_sizes(table, 'problems')}. Wrong pointers go to random "
+        "other columns. The fit without pointers may rescale the heads' own attention, and sees every digit. "
         f"Each of these fits had {share:.0%} of a calibration's problems and steps."
     )
     chart = dots(table, "repair", "role", "whole answers right", fixed={"control": RED, "repair, or none": BLUE})
@@ -121,7 +121,7 @@ def _mistakes(rows: pd.DataFrame) -> Figure:
     table = summarise(pd.concat(parts).rename(columns={"length": "digits"}), ["mistake", "digits"], "it")
     caption = (
         "The untouched model's mistakes, judged at the first wrong digit. Grey is how often a shifted operand seems "
-        f"to explain the same digits in a random order. {sample_sizes(table, 'wrong answers')} at each length. The "
+        f"to explain another problem's wrong digits. {sample_sizes(table, 'wrong answers')} at each length. The "
         "paper's Figure 18."
     )
     chart = curves(table, "digits", "mistake", "share of mistakes", log_x=True, fixed={null: GREY})

@@ -127,8 +127,11 @@ def _outcomes(rows: pd.DataFrame, method: str, column: str) -> pd.Series:
 def _modular(record: Record) -> list[Check]:
     _lead(record)
     rows = per_problem(_table(record, "ablation", "ablation at depth 1", depth=1, kind="CC"))
-    gain = paired(_outcomes(rows, "zero", "flipped"), _outcomes(rows, "random", "flipped"))
-    return [Check("CC1 first digits written without their carry: top heads ablated minus random heads", gain, 0.5)]
+    had_carry = _outcomes(rows, "baseline", "first_digit").to_numpy() == 1
+    if not had_carry.any():
+        raise NoEvidence("The untouched model got no CC1 problem right.")
+    gain = paired(*(_outcomes(rows, method, "flipped")[had_carry] for method in ("zero", "random")))
+    return [Check("Right CC1 first digits that lose just their carry: top heads ablated minus random heads", gain, 0.5)]
 
 
 def _reweighting(record: Record) -> list[Check]:

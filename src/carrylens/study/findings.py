@@ -134,6 +134,12 @@ def _subtraction(record: Record) -> Iterator[str]:
     if borrowing is None:
         yield "In subtraction no head moves the borrow reliably."
         return
-    same = "the same head as in addition" if borrowing == carrying else "another head than in addition"
-    effect = mean(held_out(record, 1, borrowing, "-")["effect"]).points()
-    yield " ".join([f"In subtraction the borrow goes through {borrowing} ({effect}), {same}.", *_ablation(record, "-")])
+    own = held_out(record, 1, borrowing, "-")["effect"]
+    sentence = f"In subtraction the borrow goes through {borrowing}, {mean(own).points()}"
+    if carrying == borrowing:
+        sentence += ": the same head as in addition"
+    elif carrying is not None and not (other := held_out(record, 1, carrying, "-")).empty:
+        lead = mean(own.array - other["effect"].array)
+        sentence += f". Addition's {carrying} moves it by {mean(other['effect']).points()}, which is "
+        sentence += "clearly less" if lead.low > 0 else "not clearly less"
+    yield " ".join([sentence + ".", *_ablation(record, "-")])

@@ -29,7 +29,7 @@ def repair_units(sizes: Sizes, seed: int, op: Op, calibration: Calibration, give
     repairs, controls = ["paper"], list[str]()
     if op == "+":
         repairs += ["redirect", *(name for name in ("guided", "blind") if name in given or "fits" in sizes.parts)]
-        controls = [*CONTROLS[:1], *_SHORT_FITS * ("guided" in repairs)] * ("controls" in sizes.parts)
+        controls = [CONTROLS[0], *_SHORT_FITS] * ("controls" in sizes.parts)
     recording, steps = calibration.problems * 35, calibration.steps * 170
     costs = {"redirect": 1500, "guided": recording + steps, "blind": steps / 4}
     costs |= dict.fromkeys(_SHORT_FITS, sizes.control_share * (recording + steps))

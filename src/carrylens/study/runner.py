@@ -3,6 +3,7 @@
 import hashlib
 import json
 import time
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields, replace
 from importlib.metadata import version
@@ -13,7 +14,7 @@ from carrylens.arithmetic.problem import Problem
 from carrylens.engine.core import Engine
 from carrylens.engine.loading import open_engine
 from carrylens.engine.settings import Loading, Prompting
-from carrylens.errors import CarrylensError
+from carrylens.errors import CarrylensError, CarrylensWarning
 from carrylens.progress import Meter, meter
 from carrylens.repair.apply import check_plan
 from carrylens.repair.plan import Plan
@@ -42,6 +43,8 @@ def run_study(
     quiet: bool,
 ) -> Record:
     sizes, given = scope.sizes(preset), _by_repair(plans)
+    if "repairs" not in sizes.parts and (given or {"fits", "controls"} & set(scope.add)):
+        raise CarrylensError("Plans, fits and controls belong to the repairs part. Do not skip it, or leave them out.")
     prompting = prompting.settled("paper") if preset == "paper" else prompting.settled()
     calibration = calibration or _calibration(given, scope)
     units = list_units(sizes, scope, calibration, given)
@@ -59,10 +62,11 @@ def run_study(
                 check_plan(plan, engine)
             about = _describe(engine)
             folder.require(model={key: about[key] for key in ("fingerprint", "dtype")})
+            versions = {library: version(library) for library in _LIBRARIES}
+            example = engine.prompter.text(Problem(44, 28))
             if not folder.manifest:
-                versions = {library: version(library) for library in _LIBRARIES}
-                example = engine.prompter.text(Problem(44, 28))
                 folder.update(model=about, **settings, example_prompt=example, versions=versions, seconds=0)
+            _check_resume(folder, example, versions, about["device"])
             bench = Bench(engine, out, calibration, given)
             _run_units(units, bench, folder, scope.force, progress)
             record = bench.record
@@ -111,6 +115,21 @@ def _run_units(units: Sequence[Unit], bench: Bench, folder: RunFolder, force: bo
                 folder.write_unit(unit.table, unit.key, rows)
                 folder.update(seconds=round(folder.manifest["seconds"] + time.monotonic() - started, 1))
         bench.add(unit.table, rows)
+
+
+def _check_resume(folder: RunFolder, example: str, versions: Mapping[str, str], device: str) -> None:
+    """Another prompt is another study. Other libraries change only rounding, and are no reason to lose the work."""
+    manifest = folder.manifest
+    if manifest["example_prompt"] != example:
+        raise CarrylensError(
+            f"{folder.path} holds a study with the prompt {manifest['example_prompt']!r}, and the tokenizer now gives "
+            f"{example!r}. Choose another --out."
+        )
+    now, then = {**versions, "device": device}, {**manifest["versions"], "device": manifest["model"]["device"]}
+    changed = {name: value for name, value in now.items() if then.get(name) != value}
+    if changed and not manifest.get("tables") and changed not in manifest.get("resumed_with", []):
+        warnings.warn(f"The study goes on with {changed}, which it did not start with.", CarrylensWarning, stacklevel=4)
+        folder.update(resumed_with=[*manifest.get("resumed_with", []), changed])
 
 
 def _by_repair(plans: Sequence[Plan]) -> dict[str, Plan]:

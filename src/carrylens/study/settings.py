@@ -110,7 +110,7 @@ class Scope:
     Parameters
     ----------
     depths
-        The depths to trace and ablate, from 1 to 15. Depth 1 is always among them.
+        The depths to score, trace and ablate, from 1 to 15. Depth 1 is always among them, and some claims need a 4.
     pairs
         Pairs for finding heads at each depth; as many fresh ones confirm them.
     problems
@@ -176,5 +176,6 @@ class Scope:
             sizes = replace(sizes, behaviour=self.problems, ablation=self.problems, side_problems=self.problems)
         usual = max(sizes.lengths.values())
         lengths = {n: self.sums or sizes.lengths.get(n, usual) for n in sorted(self.lengths or sizes.lengths)}
-        parts = tuple(part for part in PARTS if part in (*sizes.parts, *self.add) and part not in self.skip)
+        skipped = {*self.skip, *(("fits", "controls") if "repairs" in self.skip else ())}
+        parts = tuple(part for part in PARTS if part in (*sizes.parts, *self.add) and part not in skipped)
         return replace(sizes, lengths=lengths, parts=parts, method=self.method or sizes.method)

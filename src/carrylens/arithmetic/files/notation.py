@@ -89,6 +89,12 @@ def read_problem(text: str) -> tuple[Problem, str | None]:
     for extra in (before, words.replace("=", " ", 1)):
         if not _HARMLESS.fullmatch(extra):
             raise Unreadable(f"{_shown(extra.strip())} may change what is asked")
+    if (" " in match["x"]) != (" " in match["y"]):
+        raise Unreadable("a number after or before a space may be a row number or an answer; join digits, or add =")
+    if not match["after"] and "," not in match["x"] and match["y"].count(",") == 1:
+        shorter = Problem(problem.x, problem.y // 1000, problem.op)
+        if len(shorter.answer) == 3:
+            raise Unreadable(f"the digits after the comma may be the answer to {shorter}; end the problem with =")
     return problem, ending["answer"]
 
 

@@ -4,16 +4,16 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain, islice
 from typing import Generic, NamedTuple, TypeVar
 
 from carrylens.arithmetic.files.notation import Unreadable, read_number, read_operator, read_problem, tidy
-from carrylens.arithmetic.files.records import Record, read_records
+from carrylens.arithmetic.files.records import LINES_FOR_A_HEADER, Hints, Record, read_records
 from carrylens.arithmetic.problem import Pair, Problem
 from carrylens.errors import CarrylensError
 
 MAX_RECORDS = 1_000_000
-_LINES_FOR_A_HEADER = 20
 
 _NAMES = {
     "x": ("x", "a", "num1", "number1", "operand1", "left", "first"),
@@ -47,39 +47,39 @@ class Reading(Generic[Item]):
 
 def read_problems(source: str | os.PathLike[str]) -> Reading[Problem]:
     """Read problems from text, CSV, TSV, xlsx, JSON or JSON Lines. `-` is standard input."""
-    wrong: list[tuple[int, Problem, str]] = []
-
-    def problem(line: int, fields: Fields) -> Problem:
-        found, stated = _problem(fields)
-        if (stated := tidy(stated or "")) and not _agrees(stated, found.answer):
-            wrong.append((line, found, stated))
-        return found
-
-    reading = _read(os.fspath(source), problem, "problem", "Write one such as 356+247 on each line.")
+    found = _read(os.fspath(source), _problem, "problem", "Write one such as 356+247 on each line.")
+    reading = Reading([problem for _, (problem, _) in found.items], found.skipped)
+    stated = ((line, problem, tidy(answer or "")) for line, (problem, answer) in found.items)
+    wrong = [
+        (line, problem, answer) for line, problem, answer in stated if answer and not _agrees(answer, problem.answer)
+    ]
     if wrong:
-        line, found, stated = wrong[0]
-        reversed_ = all(stated == found.answer[::-1] for _, found, stated in wrong) and len(wrong) > 1
+        line, problem, answer = wrong[0]
+        reversed_ = len(wrong) > 1 and all(text == each.answer[::-1] for _, each, text in wrong)
         reading.warnings.append(
             f"{len(wrong)} of the stated answers {'look reversed' if reversed_ else 'are wrong'}; the first is on line "
-            f"{line}, where {found} is {found.answer}, not {stated[:40]!r}. The computed answers are used."
+            f"{line}, where {problem} is {problem.answer}, not {answer[:40]!r}. The computed answers are used."
         )
     return reading
 
 
 def read_pairs(source: str | os.PathLike[str]) -> Reading[Pair]:
     """Read pairs, in the columns base and source, from any of the same formats."""
-    return _read(os.fspath(source), _pair, "pair", "Use the columns base,source, with rows such as 44+23,44+28.")
+    found = _read(os.fspath(source), _pair, "pair", "Use the columns base,source, with rows such as 44+23,44+28.")
+    return Reading([pair for _, pair in found.items], found.skipped)
 
 
-def _read(source: str, convert: Callable[[int, Fields], Item], noun: str, fix: str) -> Reading[Item]:
-    reading: Reading[Item] = Reading()
-    for count, (line, fields) in enumerate(_with_roles(read_records(source), source), 1):
+def _read(source: str, convert: Callable[[Fields], Item], noun: str, fix: str) -> Reading[tuple[int, Item]]:
+    """Each item comes with its line."""
+    reading: Reading[tuple[int, Item]] = Reading()
+    hints = Hints(_is_header, partial(_converts, convert))
+    for count, (line, fields) in enumerate(_with_roles(read_records(source, hints), hints), 1):
         if count > MAX_RECORDS:
             raise CarrylensError(f"{source} has more than {MAX_RECORDS:,} records. Split it into smaller files.")
         try:
             if isinstance(fields, Unreadable):
                 raise fields
-            reading.items.append(convert(line, fields))
+            reading.items.append((line, convert(fields)))
         except (Unreadable, CarrylensError) as reason:
             reading.skipped.append(Skipped(line, str(reason)))
     if not reading.items:
@@ -88,12 +88,12 @@ def _read(source: str, convert: Callable[[int, Fields], Item], noun: str, fix: s
     return reading
 
 
-def _with_roles(records: Iterator[Record], source: str) -> Iterator[tuple[int, Fields | Unreadable]]:
+def _with_roles(records: Iterator[Record], hints: Hints) -> Iterator[tuple[int, Fields | Unreadable]]:
     """Find the header, pass over the title above it and empty rows, and name each record's cells."""
     filled = (
         record for record in records if not isinstance(record[1], list) or any(cell.strip() for cell in record[1])
     )
-    opening = list(islice(filled, _LINES_FOR_A_HEADER))
+    opening = list(islice(filled, LINES_FOR_A_HEADER))
     at = next((i for i, (_, cells) in enumerate(opening) if isinstance(cells, list) and _is_header(cells)), None)
     header = None if at is None else opening[at][1]
     for index, (line, cells) in enumerate(chain(opening, filled)):
@@ -103,7 +103,7 @@ def _with_roles(records: Iterator[Record], source: str) -> Iterator[tuple[int, F
             yield line, cells
         elif index < at:
             # A title is passed over in silence, but not a line that may be a problem.
-            if _holds_a_problem(cells):
+            if hints.is_usable(cells):
                 yield line, cells
         elif any(cell.strip() for cell in cells[len(header) :]):
             yield line, Unreadable("the row has more cells than the header; quote numbers that hold commas")
@@ -113,13 +113,13 @@ def _with_roles(records: Iterator[Record], source: str) -> Iterator[tuple[int, F
 
 def _is_header(cells: list[str]) -> bool:
     roles = _by_role(cells, cells).keys()
-    return ("text" in roles or roles >= {"x", "y"} or roles >= {"base", "source"}) and not _holds_a_problem(cells)
+    return ("text" in roles or roles >= {"x", "y"} or roles >= {"base", "source"}) and not _converts(_problem, cells)
 
 
-def _holds_a_problem(cells: list[str]) -> bool:
+def _converts(convert: Callable[[Fields], object], cells: list[str] | dict[str, str]) -> bool:
     try:
-        _problem(cells)
-    except Unreadable:
+        convert(cells if isinstance(cells, list) else _by_role(list(cells), list(cells.values())))
+    except (Unreadable, CarrylensError):
         return False
     return True
 
@@ -157,7 +157,7 @@ def _guess_roles(cells: list[str]) -> dict[str, str]:
     raise Unreadable(f"it has {len(cells)} cells, and no header says which are the two operands")
 
 
-def _pair(_line: int, fields: Fields) -> Pair:
+def _pair(fields: Fields) -> Pair:
     cells = fields if isinstance(fields, list) else [fields.get("base", ""), fields.get("source", "")]
     texts = [cell for cell in cells if cell.strip()]
     if len(texts) != 2:

@@ -7,24 +7,34 @@ import json
 import re
 import sys
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from carrylens.arithmetic.files.notation import Unreadable, read_problem
+from carrylens.arithmetic.files.notation import Unreadable
 from carrylens.errors import CarrylensError
 
 MAX_BYTES = 256 * 2**20
 MAX_NESTING = 32
+LINES_FOR_A_HEADER = 20
 
 # A record's line (its row in a sheet, its place in a JSON list), and its cells, its fields, or why it cannot be read.
 Record = tuple[int, list[str] | dict[str, str] | Unreadable]
 
+_DELIMITERS = "\t;|,"
 _BOMS = [(codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16")]
 _EXACT_JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
 
 
-def read_records(source: str) -> Iterator[Record]:
+class Hints(NamedTuple):
+    """What the caller is looking for, which settles the delimiter and which JSON list holds the records."""
+
+    is_header: Callable[[list[str]], bool]
+    is_usable: Callable[[list[str] | dict[str, str]], bool]
+
+
+def read_records(source: str, hints: Hints) -> Iterator[Record]:
     """`source` is a path, or `-` for standard input. The content decides the format, since names often lie."""
     try:
         with sys.stdin.buffer if source == "-" else Path(source).open("rb") as file:
@@ -39,8 +49,8 @@ def read_records(source: str) -> Iterator[Record]:
         return _sheet_rows(content, source)
     text = _decode(content, source)
     if re.match(r"\s*(?:\{|\[\s*[\[{\"0-9\]-])", text):
-        return _json_records(text, source)
-    return _text_rows(text, Path(source).suffix.lower())
+        return _json_records(text, source, hints)
+    return _text_rows(text, Path(source).suffix.lower(), hints)
 
 
 def _decode(content: bytes, source: str) -> str:
@@ -56,10 +66,10 @@ def _decode(content: bytes, source: str) -> str:
     raise CarrylensError(f"{source} is neither text nor an xlsx workbook. Save it as CSV or xlsx.")
 
 
-def _text_rows(text: str, suffix: str) -> Iterator[Record]:
+def _text_rows(text: str, suffix: str, hints: Hints) -> Iterator[Record]:
     lines = text.split("\n")
     declared = re.fullmatch(r'\s*"?sep=(.)"? *', lines[0], re.IGNORECASE)
-    delimiter = declared[1] if declared else _delimiter(lines, suffix)
+    delimiter = declared[1] if declared else _delimiter(lines, suffix, hints)
     if declared:
         lines[0] = ""
     if delimiter is None:
@@ -76,31 +86,24 @@ def _text_rows(text: str, suffix: str) -> Iterator[Record]:
             yield first, Unreadable(f"the row is not valid CSV ({error})")
 
 
-def _delimiter(lines: list[str], suffix: str) -> str | None:
-    """The mark that splits at least half of the lines, or None for plain lines."""
-    sample = [re.sub(r'"[^"]*"', "q", line.strip(" ")) for line in lines[:1000] if line.strip()]
-    for delimiter in "\t;|,":
-        split = sum(delimiter in line and not _is_one_problem(line, delimiter) for line in sample)
-        if 2 * split >= len(sample) > 0:
+def _delimiter(lines: list[str], suffix: str, hints: Hints) -> str | None:
+    """The mark that gives a header, or else splits at least half of the lines. None for plain lines."""
+    filled = [line.strip(" ") for line in lines[:1000] if line.strip()]
+    for line, delimiter in product(filled[:LINES_FOR_A_HEADER], _DELIMITERS):
+        if delimiter in line and hints.is_header([cell.strip(' "') for cell in line.split(delimiter)]):
+            return delimiter
+    numbers = [int(found[1]) for line in filled if (found := re.match(r"([0-9]{1,3}),", line))]
+    if 1 < len(numbers) == len(filled) and numbers == list(range(numbers[0], numbers[0] + len(numbers))):
+        return ","
+    sample = [re.sub(r'"[^"]*"', "q", line) for line in filled]
+    for delimiter in _DELIMITERS:
+        if 2 * sum(delimiter in line and not hints.is_usable([line]) for line in sample) >= len(sample) > 0:
             return delimiter
     # A table of one column has no delimiter, but may still have quotes.
     return "\x1f" if suffix in (".csv", ".tsv") else None
 
 
-def _is_one_problem(line: str, delimiter: str) -> bool:
-    """`1,200+34` is one problem, but `60+40,100` is a problem and its answer."""
-    try:
-        read_problem(line)
-    except Unreadable:
-        return False
-    first, _, last = line.rpartition(delimiter)
-    try:
-        return read_problem(first)[0].answer != last.strip()
-    except Unreadable:
-        return True
-
-
-def _json_records(text: str, source: str) -> Iterator[Record]:
+def _json_records(text: str, source: str, hints: Hints) -> Iterator[Record]:
     try:
         document = _EXACT_JSON.decode(text)
     except RecursionError as error:
@@ -110,8 +113,20 @@ def _json_records(text: str, source: str) -> Iterator[Record]:
         if all(isinstance(_json_line(line), Unreadable) for _, line in lines[:2]):
             raise CarrylensError(f"{source} is not valid JSON or JSON Lines: {error}. Mend that place.") from error
         return ((number, _json_line(line)) for number, line in lines)
-    items = _record_list(document, 0, source)
-    return enumerate(map(_json_record, [document] if items is None else items), 1)
+    if isinstance(document, dict) and not hints.is_usable(_json_record(document)):
+        lists = [found for found in _lists(document, "", 0, source) if found[1]]
+        usable = [found for found in lists if any(hints.is_usable(_json_record(item)) for item in found[1])]
+        if len(usable) > 1:
+            keys = " and ".join(repr(key) for key, _ in usable[:5])
+            raise CarrylensError(f"{source} has several lists of records, under {keys}. Save the one you want alone.")
+        document = max(usable or lists, key=lambda found: len(found[1]), default=("", document))[1]
+    is_one_record = not isinstance(document, list) or (len(document) > 1 and _is_row(document, hints))
+    return enumerate(map(_json_record, [document] if is_one_record else document), 1)
+
+
+def _is_row(items: list[Any], hints: Hints) -> bool:
+    """`[12, 34]` is one record, and `["12+34", "5+6"]` may be two."""
+    return hints.is_usable(_json_record(items)) and not hints.is_usable(_json_record(items[0]))
 
 
 def _json_line(line: str) -> list[str] | dict[str, str] | Unreadable:
@@ -121,17 +136,14 @@ def _json_line(line: str) -> list[str] | dict[str, str] | Unreadable:
         return Unreadable("the line is not valid JSON")
 
 
-def _record_list(value: Any, depth: int, source: str) -> list[Any] | None:
-    """The document's records: itself if it is a list of them, or else the longest such list under its keys."""
+def _lists(value: Any, key: str, depth: int, source: str) -> Iterator[tuple[str, list[Any]]]:
+    """The lists under an object's keys, at any depth."""
     if depth > MAX_NESTING:
         raise _too_deep(source)
     if isinstance(value, list):
-        is_one_row = bool(value) and all(
-            isinstance(item, str) and not re.search(r"[0-9]\D*[-+a-z]\D*[0-9]", item) for item in value
-        )
-        return None if is_one_row else value
-    found = [_record_list(inner, depth + 1, source) for inner in value.values()] if isinstance(value, dict) else []
-    return max(filter(None, found), key=len, default=None)
+        yield key, value
+    for inner_key, inner in value.items() if isinstance(value, dict) else ():
+        yield from _lists(inner, inner_key, depth + 1, source)
 
 
 def _json_record(item: Any) -> list[str] | dict[str, str]:
