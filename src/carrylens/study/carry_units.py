@@ -46,14 +46,14 @@ def carry_units(sizes: Sizes, scope: Scope, op: Op) -> Iterator[Unit]:
         yield Unit("confirmation", f"{name}-{depth}", label, cost, partial(_confirm, pairs), op)
     if op == "+":
         pairs = carry_pairs(1, sizes.pairs, "test", seed)
-        yield Unit("together", name, "Patching the top heads together", len(pairs) * 35, partial(_together, pairs))
+        yield Unit("together", name, "Patching the top heads together", len(pairs) * 45, partial(_together, pairs))
     problems = uniform_problems(_STAIRCASE_WIDTH, sizes.staircase, "test", seed, op=op)
     yield Unit("staircase", name, "Scoring staircases", len(problems) * 24, partial(_staircase, problems), op)
     yield Unit("pattern", name, "Recording attention", 50, partial(_pattern, _EXAMPLES[op]), op)
     for depth in sizes.ablation_depths:
         donors = both_kinds(depth, DONORS, "tune", seed, op=op)
         for number, problems in numbered_chunks(both_kinds(depth, sizes.ablation, "test", seed, op=op), 200):
-            label, cost = f"Ablating at depth {depth}", len(problems) * (1.6 * tokens_in(problems[0]) + 16)
+            label, cost = f"Ablating at depth {depth}", len(problems) * (2 * tokens_in(problems[0]) + 28)
             run = partial(_ablate, problems, donors, depth, scope)
             yield Unit("ablation", f"{name}-{depth}-{number}", label, cost, run, op, problems[0])
 
@@ -73,7 +73,7 @@ def map_units(
 
     base = pairs[0].base
     patches = candidates if method == "screen" else 500 if place.site in ("value", "query", "key", "head") else 32
-    cost = tokens_in(base) * (3.5 + 0.3 * patches) / (1 if place.at == "digit" else 2)
+    cost = tokens_in(base) * (5 + 0.45 * patches) / (1 if place.at == "digit" else 2)
     label = f"Patching the {place.site} site at depth {pairs[0].column}"
     for number, chunk in numbered_chunks(pairs, len(pairs) if method == "screen" else 10):
         yield Unit(table, f"{key}-{number}", label, len(chunk) * cost, partial(run, chunk), base.op, base)

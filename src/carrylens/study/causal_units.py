@@ -40,10 +40,10 @@ def causal_units(sizes: Sizes, seed: int) -> Iterator[Unit]:
         key = f"{place.site}-{place.at}"
         yield from map_units("sites", key, finding, place, "exact" if whole_curve else sizes.method, SHORTLIST)
         run = partial(_confirm_site, testing, place)
-        yield Unit("sites_confirmation", key, f"Confirming the {place.site} site", len(testing) * 13, run)
+        yield Unit("sites_confirmation", key, f"Confirming the {place.site} site", len(testing) * 17, run)
     if "sites" in sizes.parts:
         label = "Patching MLPs with the top heads frozen"
-        yield Unit("mediation", "mlp", label, len(testing) * 45, partial(_mediation, testing))
+        yield Unit("mediation", "mlp", label, len(testing) * 60, partial(_mediation, testing))
     if "states" in sizes.parts:
         train, test = balanced_problems(sizes.states, "tune", seed), balanced_problems(sizes.states, "test", seed)
         label = "Probing the last token"

@@ -1,0 +1,47 @@
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+import carrylens
+from carrylens.cli.commands import app
+from carrylens.engine.settings import DEFAULT_MODEL
+from carrylens.study.claims import CLAIMS
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def test_the_python_example_runs(random_model, tmp_path, monkeypatch, capsys):
+    (example,) = blocks(ROOT / "docs" / "python.md", "python")
+    monkeypatch.chdir(tmp_path)
+    exec(example.replace(DEFAULT_MODEL, str(random_model)), {})
+    assert "With the redirect repair it wrote" in capsys.readouterr().out
+    assert (tmp_path / "map.svg").read_text().startswith("<svg")
+
+
+def test_the_commands_shown_are_valid():
+    shown = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
+    commands = [
+        shlex.split(found[1], comments=True) for line in shown if (found := re.search(r"carrylens (\w.*)", line))
+    ]
+    assert len(commands) > 5
+    for command in commands:
+        assert app.parse_args(command, exit_on_error=False)[0].__name__ == command[0]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_every_claim_and_public_name_is_documented():
+    verdicts, python = ((ROOT / "docs" / name).read_text() for name in ("verdicts.md", "python.md"))
+    assert [claim.name for claim in CLAIMS if f"| `{claim.name}` | {claim.statement} |" not in verdicts] == []
+    assert [name for name in carrylens.__all__ if f"`{name}" not in python] == []
