@@ -100,11 +100,11 @@ class Calibrator:
 
     def _redirect(self, advance: Advance) -> Plan:
         heads = self._carry_heads(1, part_of(advance, 0.5))
-        options: list[Pointers] = [
-            {"overflow": pointed, "digit": pointed, "end": {}}
-            for kept, weight in product(_KEPT, _WEIGHTS)
-            for pointed in [dict.fromkeys(heads, (kept - 1, 0.0, 0.0, weight, weight, 0.0))]
-        ]
+        options: list[Pointers] = []
+        for kept, weight in product(_KEPT, _WEIGHTS):
+            pointer: tuple[float, ...] = (kept - 1, 0.0, 0.0, weight, weight, 0.0)
+            pointed = dict.fromkeys(heads, pointer)
+            options.append({"overflow": pointed, "digit": pointed, "end": {}})
         scores = self._checkpoints.remember("redirect", lambda: self._first_digit_scores(options, heads))
         advance(0.5)
         return self._plan("redirect", {1: heads}, {}, pointers=options[int(scores.argmax())])
