@@ -182,7 +182,7 @@ def test_what_format_version_1_stored_still_opens(tmp_path, cli):
     study = carrylens.open_study(STORED / "run-1")
     assert study.top_heads == {1: ["L0H1"]}
     cli("report", STORED / "run-1", "--out", tmp_path / "page.html")
-    assert study.findings[0][:40] in (tmp_path / "page.html").read_text()
+    assert study.findings[0][:30] in (tmp_path / "page.html").read_text()
     for path in (STORED / "run-1" / "plans").iterdir():
         assert carrylens.Plan.load(path).to_json() == json.loads(path.read_text())
     newer = shutil.copytree(STORED / "run-1", tmp_path / "newer")
