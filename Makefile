@@ -18,6 +18,7 @@ lint: .venv/installed-dev
 benchmark: .venv/installed
 	$(BIN)/python benchmarks/tracing.py
 	$(BIN)/python benchmarks/decoding.py
+	$(BIN)/python benchmarks/training.py
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -51,6 +51,19 @@ def whole_study(adder, tmp_path_factory):
     )
 
 
+@pytest.fixture(scope="session")
+def whole_tuning(tmp_path_factory):
+    """A tiny random model, taught sums of up to four digits."""
+    return carrylens.finetune(
+        tiny.model(hidden_size=64, intermediate_size=128, num_hidden_layers=2, initializer_range=0.06),
+        tokenizer=tiny.tokenizer(),
+        out=tmp_path_factory.mktemp("tuned") / "whole",
+        training=carrylens.Training(max_depth=2, max_digits=4, steps=900, learning_rate=4e-3, checkpoints=3),
+        analysis=carrylens.Analysis(problems=24, pairs=8),
+        prompting=carrylens.Prompting(template=tiny.ADDER_TEMPLATE),
+    )
+
+
 @pytest.fixture
 def cli(capsys):
     """Run the command, check its exit status, and return its JSON, its text, or for a refusal its message."""

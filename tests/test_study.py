@@ -138,10 +138,10 @@ def test_results_are_never_mixed(small_study, adder, random_model, tmp_path, cli
     assert "seed = 0" in cli("study", adder, "--out", out, *SMALL, "--seed", 1, status=2)
     assert "fingerprint" in cli("study", random_model, "--out", out, *SMALL, status=2)
     with claim(out):
-        assert "Another study" in cli("study", adder, "--out", out, *SMALL, status=2)
+        assert "Another run" in cli("study", adder, "--out", out, *SMALL, status=2)
     assert unit_times(out) == before
     (tmp_path / "thesis.tex").write_text("mine")
-    assert "not a study's" in cli("study", adder, "--out", tmp_path, status=2)
+    assert "not a run's" in cli("study", adder, "--out", tmp_path, status=2)
     assert [path.name for path in tmp_path.iterdir()] == ["thesis.tex"]
 
 

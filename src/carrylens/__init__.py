@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from carrylens.api.analysis import ablate, attention, behaviour, trace
     from carrylens.api.repairs import calibrate, explain, solve
-    from carrylens.api.results import Explanation, Result, Study
+    from carrylens.api.results import Explanation, Result, Study, Tuning
     from carrylens.api.stored import open_study, write_report
     from carrylens.api.studies import run_study
+    from carrylens.api.tuning import finetune
     from carrylens.arithmetic.files.reader import read_problems
     from carrylens.arithmetic.problem import Problem
     from carrylens.engine.settings import Loading, Prompting
@@ -19,13 +20,16 @@ if TYPE_CHECKING:
     from carrylens.repair.plan import Plan
     from carrylens.repair.settings import Calibration
     from carrylens.study.settings import Scope
+    from carrylens.study.tuning.settings import Analysis
+    from carrylens.training.settings import Training
 
 _HOMES = {
     "api.analysis": ("ablate", "attention", "behaviour", "trace"),
     "api.repairs": ("calibrate", "explain", "solve"),
-    "api.results": ("Explanation", "Result", "Study"),
+    "api.results": ("Explanation", "Result", "Study", "Tuning"),
     "api.stored": ("open_study", "write_report"),
     "api.studies": ("run_study",),
+    "api.tuning": ("finetune",),
     "arithmetic.files.reader": ("read_problems",),
     "arithmetic.problem": ("Problem",),
     "engine.settings": ("Loading", "Prompting"),
@@ -33,11 +37,13 @@ _HOMES = {
     "repair.plan": ("Plan",),
     "repair.settings": ("Calibration",),
     "study.settings": ("Scope",),
+    "study.tuning.settings": ("Analysis",),
+    "training.settings": ("Training",),
 }
 __all__ = [
-    "Calibration", "CarrylensError", "CarrylensWarning", "Explanation", "Loading", "Plan", "Problem", "Prompting",
-    "Result", "Scope", "Study", "ablate", "attention", "behaviour", "calibrate", "explain", "open_study",
-    "read_problems", "run_study", "solve", "trace", "write_report",
+    "Analysis", "Calibration", "CarrylensError", "CarrylensWarning", "Explanation", "Loading", "Plan", "Problem",
+    "Prompting", "Result", "Scope", "Study", "Training", "Tuning", "ablate", "attention", "behaviour", "calibrate",
+    "explain", "finetune", "open_study", "read_problems", "run_study", "solve", "trace", "write_report",
 ]  # fmt: skip
 
 

@@ -27,7 +27,7 @@ class Meter:
     """A live bar in a terminal or a notebook, and a plain line now and then in a log."""
 
     def __init__(self, bar: Progress, label: str, quiet: bool) -> None:
-        self.label, self._bar, self._lines = label, bar, bar.disable and not quiet
+        self.label, self._bar, self._quiet, self._lines = label, bar, quiet, bar.disable and not quiet
         self._task = bar.add_task(label, total=1.0, left="")
         self._done = 0.0
         self._started = self._printed = time.monotonic()
@@ -47,7 +47,12 @@ class Meter:
         self._bar.update(self._task, completed=self._done, description=self.label, left=left)
         if self._lines and now - self._printed > _SECONDS_BETWEEN_LINES:
             self._printed = now
-            self._bar.console.print(f"{self._done:4.0%}  {self.label}  {left}", markup=False, highlight=False)
+            self.say(f"{self._done:4.0%}  {self.label}  {left}")
+
+    def say(self, line: str) -> None:
+        """A line that stays, above the bar."""
+        if not self._quiet:
+            self._bar.console.print(line, markup=False, highlight=False, soft_wrap=True)
 
 
 @contextmanager

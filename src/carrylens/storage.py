@@ -29,15 +29,19 @@ def write_atomically(path: Path, content: bytes | str) -> None:
         ) from error
 
 
-def read_versioned(path: Path, kind: str, newest: int) -> dict[str, Any]:
-    """The JSON object in `path`, if it is of this `kind` and of a format version that this release knows."""
+def read_versioned(path: Path, kind: str, newest: int, *others: str) -> dict[str, Any]:
+    """The JSON object in `path`, if it is of this `kind` or the `others`, and of a known format version."""
     try:
         stored = json.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise CarrylensError(f"Cannot read {path}: {error.strerror}. Give the path of a {kind}.") from error
     except (ValueError, RecursionError) as error:
         raise CarrylensError(f"{path} is damaged or is not JSON. Give a {kind}, or make it again.") from error
-    if not isinstance(stored, dict) or stored.get("kind") != kind or type(stored.get("format")) is not int:
+    if (
+        not isinstance(stored, dict)
+        or stored.get("kind") not in (kind, *others)
+        or type(stored.get("format")) is not int
+    ):
         raise CarrylensError(f"{path} is not a {kind}. Give a file that carrylens wrote.")
     if stored["format"] > newest:
         raise CarrylensError(

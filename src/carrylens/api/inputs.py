@@ -46,9 +46,11 @@ def as_plan(plan: Plan | PathLike) -> Plan:
     return plan if isinstance(plan, Plan) else Plan.load(plan)
 
 
-def prompting_for(plans: Sequence[Plan], prompting: Prompting | None) -> Prompting:
+def prompting_for(plans: Sequence[Plan], prompting: Prompting | None) -> Prompting | None:
     """A plan brings its own prompt; one that is given as well must be the same."""
-    chosen = prompting or (plans[0].prompting if plans else Prompting())
+    if not plans:
+        return prompting
+    chosen = prompting or plans[0].prompting
     for plan in plans:
         plan.check_prompting(chosen)
     return chosen

@@ -18,6 +18,7 @@ from carrylens.study.evidence import can_carry, per_problem, top_heads
 from carrylens.study.findings import findings
 from carrylens.study.folder import Record
 from carrylens.study.intervals import proportion
+from carrylens.study.tuning.evidence import after, detection_heads, target_heads
 from carrylens.study.verdicts import verdicts
 
 
@@ -116,7 +117,11 @@ class Study:
     @property
     def top_heads(self) -> dict[int, list[str]]:
         """By depth, the heads that held up on fresh pairs."""
-        return {depth: [str(head) for head in heads] for depth, heads in top_heads(self._record).items()}
+        return {depth: [str(head) for head in heads] for depth, heads in top_heads(self._subject).items()}
+
+    @property
+    def _subject(self) -> Record:
+        return self._record
 
     @cached_property
     def verdicts(self) -> pd.DataFrame:
@@ -133,12 +138,12 @@ class Study:
         export_all(self._record, Path(folder))
 
     def to_json(self) -> dict[str, Any]:
-        ablation = self._record.rows("ablation")
+        ablation = self._subject.rows("circuit_ablation" if self._record.is_tuning else "ablation")
         groups = () if ablation.empty else per_problem(ablation).groupby(["depth", "method", "kind"], sort=False)
         return {
             "model": self.manifest["model"],
             "report": str(self.report),
-            "can_add": can_carry(self._record),
+            "can_add": can_carry(self._subject),
             "findings": self.findings,
             "top_heads": {str(depth): heads for depth, heads in self.top_heads.items()},
             "ablation": [
@@ -156,3 +161,30 @@ class Study:
     def _repr_html_(self) -> str:
         items = "".join(f"<li>{escape(sentence)}</li>" for sentence in self.findings)
         return f"<ul>{items}</ul>{self.verdicts[['claim', 'verdict']].to_html(index=False)}"
+
+
+class Tuning(Study):
+    """A finished tuning. Its folder is also the tuned model, which its heads are those of."""
+
+    @property
+    def target_heads(self) -> list[str]:
+        return [str(head) for head in target_heads(self._subject)]
+
+    @property
+    def detection_heads(self) -> list[str]:
+        return [str(head) for head in detection_heads(self._subject)]
+
+    def to_json(self) -> dict[str, Any]:
+        rows = self._subject.rows("behaviour")
+        groups = () if rows.empty else rows.groupby(["depth", "kind"])
+        accuracy = [
+            {"depth": int(depth), "kind": kind, "n": len(part)}
+            | {name: float(part[name].mean()) for name in ("first_digit", "whole_answer")}
+            for (depth, kind), part in groups
+        ]
+        heads = {"target_heads": self.target_heads, "detection_heads": self.detection_heads}
+        return super().to_json() | {"folder": str(self.folder), "accuracy": accuracy, **heads}
+
+    @property
+    def _subject(self) -> Record:
+        return after(self._record)

@@ -4,18 +4,19 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from carrylens.api.results import Study
+from carrylens.api.results import Study, Tuning
 from carrylens.errors import CarrylensError
-from carrylens.report.export import export_all
-from carrylens.report.page import write_page
+from carrylens.report.export import export_all, export_each_way
+from carrylens.report.page import joint_figure, write_page
 from carrylens.study.folder import Record
 
 PathLike = str | os.PathLike[str]
 
 
 def open_study(folder: PathLike) -> Study:
-    """Read a finished run folder."""
-    return Study(Path(folder), Record.read(folder))
+    """Read a finished run folder. That of a tuning gives a `Tuning`."""
+    record = Record.read(folder)
+    return (Tuning if record.is_tuning else Study)(Path(folder), record)
 
 
 def write_report(
@@ -35,4 +36,6 @@ def write_report(
     if export is not None:
         for number, (path, record) in enumerate(zip(paths, records, strict=True), 1):
             export_all(record, Path(export) / ("" if len(paths) == 1 else f"{number}-{path.resolve().name}"))
+        if shared := joint_figure(records):
+            export_each_way(shared, Path(export))
     return page

@@ -61,7 +61,7 @@ def chain_problems(
     state = State.GENERATES if carry else State.KILLS
 
     def draw(rng: random.Random, _index: int) -> Problem | None:
-        problem = _join(_chain(rng, depth, digits, state, op), op)
+        problem = join_columns(draw_chain(rng, depth, digits, state, op), op)
         return problem if split_of(problem) == split else None
 
     return _distinct(draw, count, f"{'CC' if carry else 'OC'}{depth} {_NOUNS[op]} of {digits} digits", split, seed)
@@ -79,7 +79,7 @@ def balanced_problems(count: int, split: Split, seed: int = 0, width: int = 3) -
     """CC1 and OC1 sums by turns, each couple with one first answer digit, which so tells nothing of the carry."""
 
     def draw(rng: random.Random, index: int) -> Problem | None:
-        problem = _join(_chain(rng, 1, width, State.KILLS if index % 2 else State.GENERATES, "+"), "+")
+        problem = join_columns(draw_chain(rng, 1, width, State.KILLS if index % 2 else State.GENERATES, "+"), "+")
         wanted = _DIGITS_OF_BOTH_KINDS[index // 2 % len(_DIGITS_OF_BOTH_KINDS)]
         return problem if problem.answer[0] == wanted and split_of(problem) == split else None
 
@@ -97,7 +97,7 @@ def carry_pairs(
     allowed = _columns_that(State.KILLS if control else State.GENERATES, op)
 
     def draw(rng: random.Random, index: int) -> Pair | None:
-        base = _chain(rng, depth, digits, State.KILLS, op)
+        base = draw_chain(rng, depth, digits, State.KILLS, op)
         return _pair(rng, base, depth, SIDES[index % 2], allowed, split, op, control)
 
     return _distinct(draw, count, f"pairs of depth-{depth} {_NOUNS[op]} of {digits} digits", split, seed)
@@ -107,7 +107,7 @@ def fetch_pairs(side: Side, count: int, split: Split, seed: int = 0, width: int 
     """Pairs that differ in the first column itself: patching them finds the heads that fetch a column's digits."""
 
     def draw(rng: random.Random, _index: int) -> Pair | None:
-        return _pair(rng, _chain(rng, 1, width, State.KILLS, "+"), 0, side, _FIRST_COLUMNS["+"], split, "+", False)
+        return _pair(rng, draw_chain(rng, 1, width, State.KILLS, "+"), 0, side, _FIRST_COLUMNS["+"], split, "+", False)
 
     return _distinct(draw, count, f"{side}-side fetch pairs of {width} digits", split, seed)
 
@@ -133,7 +133,7 @@ def close_calls(x_width: int, y_width: int, count: int, split: Split, seed: int 
             rng.choice(_CLOSE_COLUMNS) if rng.random() < _SHARE_CLOSE else (rng.randrange(10), rng.randrange(10))
             for _ in range(max(x_width, y_width))
         ]
-        whole = _join(columns, "+")
+        whole = join_columns(columns, "+")
         problem = Problem(whole.x % 10**x_width, whole.y % 10**y_width)
         has_widths = (len(str(problem.x)), len(str(problem.y))) == (x_width, y_width)
         return problem if has_widths and split_of(problem) == split else None
@@ -146,13 +146,13 @@ def _columns_that(state: State, op: Op) -> list[Column]:
     return [(x, y) for x, y in product(range(10), repeat=2) if column_state(x, y, op) is state]
 
 
-def _chain(rng: random.Random, depth: int, width: int, deciding: State, op: Op) -> list[Column]:
+def draw_chain(rng: random.Random, depth: int, width: int, deciding: State, op: Op) -> list[Column]:
     passing = [rng.choice(_columns_that(State.PASSES, op)) for _ in range(depth - 1)]
     tail = [(rng.randrange(10), rng.randrange(10)) for _ in range(width - depth - 1)]
     return [rng.choice(_FIRST_COLUMNS[op]), *passing, rng.choice(_columns_that(deciding, op)), *tail]
 
 
-def _join(columns: list[Column], op: Op) -> Problem:
+def join_columns(columns: list[Column], op: Op) -> Problem:
     x, y = (int("".join(map(str, digits))) for digits in zip(*columns, strict=True))
     return Problem(x, y, op)
 
@@ -171,7 +171,9 @@ def _pair(
     options = [option for option in allowed if option[kept] == base[column][kept] and option != base[column]]
     if not options:
         return None
-    pair = Pair(_join(base, op), _join([*base[:column], rng.choice(options), *base[column + 1 :]], op), control)
+    pair = Pair(
+        join_columns(base, op), join_columns([*base[:column], rng.choice(options), *base[column + 1 :]], op), control
+    )
     return pair if split_of(pair.base) == split_of(pair.source) == split else None
 
 

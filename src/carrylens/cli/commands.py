@@ -11,6 +11,8 @@ from carrylens.cli import show
 from carrylens.engine.settings import DEFAULT_MODEL, At, Loading, Method, Prompting, TraceSite
 from carrylens.repair.settings import Calibration, Repair
 from carrylens.study.settings import Preset, Scope
+from carrylens.study.tuning.settings import Analysis
+from carrylens.training.settings import Training, TrainingPreset
 
 app = App(
     name="carrylens",
@@ -216,13 +218,42 @@ def explain(
 
 
 @app.command
+def finetune(
+    model: str,
+    *,
+    out: Path,
+    preset: TrainingPreset = "laptop",
+    training: Annotated[Training | None, Parameter(name="*", group=Group("Training", sort_key=0))] = None,
+    analysis: Annotated[Analysis | None, Parameter(name="*", group=Group("Analysis", sort_key=1))] = None,
+    prompting: Prompts = None,
+    loading: Loads = None,
+    json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Train a model on addition, look for the circuit that training builds, and write a report. Run it again to resume.
+
+    Parameters
+    ----------
+    model
+        A hub id or a folder. HuggingFaceTB/SmolLM2-135M suits a laptop.
+    out
+        A new folder, for the tuned model, its tables and its report.
+    preset
+        laptop is sized for a small model on a CPU; paper has the paper's Table 5, and needs a GPU.
+    """
+    settings: dict[str, Any] = {"training": training, "analysis": analysis, "prompting": prompting, "loading": loading}
+    if found := carrylens.finetune(model, out=out, preset=preset, quiet=quiet, **settings):
+        show.study(found, json)
+
+
+@app.command
 def report(*folders: Path, out: Path | None = None, export: Path | None = None, json: Json = False) -> None:
     """Write a run's page again, or several runs side by side. Loads no model.
 
     Parameters
     ----------
     folders
-        The run folders of finished studies.
+        The run folders of finished studies, or of finished tunings.
     out
         The HTML file; by default the run's report.html, or comparison.html for several.
     export

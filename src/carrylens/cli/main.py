@@ -13,7 +13,7 @@ from carrylens.cli.commands import app
 from carrylens.cli.text import printable
 from carrylens.errors import CarrylensError, CarrylensWarning
 
-_RESUMING = ("study", "calibrate")
+_RESUMING = ("study", "calibrate", "finetune")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -2,18 +2,19 @@
 
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from carrylens.arithmetic.problem import Problem
 from carrylens.engine.anatomy import FAMILIES, attention_set_to, borrowed, unsupported
 from carrylens.engine.core import Engine
+from carrylens.engine.devices import GIB, choose_device, free_bytes
 from carrylens.engine.edits import Rewrite
 from carrylens.engine.hub import SMALL_FILES, WEIGHT_FILES, fetch
 from carrylens.engine.linear import quick_linears
@@ -21,8 +22,20 @@ from carrylens.engine.prompts import Prompter
 from carrylens.engine.settings import Loading, Prompting
 from carrylens.errors import CarrylensError, CarrylensWarning
 
-_GIB = 2**30
+# The key in config.json, so that the prompt travels with a tuned model, also to the hub.
+TUNED_PROMPT = "carrylens_prompting"
 _LITTLE_ON_DIGITS = 0.3
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model whose small files have been read and checked. `weights` gives the model itself."""
+
+    name: str
+    revision: str | None
+    config: Any
+    prompter: Prompter
+    weights: Callable[[], Any]
 
 
 @contextmanager
@@ -37,30 +50,69 @@ def open_engine(
 
     The widest of `problems` is formatted before any weights load, so that work that cannot be done is refused early.
     """
-    prompting, loading = prompting or Prompting(), loading or Loading()
+    loading = loading or Loading()
+    source = find_source(model, tokenizer, prompting, loading)
+    source.prompter.check(problems)
+    if (tuned_with := _remembered(source.config)) not in (None, source.prompter.prompting):
+        warnings.warn(
+            f"{source.name} was tuned with another prompt: {tuned_with}. Leave out the prompt's options to use that.",
+            CarrylensWarning,
+            stacklevel=4,
+        )
+    model = source.weights()
+    # A screen and a fit need gradients, even if the caller has turned them off.
+    with torch.inference_mode(False), borrowed(model), quick_linears(model):
+        engine = Engine(model, source.prompter, source.name, source.revision, _budget(loading, model.device))
+        _verify(engine)
+        yield engine
+
+
+def find_source(model: Any, tokenizer: Any, prompting: Prompting | None, loading: Loading) -> Source:
+    """Without `prompting`, a tuned model gets the prompt that it was tuned with, and any other the default."""
     if isinstance(model, str | os.PathLike):
-        name, device = os.fspath(model), _device(loading.device)
+        name = os.fspath(model)
+        choose_device(loading.device)
         folder, revision = fetch(name, loading.revision, SMALL_FILES)
         config = _read(AutoConfig, folder, name)
-        prompter = Prompter(tokenizer or _read(AutoTokenizer, folder, name), prompting, _context(config))
-        prompter.check(problems)
-        model = _load_weights(fetch(name, revision, WEIGHT_FILES)[0], name, loading, device)
+        tokenizer = tokenizer or _read(AutoTokenizer, folder, name)
+
+        def weights() -> Any:
+            return _load_weights(fetch(name, revision, WEIGHT_FILES)[0], name, loading)
+
     elif isinstance(model, torch.nn.Module) and hasattr(model, "get_decoder"):
         if Loading(memory=loading.memory) != loading:
             raise CarrylensError("A loaded model is used as it is. Leave out device, dtype and revision.")
         if tokenizer is None:
             raise CarrylensError("A loaded model needs its tokenizer. Pass tokenizer=... as well.")
-        name = str(model.name_or_path) or type(model).__name__
-        revision = getattr(model.config, "_commit_hash", None)
-        prompter = Prompter(tokenizer, prompting, _context(model.config))
-        prompter.check(problems)
+        name, config = str(model.name_or_path) or type(model).__name__, model.config
+        revision = getattr(config, "_commit_hash", None)
+
+        def weights() -> Any:
+            return model
+
     else:
         raise CarrylensError(f"A {type(model).__name__} is no model. Give a hub id, a folder or a transformers model.")
-    # A screen and a fit need gradients, even if the caller has turned them off.
-    with torch.inference_mode(False), borrowed(model), quick_linears(model):
-        engine = Engine(model, prompter, name, revision, _budget(loading, model.device))
-        _verify(engine)
-        yield engine
+    prompter = Prompter(tokenizer, prompting or _remembered(config) or Prompting(), _context(config))
+    return Source(name, revision, config, prompter, weights)
+
+
+def usual_prompting(model: Any, loading: Loading) -> Prompting:
+    """The prompt that a model was tuned with, or else the default, not yet settled."""
+    if isinstance(model, str | os.PathLike):
+        name = os.fspath(model)
+        return _remembered(_read(AutoConfig, fetch(name, loading.revision, SMALL_FILES)[0], name)) or Prompting()
+    return _remembered(getattr(model, "config", None)) or Prompting()
+
+
+def _remembered(config: Any) -> Prompting | None:
+    if (stored := getattr(config, TUNED_PROMPT, None)) is None:
+        return None
+    try:
+        return Prompting(**stored)
+    except TypeError as error:
+        raise CarrylensError(
+            f"Cannot read {TUNED_PROMPT} in the model's config.json. Upgrade carrylens, or remove that entry."
+        ) from error
 
 
 def _context(config: Any) -> int | None:
@@ -79,27 +131,15 @@ def _read(auto_class: Any, folder: Path, name: str, **options: Any) -> Any:
         raise CarrylensError(f"Cannot load {name}: {cause} Check that it is a whole causal language model.") from error
 
 
-def _device(wanted: str) -> torch.device:
-    if wanted == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu")
-    try:
-        return torch.zeros(1, device=wanted).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise CarrylensError(f"The device {wanted!r} is not available here. Use auto or cpu.") from error
-
-
-def _free_bytes(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
-
-
 def _budget(loading: Loading, device: torch.device) -> int:
     if loading.memory is not None:
-        return int(loading.memory * _GIB)
+        return int(loading.memory * GIB)
     # Larger batches gain nothing on a CPU.
-    return _free_bytes(device) // 2 if device.type == "cuda" else _GIB
+    return free_bytes(device) // 2 if device.type == "cuda" else GIB
 
 
-def _load_weights(folder: Path, name: str, loading: Loading, device: torch.device) -> Any:
+def _load_weights(folder: Path, name: str, loading: Loading) -> Any:
+    device = choose_device(loading.device)
     files = [file for pattern in WEIGHT_FILES for file in folder.glob(pattern)]
     if not files:
         raise CarrylensError(
@@ -111,7 +151,7 @@ def _load_weights(folder: Path, name: str, loading: Loading, device: torch.devic
         # bfloat16's rounding rivals a 2% effect, so it is the last resort.
         stored = getattr(_read(AutoConfig, folder, name), "dtype", None) or torch.float32
         needed = sum(file.stat().st_size for file in files) * 4 / stored.itemsize
-        dtype = "float32" if 1.2 * needed < _free_bytes(device) else "bfloat16"
+        dtype = "float32" if 1.2 * needed < free_bytes(device) else "bfloat16"
     options = {"dtype": getattr(torch, dtype), "device_map": device, "use_safetensors": True, "use_kernels": False}
     model, outcome = _read(AutoModelForCausalLM, folder, name, output_loading_info=True, **options)
     if missing := sorted(outcome["missing_keys"]):

@@ -114,9 +114,9 @@ class Prompting:
             return [prefix]
         return [each for each in PAPER_PREFIXES if op == "+" or not re.search("sum|addition", each)]
 
-    def settled(self, prefix: str = "Calculate:") -> "Prompting":
-        """With the default prefix filled in, as it is stored and compared."""
-        return self if self.prefix is not None else replace(self, prefix=prefix)
+    def settled(self, paper: bool = False) -> "Prompting":
+        """With the default prefix, or that of a `paper` preset, filled in, as it is stored and compared."""
+        return self if self.prefix is not None else replace(self, prefix="paper" if paper else "Calculate:")
 
 
 def _template_fault(template: str) -> str | None:

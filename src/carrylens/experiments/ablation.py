@@ -56,7 +56,7 @@ def ablation(
     engine.check_heads(heads)
     (depth,) = {problem.deciding(0) for problem in (*problems, *donors)}
     methods = [_Method("baseline", ()), _Method("zero", heads), _Method("reweight", heads, strength)]
-    methods += [_Method("random", drawn, draw=i) for i, drawn in enumerate(_others(engine, heads, draws, seed))]
+    methods += [_Method("random", drawn, draw=i) for i, drawn in enumerate(other_heads(engine, heads, draws, seed))]
     given = _deciding_values(engine, donors, sorted({head.layer for head in heads}))
     prompts = [engine.prompter.prompt(problem) for problem in problems]
     rows: list[list[dict[str, object]]] = [[] for _ in problems]
@@ -120,11 +120,14 @@ def _deciding_values(engine: Engine, donors: Sequence[Problem], layers: Sequence
     return {layer: torch.cat(found) for layer, found in parts.items()}
 
 
-def _others(engine: Engine, heads: Sequence[Head], draws: int, seed: int) -> list[list[Head]]:
+def other_heads(
+    engine: Engine, heads: Sequence[Head], draws: int, seed: int, spare: Sequence[Head] = ()
+) -> list[list[Head]]:
     """Each draw has as many heads in each layer as `heads` has, or all the others where there are too few."""
+    taken = {*heads, *spare}
     rng = random.Random(seed)
     wanted = Counter(head.layer for head in heads)
-    pools = {layer: [Head(layer, i) for i in range(engine.heads) if Head(layer, i) not in heads] for layer in wanted}
+    pools = {layer: [Head(layer, i) for i in range(engine.heads) if Head(layer, i) not in taken] for layer in wanted}
     return [
         [head for layer, pool in pools.items() for head in rng.sample(pool, min(wanted[layer], len(pool)))]
         for _ in range(draws)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from carrylens.arithmetic.problem import Pair, Problem
 from carrylens.engine.core import Engine
+from carrylens.engine.edits import Edit
 from carrylens.engine.prompts import Prompt
 from carrylens.experiments.rows import describe, describe_pair
 from carrylens.heads import Head
@@ -59,12 +60,12 @@ def looks(engine: Engine, pairs: Sequence[Pair], heads: Sequence[Head]) -> pd.Da
     )
 
 
-def pattern(engine: Engine, problem: Problem, heads: Sequence[Head]) -> pd.DataFrame:
+def pattern(engine: Engine, problem: Problem, heads: Sequence[Head], edits: Sequence[Edit] = ()) -> pd.DataFrame:
     """The attention of each head from the question's first digit on, with the right answer fed in.
 
     `writes` is the answer digit that a query is about to write, and is empty within the question.
     """
-    ((prompt, patterns),) = _teacher_forced(engine, [problem], heads)
+    ((prompt, patterns),) = _teacher_forced(engine, [problem], heads, edits)
     start = prompt.layout.start
     tokens = [*prompt.tokens, *engine.prompter.answer_tokens(problem)[:-1]]
     labels = [engine.prompter.decode([token]) for token in tokens]
@@ -81,7 +82,7 @@ def pattern(engine: Engine, problem: Problem, heads: Sequence[Head]) -> pd.DataF
 
 
 def _teacher_forced(
-    engine: Engine, problems: Sequence[Problem], heads: Sequence[Head]
+    engine: Engine, problems: Sequence[Problem], heads: Sequence[Head], edits: Sequence[Edit] = ()
 ) -> Iterator[tuple[Prompt, Annotated[Tensor, "heads queries keys"]]]:
     """The last query of each pattern is the one that writes the answer's last digit."""
     engine.check_heads(heads)
@@ -92,6 +93,6 @@ def _teacher_forced(
             tokens, cache = engine.start(chosen)
             answers = torch.tensor([engine.prompter.answer_tokens(prompt.problem) for prompt in chosen])
             tokens = torch.cat([tokens, answers[:, :-1]], 1)
-            kept = engine.forward(tokens, cache, keep=[("pattern", head.layer) for head in heads]).kept
+            kept = engine.forward(tokens, cache, edits, keep=[("pattern", head.layer) for head in heads]).kept
             patterns = torch.stack([kept["pattern", layer][:, head].cpu() for layer, head in heads], 1)
             yield from zip(chosen, patterns, strict=True)

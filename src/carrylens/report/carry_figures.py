@@ -13,6 +13,9 @@ from carrylens.study.folder import Record
 from carrylens.study.intervals import mean, proportion, ratio, summarise
 
 KIND_COLOURS = {"CC": RED, "OC": BLUE}
+_READING_A_STAIRCASE = (
+    "A staircase is two diagonals in the bottom rows, one through each operand. The paper's Figure 5."
+)
 _METHODS = {
     "baseline": "untouched",
     "zero": "zero ablation",
@@ -163,10 +166,12 @@ def _together(rows: pd.DataFrame) -> Figure | None:
     return Figure("together", "How many heads it takes", caption, table, chart)
 
 
-def pattern_figure(rows: pd.DataFrame, groups: dict[str, list[Head]]) -> Figure:
+def pattern_figure(rows: pd.DataFrame, groups: dict[str, list[Head]], reading: str = _READING_A_STAIRCASE) -> Figure:
+    """A panel for each group. Rows that name a `group` belong to that panel alone."""
+    owner = rows["group"].fillna("") if "group" in rows else pd.Series("", rows.index)
     keys = ["query", "key", "query_token", "key_token", "writes"]
     table = pd.concat(
-        rows[rows["head"].isin(map(str, heads))]
+        rows[rows["head"].isin(map(str, heads)) & (owner == (name if (owner == name).any() else ""))]
         .groupby(keys)["weight"]
         .sum()
         .reset_index()
@@ -203,8 +208,7 @@ def pattern_figure(rows: pd.DataFrame, groups: dict[str, list[Head]]) -> Figure:
     first = rows.iloc[0]
     caption = (
         f"The heads' attention, summed, on the one problem {first['x']} {first['op']} {first['y']} with its right "
-        "answer fed in. A staircase is two diagonals in the bottom rows, one through each operand. The paper's Figure "
-        "5."
+        f"answer fed in. {reading}"
     )
     return Figure("pattern", "Where the heads look", caption, table, chart)
 

@@ -76,18 +76,23 @@ def curves(
     *,
     shares: bool = True,
     rule: float | None = None,
+    edge: float | None = None,
+    unit: str = ".0%",
     log_x: bool = False,
     width: int = WIDTH,
     fixed: dict[str, str] | None = None,
 ) -> Any:
-    """Lines with a band or a bar for each interval. `shares` fixes the axis at 0 to 100%."""
+    """Lines with a band or a bar for each interval. `shares` fixes the axis at 0 to 100%.
+
+    `rule` is a dashed line across the chart, and `edge` an upright one.
+    """
     ticks = sorted(int(tick) for tick in table[x].unique())
     scale = alt.Scale(type="log" if log_x else "linear", domain=[ticks[0], ticks[-1]], nice=False, padding=12)
     axis = alt.Axis(values=ticks if len(ticks) <= 16 else alt.Undefined, format="d", grid=False)
     base = alt.Chart(data(table)).encode(x=alt.X(f"{x}:Q", scale=scale, axis=axis, title=x.replace("_", " ")))
     base = base.encode(color=colours(table, series, fixed))
     y_scale = alt.Scale(domain=[0, 1], clamp=True) if shares else alt.Scale()
-    y = alt.Y("value:Q", title=title, scale=y_scale, axis=alt.Axis(format=".0%"))
+    y = alt.Y("value:Q", title=title, scale=y_scale, axis=alt.Axis(format=unit))
     # Many bands on top of each other turn to mud.
     crowded = table[series].nunique() > 4 and len(ticks) < 12
     intervals = base.mark_rule(opacity=0.5, strokeWidth=1.5) if crowded else base.mark_area(opacity=0.13)
@@ -98,6 +103,8 @@ def curves(
     ]
     if rule is not None:
         layers.append(_rule().encode(y=alt.datum(rule)))
+    if edge is not None and edge < ticks[-1]:
+        layers.append(_rule().encode(x=alt.datum(edge)))
     return alt.layer(*layers).properties(width=width, height=250)
 
 
@@ -109,13 +116,14 @@ def dots(
     *,
     shares: bool = True,
     rule: float | None = None,
+    unit: str = ".1~%",
     panel: str | None = None,
     fixed: dict[str, str] | None = None,
 ) -> Any:
     """A dot and a bar for each interval, with a row for each label and a panel for each value of `panel`."""
     per_label = int(table.groupby([label] if panel is None else [panel, label]).size().max())
     scale = alt.Scale(domain=[0, 1], clamp=True) if shares else alt.Scale()
-    x = alt.X("value:Q", title=title, scale=scale, axis=alt.Axis(format=".1~%", tickCount=5))
+    x = alt.X("value:Q", title=title, scale=scale, axis=alt.Axis(format=unit, tickCount=5))
 
     def draw(rows: pd.DataFrame, width: int) -> Any:
         labels = list(rows[label].unique())

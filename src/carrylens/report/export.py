@@ -24,8 +24,12 @@ def export_all(record: Record, folder: Path) -> None:
     table = pd.DataFrame(asdict(verdict) | {"evidence": " ".join(verdict.evidence)} for verdict in verdicts(record))
     drawn = [figure for section in figures(record).values() for figure in section]
     for figure in (Figure("verdicts", "Verdicts", "", table), *drawn):
-        for suffix in (".csv", ".tex", *(_CHARTS if figure.chart is not None else ())):
-            export(figure, folder / f"{figure.name}{suffix}")
+        export_each_way(figure, folder)
+
+
+def export_each_way(figure: Figure, folder: Path) -> None:
+    for suffix in (".csv", ".tex", *(_CHARTS if figure.chart is not None else ())):
+        export(figure, folder / f"{figure.name}{suffix}")
 
 
 def export(figure: Figure, path: Path) -> None:

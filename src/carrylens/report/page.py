@@ -7,7 +7,10 @@ from pathlib import Path
 import vl_convert
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from carrylens.report.sections import SECTIONS, figures
+from carrylens.errors import CarrylensError
+from carrylens.report.drawing import Figure
+from carrylens.report.sections import figures
+from carrylens.report.tuning_figures import together_figure
 from carrylens.storage import write_atomically
 from carrylens.study.findings import findings, left_out
 from carrylens.study.folder import Record
@@ -17,9 +20,15 @@ PAPER = "Is Transformer a Stochastic Parrot? A Case Study in Simple Arithmetic T
 
 
 def write_page(records: Sequence[Record], path: Path) -> None:
+    if len({record.is_tuning for record in records}) > 1:
+        raise CarrylensError(
+            "A study and a tuning have no figures in common. To compare a tuned model with another, study each of them."
+        )
     drawn = [figures(record) for record in records]
-    sections = {}
-    for title in SECTIONS:
+    sections: dict[str, list[list[Figure | None]]] = {}
+    if overview := joint_figure(records):
+        sections["Together"] = [[overview]]
+    for title in drawn[0]:
         by_name = [{figure.name: figure for figure in run[title]} for run in drawn]
         names = dict.fromkeys(name for run in sorted(by_name, key=len, reverse=True) for name in run)
         if names:
@@ -35,16 +44,28 @@ def write_page(records: Sequence[Record], path: Path) -> None:
         ],
         claims=list(zip(*(verdicts(record) for record in records), strict=True)),
         sections=sections,
+        tuning=records[0].is_tuning,
         paper=PAPER,
         vega=vl_convert.javascript_bundle().replace("</script", r"<\/script"),  # type: ignore[call-arg]
     )
     write_atomically(path, page)
 
 
+def joint_figure(records: Sequence[Record]) -> Figure | None:
+    """The chart that several runs share, if they have one."""
+    return together_figure(records, labels(records)) if records[0].is_tuning else None
+
+
 def labels(records: Sequence[Record]) -> list[str]:
     """A short name for each run, numbered where two would be the same."""
-    names = [f"{Path(r.manifest['model']['name']).name}, {r.manifest['study']['preset']}" for r in records]
+    names = [f"{Path(record.manifest['model']['name']).name}, {_variant(record)}" for record in records]
     return [f"{name} ({index})" if names.count(name) > 1 else name for index, name in enumerate(names, 1)]
+
+
+def _variant(record: Record) -> str:
+    if record.is_tuning:
+        return "depth {max_depth}, seed {seed}".format(**record.manifest["training"])
+    return record.manifest["study"]["preset"]
 
 
 def _unbroken(sentence: str) -> str:

@@ -37,25 +37,36 @@ def carry_units(sizes: Sizes, scope: Scope, op: Op) -> Iterator[Unit]:
         count = max(sizes.behaviour, _LEAST_AT_DEPTH_1) if depth == 1 else sizes.behaviour
         problems = both_kinds(depth, count, "test", seed, op=op)
         yield behaviour_unit("behaviour", f"{name}-{depth}", problems, needs=None)
-    for depth in sizes.depths:
-        pairs = carry_pairs(depth, sizes.pairs, "find", seed, op=op)
-        yield from map_units("effects", f"{name}-{depth}", pairs, VALUE, sizes.method, sizes.candidates)
-    for depth in sizes.depths:
-        pairs = carry_pairs(depth, sizes.pairs, "test", seed, op=op)
-        label, cost = f"Confirming the heads of depth {depth}", len(pairs) * tokens_in(pairs[0].base) * 2.5
-        yield Unit("confirmation", f"{name}-{depth}", label, cost, partial(_confirm, pairs), op)
+    yield from search_units(sizes.depths, sizes.pairs, sizes.method, sizes.candidates, seed, op)
     if op == "+":
         pairs = carry_pairs(1, sizes.pairs, "test", seed)
         yield Unit("together", name, "Patching the top heads together", len(pairs) * 45, partial(_together, pairs))
-    problems = uniform_problems(_STAIRCASE_WIDTH, sizes.staircase, "test", seed, op=op)
-    yield Unit("staircase", name, "Scoring staircases", len(problems) * 24, partial(_staircase, problems), op)
-    yield Unit("pattern", name, "Recording attention", 50, partial(_pattern, _EXAMPLES[op]), op)
+    yield from attention_units(sizes.staircase, seed, op)
     for depth in sizes.ablation_depths:
         donors = both_kinds(depth, DONORS, "tune", seed, op=op)
         for number, problems in numbered_chunks(both_kinds(depth, sizes.ablation, "test", seed, op=op), 200):
             label, cost = f"Ablating at depth {depth}", len(problems) * (2 * tokens_in(problems[0]) + 28)
             run = partial(_ablate, problems, donors, depth, scope)
             yield Unit("ablation", f"{name}-{depth}-{number}", label, cost, run, op, problems[0])
+
+
+def search_units(
+    depths: Sequence[int], count: int, method: Method, candidates: int, seed: int, op: Op, width: int | None = None
+) -> Iterator[Unit]:
+    """A map for each depth, then its leading heads on fresh pairs."""
+    for depth in depths:
+        pairs = carry_pairs(depth, count, "find", seed, width, op)
+        yield from map_units("effects", f"{name_of(op)}-{depth}", pairs, VALUE, method, candidates)
+    for depth in depths:
+        pairs = carry_pairs(depth, count, "test", seed, width, op)
+        label, cost = f"Confirming the heads of depth {depth}", len(pairs) * tokens_in(pairs[0].base) * 2.5
+        yield Unit("confirmation", f"{name_of(op)}-{depth}", label, cost, partial(_confirm, pairs), op)
+
+
+def attention_units(count: int, seed: int, op: Op, width: int = _STAIRCASE_WIDTH) -> Iterator[Unit]:
+    problems = uniform_problems(width, count, "test", seed, op=op)
+    yield Unit("staircase", name_of(op), "Scoring staircases", count * 4 * width, partial(_staircase, problems), op)
+    yield Unit("pattern", name_of(op), "Recording attention", 50, partial(_pattern, _EXAMPLES[op]), op)
 
 
 def behaviour_unit(table: str, key: str, problems: Sequence[Problem], needs: Op | None = "+") -> Unit:

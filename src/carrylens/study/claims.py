@@ -37,7 +37,7 @@ class Claim:
     checks: Callable[[Record], list[Check]]
 
 
-def _some(rows: pd.DataFrame, what: str) -> pd.DataFrame:
+def some(rows: pd.DataFrame, what: str) -> pd.DataFrame:
     if rows.empty:
         raise NoEvidence(f"This run has no {what}.")
     return rows
@@ -46,7 +46,7 @@ def _some(rows: pd.DataFrame, what: str) -> pd.DataFrame:
 def _table(record: Record, table: str, what: str, **wanted: object) -> pd.DataFrame:
     if not can_carry(record):
         raise NoEvidence("The model does not carry reliably even at depth 1.")
-    return _some(record.rows(table, "+", **wanted), what)
+    return some(record.rows(table, "+", **wanted), what)
 
 
 def _lead(record: Record, depth: int = 1) -> Head:
@@ -63,7 +63,7 @@ def _share(part: pd.Series, whole: pd.Series, what: str) -> Estimate:
 
 
 def _deep(rows: pd.DataFrame) -> pd.DataFrame:
-    return _some(rows[rows["depth"] >= DEEP], f"such problems of depth {DEEP} or more")
+    return some(rows[rows["depth"] >= DEEP], f"such problems of depth {DEEP} or more")
 
 
 def _fails_with_depth(record: Record) -> list[Check]:
@@ -89,7 +89,7 @@ def _different_heads(record: Record) -> list[Check]:
     rivals = [head for head in found_heads(record, 2)[:2] if head != first]
     checks = []
     for depth, own, other in ((1, first, rivals[0]), (2, rivals[0], first)):
-        ahead, behind = (_some(held_out(record, depth, head), f"test of {head}")["effect"] for head in (own, other))
+        ahead, behind = (some(held_out(record, depth, head), f"test of {head}")["effect"] for head in (own, other))
         checks.append(Check(f"Lead of {own} over {other} at depth {depth}", mean(ahead.array - behind.array), 0.0))
     return checks
 
@@ -139,7 +139,7 @@ def _reweighting(record: Record) -> list[Check]:
     rows = per_problem(_table(record, "ablation", "ablation", kind="CC"))
     deep, shallow = (
         paired(_outcomes(part, "reweight", "first_digit"), _outcomes(part, "baseline", "first_digit"))
-        for part in (_deep(rows), _some(rows[rows["depth"] == 1], "ablation at depth 1"))
+        for part in (_deep(rows), some(rows[rows["depth"] == 1], "ablation at depth 1"))
     )
     return [
         Check(f"Change in CC accuracy at depth {DEEP} and beyond", deep, 0.0),
@@ -185,7 +185,7 @@ def _sudden(record: Record) -> list[Check]:
 
 def _repair_helps(record: Record) -> list[Check]:
     rows = _table(record, "answers", "repairs")
-    rows = _some(rows[rows["length"].between(LONG, 20)], f"sums of {LONG} to 20 digits")
+    rows = some(rows[rows["length"].between(LONG, 20)], f"sums of {LONG} to 20 digits")
     after, before = (rows[rows["repair"] == repair]["correct"] for repair in ("paper", "none"))
     return [Check(f"Gain from the paper's repair on sums of {LONG} to 20 digits", paired(after, before), 0.02)]
 
@@ -197,7 +197,7 @@ def _mistakes(record: Record) -> list[Check]:
         ("missing carry", rows[rows["length"] <= SHORT], f"sums of up to {SHORT} digits"),
         ("misalignment", rows[rows["length"] >= LONG], f"sums of {LONG} digits or more"),
     ):
-        mistakes = _some(part, f"mistakes on {sums}")["mistake"]
+        mistakes = some(part, f"mistakes on {sums}")["mistake"]
         rival = max((other for other in KINDS if other != kind), key=list(mistakes).count)
         lead = paired(mistakes == kind, mistakes == rival)
         checks.append(Check(f"Share of {kind} minus that of {rival}, among mistakes on {sums}", lead, 0.0))

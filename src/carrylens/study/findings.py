@@ -6,11 +6,14 @@ from carrylens.study.evidence import can_carry, held_out, lead_head, per_problem
 from carrylens.study.folder import Record
 from carrylens.study.intervals import mean, paired, proportion
 from carrylens.study.settings import PARTS
+from carrylens.study.tuning.findings import findings as tuning_findings
 
 _LITTLE_ON_DIGITS = 0.5
 
 
 def findings(record: Record) -> list[str]:
+    if record.is_tuning:
+        return tuning_findings(record)
     if not can_carry(record):
         return [*_cannot_add(record), *_prompt_warning(record)]
     parts = (_prompt_warning, _behaviour, _heads, _staircase, _ablation, _repairs, _subtraction)
@@ -19,6 +22,8 @@ def findings(record: Record) -> list[str]:
 
 def left_out(record: Record) -> list[str]:
     """What the run could have done and did not, each with the name that `--add` takes."""
+    if record.is_tuning:
+        return []
     ran = set(record.manifest["sizes"]["parts"])
     if not record.rows("plans", repair="blind").empty:
         ran.add("fits")

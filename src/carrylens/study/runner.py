@@ -2,32 +2,25 @@
 
 import hashlib
 import json
-import time
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields, replace
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from carrylens.arithmetic.problem import Problem
-from carrylens.engine.core import Engine
-from carrylens.engine.loading import open_engine
+from carrylens.engine.loading import open_engine, usual_prompting
 from carrylens.engine.settings import Loading, Prompting
-from carrylens.errors import CarrylensError, CarrylensWarning
-from carrylens.progress import Meter, meter
+from carrylens.errors import CarrylensError
+from carrylens.progress import meter
 from carrylens.repair.apply import check_plan
 from carrylens.repair.plan import Plan
 from carrylens.repair.settings import REPAIRS, Calibration
 from carrylens.study.carry_units import carry_units
 from carrylens.study.causal_units import causal_units
-from carrylens.study.evidence import can_carry
-from carrylens.study.folder import Record, RunFolder, claim
+from carrylens.study.execution import begin, cost_left, describe, run_units
+from carrylens.study.folder import Record, claim
 from carrylens.study.repair_units import repair_units, stored_plans
 from carrylens.study.settings import Preset, Scope, Sizes
 from carrylens.study.units import Bench, Unit
-
-_LIBRARIES = ("carrylens", "torch", "transformers", "tokenizers", "numpy", "pandas", "scipy", "scikit-learn")
 
 
 def run_study(
@@ -36,7 +29,7 @@ def run_study(
     out: Path,
     preset: Preset,
     scope: Scope,
-    prompting: Prompting,
+    prompting: Prompting | None,
     loading: Loading,
     calibration: Calibration | None,
     plans: Sequence[Plan],
@@ -45,7 +38,7 @@ def run_study(
     sizes, given = scope.sizes(preset), _by_repair(plans)
     if "repairs" not in sizes.parts and (given or {"fits", "controls"} & set(scope.add)):
         raise CarrylensError("Plans, fits and controls belong to the repairs part. Do not skip it, or leave them out.")
-    prompting = prompting.settled("paper") if preset == "paper" else prompting.settled()
+    prompting = (prompting or usual_prompting(model, loading)).settled(paper=preset == "paper")
     calibration = calibration or _calibration(given, scope)
     units = list_units(sizes, scope, calibration, given)
     settings = {
@@ -60,15 +53,9 @@ def run_study(
         with open_engine(model, tokenizer, prompting, loading, longest) as engine, meter("Starting", quiet) as progress:
             for plan in given.values():
                 check_plan(plan, engine)
-            about = _describe(engine)
-            folder.require(model={key: about[key] for key in ("fingerprint", "dtype")})
-            versions = {library: version(library) for library in _LIBRARIES}
-            example = engine.prompter.text(Problem(44, 28))
-            if not folder.manifest:
-                folder.update(model=about, **settings, example_prompt=example, versions=versions, seconds=0)
-            _check_resume(folder, example, versions, about["device"])
+            begin(folder, engine, describe(engine), settings)
             bench = Bench(engine, out, calibration, given)
-            _run_units(units, bench, folder, scope.force, progress)
+            run_units(units, bench, folder, scope.force, progress, cost_left(units, folder))
             record = bench.record
         for op, suffix in (("+", ""), ("-", "-subtraction")):
             for name, plan in stored_plans(record.rows("plans", op)).items():
@@ -101,37 +88,6 @@ def _for_subtraction(sizes: Sizes) -> Sizes:
     )
 
 
-def _run_units(units: Sequence[Unit], bench: Bench, folder: RunFolder, force: bool, progress: Meter) -> None:
-    stored = [folder.read_unit(unit.table, unit.key) for unit in units]
-    total = sum(unit.cost for unit, rows in zip(units, stored, strict=True) if rows is None)
-    for unit, rows in zip(units, stored, strict=True):
-        if rows is None:
-            progress.label = unit.label
-            with progress.step(unit.cost / total) as advance:
-                if not (force or unit.needs is None or can_carry(bench.record, unit.needs)):
-                    continue
-                started = time.monotonic()
-                rows = unit.run(bench, advance).reset_index(drop=True)
-                folder.write_unit(unit.table, unit.key, rows)
-                folder.update(seconds=round(folder.manifest["seconds"] + time.monotonic() - started, 1))
-        bench.add(unit.table, rows)
-
-
-def _check_resume(folder: RunFolder, example: str, versions: Mapping[str, str], device: str) -> None:
-    """Another prompt is another study. Other libraries change only rounding, and are no reason to lose the work."""
-    manifest = folder.manifest
-    if manifest["example_prompt"] != example:
-        raise CarrylensError(
-            f"{folder.path} holds a study with the prompt {manifest['example_prompt']!r}, and the tokenizer now gives "
-            f"{example!r}. Choose another --out."
-        )
-    now, then = {**versions, "device": device}, {**manifest["versions"], "device": manifest["model"]["device"]}
-    changed = {name: value for name, value in now.items() if then.get(name) != value}
-    if changed and not manifest.get("tables") and changed not in manifest.get("resumed_with", []):
-        warnings.warn(f"The study goes on with {changed}, which it did not start with.", CarrylensWarning, stacklevel=4)
-        folder.update(resumed_with=[*manifest.get("resumed_with", []), changed])
-
-
 def _by_repair(plans: Sequence[Plan]) -> dict[str, Plan]:
     given: dict[str, Plan] = {plan.repair: plan for plan in plans}
     if len(given) < len(plans):
@@ -152,16 +108,3 @@ def _calibration(given: Mapping[str, Plan], scope: Scope) -> Calibration:
 
 def _digest(plan: Plan) -> str:
     return hashlib.sha256(json.dumps(plan.to_json()).encode()).hexdigest()[:16]
-
-
-def _describe(engine: Engine) -> dict[str, Any]:
-    return {
-        "name": engine.name,
-        "revision": engine.revision,
-        "fingerprint": engine.fingerprint,
-        "dtype": str(engine.model.dtype).removeprefix("torch."),
-        "device": engine.model.device.type,
-        "layers": engine.layers,
-        "heads": engine.heads,
-        "kv_heads": engine.anatomy.kv_heads,
-    }

@@ -27,8 +27,8 @@ class Bench:
 
     engine: Engine
     folder: Path
-    calibration: Calibration
-    given: Mapping[str, Plan]
+    calibration: Calibration = field(default_factory=Calibration)
+    given: Mapping[str, Plan] = field(default_factory=dict)
     parts: dict[str, list[pd.DataFrame]] = field(default_factory=dict)
     _joined: dict[str, pd.DataFrame] = field(default_factory=dict)
     _calibrators: dict[tuple[Op, float], Calibrator] = field(default_factory=dict)

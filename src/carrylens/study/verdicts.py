@@ -9,6 +9,7 @@ from typing import Literal
 
 from carrylens.study.claims import CLAIMS, Check, Claim, NoEvidence
 from carrylens.study.folder import Record
+from carrylens.study.tuning.claims import CLAIMS as TUNING_CLAIMS
 
 Outcome = Literal["supported", "contradicted", "not enough data"]
 
@@ -25,7 +26,7 @@ class Verdict:
 
 
 def verdicts(record: Record) -> list[Verdict]:
-    return [_verdict(claim, record) for claim in CLAIMS]
+    return [_verdict(claim, record) for claim in (TUNING_CLAIMS if record.is_tuning else CLAIMS)]
 
 
 def _verdict(claim: Claim, record: Record) -> Verdict:

@@ -1,0 +1,151 @@
+"""The figures of the circuit that tuning builds: its heads, their attention, cutting them, and when they form."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import altair as alt
+import pandas as pd
+
+from carrylens.report.carry_figures import (
+    KIND_COLOURS,
+    head_figures,
+    pattern_figure,
+    staircase_figure,
+    with_head_names,
+)
+from carrylens.report.drawing import GREY, Figure, colours, curves, dots, sample_sizes
+from carrylens.study.evidence import can_carry, found_heads, lead_head, traced_depths
+from carrylens.study.folder import Record
+from carrylens.study.intervals import mean, proportion, summarise
+from carrylens.study.tuning import evidence
+from carrylens.study.tuning.evidence import DEEP, DISRUPTS, FOLLOWS, after, before, candidates
+from carrylens.study.tuning.findings import names
+
+_METHODS = {
+    "baseline": "untouched",
+    "detection": "Detection cut",
+    "target": "Target cut",
+    "combined": "both cut",
+    "random": "random heads cut",
+}
+
+
+def map_figures(record: Record) -> Iterator[Figure]:
+    yield from head_figures(after(record), "+")
+    for figure in list(head_figures(before(record), "+"))[:1]:
+        yield replace(figure, name="untuned-maps", title="The same maps before tuning")
+
+
+def circuit_figures(record: Record) -> Iterator[Figure]:
+    stage = after(record)
+    if not (can_carry(stage) and candidates(stage, "target")):
+        return
+    yield _search(record)
+    yield _patterns(stage)
+    yield from _ablation(stage)
+
+
+def staircase_figures(record: Record) -> Iterator[Figure]:
+    stage = after(record)
+    if lead_head(stage) is None:
+        return
+    groups = {f"depth {depth}": found_heads(stage, depth)[:2] for depth in traced_depths(stage)[:2]}
+    yield pattern_figure(stage.rows("pattern"), groups, "The paper's Figure 20.")
+    parts = [
+        each.rows("staircase", head=str(head)).assign(head=f"{name}: {head}")
+        for name, each in (("tuned", stage), ("untuned", before(record)))
+        for head in found_heads(each, 1)[:2]
+    ]
+    figure = staircase_figure(pd.concat(parts))
+    doubt = " The untuned model has no reliable head, so its best two may be noise." * (not lead_head(before(record)))
+    yield replace(figure, title="The depth-1 staircase, before and after", caption=figure.caption + doubt)
+
+
+def history_figures(record: Record) -> Iterator[Figure]:
+    if not can_carry(after(record)):
+        return
+    rows = with_head_names(record.rows("history"))
+    role = rows["role"].replace({"target": "deep chains"})
+    table = summarise(rows.assign(curve=rows["head"] + ", " + role), ["curve", "step"], "effect", mean)
+    chart = curves(table, "step", "curve", "effect", shares=False, rule=0, width=340)
+    chart = chart.encode(color=colours(table, "curve").legend(columns=2, title=None))
+    caption = (
+        "The tuned model's lead head at depth 1 and its Target candidates, patched in each checkpoint. "
+        f"{sample_sizes(table, 'fresh pairs')}."
+    )
+    if not (rows := record.rows("following_history")).empty:
+        rows = rows.assign(curve=rows["head"] + ", following", score=evidence.following_scores(rows))
+        scores = summarise(rows, ["curve", "step"], "score", mean)
+        right = curves(scores, "step", "curve", "following score", shares=False, rule=FOLLOWS, width=340)
+        right = right.encode(color=colours(scores, "curve").legend(columns=2, title=None))
+        chart = alt.hconcat(chart, right, spacing=30).resolve_scale(color="independent")
+        table = pd.concat([table, scores])
+        caption += f" On the right, how well they follow the deciding column; {sample_sizes(scores, 'problems')}."
+    yield Figure("history", "When the heads form", caption, table, chart)
+
+
+def _search(record: Record) -> Figure:
+    rows = []
+    for model, stage in (("tuned", after(record)), ("untuned", before(record))):
+        for head in candidates(stage, "target"):
+            figures = f"follows {evidence.following(stage, head).points()}"
+            figures += f"; effect {evidence.deep_effect(stage, head).points()}"
+            rows.append((model, "Target", str(head), figures, head in evidence.target_heads(stage)))
+        if (share := evidence.disruption(stage)) is not None:
+            weights = ", ".join(f"{weight:.2f}" for weight in stage.rows("circuit", role="detection")["pairing"])
+            figures = f"weight within columns {weights}; a cut takes {share.percent()}, N = {share.n}"
+            found = bool(evidence.detection_heads(stage))
+            rows.append((model, "Detection", names(candidates(stage, "detection")), figures, found))
+    table = pd.DataFrame(rows, columns=["model", "role", "best candidates", "on fresh problems", "confirmed"])
+    sample = evidence.following(after(record), candidates(after(record), "target")[0]).n
+    caption = (
+        f"The same search in both models, at depth {DEEP} and beyond. A head follows by how much more of its attention "
+        f"to digits a column gets when that column decides (N = {sample} problems); a Target head needs "
+        f"{FOLLOWS * 100:g} points, and an effect. Detection heads are confirmed if cutting them takes {DISRUPTS:.0%} "
+        "of the Target heads' attention off the deciding column, beyond a random cut."
+    )
+    table["confirmed"] = table["confirmed"].map({True: "yes", False: "no"})
+    return Figure("circuit", "Target and Detection heads", caption, table)
+
+
+def _patterns(stage: Record) -> Figure:
+    rows, targets = stage.rows("circuit_pattern"), candidates(stage, "target")
+    rows = rows.assign(group=rows["cut"].map({True: "Target, with Detection cut", False: None}))
+    groups = {"Detection": candidates(stage, "detection"), "Target": targets, "Target, with Detection cut": targets}
+    reading = "Detection heads draw a diagonal from y's digits to x's; Target heads light the deciding column."
+    figure = pattern_figure(rows, groups, f"{reading} The paper's Figure 9.{_doubt(stage)}")
+    return replace(figure, name="circuit-pattern", title="Where they look")
+
+
+def _ablation(stage: Record) -> Iterator[Figure]:
+    rows = stage.rows("circuit_ablation").replace({"method": _METHODS})
+    both = pd.concat([rows, rows.assign(kind="mean of both")])
+    table = summarise(
+        both.assign(depth="depth " + both["depth"].astype(str)), ["depth", "method", "kind"], "first_digit"
+    )
+    shades = KIND_COLOURS | {"mean of both": GREY}
+    caption = (
+        "A Detection head loses the edge within each column; a Target head's last row loses the deciding column. "
+        f"Random heads of the same layers get both cuts, in {rows['draw'].max() + 1} draws that the problems take by "
+        f"turns. {sample_sizes(table[table['kind'] != 'mean of both'], 'problems')} of each kind.{_doubt(stage)}"
+    )
+    chart = dots(table, "method", "kind", "first-digit accuracy", panel="depth", fixed=shades)
+    yield Figure("circuit-ablation", "Cutting the circuit", caption, table, chart)
+    table = pd.DataFrame(
+        {"depth": depth, "method": method}
+        | {
+            f"{kind} {column.replace('_', ' ')}": proportion(of_kind[column]).percent()
+            for kind, of_kind in part.groupby("kind")
+            for column in ("first_digit", "whole_answer")
+        }
+        | {"Target's weight on the deciding column": f"{part['target_attention'].mean():.2f}"}
+        for (depth, method), part in rows.groupby(["depth", "method"], sort=False)
+    )
+    yield Figure("circuit-table", "The same in figures", "The paper's Table 3.", table)
+
+
+def _doubt(stage: Record) -> str:
+    if evidence.detection_heads(stage):
+        return ""
+    role = "Detection" if evidence.target_heads(stage) else "Target and Detection"
+    return f" The {role} heads here are the best candidates, and were not confirmed."

@@ -1,0 +1,1 @@
+"""Fine-tuning on addition: the data mixture, packed batches, and the training run."""

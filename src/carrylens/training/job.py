@@ -1,0 +1,61 @@
+"""One training run from its start or its last checkpoint: the checks, the weights, and the Trainer."""
+
+import os
+from copy import deepcopy
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from carrylens.engine.devices import choose_device
+from carrylens.engine.loading import find_source
+from carrylens.engine.settings import Loading, Prompting
+from carrylens.errors import CarrylensError
+from carrylens.progress import meter
+from carrylens.training.checkpoints import Checkpoints
+from carrylens.training.needs import Needs
+from carrylens.training.processes import Processes
+from carrylens.training.settings import Recipe
+from carrylens.training.trainer import train
+
+
+class Job:
+    """Making one runs every check that needs no weights."""
+
+    def __init__(
+        self, model: Any, tokenizer: Any, prompting: Prompting, loading: Loading, recipe: Recipe, out: Path
+    ) -> None:
+        self.recipe, self.out, self.processes = recipe, out, Processes.launched()
+        self.checkpoints = Checkpoints(out / "checkpoints")
+        self._borrowed = not isinstance(model, str | os.PathLike)
+        # In bfloat16 about half of the weights would never move, so they are float32 whatever the arithmetic is.
+        for_training = loading if self._borrowed else replace(loading, device="cpu", dtype="float32")
+        self.source = find_source(model, tokenizer, prompting, for_training)
+        self.source.prompter.check([recipe.widest])
+        self.device = model.device if self._borrowed else choose_device(loading.device)
+        if self.device.index and self.processes.count == 1:
+            raise CarrylensError(
+                f"Training cannot choose {self.device}. Set CUDA_VISIBLE_DEVICES={self.device.index} and use cuda."
+            )
+        if recipe.batch < self.processes.count:
+            raise CarrylensError(f"A batch of {recipe.batch} leaves some processes no problem. Give a larger --batch.")
+        self.needs = Needs.of(self.source, recipe, self.processes)
+
+    @property
+    def published(self) -> bool:
+        return (self.out / "config.json").exists()
+
+    @property
+    def trained(self) -> bool:
+        return self.published or self.needs.steps in self.checkpoints.steps
+
+    def weights(self) -> Any:
+        """A model of the job's own, so that a loaded one stays as it was."""
+        model = self.source.weights()
+        return deepcopy(model).to("cpu", torch.float32) if self._borrowed else model
+
+    def train(self, model: Any, quiet: bool) -> None:
+        with torch.inference_mode(False), torch.enable_grad(), meter("Training", quiet) as progress:
+            progress.say(str(self.needs))
+            train(model, self.source.prompter, self.recipe, self.needs.steps, self.device, self.checkpoints, progress)

@@ -1,0 +1,63 @@
+"""The training problems: 40% random, 30% CC and 30% OC, each made from its number and the seed. No torch.
+
+Nothing is stored or depends on what was drawn before, so a resumed run, or another process, gets the same ones.
+"""
+
+import random
+from functools import lru_cache
+from math import ceil
+
+from carrylens.arithmetic.problem import Problem, State, column_state
+from carrylens.arithmetic.sampling import Column, Split, draw_chain, join_columns, split_of
+from carrylens.training.settings import Recipe
+
+_CC, _OC = State.GENERATES, State.KILLS
+# What the first column's deciding column does, or None for a random problem. Spread, so that small batches mix too.
+_TURNS = (None, _CC, _OC, None, _CC, _OC, None, _CC, _OC, None)
+
+
+def mixed_problem(recipe: Recipe, number: int, split: Split = "tune") -> Problem:
+    """Training takes the tuning set alone, so heads are found, and results measured, on problems that it never saw."""
+    rng = random.Random(f"mixture/{split}/{recipe.seed}/{number}")
+    deciding, depth = _TURNS[number % len(_TURNS)], rng.randint(1, recipe.max_depth)
+    width = rng.randint(1 if deciding is None else depth + 1, recipe.max_digits)
+    while True:
+        if deciding is None:
+            columns = [_any_column(rng, column) for column in range(width)]
+        else:
+            columns = draw_chain(rng, depth, width, deciding, "+")
+        problem = join_columns(_no_deeper(columns, recipe.max_depth, rng), "+")
+        if split_of(problem) == split:
+            return problem
+
+
+def step_problems(recipe: Recipe, steps: int, step: int) -> list[Problem]:
+    """One step's problems. Each epoch after the first shows the first one's again, in another order."""
+    in_epoch = ceil(steps * recipe.batch / recipe.epochs)
+    places = (divmod(at, in_epoch) for at in range(step * recipe.batch, (step + 1) * recipe.batch))
+    numbers = (_order(in_epoch, recipe.seed, epoch)[at] if epoch else at for epoch, at in places)
+    return [mixed_problem(recipe, number) for number in numbers]
+
+
+def _any_column(rng: random.Random, column: int) -> Column:
+    least = int(column == 0)
+    return rng.randint(least, 9), rng.randint(least, 9)
+
+
+def _no_deeper(columns: list[Column], depth: int, rng: random.Random) -> list[Column]:
+    """Random digits hold deeper chains by chance, which would leak into the test of generalisation.
+
+    Only the column at fault is drawn again: at 80 digits and depth 1, nearly every whole problem has one.
+    """
+    kept, passing = [], 0
+    for index, column in enumerate(columns):
+        while passing == depth - 1 and column_state(*column) is State.PASSES:
+            column = _any_column(rng, index)
+        passing = passing + 1 if column_state(*column) is State.PASSES else 0
+        kept.append(column)
+    return kept
+
+
+@lru_cache(maxsize=2)
+def _order(count: int, seed: int, epoch: int) -> list[int]:
+    return random.Random(f"epoch/{seed}/{epoch}").sample(range(count), count)

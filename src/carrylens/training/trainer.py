@@ -1,0 +1,185 @@
+"""Full-parameter training on transformers' Trainer.
+
+An item of the data set is one process's packed share of one step, and is made when it is asked for. The loss is the
+mean over all answer tokens of the step, so any number of processes trains the same model.
+"""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from math import ceil, isfinite
+from operator import itemgetter
+from typing import Annotated, Any
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
+
+from carrylens.engine.loading import TUNED_PROMPT
+from carrylens.engine.prompts import Prompter
+from carrylens.errors import CarrylensError
+from carrylens.progress import Meter
+from carrylens.training.checkpoints import Checkpoints
+from carrylens.training.mixture import mixed_problem, step_problems
+from carrylens.training.packing import Packed, answer_logits, check_packing, judge, pack
+from carrylens.training.settings import Recipe
+
+_HELD_OUT = 100
+
+
+def train(
+    model: Any,
+    prompter: Prompter,
+    recipe: Recipe,
+    steps: int,
+    device: torch.device,
+    checkpoints: Checkpoints,
+    progress: Meter,
+) -> None:
+    """Train a float32 model, given on the CPU, from the last checkpoint on. The final checkpoint is the result."""
+    check_packing(model, prompter)
+    model.requires_grad_(True)
+    setattr(model.config, TUNED_PROMPT, asdict(prompter.prompting))
+    _stop_at_the_end_token(model, prompter)
+    was_connected = torch.distributed.is_available() and torch.distributed.is_initialized()
+    arguments = _arguments(recipe, steps, device, checkpoints)
+    data = _Steps(prompter, recipe, steps, arguments.world_size)
+    trainer = _PackedTrainer(model, arguments, data_collator=itemgetter(0), train_dataset=data)
+    trainer.remove_callback(PrinterCallback)
+    trainer.add_callback(_Watch(trainer, prompter, recipe, checkpoints, progress))
+    done = checkpoints.steps
+    try:
+        trainer.train(resume_from_checkpoint=str(checkpoints.path(done[-1])) if done else None)
+    except torch.OutOfMemoryError as error:
+        raise CarrylensError("Training ran out of memory. Use a smaller --batch, and another --out.") from error
+    if not was_connected:
+        trainer.accelerator.end_training()
+
+
+class _Steps(torch.utils.data.Dataset[Packed]):
+    def __init__(self, prompter: Prompter, recipe: Recipe, steps: int, processes: int) -> None:
+        self.prompter, self.recipe, self.steps, self.processes = prompter, recipe, steps, processes
+
+    def __len__(self) -> int:
+        return self.steps * self.processes
+
+    def __getitem__(self, index: int) -> Packed:
+        step, rank = divmod(index, self.processes)
+        problems = step_problems(self.recipe, self.steps, step)
+        # The processes' gradients are averaged, so each divides by its even share of the step's answer tokens.
+        share = sum(len(problem.answer) + 1 for problem in problems) / self.processes
+        return pack(self.prompter, problems[rank :: self.processes]) | {"share": torch.tensor(share)}
+
+
+class _PackedTrainer(Trainer):
+    def compute_loss(self, model: Any, inputs: Any, *_args: Any, **_kwargs: Any) -> Annotated[Tensor, ""]:
+        logits = answer_logits(model, inputs)
+        return torch.nn.functional.cross_entropy(logits, inputs["targets"], reduction="sum") / inputs["share"]
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        try:
+            super()._save_checkpoint(*args, **kwargs)
+        except (OSError, SafetensorError, RuntimeError) as error:
+            raise CarrylensError(
+                f"Cannot write a checkpoint to {self.args.output_dir}: {str(error)[:200]}. Free some space, then run "
+                "the same command again; the checkpoints before it are kept."
+            ) from error
+
+
+class _OneDeviceEach(TrainingArguments):
+    """Started without a launcher on several GPUs, the Trainer would split the packed row between them."""
+
+    @property
+    def n_gpu(self) -> int:
+        return min(1, super().n_gpu)
+
+
+def _arguments(recipe: Recipe, steps: int, device: torch.device, checkpoints: Checkpoints) -> TrainingArguments:
+    return _OneDeviceEach(
+        output_dir=str(checkpoints.folder),
+        max_steps=steps,
+        learning_rate=recipe.learning_rate,
+        lr_scheduler_type="linear",
+        warmup_steps=ceil(recipe.warmup * (steps - 1)),
+        optim=recipe.optimizer,
+        adam_beta1=0.9,
+        adam_beta2=recipe.adam_beta2,
+        adam_epsilon=1e-8,
+        weight_decay=0.0,
+        bf16=recipe.bf16,
+        seed=recipe.seed,
+        use_cpu=device.type == "cpu",
+        per_device_train_batch_size=1,
+        train_sampling_strategy="sequential",
+        remove_unused_columns=False,
+        dataloader_pin_memory=False,
+        ddp_find_unused_parameters=False,
+        save_strategy="no",
+        logging_steps=1,
+        # By default a loss that is not finite is logged as the mean of those before it.
+        logging_nan_inf_filter=False,
+        disable_tqdm=True,
+        report_to="none",
+        # This goes into the saved config; the training passes themselves ask for no cache.
+        use_cache=True,
+    )
+
+
+def _stop_at_the_end_token(model: Any, prompter: Prompter) -> None:
+    """So that plain `generate` stops where training ended each answer."""
+    known, end = model.generation_config.eos_token_id, prompter.tokenizer.eos_token_id
+    known = [] if known is None else [known] if isinstance(known, int) else list(known)
+    if end is not None and end not in known:
+        model.generation_config.eos_token_id = [*known, end]
+
+
+class _Watch(TrainerCallback):
+    """Shows progress, stops at a loss that is not finite, and scores and completes each checkpoint."""
+
+    def __init__(
+        self, trainer: Trainer, prompter: Prompter, recipe: Recipe, checkpoints: Checkpoints, progress: Meter
+    ) -> None:
+        self.trainer, self.prompter, self.recipe = trainer, prompter, recipe
+        self.checkpoints, self.progress = checkpoints, progress
+        self.steps = trainer.args.max_steps
+        self.to_do = self.steps - max(checkpoints.steps, default=0)
+        self.saves = recipe.saved_steps(self.steps)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        control.should_save = state.global_step in self.saves
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+        """The Trainer logs a step before it saves it, so weights that have gone wrong are never saved."""
+        if "loss" not in logs:
+            return
+        if not (isfinite(logs["loss"]) and isfinite(logs.get("grad_norm", 0.0))):
+            good = self.checkpoints.steps
+            kept = f"The last good checkpoint is {self.checkpoints.path(good[-1])}." if good else "None was saved yet."
+            raise CarrylensError(
+                f"The loss or its gradient is not finite at step {state.global_step}, so no checkpoint is made of it. "
+                f"{kept} Train again into another --out, with a lower --learning-rate or with --no-bf16."
+            )
+        self.progress.label = f"Training: step {state.global_step} of {self.steps}, loss {logs['loss']:.3f}"
+        self.progress.advance(1 / self.to_do)
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        # Every process scores, since a sharded model needs them all.
+        scores = [{"step": state.global_step, **row} for row in self._held_out()]
+        self.trainer.accelerator.wait_for_everyone()
+        if state.is_world_process_zero:
+            self.prompter.tokenizer.save_pretrained(self.checkpoints.path(state.global_step))
+            self.checkpoints.complete(state.global_step, scores)
+        first, whole = (sum(row[name] for row in scores) / len(scores) for name in ("first_digit", "whole_answer"))
+        self.progress.say(
+            f"Step {state.global_step}: {first:.0%} of first digits and {whole:.0%} of whole answers are right, on "
+            f"{len(scores)} held-out problems."
+        )
+
+    def _held_out(self) -> Iterator[dict[str, Any]]:
+        """From the finding set, so that watching a run never touches the test problems."""
+        problems = [mixed_problem(self.recipe, number, "find") for number in range(_HELD_OUT)]
+        model, size = self.trainer.model_wrapped.eval(), ceil(self.recipe.batch / self.trainer.args.world_size)
+        for start in range(0, len(problems), size):
+            part = problems[start : start + size]
+            for problem, judged in zip(part, judge(model, self.prompter, part, self.trainer.args.device), strict=True):
+                yield {"x": str(problem.x), "y": str(problem.y), **judged}

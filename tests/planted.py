@@ -1,0 +1,59 @@
+"""A GPT-2 whose weights are set by hand to add a first digit through one Detection head and one Target head.
+
+It reads `{x}+{y}=` at one width. In layer 0, L0H1 brings each x digit to its y digit, where the MLP marks the column as
+one that kills or generates; L0H0 looks at the same digits and writes nothing. In layer 1, L1H2 looks at the first
+marked column and reads its carry, while L1H0 and L1H3 fetch the first column.
+"""
+
+import tiny
+import torch
+
+WIDTH, SIZE = 6, 16
+ONE, DIGIT, PARTNER, DECIDES, GENERATES, TOTAL = range(6)
+X, Y = range(10, 10 + WIDTH), range(20, 20 + WIDTH)
+
+
+def circuit():
+    shape = {"hidden_size": 4 * SIZE, "num_hidden_layers": 2, "n_inner": 4, "activation_function": "relu"}
+    model = tiny.model("gpt2", **shape, scale_attn_weights=False, tie_word_embeddings=False).requires_grad_(False)
+    body, (low, high) = model.transformer, model.transformer.h
+    body.ln_f = low.ln_1 = low.ln_2 = high.ln_1 = high.ln_2 = torch.nn.Identity()
+    for parameter in model.parameters():
+        parameter.zero_()
+    body.wte.weight[:, ONE] = 1
+    model.lm_head.weight[:, ONE] = -1000
+    for digit in range(10):
+        token = tiny.VOCABULARY.index(str(digit))
+        body.wte.weight[token, DIGIT] = digit
+        model.lm_head.weight[token, [ONE, TOTAL]] = torch.tensor([-4.0 * digit**2, 8.0 * digit])
+    for column in range(WIDTH):
+        body.wpe.weight[1 + column, X[column]] = body.wpe.weight[2 + WIDTH + column, Y[column]] = 1
+
+    for head in (0, 1):
+        for column in range(WIDTH):
+            _looks(low, head, Y[column], {X[column]: 30}, slot=column)
+    _copies(low, 1, DIGIT, PARTNER)
+    # A difference of two ramps is a step: sum >= 10 for the first couple, and sum <= 8 for the second.
+    for unit, (sign, bias) in enumerate([(1, -9), (1, -10), (-1, 9), (-1, 8)]):
+        low.mlp.c_fc.weight[[DIGIT, PARTNER], unit] = sign
+        low.mlp.c_fc.weight[list(Y[1:]), unit] = 100
+        low.mlp.c_fc.bias[unit] = bias - 100
+        low.mlp.c_proj.weight[unit, [DECIDES, GENERATES] if unit < 2 else [DECIDES]] = (-1) ** unit
+
+    _looks(high, 2, ONE, {DECIDES: 100} | {Y[column]: -10 * column for column in range(WIDTH)})
+    _copies(high, 2, GENERATES, TOTAL)
+    for head, first in ((0, X[0]), (3, Y[0])):
+        _looks(high, head, ONE, {first: 30})
+        _copies(high, head, DIGIT, TOTAL)
+    return model
+
+
+def _looks(layer, head, query, keys, slot=0):
+    layer.attn.c_attn.weight[query, head * SIZE + slot] = 1
+    for feature, score in keys.items():
+        layer.attn.c_attn.weight[feature, (4 + head) * SIZE + slot] = score
+
+
+def _copies(layer, head, source, target):
+    layer.attn.c_attn.weight[source, (8 + head) * SIZE] = 1
+    layer.attn.c_proj.weight[head * SIZE, target] = 1

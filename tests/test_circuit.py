@@ -1,0 +1,114 @@
+"""The search for Detection and Target heads, and the verdicts of a tuning, on a circuit that is known to be there."""
+
+import pandas as pd
+import planted
+import pytest
+import tiny
+
+from carrylens import Prompting
+from carrylens.engine.loading import open_engine
+from carrylens.heads import Head
+from carrylens.progress import ignore
+from carrylens.study.folder import TUNING, Record
+from carrylens.study.tuning import evidence
+from carrylens.study.tuning.units import Survey, model_units
+from carrylens.study.units import Bench
+from carrylens.study.verdicts import verdicts
+
+SURVEY = Survey(trained_depth=4, width=planted.WIDTH, problems=40, pairs=16)
+
+
+def surveyed(model):
+    with open_engine(model, tiny.tokenizer(), Prompting(template=tiny.ADDER_TEMPLATE)) as engine:
+        bench = Bench(engine, None)
+        for unit in model_units(SURVEY, ["One line.", "And another."]):
+            bench.add(unit.table, unit.run(bench, ignore))
+    return bench.record
+
+
+@pytest.fixture(scope="module")
+def found():
+    return surveyed(planted.circuit())
+
+
+@pytest.fixture(scope="module")
+def noise():
+    return surveyed(tiny.digit_writer())
+
+
+def tuning(untuned, tuned, **tables):
+    tuned = tuned.tables | tables
+    joined = {name: pd.concat([untuned.tables[name].assign(step=0), tuned[name].assign(step=1)]) for name in tuned}
+    joined = {name: rows.reset_index(drop=True) for name, rows in joined.items()}
+    return Record({"kind": TUNING, "steps": 1, "training": {"max_depth": 4}}, joined)
+
+
+def outcomes(record):
+    return {verdict.name: verdict.verdict for verdict in verdicts(record)}
+
+
+def test_the_planted_heads_are_found_and_the_decoy_is_not(found):
+    assert found.rows("behaviour")["first_digit"].all()
+    assert found.rows("pairing", layer=0, head=0)["weight"].mean() > 0.99
+    assert evidence.target_heads(found) == [Head(1, 2)]
+    assert evidence.detection_heads(found) == [Head(0, 1)]
+
+
+def test_cutting_the_planted_heads_loses_the_carry_and_random_cuts_of_the_same_edges_do_not(found):
+    rows = found.rows("circuit_ablation", depth=4)
+    right = rows.groupby(["method", "kind"])["first_digit"].mean()
+    assert right["baseline"].tolist() == right["random"].tolist() == [1, 1]
+    assert right["target"].tolist() == right["combined"].tolist() == [0, 1]
+    assert right["detection", "CC"] == 0
+    weight = rows.groupby("method")["target_attention"].mean()
+    assert weight["baseline"] > 0.99 > 0.1 > weight["detection"]
+    last = found.rows("circuit_pattern", head="L1H2", query=2 * planted.WIDTH + 1, key=planted.WIDTH + 5)
+    assert last.sort_values("cut")["weight"].round().tolist() == [1, 0]
+
+
+def test_a_head_that_always_looks_at_one_column_is_no_target():
+    model = planted.circuit()
+    keys = model.transformer.h[1].attn.c_attn.weight[:, 6 * planted.SIZE]
+    keys.zero_()
+    keys[planted.Y[3]] = 30
+    record = surveyed(model)
+    assert record.rows("following", head="L1H2", depth=3)["deciding"].min() > 0.99
+    assert evidence.following(record, evidence.candidates(record, "target")[0]).high < evidence.FOLLOWS
+
+
+def test_a_random_model_has_no_circuit(noise):
+    assert evidence.target_heads(noise) == evidence.detection_heads(noise) == []
+    assert "supported" not in outcomes(tuning(noise, noise)).values()
+    assert outcomes(tuning(noise, noise))["learns"] == "contradicted"
+
+
+def test_the_planted_circuit_s_verdicts(found, noise):
+    """It serves every depth alike, with one mechanism."""
+    judged = outcomes(tuning(noise, found))
+    assert [judged[name] for name in ("learns", "targets", "detection")] == ["supported"] * 3
+    assert [judged[name] for name in ("stops", "two-mechanisms")] == ["contradicted"] * 2
+    assert outcomes(tuning(found, found))["targets"] == "not enough data"
+
+
+def test_the_verdicts_turn_with_the_tables(found, noise):
+    behaviour, effects, cuts, stairs, following = (
+        found.tables[name]
+        for name in ("behaviour", "confirmation", "circuit_ablation", "staircase", "following_confirmation")
+    )
+    fading = {
+        "behaviour": behaviour.assign(first_digit=behaviour["depth"] <= 4),
+        "confirmation": effects.assign(effect=effects["effect"].where(effects["depth"] <= 4, 0)),
+        "circuit_ablation": cuts.assign(first_digit=cuts["first_digit"] | (cuts["depth"] == 1)),
+        "staircase": stairs.assign(share=0.9),
+    }
+    assert set(outcomes(tuning(noise, found, **fading)).values()) == {"supported"}
+    contrary = {
+        "confirmation": effects.assign(effect=effects["effect"].where(effects["depth"] != 4, 0)),
+        "circuit_ablation": cuts.assign(target_attention=1.0),
+        "staircase": stairs.assign(share=0.1),
+    }
+    judged = outcomes(tuning(noise, found, **contrary))
+    assert [judged[name] for name in ("effect-falls", "detection", "staircase-stays")] == ["contradicted"] * 3
+    static = following.assign(elsewhere=following["deciding"])
+    judged = outcomes(tuning(noise, found, following_confirmation=static))
+    assert (judged["targets"], judged["detection"]) == ("contradicted", "not enough data")

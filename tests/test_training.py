@@ -1,0 +1,179 @@
+import json
+import shutil
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import carrylens
+from carrylens import CarrylensWarning, Problem, Prompting
+from carrylens.engine import loading
+from carrylens.engine.prompts import Prompter
+from carrylens.training import needs, trainer
+from carrylens.training.packing import answer_logits, check_packing, pack
+
+SHORT = ["--max-depth", 2, "--steps", 24, "--batch", 5, "--checkpoints", 6, "--no-analyse"]
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def command(*arguments, launcher=()):
+    return list(map(str, [sys.executable, *launcher, "-m", "carrylens", "finetune", *arguments]))
+
+
+@pytest.fixture(scope="module")
+def unbroken(random_model, tmp_path_factory):
+    training = carrylens.Training(max_depth=2, steps=24, batch=5, checkpoints=6)
+    out = tmp_path_factory.mktemp("tuned") / "short"
+    return carrylens.finetune(
+        random_model, out=out, training=training, analysis=carrylens.Analysis(analyse=False)
+    ).folder
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_packed_problems_get_the_logits_that_each_gets_alone(family):
+    model, prompter = tiny.model(family), Prompter(tiny.tokenizer(), Prompting())
+    problems = [Problem(999, 1), Problem(44, 28), Problem(3, 4)]
+    texts = [prompter.tokenizer.encode(prompter.text(problem) + problem.answer) for problem in problems]
+    alone = [model(torch.tensor([t])).logits[0, -len(p.answer) - 1 :] for t, p in zip(texts, problems, strict=True)]
+    packed = pack(prompter, problems)
+    torch.testing.assert_close(answer_logits(model, packed), torch.cat(alone), atol=1e-4, rtol=0)
+    assert prompter.tokenizer.decode(packed["targets"]) == "1000</s>72</s>7</s>"
+    assert packed["input_ids"].numel() == sum(map(len, texts))
+
+
+def test_a_model_that_lets_packed_texts_mix_is_refused():
+    model = tiny.model()
+    model.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | {"position_ids": None}), with_kwargs=True)
+    with pytest.raises(carrylens.CarrylensError, match="keep packed texts apart"):
+        check_packing(model, Prompter(tiny.tokenizer(), Prompting()))
+
+
+def test_the_tuned_folder_adds_in_plain_transformers(whole_tuning):
+    model, tokenizer = (auto.from_pretrained(whole_tuning.folder) for auto in (AutoModelForCausalLM, AutoTokenizer))
+    assert model.config.use_cache
+    problems = [f"{x}+{y}" for x, y in zip(range(11, 50, 2), range(40, 20, -1), strict=True)]
+    written = [
+        tokenizer.decode(model.generate(**tokenizer(f"{text}=", return_tensors="pt"), max_new_tokens=5)[0, 7:])
+        for text in problems
+    ]
+    solved = carrylens.solve(whole_tuning.folder, problems).frame
+    assert written == [f"{output}</s>" for output in solved["output"]]
+    assert solved["first_digit"].mean() > 0.7
+    assert not (whole_tuning.folder / "checkpoints").exists()
+
+
+def test_its_template_is_remembered_by_every_command(whole_tuning, tmp_path, cli):
+    small = ["--depths", 1, "--pairs", 4, "--problems", 4, "--skip", "sites", "states", "repairs"]
+    cli("study", whole_tuning.folder, "--out", tmp_path, *small)
+    assert carrylens.open_study(tmp_path).manifest["example_prompt"] == "44+28="
+    plan = carrylens.calibrate(whole_tuning.folder, "paper", calibration=carrylens.Calibration(pairs=2, depths=(1,)))
+    assert plan.prompting.template == tiny.ADDER_TEMPLATE
+    with pytest.warns(CarrylensWarning, match="tuned with another prompt"):
+        carrylens.solve(whole_tuning.folder, ["1+2"], prompting=Prompting(shots=1))
+    assert "no figures in common" in cli("report", whole_tuning.folder, tmp_path, status=2)
+    assert "folder of a finetune command" in cli("study", whole_tuning.folder, "--out", whole_tuning.folder, status=2)
+
+
+def test_one_call_trains_and_analyses_both_models_and_the_checkpoints(whole_tuning):
+    tables, printed = whole_tuning.tables, json.loads(json.dumps(whole_tuning.to_json()))
+    steps = whole_tuning.manifest["steps"]
+    assert tables["loss"]["step"].tolist() == list(range(1, steps + 1))
+    assert (
+        set(tables["effects"]["step"]) == set(tables["circuit"]["step"]) == set(tables["prose"]["step"]) == {0, steps}
+    )
+    assert set(tables["history"]["step"]) == {0, *tables["held_out"]["step"]}
+    assert set(tables["behaviour"]["width"]) == {4}
+    sums = tables["answers"].query("width == 3").groupby("step")["first_digit"].mean()
+    assert sums[steps] > sums[0] + 0.25
+    assert {(row["depth"], row["kind"]) for row in printed["accuracy"]} == {
+        (d, k) for d in (1, 2, 3) for k in ("CC", "OC")
+    }
+    assert len(printed["verdicts"]) == 7
+
+
+def test_killed_training_resumes_to_the_same_weights(unbroken, random_model, tmp_path, cli):
+    out = tmp_path / "run"
+    with subprocess.Popen(command(random_model, "--out", out, *SHORT), stderr=subprocess.DEVNULL) as process:
+        while not (out / "checkpoints" / "checkpoint-12").exists() and process.poll() is None:
+            time.sleep(0.001)
+        process.kill()
+    first = out / "checkpoints" / "checkpoint-8" / "model.safetensors"
+    saved = first.stat().st_mtime_ns
+    assert not (out / "config.json").exists()
+    cli("finetune", random_model, "--out", out, *SHORT)
+    assert first.stat().st_mtime_ns == saved
+    torch.testing.assert_close(weights(out), weights(unbroken), atol=1e-6, rtol=0)
+    assert (weights(out)["lm_head.weight"] - weights(random_model)["lm_head.weight"]).abs().max() > 1e-3
+    assert len(carrylens.open_study(out).tables["loss"]) == 24
+
+
+def test_two_processes_train_the_same_model_as_one(unbroken, random_model, tmp_path, monkeypatch):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    torchrun = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node",
+        2,
+        "--master-addr",
+        "127.0.0.1",
+        "--master-port",
+        port,
+    ]
+    arguments = [random_model, "--out", tmp_path / "run", *SHORT, "--device", "cpu", "--json"]
+    done = subprocess.run(command(*arguments, launcher=torchrun), capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["folder"] == str(tmp_path / "run")
+    assert len(list((tmp_path / "run" / "checkpoints" / "checkpoint-24").glob("rng_state_*"))) == 2
+    torch.testing.assert_close(weights(tmp_path / "run"), weights(unbroken), atol=2e-5, rtol=0)
+
+
+def test_a_loss_that_is_not_finite_stops_and_leaves_the_last_good_checkpoint(random_model, tmp_path, cli, monkeypatch):
+    calls = iter(range(1, 100))
+    monkeypatch.setattr(trainer, "answer_logits", lambda *given: answer_logits(*given) / (next(calls) != 12))
+    message = cli("finetune", random_model, "--out", tmp_path, *SHORT, status=2)
+    assert "not finite at step 12" in message
+    assert str(last := tmp_path / "checkpoints" / "checkpoint-8") in message
+    assert all(weight.isfinite().all() for weight in AutoModelForCausalLM.from_pretrained(last).parameters())
+    assert not (tmp_path / "checkpoints" / "checkpoint-12").exists()
+
+
+def test_a_folder_that_holds_something_else_is_never_overwritten(unbroken, random_model, tmp_path, cli):
+    model = shutil.copytree(random_model, tmp_path / "model")
+    for out, changes, message in ((model, [], "not a run's"), (unbroken, ["--seed", 1], "seed = 0")):
+        before = (out / "model.safetensors").read_bytes()
+        assert message in cli("finetune", model, "--out", out, *SHORT, *changes, status=2)
+        assert (out / "model.safetensors").read_bytes() == before
+
+
+def test_what_cannot_fit_is_refused_before_the_weights_load(random_model, tmp_path, cli, monkeypatch):
+    monkeypatch.setattr(loading, "_load_weights", lambda *_: pytest.fail("the weights were loaded"))
+    assert "context holds 256" in cli("finetune", random_model, "--out", tmp_path / "a", "--max-digits", 90, status=2)
+    monkeypatch.setattr(needs, "free_bytes", lambda _: 2**28)
+    assert "0.2 GiB is free" in cli("finetune", random_model, "--out", tmp_path / "a", status=2)
+    assert not (tmp_path / "a").exists()
+
+
+def test_a_loaded_model_is_left_as_it_was_and_the_analysis_can_follow_later(tmp_path):
+    model = tiny.digit_writer().to(torch.bfloat16)
+    before = {name: weight.clone() for name, weight in model.state_dict().items()}
+    options = {"tokenizer": tiny.tokenizer(), "out": tmp_path, "preset": "paper"}
+    options["training"] = carrylens.Training(max_depth=1, max_digits=2, steps=2, batch=2)
+    assert len(carrylens.finetune(model, analysis=carrylens.Analysis(analyse=False), **options).findings) == 1
+    saved = (tmp_path / "model.safetensors").stat().st_mtime_ns
+    assert len(carrylens.finetune(model, analysis=carrylens.Analysis(problems=2, pairs=2), **options).findings) > 3
+    assert (tmp_path / "model.safetensors").stat().st_mtime_ns == saved
+    assert weights(tmp_path)["lm_head.weight"].dtype == torch.float32
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+    assert not hasattr(model.config, loading.TUNED_PROMPT)
