@@ -87,3 +87,27 @@ def test_every_public_name_exists():
 
 def test_control_characters_do_not_reach_the_terminal():
     assert printable("a\x1b[2Jb") == r"a\x1b[2Jb"
+
+
+def test_flags_come_from_a_settings_file_and_the_command_line_wins(adder, tmp_path, cli):
+    file = tmp_path / "trace.toml"
+    file.write_text(f'template = "{tiny.ADDER_TEMPLATE}"\ncount = 3\nsite = "mlp"\nfreeze = ["L1H0"]\nop = "-"\n')
+    flags = [*TEMPLATE, "--count", 2, "--site", "mlp", "--freeze", "L1H0", "--op", "-"]
+    assert cli("trace", adder, "--settings", file, "--count", 2, "--json") == cli("trace", adder, *flags, "--json")
+    assert cli("trace", adder, *TEMPLATE, "--count", 2, "--json")["site"] == "value"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("max_dept = 3", "Did you mean 'max-depth'?"),
+        ("max_depth = 30", "Depth 30 is out of range"),
+        ("steps = 'many'", "many"),
+        ("[training]\nsteps = 3", "without sections"),
+        ("steps: 3", "not TOML"),
+    ],
+)
+def test_a_wrong_settings_file_is_refused(text, message, tmp_path, cli):
+    (tmp_path / "it.toml").write_text(text)
+    arguments = ["finetune", tmp_path, "--out", tmp_path / "out", f"--settings={tmp_path / 'it.toml'}"]
+    assert message in cli(*arguments, status=2)

@@ -10,6 +10,7 @@ from typing import Any
 from cyclopts import CycloptsError
 
 from carrylens.cli.commands import app
+from carrylens.cli.settings_file import read_settings, split_off
 from carrylens.cli.text import printable
 from carrylens.errors import CarrylensError, CarrylensWarning
 
@@ -18,14 +19,16 @@ _RESUMING = ("study", "calibrate", "finetune")
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
-    if "--quiet" in arguments or not sys.stderr.isatty():
-        # The libraries' download and loading bars would fill a log with carriage returns.
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # The parser would take the minus of `--op -` for the start of another flag.
     if ("--op", "-") in (couples := list(pairwise(arguments))):
         at = couples.index(("--op", "-"))
         arguments[at : at + 2] = ["--op=-"]
     try:
+        file, arguments = split_off(arguments)
+        app.config = settings = read_settings(file, app, arguments[0]) if file and _is_command(arguments) else None
+        if "--quiet" in arguments or (settings and settings.data.get("quiet")) or not sys.stderr.isatty():
+            # The libraries' download and loading bars would fill a log with carriage returns.
+            os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             app(arguments, exit_on_error=False, print_error=False, result_action="return_value")
@@ -41,6 +44,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # A reader such as `head` has seen enough; Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0
+
+
+def _is_command(arguments: Sequence[str]) -> bool:
+    return bool(arguments) and not arguments[0].startswith("-") and arguments[0] in app
 
 
 def _show_warning(message: Warning | str, category: type[Warning], *_args: Any, **_kwargs: Any) -> None:

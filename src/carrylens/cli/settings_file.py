@@ -1,0 +1,46 @@
+"""`--settings FILE`: a command's flags from a TOML file. The command line wins where both give one."""
+
+import tomllib
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from cyclopts import App
+from cyclopts.config import Dict
+
+from carrylens.errors import CarrylensError
+
+FLAG = "--settings"
+
+
+def split_off(arguments: list[str]) -> tuple[Path | None, list[str]]:
+    """The file that the arguments name, and the other arguments."""
+    words = [word for each in arguments for word in (each.split("=", 1) if each.startswith(f"{FLAG}=") else [each])]
+    if FLAG not in words:
+        return None, arguments
+    at = words.index(FLAG)
+    if at + 1 == len(words) or FLAG in words[at + 1 :]:
+        raise CarrylensError(f"Give {FLAG} once, with the path of a TOML file.")
+    return Path(words[at + 1]), words[:at] + words[at + 2 :]
+
+
+def read_settings(path: Path, app: App, command: str) -> Dict:
+    try:
+        stored = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise CarrylensError(f"Cannot read {path}: {error.strerror}. Give the path of a TOML file.") from error
+    except (ValueError, RecursionError) as error:
+        raise CarrylensError(f'{path} is not TOML in UTF-8: {error}. A line looks like preset = "quick".') from error
+    arguments = app[command].assemble_argument_collection()
+    known = {name[2:] for each in arguments for name in each.parameter.name or () if name.startswith("--")}
+    settings: dict[str, Any] = {}
+    for key, value in stored.items():
+        if isinstance(value, dict):
+            raise CarrylensError(f"{path} has the section [{key}]. Put every setting at the top, without sections.")
+        if (flag := key.replace("_", "-")) not in known:
+            (nearest,) = get_close_matches(flag.lower(), known, 1, 0)
+            raise CarrylensError(
+                f"{path} has the key {key!r}, which {command} does not take. Did you mean {nearest!r}?"
+            )
+        settings[flag] = value
+    return Dict(settings, source=str(path), use_commands_as_keys=False)
