@@ -1,5 +1,9 @@
 import json
+import os
 import shutil
+import socket
+import subprocess
+import sys
 import warnings
 from unittest.mock import Mock
 
@@ -13,7 +17,7 @@ from transformers.models.llama import modeling_llama
 import carrylens
 from carrylens import CarrylensError, Loading
 from carrylens.arithmetic.sampling import carry_pairs
-from carrylens.engine import hub
+from carrylens.engine import devices, hub
 from carrylens.engine.anatomy import fingerprint
 from carrylens.engine.loading import open_engine
 from carrylens.engine.sweep import sweep
@@ -147,3 +151,48 @@ def test_gemma3_with_its_vision_tower(engine_for):
     prompt = engine.prompter.prompt(carrylens.Problem(4444, 2828))
     stock = engine.model(input_ids=torch.tensor([prompt.tokens])).logits[:, -1:]
     torch.testing.assert_close(engine.run([prompt]).logits, stock, atol=5e-5, rtol=1e-4)
+
+
+def test_a_model_with_offloaded_layers_gives_the_same_map_and_fingerprint(random_model, tmp_path, engine_for):
+    places = dict.fromkeys(("model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"), "cpu")
+    places |= {"model.layers.1": "disk", "model.layers.2": "disk"}
+    spread = AutoModelForCausalLM.from_pretrained(random_model, device_map=places, offload_folder=tmp_path)
+    assert spread.model.layers[1].mlp.up_proj.weight.is_meta
+    engines = engine_for(spread), engine_for(tiny.digit_writer())
+    assert engines[0].fingerprint == engines[1].fingerprint
+    maps = (sweep(engine, carry_pairs(1, 4, "find"), candidates=4).effect for engine in engines)
+    torch.testing.assert_close(*maps, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("free", "dtype", "spread"), [(80, torch.float32, False), (24, torch.bfloat16, False), (12, torch.bfloat16, True)]
+)
+def test_seven_billion_weights_go_where_they_fit(free, dtype, spread, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(devices, "free_bytes", lambda _: free * devices.GIB)
+    assert devices.placement(7 * 10**9, Loading()) == (dtype, "auto" if spread else torch.device("cuda"))
+
+
+def test_without_a_network_a_cached_model_runs_and_another_is_refused(adder, tmp_path):
+    repository, commit = tmp_path / "models--some--adder", "a" * 40
+    shutil.copytree(adder, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    flags = ["--template", tiny.ADDER_TEMPLATE, "--count", "2"]
+    commands = [["trace", name, *flags] for name in ("some/adder", "some/other")]
+    script = f"from carrylens.cli.main import main; print([main(c) for c in {commands}])"
+    with socket.socket() as nobody_listens:
+        nobody_listens.bind(("127.0.0.1", 0))
+        offline = {"HF_ENDPOINT": f"http://127.0.0.1:{nobody_listens.getsockname()[1]}", "NO_PROXY": "127.0.0.1"}
+        environment = os.environ | offline | {"HF_HUB_CACHE": str(tmp_path)}
+        done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert done.stdout.endswith("[0, 2]\n"), done.stderr
+    assert "Cannot download some/other" in done.stderr
+    assert "Retrying" not in done.stderr
+
+
+def test_a_cache_that_lacks_a_shard_is_not_taken_as_whole(tmp_path):
+    for shard in (1, 2):
+        assert not hub.holds_all_weights(tmp_path)
+        (tmp_path / f"model-0000{shard}-of-00002.safetensors").touch()
+    assert hub.holds_all_weights(tmp_path)

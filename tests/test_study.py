@@ -1,23 +1,29 @@
 import json
+import multiprocessing
+import random
 import shutil
 import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
 import tiny
+import torch
 from pandas.testing import assert_frame_equal
+from transformers import LlamaForCausalLM
 
 import carrylens
 from carrylens import Problem
 from carrylens.arithmetic.sampling import balanced_problems, split_of
+from carrylens.cli.main import main
 from carrylens.engine.loading import open_engine
 from carrylens.experiments.states import states
 from carrylens.repair.settings import Calibration
+from carrylens.study.design import list_units
 from carrylens.study.folder import claim
-from carrylens.study.runner import list_units
 from carrylens.study.settings import PRESETS, Scope
 
 SMALL = ["--template", tiny.ADDER_TEMPLATE, "--depths", 1, 2, "--pairs", 12, "--problems", 8]
@@ -87,15 +93,16 @@ def test_probes_find_the_carry_and_their_controls_do_not(adder):
     assert accuracy["column_sum"] > 0.5 > accuracy["column_sum_shuffled"]
 
 
-def test_a_killed_study_resumes_to_the_same_tables_and_repeats_nothing(small_study, adder, tmp_path, cli):
+def test_ctrl_c_says_how_to_go_on(small_study, adder, tmp_path, cli):
     out = tmp_path / "run"
     command = list(map(str, [sys.executable, "-m", "carrylens", "study", adder, "--out", out, *SMALL]))
-    for sent, units in ((signal.SIGKILL, 3), (signal.SIGINT, 7)):
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-            while len(unit_times(out)) < units and process.poll() is None:
-                time.sleep(0.005)
-            process.send_signal(sent)
-            message = process.communicate()[1]
+    # A shell starts its background jobs with Ctrl-C ignored, and children inherit that.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed) as process:
+        while len(unit_times(out)) < 4 and process.poll() is None:
+            time.sleep(0.005)
+        process.send_signal(signal.SIGINT)
+        message = process.communicate()[1]
     assert process.returncode == 130
     assert "run the same command again" in message
     assert "not finished" in cli("report", out, status=2)
@@ -103,6 +110,51 @@ def test_a_killed_study_resumes_to_the_same_tables_and_repeats_nothing(small_stu
     cli("study", adder, "--out", out, *SMALL)
     assert before.items() < unit_times(out).items()
     assert_same_tables(out, small_study[0])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks a process that has loaded torch")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_study_killed_at_20_random_moments_gives_the_same_tables(small_study, adder, tmp_path, cli):
+    """Forked, since starting Python again takes longer than the whole study."""
+    arguments, rng = list(map(str, ["study", adder, "--out", tmp_path / "run", *SMALL, "--quiet"])), random.Random(0)
+    units, done = len(unit_times(small_study[0])), {}
+    for kill in range(20):
+        process = multiprocessing.get_context("fork").Process(target=main, args=[arguments])
+        process.start()
+        while len(unit_times(tmp_path / "run")) < kill * units // 20 and process.is_alive():
+            time.sleep(0.001)
+        time.sleep(rng.uniform(0, 0.1))
+        process.kill()
+        process.join()
+        assert process.exitcode == -signal.SIGKILL
+        assert done.items() <= (done := unit_times(tmp_path / "run")).items()
+    cli(*arguments)
+    assert done.items() <= unit_times(tmp_path / "run").items()
+    assert_same_tables(tmp_path / "run", small_study[0])
+
+
+def test_running_out_of_memory_halves_the_batches_and_goes_on(small_study, adder, tmp_path, cli, monkeypatch):
+    forward, limit = LlamaForCausalLM.forward, [40]
+
+    def scarce(self, input_ids, **options):
+        if len(input_ids) > limit[0]:
+            raise torch.OutOfMemoryError
+        return forward(self, input_ids, **options)
+
+    monkeypatch.setattr(LlamaForCausalLM, "forward", scarce)
+    cli("study", adder, "--out", tmp_path / "run", *SMALL)
+    assert_same_tables(tmp_path / "run", small_study[0])
+    limit[0] = 0
+    assert "even the smallest batch" in cli("trace", adder, status=2)
+
+
+def test_a_dry_run_lists_the_units_that_are_left_and_writes_nothing(small_study, adder, tmp_path, cli):
+    printed = cli("study", adder, "--out", tmp_path / "new", *SMALL, "--dry-run", "--json")
+    stored = {(path.parent.name, path.stem) for path in unit_times(small_study[0])}
+    assert {(unit["table"], unit["key"]) for unit in printed["units"]} == stored
+    assert printed["seconds"] == pytest.approx(sum(unit["seconds"] for unit in printed["units"]))
+    assert not (tmp_path / "new").exists()
+    assert "0 units are left" in cli("study", adder, "--out", small_study[0], *SMALL, "--dry-run")
 
 
 def test_a_damaged_table_is_made_again(small_study, adder, tmp_path, cli):

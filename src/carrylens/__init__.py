@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from carrylens.api.repairs import calibrate, explain, solve
     from carrylens.api.results import Explanation, Result, Study, Tuning
     from carrylens.api.stored import open_study, write_report
-    from carrylens.api.studies import run_study
+    from carrylens.api.studies import forecast_study, run_study
     from carrylens.api.tuning import finetune
     from carrylens.arithmetic.files.reader import read_problems
     from carrylens.arithmetic.problem import Problem
@@ -28,7 +28,7 @@ _HOMES = {
     "api.repairs": ("calibrate", "explain", "solve"),
     "api.results": ("Explanation", "Result", "Study", "Tuning"),
     "api.stored": ("open_study", "write_report"),
-    "api.studies": ("run_study",),
+    "api.studies": ("forecast_study", "run_study"),
     "api.tuning": ("finetune",),
     "arithmetic.files.reader": ("read_problems",),
     "arithmetic.problem": ("Problem",),
@@ -43,7 +43,8 @@ _HOMES = {
 __all__ = [
     "Analysis", "Calibration", "CarrylensError", "CarrylensWarning", "Explanation", "Loading", "Plan", "Problem",
     "Prompting", "Result", "Scope", "Study", "Training", "Tuning", "ablate", "attention", "behaviour", "calibrate",
-    "explain", "finetune", "open_study", "read_problems", "run_study", "solve", "trace", "write_report",
+    "explain", "finetune", "forecast_study", "open_study", "read_problems", "run_study", "solve", "trace",
+    "write_report",
 ]  # fmt: skip
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, get_args
 
 import pandas as pd
@@ -56,7 +57,8 @@ def trace(
     problems = [pair.base for pair in chosen]
     with open_engine(model, tokenizer, prompting, loading, problems) as engine, meter("Patching", quiet) as progress:
         engine.check_heads(frozen)
-        rows = effects_table(chosen, sweep(engine, chosen, place, method, candidates, progress.advance), place)
+        effects = engine.budget.within(lambda: sweep(engine, chosen, place, method, candidates, progress.advance))
+    rows = effects_table(chosen, effects, place)
     summary = map_table(rows, []).sort_values(["exact", "value"], ascending=False, ignore_index=True)
     if site in SITES_WITHOUT_HEADS:
         summary["head"] = None
@@ -83,7 +85,7 @@ def behaviour(
     tables, widest = [], [problems[0] for problems in groups]
     with open_engine(model, tokenizer, prompting, loading, widest) as engine, meter("Scoring", quiet) as progress:
         for problems in groups:
-            tables.append(first_digits.behaviour(engine, problems))
+            tables.append(engine.budget.within(partial(first_digits.behaviour, engine, problems)))
             progress.advance(problems[0].width / sum(problem.width for problem in widest))
     rows = pd.concat(tables, ignore_index=True)
     return Result(rows, behaviour_figure(rows))
@@ -108,7 +110,9 @@ def ablate(
     chosen, problems = as_heads(heads), both_kinds(depth, count, "test", seed, width, op)
     donors = both_kinds(depth, ablation.DONORS, "tune", seed, width, op)
     with open_engine(model, tokenizer, prompting, loading, problems) as engine:
-        rows = ablation.ablation(engine, problems, donors, chosen, strength, renormalise=renormalise, seed=seed)
+        rows = engine.budget.within(
+            lambda: ablation.ablation(engine, problems, donors, chosen, strength, renormalise=renormalise, seed=seed)
+        )
     return Result(rows, ablation_figure(rows))
 
 
@@ -127,5 +131,5 @@ def attention(
     """The staircase score: which columns `heads` look at, counted from the one being written."""
     chosen, problems = as_heads(heads), uniform_problems(width, count, "test", seed, op=op)
     with open_engine(model, tokenizer, prompting, loading, problems) as engine:
-        rows = staircase.staircase(engine, problems, chosen)
+        rows = engine.budget.within(lambda: staircase.staircase(engine, problems, chosen))
     return Result(rows, staircase_figure(rows))

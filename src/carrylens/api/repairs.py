@@ -63,7 +63,8 @@ def calibrate(
             write_atomically(work / "README.txt", "The finished steps of a calibration. They go when it ends.\n")
         _warn_unless_it_carries(engine, settings)
         with meter(f"Calibrating {repair}", quiet) as progress:
-            plan = Calibrator(engine, settings, work).plan(repair, progress.advance)
+            calibrator = Calibrator(engine, settings, work)
+            plan = engine.budget.within(lambda: calibrator.plan(repair, progress.advance))
     if out is not None and work is not None:
         plan.save(out)
         discard(work, "README.txt")
@@ -88,7 +89,7 @@ def solve(
     prompting = prompting_for(plans, prompting)
     model, loading = model_for(plans, model, loading)
     with open_engine(model, tokenizer, prompting, loading, chosen) as engine, meter("Solving", quiet) as progress:
-        rows = answers(engine, chosen, treatments, advance=progress.advance)
+        rows = engine.budget.within(lambda: answers(engine, chosen, treatments, advance=progress.advance))
     return Result(rows, lengths_figure(rows, "the problems given"))
 
 

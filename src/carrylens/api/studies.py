@@ -6,11 +6,14 @@ from typing import Any
 
 from carrylens.api.inputs import PathLike, as_plan, prompting_for
 from carrylens.api.results import Study
+from carrylens.engine.loading import usual_prompting
 from carrylens.engine.settings import DEFAULT_MODEL, Loading, Prompting
 from carrylens.repair.plan import Plan
 from carrylens.repair.settings import Calibration
 from carrylens.report.page import write_page
 from carrylens.study import runner
+from carrylens.study.design import Design
+from carrylens.study.forecast import Forecast
 from carrylens.study.settings import Preset, Scope
 
 
@@ -31,19 +34,41 @@ def run_study(
 
     `plans` are used instead of calibrating those repairs; `calibration` sets the fits that the study makes itself.
     """
-    given = [as_plan(plan) for plan in plans]
-    record = runner.run_study(
-        model,
-        tokenizer,
-        Path(out),
-        preset,
-        scope or Scope(),
-        prompting_for(given, prompting),
-        loading or Loading(),
-        calibration,
-        given,
-        quiet,
-    )
+    loading = loading or Loading()
+    design = _design(model, preset, scope, plans, calibration, prompting, loading)
+    record = runner.run_study(design, model, tokenizer, loading, Path(out), quiet)
     study = Study(Path(out), record)
     write_page([record], study.report)
     return study
+
+
+def forecast_study(
+    model: Any = DEFAULT_MODEL,
+    *,
+    out: PathLike,
+    preset: Preset = "quick",
+    scope: Scope | None = None,
+    plans: Sequence[Plan | PathLike] = (),
+    calibration: Calibration | None = None,
+    tokenizer: Any = None,
+    prompting: Prompting | None = None,
+    loading: Loading | None = None,
+) -> Forecast:
+    """What `run_study` would still have to do, its memory, and its time from a short measurement. Writes nothing."""
+    loading = loading or Loading()
+    design = _design(model, preset, scope, plans, calibration, prompting, loading)
+    return runner.dry_run(design, model, tokenizer, loading, Path(out))
+
+
+def _design(
+    model: Any,
+    preset: Preset,
+    scope: Scope | None,
+    plans: Sequence[Plan | PathLike],
+    calibration: Calibration | None,
+    prompting: Prompting | None,
+    loading: Loading,
+) -> Design:
+    given = [as_plan(plan) for plan in plans]
+    prompting = prompting_for(given, prompting) or usual_prompting(model, loading)
+    return Design.of(preset, scope or Scope(), prompting, calibration, given)

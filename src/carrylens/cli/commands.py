@@ -17,7 +17,8 @@ from carrylens.training.settings import Training, TrainingPreset
 app = App(
     name="carrylens",
     help="Find, test and repair the attention heads that carry digits in a language model's addition.",
-    help_format="plaintext",
+    help_epilogue="With --settings FILE, a command takes its flags from a TOML file too.",
+    help_format="markdown",
     default_parameter=Parameter(negative_iterable=(), negative_none=(), consume_multiple=True),
     suppress_keyboard_interrupt=False,
 )
@@ -36,6 +37,7 @@ def study(
     out: Path | None = None,
     preset: Preset = "quick",
     plan: tuple[Path, ...] = (),
+    dry_run: Annotated[bool, Parameter(negative=())] = False,
     scope: Annotated[Scope | None, Parameter(name="*", group=Group("Changes to the preset", sort_key=1))] = None,
     prompting: Prompts = None,
     loading: Loads = None,
@@ -54,12 +56,15 @@ def study(
         quick takes minutes on two cores, standard about an hour, and paper needs a GPU.
     plan
         Plans from calibrate, to use instead of calibrating those repairs.
+    dry_run
+        Only print the units of work, the memory needed, and the time estimated from a short measurement.
     """
     out = out or Path("runs") / f"{Path(model).name}-{preset}"
-    found = carrylens.run_study(
-        model, out=out, preset=preset, scope=scope, plans=plan, prompting=prompting, loading=loading, quiet=quiet
-    )
-    show.study(found, json)
+    settings: dict[str, Any] = {"preset": preset, "scope": scope, "prompting": prompting, "loading": loading}
+    if dry_run:
+        show.forecast(carrylens.forecast_study(model, out=out, plans=plan, **settings), json)
+    else:
+        show.study(carrylens.run_study(model, out=out, plans=plan, quiet=quiet, **settings), json)
 
 
 @app.command

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import Counter
+from datetime import timedelta
 from math import isnan
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,6 +15,7 @@ from carrylens.engine.settings import place_name
 if TYPE_CHECKING:
     from carrylens import Explanation, Plan, Problem, Result, Study
     from carrylens.arithmetic.files.reader import Reading
+    from carrylens.study.forecast import Forecast
 
 _HEADS_SHOWN = 10
 
@@ -26,6 +28,20 @@ def study(found: Study, json: bool) -> None:
     print_sentences([*found.findings, f"The paper's claims: {counts}."], "- ")
     print()
     report(found.report, json)
+
+
+def forecast(found: Forecast, json: bool) -> None:
+    if json:
+        figures = {name: getattr(found, name) for name in ("seconds", "memory_gib", "tokens_per_second")}
+        print_json(figures | {"units": records(found.units)})
+        return
+    tables = found.units.groupby("table", sort=False)["seconds"]
+    print_table(("table", "units", "time"), ((name, len(part), _time(part.sum())) for name, part in tables))
+    summary = (
+        f"{len(found.units)} units are left to do. At the {found.tokens_per_second:,.0f} tokens a second just "
+        f"measured, they take roughly {_time(found.seconds)}, in about {found.memory_gib:.1f} GiB."
+    )
+    print_sentences(["", summary])
 
 
 def report(page: Path, json: bool) -> None:
@@ -112,6 +128,10 @@ def explanation(found: Explanation, json: bool) -> None:
     print_sentences([*found.sentences, ""])
     print_table(("col", "digits", "state", "decided\nin", "carry\nin", "right", "model", *found.heads), rows)
     print_sentences(["", "Under a head: the column it looks at most, and the weight, after the right digits so far."])
+
+
+def _time(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
 
 
 def _problem(problem: Problem) -> dict[str, str]:

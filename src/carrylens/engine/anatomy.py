@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from accelerate.utils import align_module_device
 from torch import nn
 
 from carrylens.errors import CarrylensError
@@ -61,10 +62,11 @@ def unsupported(model: Any, reason: str) -> CarrylensError:
 def fingerprint(model: nn.Module) -> str:
     """A hash of a sample of every weight: the same under any name or device, and in float32 or bfloat16."""
     digest = hashlib.sha256()
-    for parameter in model.parameters():
+    for name, parameter in list(model.named_parameters()):
         digest.update(str(tuple(parameter.shape)).encode())
-        if not parameter.is_meta:
-            flat = parameter.detach().flatten()
+        # An offloaded weight is only there while its module is.
+        with align_module_device(model.get_submodule(name.rpartition(".")[0])):
+            flat = model.get_parameter(name).detach().flatten()
             # Rounded through both half formats, so that a half-precision checkpoint may load in either.
             digest.update(flat[:: len(flat) // 1021 + 1].cpu().bfloat16().half().numpy().tobytes())
     return digest.hexdigest()[:16]

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from carrylens.engine.anatomy import Anatomy, attention_set_to, fingerprint, forward_replaced
 from carrylens.engine.attention import ACTIVE, IMPLEMENTATION, Pass
+from carrylens.engine.budget import Budget
 from carrylens.engine.cache import Cache, Segment
 from carrylens.engine.edits import Edit, Patch, Site
 from carrylens.engine.prompts import Prompt, Prompter, even_chunks, group_by_layout
@@ -47,7 +48,7 @@ class Run:
 class Engine:
     """Runs edited passes on a borrowed model. `loading.open_engine` makes one. It is not thread-safe."""
 
-    def __init__(self, model: Any, prompter: Prompter, name: str, revision: str | None, budget: int) -> None:
+    def __init__(self, model: Any, prompter: Prompter, name: str, revision: str | None, budget: Budget) -> None:
         self.model, self.prompter, self.name, self.revision, self.budget = model, prompter, name, revision, budget
         self.anatomy = Anatomy.of(model)
         self.layers, self.heads = len(self.anatomy.layers), self.anatomy.heads
@@ -75,7 +76,7 @@ class Engine:
         stored = 2 * shape.kv_heads * shape.head_size
         stored += {"decode": 0, "record": shape.hidden_size, "gradient": working}[purpose]
         row = tokens * (self.layers * stored + working) * self.model.dtype.itemsize + 3 * 4 * shape.vocabulary
-        return max(1, self.budget // row)
+        return self.budget.rows(row)
 
     def batches(
         self, prompts: Sequence[Prompt], purpose: Purpose = "record", answers: bool = False
@@ -125,6 +126,7 @@ class Engine:
         """
         current = Pass(cache, edits, keep)
         rows, length = tokens.shape
+        self.budget.last_rows = rows
         if position_ids is None:
             position_ids = torch.arange(cache.length, cache.length + length)[None]
         with ExitStack() as stack:

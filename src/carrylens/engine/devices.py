@@ -1,11 +1,14 @@
-"""Choosing a device, and knowing how much of its memory is free."""
+"""Choosing where, and in which precision, the weights go."""
 
 import psutil
 import torch
 
+from carrylens.engine.settings import Loading
 from carrylens.errors import CarrylensError
 
 GIB = 2**30
+# Weights fit if this multiple of them does, which leaves room for a batch.
+_ROOM = 1.2
 
 
 def choose_device(wanted: str) -> torch.device:
@@ -15,6 +18,19 @@ def choose_device(wanted: str) -> torch.device:
         return torch.zeros(1, device=wanted).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise CarrylensError(f"The device {wanted!r} is not available here. Use auto or cpu.") from error
+
+
+def placement(parameters: int, loading: Loading) -> tuple[torch.dtype, torch.device | str]:
+    """The dtype and the `device_map`. What does not fit one GPU is spread over all of them, and then the CPU."""
+    device = choose_device(loading.device)
+
+    def fits(dtype: torch.dtype) -> bool:
+        return _ROOM * parameters * dtype.itemsize < free_bytes(device)
+
+    # bfloat16's rounding rivals a 2% effect, so it is the last resort.
+    usual = torch.float32 if fits(torch.float32) else torch.bfloat16
+    dtype = usual if loading.dtype == "auto" else getattr(torch, loading.dtype)
+    return dtype, "auto" if loading.device == "auto" and device.type == "cuda" and not fits(dtype) else device
 
 
 def free_bytes(device: torch.device) -> int:

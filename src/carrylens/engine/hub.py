@@ -1,5 +1,6 @@
 """Turning a hub id or a folder into local files, with an error that a user can act on when that fails."""
 
+import re
 from pathlib import Path
 
 from huggingface_hub import errors, snapshot_download
@@ -10,6 +11,13 @@ from carrylens.errors import CarrylensError
 SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
 # Loading from the downloaded folder, never by name, means that no pickle is read and no conversion is requested.
 WEIGHT_FILES = ["model*.safetensors"]
+
+
+def holds_all_weights(folder: Path) -> bool:
+    """Asking the hub for weights that the cache holds would, without a network, cost half a minute of retries."""
+    names = [file.name for file in folder.glob(WEIGHT_FILES[0]) if file.exists()]
+    shards = re.search(r"-of-([0-9]+)\.", names[0]) if names else None
+    return len(names) == (int(shards[1]) if shards else 1)
 
 
 def fetch(name: str, revision: str | None, patterns: list[str]) -> tuple[Path, str | None]:

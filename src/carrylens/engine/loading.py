@@ -13,10 +13,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from carrylens.arithmetic.problem import Problem
 from carrylens.engine.anatomy import FAMILIES, attention_set_to, borrowed, unsupported
+from carrylens.engine.budget import Budget, is_out_of_memory
 from carrylens.engine.core import Engine
-from carrylens.engine.devices import GIB, choose_device, free_bytes
+from carrylens.engine.devices import choose_device, placement
 from carrylens.engine.edits import Rewrite
-from carrylens.engine.hub import SMALL_FILES, WEIGHT_FILES, fetch
+from carrylens.engine.hub import SMALL_FILES, WEIGHT_FILES, fetch, holds_all_weights
 from carrylens.engine.linear import quick_linears
 from carrylens.engine.prompts import Prompter
 from carrylens.engine.settings import Loading, Prompting
@@ -62,8 +63,8 @@ def open_engine(
     model = source.weights()
     # A screen and a fit need gradients, even if the caller has turned them off.
     with torch.inference_mode(False), borrowed(model), quick_linears(model):
-        engine = Engine(model, source.prompter, source.name, source.revision, _budget(loading, model.device))
-        _verify(engine)
+        engine = Engine(model, source.prompter, source.name, source.revision, Budget.of(loading.memory, model.device))
+        engine.budget.within(lambda: _verify(engine))
         yield engine
 
 
@@ -77,7 +78,8 @@ def find_source(model: Any, tokenizer: Any, prompting: Prompting | None, loading
         tokenizer = tokenizer or _read(AutoTokenizer, folder, name)
 
         def weights() -> Any:
-            return _load_weights(fetch(name, revision, WEIGHT_FILES)[0], name, loading)
+            whole = folder if holds_all_weights(folder) else fetch(name, revision, WEIGHT_FILES)[0]
+            return _load_weights(whole, name, loading)
 
     elif isinstance(model, torch.nn.Module) and hasattr(model, "get_decoder"):
         if Loading(memory=loading.memory) != loading:
@@ -131,28 +133,16 @@ def _read(auto_class: Any, folder: Path, name: str, **options: Any) -> Any:
         raise CarrylensError(f"Cannot load {name}: {cause} Check that it is a whole causal language model.") from error
 
 
-def _budget(loading: Loading, device: torch.device) -> int:
-    if loading.memory is not None:
-        return int(loading.memory * GIB)
-    # Larger batches gain nothing on a CPU.
-    return free_bytes(device) // 2 if device.type == "cuda" else GIB
-
-
 def _load_weights(folder: Path, name: str, loading: Loading) -> Any:
-    device = choose_device(loading.device)
     files = [file for pattern in WEIGHT_FILES for file in folder.glob(pattern)]
     if not files:
         raise CarrylensError(
             f"{name} has no safetensors weights, and pickled ones are never read. If you trust them, load the model "
             "yourself and write it out again with save_pretrained."
         )
-    dtype = loading.dtype
-    if dtype == "auto":
-        # bfloat16's rounding rivals a 2% effect, so it is the last resort.
-        stored = getattr(_read(AutoConfig, folder, name), "dtype", None) or torch.float32
-        needed = sum(file.stat().st_size for file in files) * 4 / stored.itemsize
-        dtype = "float32" if 1.2 * needed < free_bytes(device) else "bfloat16"
-    options = {"dtype": getattr(torch, dtype), "device_map": device, "use_safetensors": True, "use_kernels": False}
+    stored = getattr(_read(AutoConfig, folder, name), "dtype", None) or torch.float32
+    dtype, device_map = placement(sum(file.stat().st_size for file in files) // stored.itemsize, loading)
+    options = {"dtype": dtype, "device_map": device_map, "use_safetensors": True, "use_kernels": False}
     model, outcome = _read(AutoModelForCausalLM, folder, name, output_loading_info=True, **options)
     if missing := sorted(outcome["missing_keys"]):
         raise CarrylensError(f"{name} lacks weights such as {missing[0]}. Give a whole causal language model.")
@@ -178,6 +168,8 @@ def _verify(engine: Engine) -> None:
         halved = [Rewrite(layer, position, torch.tensor([1.0, 0.5]).view(2, 1, 1, 1)) for layer in range(engine.layers)]
         plain, edited = engine.forward(run.tokens[:, -1:].repeat(2, 1), run.cache.before(position), halved).logits
     except (RuntimeError, TypeError, IndexError, KeyError, ValueError) as error:
+        if is_out_of_memory(error):
+            raise
         raise unsupported(model, f"its forward pass cannot be resumed ({error})") from error
     tolerance = (1e-3 if model.dtype == torch.float32 else 0.1) * float(stock.abs().max())
     if any((logits - stock).abs().max() > tolerance for logits in (run.logits[0, 0], resumed)):
@@ -189,5 +181,5 @@ def _verify(engine: Engine) -> None:
             f"Only {on_digits:.0%} of the probability after {engine.prompter.text(prompt.problem)[-60:]!r} is on "
             "digits. Check that the template ends where the answer starts; most need a closing space.",
             CarrylensWarning,
-            stacklevel=5,
+            stacklevel=7,
         )

@@ -51,13 +51,14 @@ class Loading:
     Parameters
     ----------
     device
-        A torch device such as cpu, cuda:1 or mps. auto takes CUDA, then MPS, then the CPU.
+        A torch device such as cpu, cuda:1 or mps. auto takes CUDA, then MPS, then the CPU, and spreads a
+        model that is too large for one GPU over all of them.
     dtype
         auto is float32 where that fits, and bfloat16 otherwise.
     revision
         A branch, tag or commit of the hub repository.
     memory
-        GiB for a batch's activations, beyond the weights. By default 1 on the CPU, and half of what is free on a GPU.
+        GiB for a batch's activations, beyond the weights. By default half of what is free, and at most 1 on the CPU.
     """
 
     device: str = "auto"

@@ -21,7 +21,7 @@ from carrylens.repair.calibration import TOP
 from carrylens.study.evidence import SHORTLIST, found_heads, traced_depths
 from carrylens.study.folder import Record
 from carrylens.study.settings import Scope, Sizes
-from carrylens.study.units import Bench, Unit, name_of, numbered_chunks, tokens_in
+from carrylens.study.units import USUAL_HEADS, Bench, Unit, name_of, numbered_chunks, tokens_in
 
 # Depth 1 decides whether the study goes on, and is cheap.
 _LEAST_AT_DEPTH_1 = 64
@@ -83,11 +83,12 @@ def map_units(
         return effects_table(chunk, sweep(bench.engine, chunk, place, method, candidates, advance), place)
 
     base = pairs[0].base
-    patches = candidates if method == "screen" else 500 if place.site in ("value", "query", "key", "head") else 32
+    every_head = method == "exact" and place.site in ("value", "query", "key", "head")
+    patches = candidates if method == "screen" else USUAL_HEADS if every_head else 32
     cost = tokens_in(base) * (5 + 0.45 * patches) / (1 if place.at == "digit" else 2)
     label = f"Patching the {place.site} site at depth {pairs[0].column}"
     for number, chunk in numbered_chunks(pairs, len(pairs) if method == "screen" else 10):
-        yield Unit(table, f"{key}-{number}", label, len(chunk) * cost, partial(run, chunk), base.op, base)
+        yield Unit(table, f"{key}-{number}", label, len(chunk) * cost, partial(run, chunk), base.op, base, every_head)
 
 
 def patch_each(

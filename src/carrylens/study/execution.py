@@ -3,6 +3,7 @@
 import time
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -17,8 +18,12 @@ from carrylens.study.units import Bench, Unit
 _LIBRARIES = ("carrylens", "torch", "transformers", "tokenizers", "numpy", "pandas", "scipy", "scikit-learn")
 
 
+def units_left(units: Sequence[Unit], folder: RunFolder) -> list[Unit]:
+    return [unit for unit in units if folder.read_unit(unit.table, unit.key) is None]
+
+
 def cost_left(units: Sequence[Unit], folder: RunFolder) -> float:
-    return sum(unit.cost for unit in units if folder.read_unit(unit.table, unit.key) is None)
+    return sum(unit.cost for unit in units_left(units, folder))
 
 
 def run_units(
@@ -32,7 +37,7 @@ def run_units(
                 if not (force or unit.needs is None or can_carry(bench.record, unit.needs)):
                     continue
                 started = time.monotonic()
-                rows = unit.run(bench, advance).reset_index(drop=True)
+                rows = bench.engine.budget.within(partial(unit.run, bench, advance)).reset_index(drop=True)
                 folder.write_unit(unit.table, unit.key, rows)
                 folder.add_seconds(time.monotonic() - started)
         bench.add(unit.table, rows)

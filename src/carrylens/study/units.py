@@ -19,6 +19,8 @@ from carrylens.study.evidence import found_heads, traced_depths
 from carrylens.study.folder import Record
 
 Item = TypeVar("Item")
+# Units are listed before the model is known, so the cost of one that patches `every_head` is for so many.
+USUAL_HEADS = 500
 
 
 @dataclass
@@ -71,6 +73,7 @@ class Unit:
     run: Callable[[Bench, Advance], pd.DataFrame]
     needs: Op | None = "+"
     longest: Problem | None = None
+    every_head: bool = False
 
 
 def tokens_in(problem: Problem) -> int:

@@ -1,0 +1,64 @@
+"""How much memory a batch may take, and going on with smaller batches when that proves too much."""
+
+import gc
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from sys import maxsize
+from typing import TypeVar
+
+import torch
+
+from carrylens.engine.devices import GIB, free_bytes
+from carrylens.errors import CarrylensError, CarrylensWarning
+
+Outcome = TypeVar("Outcome")
+
+# Only CUDA's allocator has an exception of its own.
+_SIGNS = ("out of memory", "can't allocate memory", "not enough memory")
+
+
+@dataclass
+class Budget:
+    """`size` is in bytes. The engine notes the rows of each pass in `last_rows`."""
+
+    size: int
+    most_rows: int = maxsize
+    last_rows: int = 1
+
+    @classmethod
+    def of(cls, gib: float | None, device: torch.device) -> "Budget":
+        if gib is not None:
+            return cls(int(gib * GIB))
+        half = free_bytes(device) // 2
+        # Larger batches gain nothing on a CPU.
+        return cls(min(half, GIB) if device.type == "cpu" else half)
+
+    def rows(self, row_size: int) -> int:
+        return max(1, min(self.most_rows, self.size // row_size))
+
+    def within(self, work: Callable[[], Outcome]) -> Outcome:
+        """Do `work`, and do it again with half of the rows for as long as it runs out of memory."""
+        try:
+            while True:
+                try:
+                    return work()
+                except (MemoryError, RuntimeError) as error:
+                    if not is_out_of_memory(error):
+                        raise
+                    if self.most_rows == 1 or self.last_rows == 1:
+                        raise CarrylensError(
+                            "The memory does not hold even the smallest batch. Free some, or use --dtype bfloat16, "
+                            "shorter problems or fewer shots."
+                        ) from error
+                # Outside the handler, whose traceback would keep the failed batch alive.
+                gc.collect()
+                self.most_rows, self.size = min(self.most_rows, self.last_rows) // 2, self.size // 2
+                warnings.warn("The memory ran out, so the batches are halved.", CarrylensWarning, stacklevel=2)
+        finally:
+            # The next piece of work may have shorter rows, of which more fit.
+            self.most_rows = maxsize
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in _SIGNS)
