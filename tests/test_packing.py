@@ -1,0 +1,27 @@
+import pytest
+import tiny
+import torch
+
+import carrylens
+from carrylens import Problem, Prompting
+from carrylens.engine.prompts import Prompter
+from carrylens.training.packing import answer_logits, check_packing, pack
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_packed_problems_get_the_logits_that_each_gets_alone(family):
+    model, prompter = tiny.model(family), Prompter(tiny.tokenizer(), Prompting())
+    problems = [Problem(999, 1), Problem(44, 28), Problem(3, 4)]
+    texts = [prompter.tokenizer.encode(prompter.text(problem) + problem.answer) for problem in problems]
+    alone = [model(torch.tensor([t])).logits[0, -len(p.answer) - 1 :] for t, p in zip(texts, problems, strict=True)]
+    packed = pack(prompter, problems)
+    torch.testing.assert_close(answer_logits(model, packed), torch.cat(alone), atol=1e-4, rtol=0)
+    assert prompter.tokenizer.decode(packed["targets"]) == "1000</s>72</s>7</s>"
+    assert packed["input_ids"].numel() == sum(map(len, texts))
+
+
+def test_a_model_that_lets_packed_texts_mix_is_refused():
+    model = tiny.model()
+    model.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | {"position_ids": None}), with_kwargs=True)
+    with pytest.raises(carrylens.CarrylensError, match="keep packed texts apart"):
+        check_packing(model, Prompter(tiny.tokenizer(), Prompting()))
