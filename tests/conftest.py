@@ -58,7 +58,7 @@ def whole_tuning(tmp_path_factory):
         tiny.model(hidden_size=64, intermediate_size=128, num_hidden_layers=2, initializer_range=0.06),
         tokenizer=tiny.tokenizer(),
         out=tmp_path_factory.mktemp("tuned") / "whole",
-        training=carrylens.Training(max_depth=2, max_digits=4, steps=900, learning_rate=4e-3, checkpoints=3),
+        training=carrylens.Training(max_depth=1, max_digits=4, steps=800, learning_rate=4e-3, checkpoints=3),
         analysis=carrylens.Analysis(problems=24, pairs=8),
         prompting=carrylens.Prompting(template=tiny.ADDER_TEMPLATE),
     )

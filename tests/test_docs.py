@@ -1,3 +1,4 @@
+import json
 import re
 import shlex
 from pathlib import Path
@@ -8,6 +9,7 @@ import carrylens
 from carrylens.cli.commands import app
 from carrylens.engine.settings import DEFAULT_MODEL
 from carrylens.study.claims import CLAIMS
+from carrylens.study.tuning.claims import CLAIMS as TUNING_CLAIMS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -23,6 +25,18 @@ def test_the_python_example_runs(random_model, tmp_path, monkeypatch, capsys):
     exec(example.replace(DEFAULT_MODEL, str(random_model)), {})
     assert "With the redirect repair it wrote" in capsys.readouterr().out
     assert (tmp_path / "map.svg").read_text().startswith("<svg")
+
+
+def test_the_notebook_runs_and_each_step_shows_something(random_model):
+    cells = json.loads((ROOT / "examples" / "tour.ipynb").read_text())["cells"]
+    first, *steps = (cell["source"] for cell in cells if cell["cell_type"] == "code")
+    exec("".join(first).replace(DEFAULT_MODEL, str(random_model)), names := {})
+    shown = []
+    for *lines, last in steps:
+        exec("".join(lines), names)
+        shown.append(eval(last, names)._repr_html_())
+    assert ["<svg" in html for html in shown] == [True, True, False]
+    assert "With the redirect repair it wrote" in shown[-1]
 
 
 def test_the_commands_shown_are_valid():
@@ -43,5 +57,7 @@ def test_links_lead_somewhere(page):
 
 def test_every_claim_and_public_name_is_documented():
     verdicts, python = ((ROOT / "docs" / name).read_text() for name in ("verdicts.md", "python.md"))
-    assert [claim.name for claim in CLAIMS if f"| `{claim.name}` | {claim.statement} |" not in verdicts] == []
+    assert [
+        claim.name for claim in (*CLAIMS, *TUNING_CLAIMS) if f"| `{claim.name}` | {claim.statement} |" not in verdicts
+    ] == []
     assert [name for name in carrylens.__all__ if f"`{name}" not in python] == []

@@ -78,6 +78,22 @@ def test_two_runs_stand_side_by_side_and_names_stay_text(whole_study, tmp_path, 
     assert page.evaluate("window.hacked") is None
 
 
+def test_tunings_draw_alone_and_together(whole_tuning, tmp_path, visit, cli):
+    page = visit(whole_tuning.report)
+    assert {"training", "generalisation", "maps", "circuit-pattern", "circuit-ablation", "history", "prose"} <= set(
+        whole_tuning.charts
+    )
+    for name in whole_tuning.charts:
+        assert page.locator(f"[data-name='{name}'] .role-mark path").count() > 0, name
+    other, manifest = shutil.copytree(whole_tuning.folder, tmp_path / "other"), whole_tuning.manifest
+    (other / "manifest.json").write_text(json.dumps(manifest | {"training": manifest["training"] | {"seed": 7}}))
+    cli("report", whole_tuning.folder, other, "--out", tmp_path / "both.html")
+    legend = (
+        visit(tmp_path / "both.html", 1800).locator("[data-name='together'] .role-legend-label").all_text_contents()
+    )
+    assert [label[-15:] for label in legend] == ["depth 1, seed 0", "depth 1, seed 7"]
+
+
 def test_every_chart_and_table_exports(whole_study, tmp_path, cli):
     cli("report", whole_study.folder, "--out", tmp_path / "page.html", "--export", tmp_path)
     for name in whole_study.charts:

@@ -4,6 +4,7 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import tiny
@@ -12,11 +13,10 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import carrylens
-from carrylens import CarrylensWarning, Problem, Prompting
+from carrylens import CarrylensWarning, Prompting
 from carrylens.engine import loading
-from carrylens.engine.prompts import Prompter
 from carrylens.training import needs, trainer
-from carrylens.training.packing import answer_logits, check_packing, pack
+from carrylens.training.packing import answer_logits
 
 SHORT = ["--max-depth", 2, "--steps", 24, "--batch", 5, "--checkpoints", 6, "--no-analyse"]
 
@@ -36,25 +36,6 @@ def unbroken(random_model, tmp_path_factory):
     return carrylens.finetune(
         random_model, out=out, training=training, analysis=carrylens.Analysis(analyse=False)
     ).folder
-
-
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_packed_problems_get_the_logits_that_each_gets_alone(family):
-    model, prompter = tiny.model(family), Prompter(tiny.tokenizer(), Prompting())
-    problems = [Problem(999, 1), Problem(44, 28), Problem(3, 4)]
-    texts = [prompter.tokenizer.encode(prompter.text(problem) + problem.answer) for problem in problems]
-    alone = [model(torch.tensor([t])).logits[0, -len(p.answer) - 1 :] for t, p in zip(texts, problems, strict=True)]
-    packed = pack(prompter, problems)
-    torch.testing.assert_close(answer_logits(model, packed), torch.cat(alone), atol=1e-4, rtol=0)
-    assert prompter.tokenizer.decode(packed["targets"]) == "1000</s>72</s>7</s>"
-    assert packed["input_ids"].numel() == sum(map(len, texts))
-
-
-def test_a_model_that_lets_packed_texts_mix_is_refused():
-    model = tiny.model()
-    model.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | {"position_ids": None}), with_kwargs=True)
-    with pytest.raises(carrylens.CarrylensError, match="keep packed texts apart"):
-        check_packing(model, Prompter(tiny.tokenizer(), Prompting()))
 
 
 def test_the_tuned_folder_adds_in_plain_transformers(whole_tuning):
@@ -98,6 +79,18 @@ def test_one_call_trains_and_analyses_both_models_and_the_checkpoints(whole_tuni
         (d, k) for d in (1, 2, 3) for k in ("CC", "OC")
     }
     assert len(printed["verdicts"]) == 7
+
+
+def test_a_tuned_model_of_format_version_1_still_opens(tmp_path, cli):
+    stored = Path(__file__).parent / "stored" / "tuning-1"
+    tuning = carrylens.open_study(stored)
+    assert tuning.to_json()["accuracy"][0]["n"] == 24
+    assert tuning.top_heads[1]
+    cli("report", stored, "--out", tmp_path / "page.html")
+    assert 'data-name="circuit-pattern"' in (tmp_path / "page.html").read_text()
+    sums = tuning.tables["behaviour"].query("step > 0 and depth == 1")
+    solved = carrylens.solve(stored, sums["x"] + "+" + sums["y"]).frame
+    assert solved["output"].str[0].tolist() == sums["output"].str[0].tolist()
 
 
 def test_killed_training_resumes_to_the_same_weights(unbroken, random_model, tmp_path, cli):

@@ -119,9 +119,8 @@ def map_figure(rows: pd.DataFrame) -> Figure:
         )
         .properties(width=350, height=min(320, max(30, 11 * table["head"].nunique())))
     )
-    chart = cells.facet(alt.Facet("panel:N", sort=alt.EncodingSortField("depth"), title=None), columns=2).add_params(
-        side
-    )
+    chart = cells.facet(alt.Facet("panel:N", sort=alt.EncodingSortField("depth"), title=None), columns=2)
+    chart = chart.resolve_axis(x="independent").add_params(side)
     caption = (
         f"The rise in the probability of the source's first digit when one {site} activation is taken from the source. "
         + "Outlined cells are exact patches; the rest are gradient estimates, and are never ranked. " * screened

@@ -70,11 +70,11 @@ def history_figures(record: Record) -> Iterator[Figure]:
     chart = curves(table, "step", "curve", "effect", shares=False, rule=0, width=340)
     chart = chart.encode(color=colours(table, "curve").legend(columns=2, title=None))
     caption = (
-        "The tuned model's lead head at depth 1 and its Target candidates, patched in each checkpoint. "
+        "The tuned model's best head at depth 1 and its Target candidates, patched in each checkpoint. "
         f"{sample_sizes(table, 'fresh pairs')}."
     )
     if not (rows := record.rows("following_history")).empty:
-        rows = rows.assign(curve=rows["head"] + ", following", score=evidence.following_scores(rows))
+        rows = rows.assign(curve=rows["head"] + " follows", score=evidence.following_scores(rows))
         scores = summarise(rows, ["curve", "step"], "score", mean)
         right = curves(scores, "step", "curve", "following score", shares=False, rule=FOLLOWS, width=340)
         right = right.encode(color=colours(scores, "curve").legend(columns=2, title=None))
@@ -85,18 +85,16 @@ def history_figures(record: Record) -> Iterator[Figure]:
 
 
 def _search(record: Record) -> Figure:
-    rows = []
+    rows: list[tuple[str, str, str, str, str, str, bool]] = []
     for model, stage in (("tuned", after(record)), ("untuned", before(record))):
         for head in candidates(stage, "target"):
-            figures = f"follows {evidence.following(stage, head).points()}"
-            figures += f"; effect {evidence.deep_effect(stage, head).points()}"
-            rows.append((model, "Target", str(head), figures, head in evidence.target_heads(stage)))
+            follows, effect = evidence.following(stage, head).points(), evidence.deep_effect(stage, head).points()
+            rows.append((model, "Target", str(head), follows, effect, "", head in evidence.target_heads(stage)))
         if (share := evidence.disruption(stage)) is not None:
-            weights = ", ".join(f"{weight:.2f}" for weight in stage.rows("circuit", role="detection")["pairing"])
-            figures = f"weight within columns {weights}; a cut takes {share.percent()}, N = {share.n}"
-            found = bool(evidence.detection_heads(stage))
-            rows.append((model, "Detection", names(candidates(stage, "detection")), figures, found))
-    table = pd.DataFrame(rows, columns=["model", "role", "best candidates", "on fresh problems", "confirmed"])
+            heads, found = names(candidates(stage, "detection")), bool(evidence.detection_heads(stage))
+            rows.append((model, "Detection", heads, "", "", share.percent(), found))
+    columns = ["model", "role", "best candidates", "follows", "effect", "a cut takes", "confirmed"]
+    table = pd.DataFrame(rows, columns=columns)
     sample = evidence.following(after(record), candidates(after(record), "target")[0]).n
     caption = (
         f"The same search in both models, at depth {DEEP} and beyond. A head follows by how much more of its attention "
@@ -112,13 +110,18 @@ def _patterns(stage: Record) -> Figure:
     rows, targets = stage.rows("circuit_pattern"), candidates(stage, "target")
     rows = rows.assign(group=rows["cut"].map({True: "Target, with Detection cut", False: None}))
     groups = {"Detection": candidates(stage, "detection"), "Target": targets, "Target, with Detection cut": targets}
+    if not groups["Detection"]:
+        groups = {"Target": targets}
     reading = "Detection heads draw a diagonal from y's digits to x's; Target heads light the deciding column."
     figure = pattern_figure(rows, groups, f"{reading} The paper's Figure 9.{_doubt(stage)}")
     return replace(figure, name="circuit-pattern", title="Where they look")
 
 
 def _ablation(stage: Record) -> Iterator[Figure]:
-    rows = stage.rows("circuit_ablation").replace({"method": _METHODS})
+    rows = stage.rows("circuit_ablation")
+    if not candidates(stage, "detection"):
+        rows = rows[~rows["method"].isin(["detection", "combined"])]
+    rows = rows.replace({"method": _METHODS})
     both = pd.concat([rows, rows.assign(kind="mean of both")])
     table = summarise(
         both.assign(depth="depth " + both["depth"].astype(str)), ["depth", "method", "kind"], "first_digit"

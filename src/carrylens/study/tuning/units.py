@@ -56,7 +56,7 @@ class Survey:
 
     def twinned(self, split: Split) -> tuple[list[Problem], list[Problem]]:
         """Deep problems, and for each one of the same kind and another depth."""
-        each = ceil(self.pairs / len(self.deep))
+        each = ceil(self.pairs / len(self.deep)) * (2 if split == "test" else 1)
         by_depth = {depth: self.chains(depth, each, split) for depth in range(1, self.deep[-1] + 1)}
         couples = []
         for depth in self.deep:
@@ -101,7 +101,7 @@ def circuit_units(survey: Survey) -> Iterator[Unit]:
     yield Unit("following", "all", "Looking for Target heads", 2 * one_pass, follow)
     yield Unit("pairing", "all", "Looking for Detection heads", one_pass, pair_up)
     yield Unit("circuit", "all", "Choosing the circuit", 10 * one_pass, partial(_choose, survey, finding[0]))
-    yield Unit("following_confirmation", "all", "Confirming the Target heads", 2 * one_pass, confirm_following)
+    yield Unit("following_confirmation", "all", "Confirming the Target heads", 4 * one_pass, confirm_following)
     yield Unit("target_confirmation", "all", "Confirming the Target heads", 2 * one_pass, confirm_effect)
     example = survey.chains(survey.deep[-1], 1, "test")[0]
     yield Unit("circuit_pattern", "all", "Recording attention", 100, partial(_patterns, example))
@@ -132,7 +132,7 @@ def history_units(survey: Survey, tuned: Record | None) -> Iterator[Unit]:
     tokens = tokens_in(shallow[0].base)
     yield Unit("history", "all", "Patching over checkpoints", 2 * len(shallow + deep) * tokens, effects)
     if deep:
-        yield Unit("following_history", "all", "Attention over checkpoints", 2 * len(deep) * tokens, follow)
+        yield Unit("following_history", "all", "Attention over checkpoints", 4 * len(deep) * tokens, follow)
 
 
 def _decoding_unit(table: str, key: str, label: str, problems: Sequence[Problem]) -> Unit:
