@@ -1,7 +1,6 @@
-"""A quicker order of the same matrix product for small batches on a CPU.
+"""The same float32 matrix products on a CPU, through oneDNN in place of PyTorch's default, MKL.
 
-Resumed passes and decoding steps have few tokens. For those, MKL computes `weight @ x.T` sooner than `x @ weight.T`:
-a pass of SmolLM2-360M over 16 to 300 tokens took 15 to 30% less time on an AMD EPYC, and no less at 1,200.
+On an AMD EPYC with AVX-512, a pass of SmolLM2-360M over 25 to 1,200 tokens takes 15 to 27% less time this way.
 """
 
 from collections.abc import Iterator
@@ -14,14 +13,13 @@ from torch import Tensor, nn
 
 from carrylens.engine.anatomy import forward_replaced
 
-_FEW_TOKENS = 768
-
 
 @contextmanager
 def quick_linears(model: nn.Module) -> Iterator[None]:
     """Only plain float32 layers on the CPU: a subclass or a wrapper may do more than multiply."""
+    helps = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
     with ExitStack() as stack:
-        for module in model.modules() if torch.backends.mkl.is_available() else ():
+        for module in model.modules() if helps else ():
             if type(module) is not nn.Linear or "forward" in vars(module):
                 continue
             if module.weight.device.type == "cpu" and module.weight.dtype == torch.float32:
@@ -30,8 +28,7 @@ def quick_linears(model: nn.Module) -> Iterator[None]:
 
 
 def _linear(module: nn.Linear, x: Annotated[Tensor, "... inputs"]) -> Annotated[Tensor, "... outputs"]:
-    rows = x.reshape(-1, x.shape[-1])
-    if len(rows) > _FEW_TOKENS:
+    if not x.numel() or torch.is_autocast_enabled("cpu"):
         return nn.functional.linear(x, module.weight, module.bias)
-    product = (module.weight @ rows.T).T.contiguous().view(*x.shape[:-1], -1)
-    return product if module.bias is None else product + module.bias
+    # An input in oneDNN's layout is what sends the product, and its gradient, to oneDNN.
+    return nn.functional.linear(x.contiguous().to_mkldnn(), module.weight, module.bias).to_dense()
