@@ -36,9 +36,12 @@ def noise():
     return surveyed(tiny.digit_writer())
 
 
-def tuning(untuned, tuned, **tables):
+def tuning(untuned, tuned, followed_already=False, **tables):
     tuned = tuned.tables | tables
     joined = {name: pd.concat([untuned.tables[name].assign(step=0), tuned[name].assign(step=1)]) for name in tuned}
+    late = tuned["following_confirmation"]
+    early = late if followed_already else late.assign(deciding=late["elsewhere"])
+    joined["following_history"] = pd.concat([early.assign(step=0), late.assign(step=1)])
     joined = {name: rows.reset_index(drop=True) for name, rows in joined.items()}
     return Record({"kind": TUNING, "steps": 1, "training": {"max_depth": 4}}, joined)
 
@@ -60,6 +63,7 @@ def test_cutting_the_planted_heads_loses_the_carry_and_random_cuts_of_the_same_e
     assert right["baseline"].tolist() == right["random"].tolist() == [1, 1]
     assert right["target"].tolist() == right["combined"].tolist() == [0, 1]
     assert right["detection", "CC"] == 0
+    assert set(rows.query("method == 'random'").groupby("draw")["kind"].nunique()) == {2}
     weight = rows.groupby("method")["target_attention"].mean()
     assert weight["baseline"] > 0.99 > 0.1 > weight["detection"]
     last = found.rows("circuit_pattern", head="L1H2", query=2 * planted.WIDTH + 1, key=planted.WIDTH + 5)
@@ -88,6 +92,7 @@ def test_the_planted_circuit_s_verdicts(found, noise):
     assert [judged[name] for name in ("learns", "targets", "detection")] == ["supported"] * 3
     assert [judged[name] for name in ("stops", "two-mechanisms")] == ["contradicted"] * 2
     assert outcomes(tuning(found, found))["targets"] == "not enough data"
+    assert outcomes(tuning(noise, found, followed_already=True))["targets"] != "supported"
 
 
 def test_the_verdicts_turn_with_the_tables(found, noise):

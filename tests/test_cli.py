@@ -100,6 +100,7 @@ def test_flags_come_from_a_settings_file_and_the_command_line_wins(adder, tmp_pa
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("problems = 1", "problems is 1"),
         ("max_dept = 3", "Did you mean 'max-depth'?"),
         ("max_depth = 30", "Depth 30 is out of range"),
         ("steps = 'many'", "many"),

@@ -6,6 +6,7 @@ import sys
 import time
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import tiny
 import torch
@@ -107,6 +108,46 @@ def test_killed_training_resumes_to_the_same_weights(unbroken, random_model, tmp
     torch.testing.assert_close(weights(out), weights(unbroken), atol=1e-6, rtol=0)
     assert (weights(out)["lm_head.weight"] - weights(random_model)["lm_head.weight"]).abs().max() > 1e-3
     assert len(carrylens.open_study(out).tables["loss"]) == 24
+
+
+@pytest.fixture
+def half_trained(unbroken, random_model, tmp_path, cli, monkeypatch):
+    calls = iter(range(1, 100))
+    with monkeypatch.context() as patch:
+        patch.setattr(trainer, "answer_logits", lambda *given: answer_logits(*given) / (next(calls) != 10))
+        cli("finetune", random_model, "--out", tmp_path / "run", *SHORT, status=2)
+    return tmp_path / "run"
+
+
+@pytest.mark.parametrize("name", ["optimizer.pt", "scheduler.pt", "trainer_state.json", "model.safetensors"])
+def test_a_damaged_checkpoint_is_never_trained_on(name, half_trained, unbroken, random_model, cli):
+    file = half_trained / "checkpoints" / "checkpoint-8" / name
+    whole = file.read_bytes()
+    file.write_bytes(whole[: len(whole) // 2])
+    assert "checkpoint-8" in cli("finetune", random_model, "--out", half_trained, *SHORT, status=2)
+    file.write_bytes(whole)
+    cli("finetune", random_model, "--out", half_trained, *SHORT)
+    torch.testing.assert_close(weights(half_trained), weights(unbroken), atol=1e-6, rtol=0)
+
+
+def test_an_earlier_checkpoint_without_its_optimizer_is_refused(half_trained, random_model, cli):
+    shutil.rmtree(half_trained / "checkpoints" / "checkpoint-8")
+    assert "optimizer.pt is missing" in cli("finetune", random_model, "--out", half_trained, *SHORT, status=2)
+
+
+def test_running_a_finished_tuning_again_loses_nothing(random_model, tmp_path, cli):
+    flags = [random_model, "--out", tmp_path, "--max-depth", 1, "--max-digits", 2, "--steps", 2, "--batch", 2]
+    flags += ["--problems", 2, "--pairs", 2]
+    cli("finetune", *flags, "--keep-checkpoints")
+    history = carrylens.open_study(tmp_path).tables["history"]
+    cli("finetune", *flags)
+    assert (tmp_path / "checkpoints" / "checkpoint-1").exists()
+    for folder in ("checkpoints", "units/history"):
+        shutil.rmtree(tmp_path / folder)
+    assert "'float32', and this one has 'bfloat16'" in cli("finetune", *flags, "--dtype", "bfloat16", status=2)
+    cli("finetune", *flags)
+    pd.testing.assert_frame_equal(carrylens.open_study(tmp_path).tables["history"], history)
+    assert "needs no new training" in cli("finetune", *flags[:-1], 4, status=2)
 
 
 def test_two_processes_train_the_same_model_as_one(unbroken, random_model, tmp_path, monkeypatch):

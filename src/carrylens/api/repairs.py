@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -115,12 +116,14 @@ def explain(
     model, loading = model_for(plans, model, loading)
     shown = as_heads(heads) if heads else list(plans[0].carry_heads[1]) if plans else []
     with open_engine(model, tokenizer, prompting_for(plans, prompting), loading, [chosen]) as engine:
-        outputs = {name: decoded.output for name, (decoded,) in apply.solve(engine, [chosen], treatments).items()}
+        solved = engine.budget.within(lambda: apply.solve(engine, [chosen], treatments))
+        outputs = {name: decoded.output for name, (decoded,) in solved.items()}
         if not shown:
             _warn_unless_it_carries(engine, Calibration(op=chosen.op))
             with meter("Finding the carry heads", quiet) as progress:
                 pairs = carry_pairs(1, _EXPLAIN_PAIRS, "find", op=chosen.op)
-                shown = sweep(engine, pairs, candidates=_EXPLAIN_CANDIDATES, advance=progress.advance).ranked()[:TOP]
+                search = partial(sweep, engine, pairs, candidates=_EXPLAIN_CANDIDATES, advance=progress.advance)
+                shown = engine.budget.within(search).ranked()[:TOP]
         table, figure = columns(engine, chosen, shown), pattern_figure(pattern(engine, chosen, shown), {"heads": shown})
     mistake = find_mistake(chosen, outputs["none"])
     return Explanation(
@@ -146,7 +149,8 @@ def _work_folder(out: Path) -> Path:
 
 
 def _warn_unless_it_carries(engine: Engine, settings: Calibration) -> None:
-    rows = behaviour(engine, both_kinds(1, _SKILL_PROBLEMS, "find", settings.seed, op=settings.op))
+    problems = both_kinds(1, _SKILL_PROBLEMS, "find", settings.seed, op=settings.op)
+    rows = engine.budget.within(lambda: behaviour(engine, problems))
     if not can_carry(Record({}, {"behaviour": rows}), settings.op):
         warnings.warn(
             f"{engine.name} gets only {rows['first_digit'].mean():.0%} of the easiest first digits right with this "

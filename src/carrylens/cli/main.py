@@ -26,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         file, arguments = split_off(arguments)
         app.config = settings = read_settings(file, app, arguments[0]) if file and _is_command(arguments) else None
-        if "--quiet" in arguments or (settings and settings.data.get("quiet")) or not sys.stderr.isatty():
+        if "--quiet" in arguments or (settings and settings.data[arguments[0]].get("quiet")) or not sys.stderr.isatty():
             # The libraries' download and loading bars would fill a log with carriage returns.
             os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         with warnings.catch_warnings():

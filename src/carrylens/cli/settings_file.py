@@ -43,4 +43,5 @@ def read_settings(path: Path, app: App, command: str) -> Dict:
                 f"{path} has the key {key!r}, which {command} does not take. Did you mean {nearest!r}?"
             )
         settings[flag] = value
-    return Dict(settings, source=str(path), use_commands_as_keys=False)
+    # Under the command's name: at the top, the parser would drop the key `problems`, which is also a command.
+    return Dict({command: settings}, source=str(path), use_commands_as_keys=True)

@@ -1,5 +1,7 @@
 """Choosing where, and in which precision, the weights go."""
 
+import gc
+
 import psutil
 import torch
 
@@ -35,3 +37,10 @@ def placement(parameters: int, loading: Loading) -> tuple[torch.dtype, torch.dev
 
 def free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+
+
+def release_memory() -> None:
+    """Before the next model loads. What held the last one has cycles, and memory that CUDA caches is not free."""
+    gc.collect()
+    if torch.cuda.is_available():
+        torch.cuda.empty_cache()

@@ -117,7 +117,7 @@ def circuit_ablation(engine: Engine, problems: Sequence[Problem], circuit: Cut, 
                 problem = problems[index]
                 judged = judge_first_digit(engine, problem, logits)
                 whole = judged["first_digit"] and decoded.output == problem.answer
-                about = describe_chain(problem) | {"method": method, "draw": index % len(cuts)}
+                about = describe_chain(problem) | {"method": method, "draw": _turn(index, cuts)}
                 rows[order, index] = about | judged | {"whole_answer": whole, "target_attention": weight}
     return pd.DataFrame([rows[key] for key in sorted(rows)])
 
@@ -146,13 +146,18 @@ def _cut_passes(
     """The problems take the `cuts` by turns. Last comes the `watched` heads' mean weight on the deciding column."""
     prompts = [engine.prompter.prompt(problem) for problem in problems]
     for batch in engine.batches(prompts, "decode", answers=True):
-        chosen, own = [prompts[index] for index in batch], [cuts[index % len(cuts)] for index in batch]
+        chosen, own = [prompts[index] for index in batch], [cuts[_turn(index, cuts)] for index in batch]
         layout, depths = chosen[0].layout, [prompt.problem.deciding(0) for prompt in chosen]
         nudges = [Nudge(row, cut.target, layout.column(depths[row]), None) for row, cut in enumerate(own)]
         edits = cut_edges(layout, [cut.detection for cut in own], engine.heads)
         edits += last_row_rewrites(nudges, len(batch), engine.heads, layout.length - 1)
         run = engine.run(chosen, edits, keep=[("pattern", head.layer) for head in watched])
         yield batch, chosen, run, _by_column(run, layout, watched)[range(len(batch)), :, torch.tensor(depths)].mean(1)
+
+
+def _turn(index: int, cuts: Sequence[Cut]) -> int:
+    """CC and OC problems alternate, and each draw must meet both kinds."""
+    return index // 2 % len(cuts)
 
 
 def _last_rows(

@@ -60,7 +60,8 @@ def generalisation_figures(record: Record) -> Iterator[Figure]:
         f"Every problem has {rows['width'].iloc[0]} digits, so its length says nothing of its depth. Depths to the "
         "right of the dashed line were never trained. The effect is that of each depth's best head, on "
         f"{effect['n'].max()} fresh pairs. {sample_sizes(whole[whole['kind'] != _UNTUNED], 'problems')} of each kind "
-        "at each depth. The paper's Figure 8."
+        "at each depth. The later columns are random, so a whole answer may need a deeper chain than the first digit "
+        "does. The paper's Figure 8."
     )
     table = pd.concat([first.assign(measure="first digit"), whole.assign(measure="whole answer")])
     yield Figure("generalisation", "Accuracy by depth", caption, table, alt.hconcat(*panels, spacing=30))

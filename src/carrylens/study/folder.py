@@ -70,14 +70,14 @@ class RunFolder:
         if (stored := self.manifest.get("kind", kind)) != kind:
             raise CarrylensError(f"{path} is the folder of a {_COMMANDS[stored]} command. Choose another --out.")
 
-    def require(self, **sections: Mapping[str, Any]) -> None:
+    def require(self, otherwise: str = "Choose another --out", /, **sections: Mapping[str, Any]) -> None:
         """Refuse to go on with a run whose stored values differ from these, so that results are never mixed."""
         for section, wanted in json.loads(json.dumps(sections)).items() if self.manifest else ():
             for key, value in wanted.items():
                 if (stored := self.manifest.get(section, {}).get(key)) != value:
                     raise CarrylensError(
                         f"{self.path} holds a run whose {section} has {key} = {stored!r}, and this one has "
-                        f"{value!r}. Choose another --out, or go back to the earlier settings."
+                        f"{value!r}. {otherwise}, or go back to the earlier settings."
                     )
 
     def update(self, **entries: Any) -> None:

@@ -6,9 +6,11 @@ The Trainer writes a checkpoint file by file, so one counts only once its held-o
 import json
 import os
 import shutil
+import zipfile
 from pathlib import Path
 from typing import Any
 
+from carrylens.errors import CarrylensError
 from carrylens.storage import write_atomically
 
 _SCORES = "held_out.json"
@@ -28,6 +30,21 @@ class Checkpoints:
     def steps(self) -> list[int]:
         """Those of the whole checkpoints, in order."""
         return sorted(int(file.parent.name.rpartition("-")[2]) for file in self.folder.glob(f"checkpoint-*/{_SCORES}"))
+
+    def to_resume(self) -> Path | None:
+        """The last checkpoint. Without its optimizer, the Trainer would silently start Adam and the schedule again."""
+        if not self.steps:
+            return None
+        path = self.path(self.steps[-1])
+        optimizer = next(path.glob("optimizer*"), path / "optimizer.pt")
+        archives = [optimizer, path / "scheduler.pt", *path.glob("rng_state*")]
+        damaged = [file for file in archives if not (file.is_dir() or zipfile.is_zipfile(file))]
+        if damaged or not _is_json(path / "trainer_state.json"):
+            raise CarrylensError(
+                f"Training cannot go on from {path}: {damaged[0].name if damaged else 'trainer_state.json'} is missing "
+                f"or damaged. Put it back, or remove {self.folder} to train from the start."
+            )
+        return path
 
     def complete(self, step: int, scores: list[dict[str, Any]]) -> None:
         for file in self.path(step).iterdir():
@@ -62,3 +79,11 @@ class Checkpoints:
 
     def discard(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def _is_json(file: Path) -> bool:
+    try:
+        json.loads(file.read_bytes())
+    except (OSError, ValueError):
+        return False
+    return True

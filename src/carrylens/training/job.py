@@ -19,6 +19,9 @@ from carrylens.training.processes import Processes
 from carrylens.training.settings import Recipe
 from carrylens.training.trainer import train
 
+# In bfloat16 about half of the weights would never move, so they are float32 whatever the arithmetic is.
+_FOR_TRAINING = Loading(device="cpu", dtype="float32")
+
 
 class Job:
     """Making one runs every check that needs no weights."""
@@ -29,8 +32,7 @@ class Job:
         self.recipe, self.out, self.processes = recipe, out, Processes.launched()
         self.checkpoints = Checkpoints(out / "checkpoints")
         self._borrowed = not isinstance(model, str | os.PathLike)
-        # In bfloat16 about half of the weights would never move, so they are float32 whatever the arithmetic is.
-        for_training = loading if self._borrowed else replace(loading, device="cpu", dtype="float32")
+        for_training = loading if self._borrowed else replace(_FOR_TRAINING, revision=loading.revision)
         self.source = find_source(model, tokenizer, prompting, for_training)
         self.source.prompter.check([recipe.widest])
         self.device = model.device if self._borrowed else choose_device(loading.device)
@@ -56,6 +58,10 @@ class Job:
         return deepcopy(model).to("cpu", torch.float32) if self._borrowed else model
 
     def train(self, model: Any, quiet: bool) -> None:
+        if last := self.checkpoints.to_resume():
+            # Some families' weights have other names on disk, which the Trainer's own loading would pass over.
+            tokenizer = self.source.prompter.tokenizer
+            model.load_state_dict(find_source(last, tokenizer, None, _FOR_TRAINING).weights().state_dict())
         with torch.inference_mode(False), torch.enable_grad(), meter("Training", quiet) as progress:
             progress.say(str(self.needs))
             train(model, self.source.prompter, self.recipe, self.needs.steps, self.device, self.checkpoints, progress)

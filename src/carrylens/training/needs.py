@@ -45,7 +45,9 @@ class Needs:
             model = AutoModelForCausalLM.from_config(deepcopy(source.config))
         weights, shape = _FLOAT * model.num_parameters(), Anatomy.of(model)
         row, read = (_LONG_STEP * count / processes.count for count in (tokens, answers))
-        kept_in_a_layer = 4 * shape.mlp_size + 10 * shape.hidden_size + row
+        # Attention over the packed row keeps a mask, or every head's scores and weights where it cannot be fused.
+        squares = 2 * shape.heads if model.config._attn_implementation == "eager" else 1
+        kept_in_a_layer = 4 * shape.mlp_size + 10 * shape.hidden_size + squares * row
         activations = _FLOAT * (row * len(shape.layers) * kept_in_a_layer + 3 * read * shape.vocabulary)
         # DDP keeps one more copy of the gradients, to send; FSDP splits everything between the processes.
         sharded = os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"

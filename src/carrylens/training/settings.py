@@ -51,7 +51,8 @@ class Training:
     max_depth
         The deepest chain that training shows, in any column of any problem.
     steps
-        Optimizer steps: 800 on a laptop, and in the paper preset as many as its token budget lasts.
+        Optimizer steps: 800 on a laptop, and in the paper preset as many as its token budget lasts. If given, every
+        problem is fresh.
     batch
         Problems in a step, over all processes together: 16.
     max_digits
@@ -91,7 +92,7 @@ class Training:
             raise CarrylensError(f"Unknown preset {preset!r}. Choose laptop or paper.")
         changes = {name: value for name, value in asdict(self).items() if value is not None}
         if self.steps is not None:
-            changes["tokens"] = None
+            changes |= {"tokens": None, "epochs": 1}
         return replace(_PRESETS[preset](self.max_depth), **changes)
 
 

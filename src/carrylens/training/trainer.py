@@ -15,6 +15,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
+from carrylens.engine.budget import is_out_of_memory
 from carrylens.engine.loading import TUNED_PROMPT
 from carrylens.engine.prompts import Prompter
 from carrylens.errors import CarrylensError
@@ -36,7 +37,7 @@ def train(
     checkpoints: Checkpoints,
     progress: Meter,
 ) -> None:
-    """Train a float32 model, given on the CPU, from the last checkpoint on. The final checkpoint is the result."""
+    """Train a float32 model, given on the CPU with the last checkpoint's weights. The final one is the result."""
     check_packing(model, prompter)
     model.requires_grad_(True)
     setattr(model.config, TUNED_PROMPT, asdict(prompter.prompting))
@@ -50,7 +51,9 @@ def train(
     done = checkpoints.steps
     try:
         trainer.train(resume_from_checkpoint=str(checkpoints.path(done[-1])) if done else None)
-    except torch.OutOfMemoryError as error:
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
         raise CarrylensError("Training ran out of memory. Use a smaller --batch, and another --out.") from error
     if not was_connected:
         trainer.accelerator.end_training()
@@ -75,6 +78,10 @@ class _PackedTrainer(Trainer):
     def compute_loss(self, model: Any, inputs: Any, *_args: Any, **_kwargs: Any) -> Annotated[Tensor, ""]:
         logits = answer_logits(model, inputs)
         return torch.nn.functional.cross_entropy(logits, inputs["targets"], reduction="sum") / inputs["share"]
+
+    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        if self.is_fsdp_enabled:
+            super()._load_from_checkpoint(*args, **kwargs)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         try:

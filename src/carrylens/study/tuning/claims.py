@@ -67,6 +67,7 @@ def _targets(record: Record) -> list[Check]:
     return [
         Check(f"How much more of {head}'s attention a column gets when it decides", follows, FOLLOWS),
         Check(f"Effect of {head} on deep chains", evidence.deep_effect(stage, head), 0.0),
+        Check("That attention minus the same head's before tuning", evidence.following_gained(record, head), 0.0),
         Check("That attention minus the untuned model's best", difference(follows, max(untuned)), 0.0),
     ]
 

@@ -45,6 +45,15 @@ def following(stage: Record, head: Head) -> Estimate:
     return mean(following_scores(stage.rows("following_confirmation", head=str(head))), SHORTLIST)
 
 
+def following_gained(record: Record, head: Head) -> Estimate:
+    """What tuning added to that head's own score, problem by problem."""
+    first, last = (
+        following_scores(stage.rows("following_history", head=str(head))).to_numpy()
+        for stage in (before(record), after(record))
+    )
+    return mean(last - first, SHORTLIST)
+
+
 def deep_effect(stage: Record, head: Head) -> Estimate:
     return mean(stage.rows("target_confirmation", layer=head.layer, head=head.head)["effect"], SHORTLIST)
 

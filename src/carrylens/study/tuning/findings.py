@@ -65,7 +65,11 @@ def _circuit(record: Record) -> Iterator[str]:
         yield f"No Target head was found at depth {DEEP} or beyond, and so no Detection head. The nearest: {figures}."
         return
     untuned = evidence.target_heads(before(record))
-    yield f"Target heads were found: {figures}. The untuned model has {names(untuned) or 'none'}."
+    yield (
+        f"Target heads were found: {figures}. Tuning changed the attention figure of {targets[0]} by "
+        f"{evidence.following_gained(record, targets[0]).points()}. The same search in the untuned model finds "
+        f"{names(untuned) or 'none'}."
+    )
     if (share := evidence.disruption(stage)) is not None:
         found = "Detection heads were found" if evidence.detection_heads(stage) else "No Detection head was confirmed"
         yield (

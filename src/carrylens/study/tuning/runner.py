@@ -1,6 +1,5 @@
 """Running a tuning: train, then study the tuned model, the untuned one and the checkpoints. Each part resumes."""
 
-import gc
 import hashlib
 import os
 import time
@@ -14,10 +13,11 @@ from typing import Any
 import pandas as pd
 
 from carrylens.engine.core import Engine
+from carrylens.engine.devices import release_memory
 from carrylens.engine.loading import open_engine, usual_prompting
 from carrylens.engine.settings import Loading, Prompting
 from carrylens.errors import CarrylensWarning
-from carrylens.progress import meter
+from carrylens.progress import Meter, meter
 from carrylens.study.execution import begin, cost_left, describe, run_units
 from carrylens.study.folder import TUNING, Record, RunFolder, claim
 from carrylens.study.tuning.settings import Analysis
@@ -29,6 +29,9 @@ from carrylens.training.settings import Training, TrainingPreset
 Tables = dict[str, pd.DataFrame]
 # Opens the model of a step, or gives None if that checkpoint is gone.
 Opener = Callable[[int], AbstractContextManager[Engine] | None]
+
+_OF_THE_PROMPT = "Only .* of the probability|.* was tuned with another prompt"
+_STUDY_IT = "Give the tuned folder to `carrylens study`, which needs no new training"
 
 
 def run_tuning(
@@ -56,17 +59,18 @@ def run_tuning(
     settings = {"training": {"preset": preset, **asdict(recipe)}, "prompting": asdict(prompting)}
     sizes = asdict(survey) | {"text": hashlib.sha256(repr(passages).encode()).hexdigest()[:16]}
     with claim(out, TUNING) as folder:
-        folder.require(**settings, **({"analysis": sizes} if units and "analysis" in folder.manifest else {}))
+        folder.require(training=settings["training"], prompting=settings["prompting"])
+        if units and "analysis" in folder.manifest:
+            folder.require(_STUDY_IT, analysis=sizes)
         _train(job, folder, settings, quiet)
         tables = _training_tables(job, folder)
         if units:
-            folder.update(analysis=sizes)
-            # The Trainer and its optimizer refer to each other, and would hold their memory through the analysis.
-            gc.collect()
+            kept = analysis.keep_checkpoints or folder.manifest.get("keep_checkpoints", False)
+            folder.update(analysis=sizes, keep_checkpoints=kept)
             tables |= _analyse(job, folder, survey, units, _opener(job, model, tokenizer, loading), quiet)
-        if units or "analysis" not in folder.manifest:
+        if units or not folder.manifest.get("tables"):
             folder.finish(tables)
-        if units and not analysis.keep_checkpoints:
+        if units and not folder.manifest["keep_checkpoints"]:
             job.checkpoints.discard()
     return Record.read(out)
 
@@ -78,7 +82,7 @@ def _train(job: Job, folder: RunFolder, settings: dict[str, Any], quiet: bool) -
     weights, source = job.weights(), job.source
     with warnings.catch_warnings():
         # Training is what teaches a model its prompt.
-        warnings.simplefilter("ignore", CarrylensWarning)
+        warnings.filterwarnings("ignore", _OF_THE_PROMPT, CarrylensWarning)
         with open_engine(weights, source.prompter.tokenizer, source.prompter.prompting) as engine:
             about = describe(engine) | {"name": source.name, "revision": source.revision, "device": job.device.type}
             begin(folder, engine, about, settings | {"steps": job.needs.steps, "tokens": job.needs.tokens})
@@ -138,10 +142,10 @@ def _analyse(job: Job, folder: RunFolder, survey: Survey, units: Sequence[Unit],
             listed = units_of(step, stages.get(last))
             if cost_left(listed, folder):
                 if (opening := opener(step)) is None:
-                    warnings.warn(f"Step {step} is left out: its checkpoint is gone.", CarrylensWarning, stacklevel=4)
+                    stages[step] = _from_the_tables(listed, folder, step)
                     continue
-                with opening as engine:
-                    run_units(listed, Bench(engine, folder.path), folder, True, progress, total)
+                release_memory()
+                _run_step(opening, step, listed, folder, progress, total)
             stages[step] = _stored(listed, folder)
     names = dict.fromkeys(name for stage in stages.values() for name in stage.tables)
     return {
@@ -151,6 +155,31 @@ def _analyse(job: Job, folder: RunFolder, survey: Survey, units: Sequence[Unit],
         )
         for name in names
     }
+
+
+def _run_step(
+    opening: AbstractContextManager[Engine],
+    step: int,
+    units: Sequence[Unit],
+    folder: RunFolder,
+    progress: Meter,
+    total: float,
+) -> None:
+    with opening as engine:
+        dtypes, own = folder.manifest.get("dtypes", {}), {f"step {step}": describe(engine)["dtype"]}
+        if own.keys() <= dtypes.keys():
+            folder.require(_STUDY_IT, dtypes=own)
+        folder.update(dtypes=dtypes | own)
+        run_units(units, Bench(engine, folder.path), folder, True, progress, total)
+
+
+def _from_the_tables(units: Sequence[Unit], folder: RunFolder, step: int) -> Record:
+    """Once a checkpoint and its units are gone, the joined tables hold the only copy of its rows."""
+    tables = {unit.table: rows for unit in units if (rows := folder.read_table(unit.table)) is not None}
+    stage = Record({}, tables).at(step)
+    if all(rows.empty for rows in stage.tables.values()):
+        warnings.warn(f"Step {step} is left out: its checkpoint is gone.", CarrylensWarning, stacklevel=5)
+    return stage
 
 
 def _stored(units: Sequence[Unit], folder: RunFolder) -> Record:
