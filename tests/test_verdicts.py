@@ -57,7 +57,12 @@ def made_up(**changes):
     }
     mistakes = {3: ("missing carry", k["missing"]), 20: ("misalignment", k["misaligned"])}
     tables = {
-        "behaviour": table(*({"depth": d, "kind": kind, "first_digit": yes(p)} for (d, kind), p in accuracy.items())),
+        "behaviour": table(
+            *(
+                {"depth": d, "kind": kind, "first_digit": yes(p), "flipped": ~yes(p)}
+                for (d, kind), p in accuracy.items()
+            )
+        ),
         # The finding set flatters, so a rule that read its figures would be caught.
         "effects": patches.assign(effect=5 * patches["effect"] + 0.3 * (patches["depth"] == 4)),
         "confirmation": patches,
@@ -118,6 +123,13 @@ TURNS = [
     ("mistakes", {"missing": 0.5}, {"missing": 0.2}),
     ("mistakes", {"misaligned": 0.5}, {"misaligned": 0.2}),
 ]
+
+
+def test_sums_that_are_too_long_for_the_model_do_not_hide_its_lean():
+    record = made_up()
+    lost = [{"depth": d, "kind": k, "first_digit": False, "flipped": False} for d in range(5, 16) for k in ("CC", "OC")]
+    behaviour = pd.concat([record.tables["behaviour"], table(*lost)])
+    assert outcomes(Record(record.manifest, record.tables | {"behaviour": behaviour}))["lean"] == "supported"
 
 
 @pytest.mark.parametrize(("name", "doubt", "contradiction"), TURNS)

@@ -63,7 +63,9 @@ def state_figures(record: Record, op: str) -> Iterator[Figure]:
     table = summarise(long, ["probe", "layer"], "right")
     caption = (
         "Linear probes on the last token after each layer, for whether the first column gets a carry and for that "
-        "column's own sum. Each first digit is as often CC as OC. The controls learn from shuffled labels. "
+        "column's own sum. Each first digit is as often CC as OC. The controls learn from shuffled labels. A carry is "
+        "a threshold on two digits' sum, so a probe can work it out in any layer that holds both digits; only the "
+        "patches show where the model uses it. "
         f"{sample_sizes(table, 'held-out problems')}."
     )
     chart = curves(table, "layer", "probe", "probe accuracy", fixed=shades)

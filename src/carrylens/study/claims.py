@@ -105,12 +105,16 @@ def _effect_fades(record: Record) -> list[Check]:
 
 def _leans(record: Record) -> list[Check]:
     rows = _deep(_table(record, "behaviour", "behaviour table"))
-    accuracy = {kind: proportion(rows[rows["kind"] == kind]["first_digit"]) for kind in ("CC", "OC")}
+    # On a sum too long for it a model writes neither digit, which would pass for having no lean.
+    torn = rows[rows["first_digit"] | rows["flipped"]]
+    what = "deep problems of each kind whose digit is right but for the carry"
+    accuracy = {kind: proportion(some(torn[torn["kind"] == kind], what)["first_digit"]) for kind in ("CC", "OC")}
     worse, better = sorted(accuracy, key=lambda kind: accuracy[kind].value)
     gap = difference(accuracy[better], accuracy[worse])
     # Either direction would do, so the claim fails only if the gap is small both ways.
     gap = gap._replace(high=max(gap.high, -gap.low))
-    return [Check(f"{better} minus {worse} first-digit accuracy at depth {DEEP} and beyond", gap, 0.1)]
+    what = f"{better} minus {worse} accuracy at depth {DEEP} and beyond, among digits that are right but for the carry"
+    return [Check(what, gap, 0.1)]
 
 
 def _staircase(record: Record) -> list[Check]:
