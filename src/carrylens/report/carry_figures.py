@@ -112,7 +112,7 @@ def map_figure(rows: pd.DataFrame) -> Figure:
             y=alt.Y(
                 "head:O", axis=None if site in SITES_WITHOUT_HEADS else alt.Axis(labelOverlap="parity", ticks=False)
             ),
-            color=alt.Color("effect:Q", scale=scale, legend=alt.Legend(format=".0%", gradientLength=260, tickCount=5)),
+            color=alt.Color("effect:Q", scale=scale, legend=alt.Legend(format=".0%", gradientLength=360, tickCount=5)),
             stroke=alt.condition("datum.exact" if screened else "false", alt.value("#333333"), alt.value(None)),
             order="exact:O",
             tooltip=tooltip(shown),
