@@ -3,11 +3,11 @@
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 from carrylens.study import intervals
 from carrylens.study.claims import CLAIMS
-from carrylens.study.evidence import ranked, stability, top_heads
+from carrylens.study.evidence import moves_the_carry, ranked, stability, top_heads
 from carrylens.study.folder import Record
 from carrylens.study.verdicts import verdicts
 
@@ -42,6 +42,7 @@ def made_up(**changes):
                 "layer": layer,
                 "head": head,
                 "effect": effect + JITTER * (-1) ** head,
+                "logit_difference": 4 * effect + JITTER,
                 "exact": True,
                 "noise": 0.0,
             }
@@ -123,6 +124,16 @@ TURNS = [
     ("mistakes", {"missing": 0.5}, {"missing": 0.2}),
     ("mistakes", {"misaligned": 0.5}, {"misaligned": 0.2}),
 ]
+
+
+def test_a_confident_model_s_head_is_reliable_though_few_pairs_move_its_probability():
+    shifts = np.array([0.5] * 21 + [6, 7, 8]) + np.resize([0.3, -0.3], 24)
+    rows = pd.DataFrame({"effect": special.expit(shifts - 6) - special.expit(-6), "noise": 0.0})
+    assert intervals.mean(rows["effect"]).low < 0
+    assert moves_the_carry(rows.assign(logit_difference=shifts))
+    assert not moves_the_carry(rows.assign(logit_difference=shifts - 1))
+    assert not moves_the_carry(rows.assign(logit_difference=shifts, noise=0.2))
+    assert not moves_the_carry(rows.assign(logit_difference=shifts, effect=0.004))
 
 
 def test_sums_that_are_too_long_for_the_model_do_not_hide_its_lean():

@@ -146,7 +146,8 @@ def _confirmation(record: Record, op: str) -> Figure:
     chart = dots(table, "head", "side", "effect", shares=False, rule=0, panel="depth", fixed={"x and y": "#222222"})
     caption = (
         "The best of hundreds of heads always looks good, so the leaders are patched again on pairs that played no "
-        "part in finding them. Each panel has its own scale. "
+        "part in finding them. Reliability is judged on the logits, so a reliable head's bar may touch zero. Each "
+        "panel has its own scale. "
         f"{sample_sizes(table[table['side'] == 'x and y'], 'pairs')}."
     )
     return Figure("confirmation", "The leading heads on fresh pairs", caption, table, chart)

@@ -49,12 +49,18 @@ def held_out(record: Record, depth: int, head: Head, op: str = "+") -> pd.DataFr
 
 
 def is_reliable(record: Record, depth: int, head: Head, op: str = "+") -> bool:
-    """On test pairs its effect is large enough to matter, and clear of rounding after allowing for the shortlist."""
-    rows = held_out(record, depth, head, op)
-    if rows.empty:
+    return moves_the_carry(held_out(record, depth, head, op))
+
+
+def moves_the_carry(rows: pd.DataFrame) -> bool:
+    """One head's effect on test pairs is large enough to matter, and no chance after allowing for the shortlist.
+
+    Chance is judged on the logit difference. A confident model's probability hardly moves in most pairs and leaps in a
+    few, and an interval for such a mean reaches zero even when nearly every pair points the same way.
+    """
+    if rows.empty or rows["effect"].mean() <= max(SMALLEST_EFFECT, rows["noise"].mean()):
         return False
-    effect = mean(rows["effect"], comparisons=SHORTLIST)
-    return bool(effect.value >= SMALLEST_EFFECT and effect.low > rows["noise"].mean())
+    return bool(mean(rows["logit_difference"], comparisons=SHORTLIST).low > 0)
 
 
 def top_heads(record: Record, op: str = "+") -> dict[int, list[Head]]:

@@ -5,7 +5,7 @@ from typing import Literal
 import pandas as pd
 
 from carrylens.heads import Head
-from carrylens.study.evidence import SHORTLIST, SMALLEST_EFFECT, can_carry
+from carrylens.study.evidence import SHORTLIST, can_carry, moves_the_carry
 from carrylens.study.folder import Record
 from carrylens.study.intervals import Estimate, mean, ratio
 
@@ -55,16 +55,18 @@ def following_gained(record: Record, head: Head) -> Estimate:
 
 
 def deep_effect(stage: Record, head: Head) -> Estimate:
-    return mean(stage.rows("target_confirmation", layer=head.layer, head=head.head)["effect"], SHORTLIST)
+    return mean(_deep_patches(stage, head)["effect"], SHORTLIST)
+
+
+def _deep_patches(stage: Record, head: Head) -> pd.DataFrame:
+    return stage.rows("target_confirmation", layer=head.layer, head=head.head)
 
 
 def target_heads(stage: Record) -> list[Head]:
     """The candidates that, on test problems, both move deep carries and follow the deciding column."""
 
     def is_target(head: Head) -> bool:
-        effect = deep_effect(stage, head)
-        noise = stage.rows("target_confirmation")["noise"].mean()
-        return bool(effect.value >= SMALLEST_EFFECT and effect.low > noise and following(stage, head).low > FOLLOWS)
+        return moves_the_carry(_deep_patches(stage, head)) and following(stage, head).low > FOLLOWS
 
     return [head for head in candidates(stage, "target") if can_carry(stage) and is_target(head)]
 
