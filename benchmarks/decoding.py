@@ -42,7 +42,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=DEFAULT_MODEL)
     parser.add_argument("--plan", help="a paper plan; without one, a small calibration is run first")
-    parser.add_argument("--problems", type=int, default=12)
+    parser.add_argument("--problems", type=int, default=24)
     parser.add_argument("--digits", type=int, default=20)
     arguments = parser.parse_args()
     model, tokenizer = load(arguments.model)
