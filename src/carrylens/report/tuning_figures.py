@@ -28,7 +28,8 @@ def training_figures(record: Record) -> Iterator[Figure]:
     scores = scores.melt("step", ["first_digit", "whole_answer"], "curve").replace({"curve": {"_": " "}}, regex=True)
     scores = summarise(scores, ["curve", "step"], "value")
     left = curves(loss.assign(low=loss["low"].clip(0)), "step", "curve", "loss", shares=False, unit=".2~f", width=340)
-    chart = alt.hconcat(left, curves(scores, "step", "curve", "held-out accuracy", width=340), spacing=30)
+    right = curves(scores, "step", "curve", "held-out accuracy", width=340)
+    chart = alt.hconcat(left, right, spacing=30).resolve_scale(color="independent")
     caption = (
         f"The loss on answer tokens, in nats, averaged over {size} steps, and each checkpoint's accuracy on problems "
         f"of the training mixture that training never shows. {sample_sizes(scores, 'problems')}."
