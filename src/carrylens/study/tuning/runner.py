@@ -59,7 +59,7 @@ def run_tuning(
     settings = {"training": {"preset": preset, **asdict(recipe)}, "prompting": asdict(prompting)}
     sizes = asdict(survey) | {"text": hashlib.sha256(repr(passages).encode()).hexdigest()[:16]}
     with claim(out, TUNING) as folder:
-        folder.require(training=settings["training"], prompting=settings["prompting"])
+        folder.require(**settings)
         if units and "analysis" in folder.manifest:
             folder.require(_STUDY_IT, analysis=sizes)
         _train(job, folder, settings, quiet)
