@@ -38,9 +38,9 @@ def test_a_later_token_leaves_earlier_logits_alone(engine):
 def test_resuming_changes_nothing(engine):
     prompts = prompts_of(engine)
     run = engine.run(prompts, keep=[("residual", layer) for layer in range(engine.layers)])
-    for layer in range(engine.layers):
-        resumed = engine.resume(run, layer, prompts[0].layout.y[1], [], copies=2)
-        assert_close(resumed.logits, run.logits.repeat_interleave(2, 0), **CLOSE)
+    for copies in ({0: 3}, {1: 3}, {2: 3}, {0: 1, 2: 2}, {0: 1, 1: 1, 2: 1}):
+        resumed = engine.resume(run, copies, prompts[0].layout.y[1], [])
+        assert_close(resumed, run.logits[:, 0].repeat_interleave(3, 0), **CLOSE)
 
 
 def test_a_mixed_batch_equals_one_at_a_time(engine):
@@ -67,7 +67,7 @@ def test_a_patch_never_writes_into_the_recorded_values(engine):
     run = engine.run(prompts, keep=[("residual", 0), ("value", 0)])
     before, last = run.cache.segments[-1].layers[0][1].clone(), prompts[0].layout.length - 1
     patch = Patch("value", 0, last - 4, torch.ones_like(run.kept["value", 0][:, 0]), torch.ones(1, 4))
-    assert not torch.allclose(engine.resume(run, 0, last, [patch]).logits, run.logits, atol=1e-3)
+    assert not torch.allclose(engine.resume(run, {0: 1}, last, [patch]), run.logits[:, 0], atol=1e-3)
     assert torch.equal(run.cache.segments[-1].layers[0][1], before)
 
 

@@ -112,13 +112,14 @@ def test_patching_a_run_with_itself_gives_zero(site, engine_for):
     patch = Patch(
         site, 1, position, run.kept[site, 1][:, position - run.start], torch.ones(1, Place(site).width(engine))
     )
-    assert_close(engine.resume(run, 1, position, [patch]).logits, run.logits, atol=2e-5, rtol=0)
+    assert_close(engine.resume(run, {1: 1}, position, [patch]), run.logits[:, 0], atol=2e-5, rtol=0)
 
 
 def test_patching_the_embedding_gives_the_source_s_logits(engine):
     for contrast in contrasts(engine, PAIRS, Place("residual"), [0]):
         source = engine.run([engine.prompter.pair(PAIRS[index])[1] for index in contrast.indices])
-        assert_close(contrast.logits({0: torch.ones(len(contrast.indices), 1)}), source.logits, atol=5e-5, rtol=0)
+        patched = contrast.logits({0: torch.ones(len(contrast.indices), 1, 1)})
+        assert_close(patched, source.logits[:, 0], atol=5e-5, rtol=0)
 
 
 def test_with_everything_downstream_frozen_only_the_direct_effect_is_left(engine_for):

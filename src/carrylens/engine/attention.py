@@ -33,6 +33,7 @@ class Pass:
     cache: Cache
     edits: Sequence[Edit]
     keep: Collection[tuple[Site, int]]
+    extends_cache: bool
     kept: dict[tuple[Site, int], Tensor] = field(default_factory=dict)
     keys_and_values: dict[int, tuple[KeysAndValues, KeysAndValues]] = field(default_factory=dict)
     fired: set[int] = field(default_factory=set)
@@ -85,7 +86,8 @@ def attend(
     current, layer = ACTIVE.get(), int(module.layer_idx)  # type: ignore[arg-type]
     rows, _, tokens, size = query.shape
     start = current.cache.length
-    current.keys_and_values[layer] = key.detach(), value.detach()
+    if current.extends_cache:
+        current.keys_and_values[layer] = key.detach(), value.detach()
     current.record("key", layer, key.transpose(1, 2))
     current.record("value", layer, value.transpose(1, 2))
     query = current.visit("query", layer, query.transpose(1, 2)).transpose(1, 2)

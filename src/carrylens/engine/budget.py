@@ -1,18 +1,21 @@
 """How much memory a batch may take, and going on with smaller batches when that proves too much."""
 
-import gc
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from sys import maxsize
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import torch
 
-from carrylens.engine.devices import GIB, free_bytes
+from carrylens.engine.devices import GIB, free_bytes, release_memory
 from carrylens.errors import CarrylensError, CarrylensWarning
 
 Outcome = TypeVar("Outcome")
+Purpose = Literal["record", "resume", "decode", "gradient"]
+
+# On a CPU, a pass over more tokens than these gains no speed, and its activations leave the cache.
+_CPU_TOKENS: dict[Purpose, int] = {"record": 640, "resume": 640, "gradient": 128}
 
 # Only CUDA's allocator has an exception of its own.
 _SIGNS = ("out of memory", "can't allocate memory", "not enough memory")
@@ -23,19 +26,19 @@ class Budget:
     """`size` is in bytes. The engine notes the rows of each pass in `last_rows`."""
 
     size: int
+    on_cpu: bool = False
     most_rows: int = maxsize
     last_rows: int = 1
 
     @classmethod
     def of(cls, gib: float | None, device: torch.device) -> "Budget":
-        if gib is not None:
-            return cls(int(gib * GIB))
-        half = free_bytes(device) // 2
-        # Larger batches gain nothing on a CPU.
-        return cls(min(half, GIB) if device.type == "cpu" else half)
+        on_cpu = device.type == "cpu"
+        usual = min(free_bytes(device) // 2, GIB if on_cpu else maxsize)
+        return cls(usual if gib is None else int(gib * GIB), on_cpu)
 
-    def rows(self, row_size: int) -> int:
-        return max(1, min(self.most_rows, self.size // row_size))
+    def rows(self, row_size: int, tokens: int, purpose: Purpose) -> int:
+        most_tokens = _CPU_TOKENS.get(purpose, maxsize) if self.on_cpu else maxsize
+        return max(1, min(self.most_rows, self.size // row_size, most_tokens // tokens))
 
     def within(self, work: Callable[[], Outcome]) -> Outcome:
         """Do `work`, and do it again with half of the rows for as long as it runs out of memory."""
@@ -52,7 +55,7 @@ class Budget:
                             "shorter problems or fewer shots."
                         ) from error
                 # Outside the handler, whose traceback would keep the failed batch alive.
-                gc.collect()
+                release_memory()
                 self.most_rows, self.size = min(self.most_rows, self.last_rows) // 2, self.size // 2
                 warnings.warn("The memory ran out, so the batches are halved.", CarrylensWarning, stacklevel=2)
         finally:

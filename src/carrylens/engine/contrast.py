@@ -3,15 +3,17 @@
 The base runs whole. The source runs only from its changed digit on, on the base's cache.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from bisect import bisect
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Annotated
 
 import torch
 from torch import Tensor
 
 from carrylens.arithmetic.problem import Pair
-from carrylens.engine.core import Engine, Purpose, Run
+from carrylens.engine.core import Engine, Run
 from carrylens.engine.edits import Patch, Site
 from carrylens.engine.settings import SITES_WITHOUT_HEADS, At, TraceSite
 from carrylens.heads import Head
@@ -47,50 +49,69 @@ class Contrast:
     digits: Annotated[Tensor, "rows target_and_base"]
 
     @property
-    def copies_that_fit(self) -> int:
-        suffix = self.base.cache.length - self.position
-        return max(1, self.engine.rows_that_fit(suffix, "decode") // len(self.indices) - 1)
+    def suffix(self) -> int:
+        """How many tokens a patch can change."""
+        return self.base.cache.length - self.position
+
+    @property
+    def rounds(self) -> bool:
+        """In half precision the batch's shape moves the logits, so a patch is compared with a row of its own batch."""
+        return self.engine.model.dtype != torch.float32
+
+    def select(self, rows: list[int]) -> "Contrast":
+        parts = {"base": self.base.select(rows), "source": self.source.select(rows), "digits": self.digits[rows]}
+        return replace(self, indices=[self.indices[row] for row in rows], **parts)
 
     def logits(
-        self, weights: Mapping[int, Annotated[Tensor, "rows*copies width"]]
-    ) -> Annotated[Tensor, "rows*copies 1 vocabulary"]:
-        """Patch the layers that `weights` names, resuming from the lowest."""
-        site, lowest = self.place.activation, min(weights)
-        copies = len(weights[lowest]) // len(self.indices)
+        self, weights: Mapping[int, Annotated[Tensor, "rows copies width"]]
+    ) -> Annotated[Tensor, "rows*copies vocabulary"]:
+        """Patch the layers that `weights` names.
 
-        if self.place.site == "value-group":
-            group = self.engine.heads // self.engine.anatomy.kv_heads
-            weights = {layer: weight.repeat_interleave(group, 1) for layer, weight in weights.items()}
+        A later layer may have weights for more copies than an earlier one. The further copies join the pass there.
+        """
+        site, layers = self.place.activation, sorted(weights)
+        counts = [0, *(weights[layer].shape[1] for layer in layers)]
+        joining = {layer: now - before for layer, (before, now) in zip(layers, pairwise(counts), strict=True)}
+        group = self.engine.heads // self.engine.anatomy.kv_heads if self.place.site == "value-group" else 1
 
-        def activation(run: Run, site: Site, layer: int, position: int) -> Tensor:
-            return run.kept[site, layer][:, position - run.start].repeat_interleave(copies, 0)
+        def patch(run: Run, site: Site, layer: int, position: int, weight: Tensor) -> Patch:
+            source = run.kept[site, layer][:, position - run.start]
+            return Patch(site, layer, position, source.repeat_interleave(counts[bisect(layers, layer)], 0), weight)
 
         patches = [
-            Patch(site, layer, self.position, activation(self.source, site, layer, self.position), weight)
+            patch(self.source, site, layer, self.position, weight.flatten(0, 1).repeat_interleave(group, 1))
             for layer, weight in weights.items()
         ]
         for frozen, (layer, head) in self.place.frozen:
-            for position in range(self.position, self.base.cache.length) if layer >= lowest else ():
-                held = activation(self.base, frozen, layer, position)
-                patches.append(Patch(frozen, layer, position, held, torch.eye(held.shape[1])[None, head]))
-        return self.engine.resume(self.base, lowest, self.position, patches, copies).logits
+            only = torch.eye(self.base.kept[frozen, layer].shape[2])[None, head]
+            for position in range(self.position, self.base.cache.length) if layer >= layers[0] else ():
+                patches.append(patch(self.base, frozen, layer, position, only))
+        copies = {layer: count for layer, count in joining.items() if count}
+        return self.engine.resume(self.base, copies, self.position, patches)
 
     def changes(
-        self, weights: Mapping[int, Annotated[Tensor, "copies width"]]
-    ) -> tuple[Annotated[Tensor, "probability_and_lead rows copies"], Annotated[Tensor, "rows"]]:
-        """What each set of weights changes in each pair, and the noise floor: what weights of zero change."""
-        # In half precision the batch's shape moves the logits, so the reference is an unpatched row of the same batch.
-        no_op = int(self.engine.model.dtype != torch.float32)
-        tiled = {
-            layer: torch.cat([weight, torch.zeros(no_op, weight.shape[1])]).repeat(len(self.indices), 1)
-            for layer, weight in weights.items()
+        self, sets: Sequence[Collection[Head]]
+    ) -> tuple[Annotated[Tensor, "probability_and_lead rows sets"], Annotated[Tensor, "rows"]]:
+        """What patching each set of heads changes in each pair, and the noise floor: what patching nothing changes.
+
+        The sets come in the order of their lowest layers.
+        """
+        no_op, width = int(self.rounds), self.place.width(self.engine)
+        lowest = [min(heads).layer for heads in sets]
+        weights = {
+            layer: torch.zeros(len(self.indices), len(sets) + 1 if no_op else bisect(lowest, layer), width)
+            for heads in sets
+            for layer, _ in heads
         }
-        recorded, patched = self.measure(self.base.logits), self.measure(self.logits(tiled))
+        for copy, heads in enumerate(sets):
+            for layer, head in heads:
+                weights[layer][:, copy, head] = 1
+        recorded, patched = self.measure(self.base.logits), self.measure(self.logits(weights))
         reference = patched[..., -1:] if no_op else recorded
-        return patched[..., : patched.shape[2] - no_op] - reference, (reference - recorded)[0, :, 0].abs()
+        return patched[..., : len(sets)] - reference, (reference - recorded)[0, :, 0].abs()
 
     def measure(
-        self, logits: Annotated[Tensor, "rows*copies 1 vocabulary"]
+        self, logits: Annotated[Tensor, "rows*copies ... vocabulary"]
     ) -> Annotated[Tensor, "probability_and_lead rows copies"]:
         """The target digit's probability, and its logit's lead over the base's first digit."""
         logits = logits.view(len(self.digits), -1, logits.shape[-1])
@@ -100,29 +121,26 @@ class Contrast:
 
 
 def contrasts(
-    engine: Engine,
-    pairs: Sequence[Pair],
-    place: Place,
-    layers: Sequence[int],
-    purpose: Purpose = "record",
-    whole_source: bool = False,
+    engine: Engine, pairs: Sequence[Pair], place: Place, layers: Sequence[int], whole_source: bool = False
 ) -> Iterator[Contrast]:
     """Batches that can be patched in `layers`. The source's logits are its answer's only with `whole_source`."""
-    prompts = [engine.prompter.pair(pair) for pair in pairs]
-    by_digit: dict[int, list[int]] = {}
-    for index, (pair, (base, _)) in enumerate(zip(pairs, prompts, strict=True)):
-        digit = base.layout.position(pair.side, pair.column)
-        assert digit is not None
-        by_digit.setdefault(digit, []).append(index)
+    bases, sources = zip(*(engine.prompter.pair(pair) for pair in pairs), strict=True)
     kept: list[tuple[Site, int]] = [("residual", layer) for layer in layers]
     kept += [(site, head.layer) for site, head in place.frozen]
-    for digit, group in by_digit.items():
-        for batch in engine.batches([prompts[index][0] for index in group], purpose):
-            indices = [group[i] for i in batch]
-            run = engine.run([prompts[index][0] for index in indices], keep=kept)
+    for batch in engine.batches(bases):
+        whole = engine.run([bases[index] for index in batch], keep=kept)
+        by_digit: dict[int, list[int]] = {}
+        for row, index in enumerate(batch):
+            digit = bases[index].layout.position(pairs[index].side, pairs[index].column)
+            assert digit is not None
+            by_digit.setdefault(digit, []).append(row)
+        runs = {digit: whole.select(rows) for digit, rows in by_digit.items()}
+        del whole
+        for digit, run in runs.items():
+            indices = [batch[row] for row in by_digit[digit]]
             position = digit if place.at == "digit" else run.cache.length - 1
             end = None if whole_source else position + 1
-            tokens = torch.tensor([prompts[index][1].tokens[digit:end] for index in indices])
+            tokens = torch.tensor([sources[index].tokens[digit:end] for index in indices])
             source = engine.forward(tokens, run.cache.before(digit), keep=[(place.activation, i) for i in layers])
             digits = torch.tensor([[pairs[index].target, int(pairs[index].base.answer[0])] for index in indices])
             yield Contrast(

@@ -1,21 +1,22 @@
 """The engine: the model's own forward pass, recorded, edited and resumed.
 
 An edit at token p in layer l changes nothing before p or below l. So `run` records once, and `resume` feeds only the
-tokens from p on, with the layers below l stubbed out and the recorded input put into layer l.
+tokens from p on, with the layers below l stubbed out and the recorded input put into layer l. Copies that are edited
+in later layers join the batch there, so edits of many layers share one reading of the weights.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor, nn
 
 from carrylens.engine.anatomy import Anatomy, attention_set_to, fingerprint, forward_replaced
 from carrylens.engine.attention import ACTIVE, IMPLEMENTATION, Pass
-from carrylens.engine.budget import Budget
+from carrylens.engine.budget import Budget, Purpose
 from carrylens.engine.cache import Cache, Segment
 from carrylens.engine.edits import Edit, Patch, Site
 from carrylens.engine.prompts import Prompt, Prompter, even_chunks, group_by_layout
@@ -23,7 +24,8 @@ from carrylens.engine.settings import SITES_WITHOUT_HEADS, Prompting
 from carrylens.errors import CarrylensError
 from carrylens.heads import Head
 
-Purpose = Literal["record", "decode", "gradient"]
+# For a layer, the input of the copies that join the batch there.
+Entrances = Mapping[int, Annotated[Tensor, "rows copies tokens hidden"]]
 _REMEMBERED_PREFIXES = 32
 
 
@@ -43,6 +45,12 @@ class Run:
 
     def residual(self, layer: int) -> Annotated[Tensor, "rows tokens hidden"]:
         return self.kept["residual", layer][:, :, 0]
+
+    def select(self, rows: list[int]) -> "Run":
+        if len(rows) == len(self.tokens):
+            return self
+        kept = {site: activation[rows] for site, activation in self.kept.items()}
+        return Run(self.tokens[rows], self.start, self.logits[rows], self.cache.select(rows), kept)
 
 
 class Engine:
@@ -71,12 +79,15 @@ class Engine:
 
     def rows_that_fit(self, tokens: int, purpose: Purpose = "record") -> int:
         """How many rows of so many tokens stay within the memory budget."""
+        return self.budget.rows(self.row_size(tokens, purpose), tokens, purpose)
+
+    def row_size(self, tokens: int, purpose: Purpose) -> int:
+        """The bytes that a row of so many tokens takes."""
         shape = self.anatomy
         working = 4 * shape.mlp_size + 8 * shape.hidden_size + 4 * shape.heads * tokens
-        stored = 2 * shape.kv_heads * shape.head_size
-        stored += {"decode": 0, "record": shape.hidden_size, "gradient": working}[purpose]
-        row = tokens * (self.layers * stored + working) * self.model.dtype.itemsize + 3 * 4 * shape.vocabulary
-        return self.budget.rows(row)
+        cached = 2 * shape.kv_heads * shape.head_size
+        stored = {"resume": 0, "decode": cached, "record": cached + shape.hidden_size, "gradient": cached + working}
+        return tokens * (self.layers * stored[purpose] + working) * self.model.dtype.itemsize + 3 * 4 * shape.vocabulary
 
     def batches(
         self, prompts: Sequence[Prompt], purpose: Purpose = "record", answers: bool = False
@@ -103,12 +114,19 @@ class Engine:
         """A pass over prompts of one layout."""
         return self.forward(*self.start(prompts), edits, keep)
 
-    def resume(self, run: Run, layer: int, position: int, edits: Sequence[Edit], copies: int = 1) -> Run:
-        """Do `run` again from `layer` and `position` on, each row `copies` times. It must have kept that residual."""
-        tokens, hidden = (
-            part[:, position - run.start :].repeat_interleave(copies, 0) for part in (run.tokens, run.residual(layer))
-        )
-        return self.forward(tokens, run.cache.before(position), edits, enter=(layer, hidden))
+    def resume(
+        self, run: Run, copies: Mapping[int, int], position: int, edits: Sequence[Edit]
+    ) -> Annotated[Tensor, "rows*copies vocabulary"]:
+        """The logits of doing `run` again from `position` on. It must have kept the residual of each layer in `copies`.
+
+        So many copies of each row start at that layer, and follow the row's earlier copies.
+        """
+        suffix = slice(position - run.start, None)
+        enter = {
+            layer: run.residual(layer)[:, None, suffix].expand(-1, count, -1, -1) for layer, count in copies.items()
+        }
+        tokens = run.tokens[:, suffix].repeat_interleave(copies[min(copies)], 0)
+        return self.forward(tokens, run.cache.before(position), edits, enter=enter).logits[:, 0]
 
     def forward(
         self,
@@ -116,23 +134,24 @@ class Engine:
         cache: Cache,
         edits: Sequence[Edit] = (),
         keep: Collection[tuple[Site, int]] = (),
-        enter: tuple[int, Annotated[Tensor, "rows tokens hidden"]] | None = None,
+        enter: Entrances | None = None,
         last_tokens: int = 1,
         position_ids: Annotated[Tensor, "rows tokens"] | None = None,
     ) -> Run:
-        """The one call of the model. `enter` gives a layer and its input; the layers below it are skipped.
+        """The one call of the model. With `enter`, the layers below its lowest are skipped, and no keys are kept.
 
         `position_ids` change only the position embeddings: masks and edits still count tokens.
         """
-        current = Pass(cache, edits, keep)
+        enter = enter or {}
+        current = Pass(cache, edits, keep, extends_cache=not enter)
         rows, length = tokens.shape
-        self.budget.last_rows = rows
+        self.budget.last_rows = sum(len(given) * given.shape[1] for given in enter.values()) or rows
         if position_ids is None:
             position_ids = torch.arange(cache.length, cache.length + length)[None]
         with ExitStack() as stack:
             stack.callback(ACTIVE.reset, ACTIVE.set(current))
             stack.enter_context(attention_set_to(self.model, IMPLEMENTATION))
-            self._hook(stack, current, enter)
+            self._hook(stack, current, enter, last_tokens)
             logits = self.model(
                 input_ids=tokens.to(self.model.device),
                 position_ids=position_ids.to(self.model.device),
@@ -149,17 +168,23 @@ class Engine:
         own = Segment(rows, length, current.keys_and_values)
         return Run(tokens, cache.length, logits.float(), Cache((*cache.segments, own)), current.kept)
 
-    def _hook(self, stack: ExitStack, current: Pass, enter: tuple[int, Tensor] | None) -> None:
+    def _hook(self, stack: ExitStack, current: Pass, enter: Entrances, last_tokens: int) -> None:
         layers = self.anatomy.layers
         patched = [(edit.site, edit.layer) for edit in current.edits if isinstance(edit, Patch)]
-        entrance, given = enter or (0, None)
-        for module in layers[:entrance]:
+        for module in layers[: min(enter, default=0)]:
             stack.enter_context(forward_replaced(module, _skip))
-        sites: set[tuple[Site, int]] = {*current.keep, *patched, ("residual", entrance)}
+        sites: set[tuple[Site, int]] = {*current.keep, *patched, *(("residual", layer) for layer in enter)}
+        last_mlp = getattr(layers[-1], "mlp", None)
+        if (
+            last_tokens == 1
+            and last_mlp is not None
+            and not sites & {("mlp", len(layers) - 1), ("residual", len(layers))}
+        ):
+            stack.enter_context(last_mlp.register_forward_pre_hook(_last_token_only))
         for site, layer in sites:
             if site == "residual" and layer < len(layers):
                 # First among the hooks, so that a user's own acts on a resumed pass exactly as on a whole one.
-                hook = partial(_at_input, current, layer, given if layer == entrance else None)
+                hook = partial(_at_input, current, layer, enter)
                 stack.enter_context(layers[layer].register_forward_pre_hook(hook, prepend=True))
             elif site in SITES_WITHOUT_HEADS:
                 module = layers[-1] if site == "residual" else self.anatomy.block(site, layer)
@@ -170,10 +195,18 @@ def _skip(hidden: Tensor, *_args: Any, **_kwargs: Any) -> Tensor:
     return hidden
 
 
+def _last_token_only(_module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """Nothing reads the other tokens after the last layer, so it is no matter that they get this one's output too."""
+    return (args[0][:, -1:],) if len(args) == 1 and args[0].dim() == 3 else args
+
+
 def _at_input(
-    current: Pass, layer: int, given: Tensor | None, _module: nn.Module, args: tuple[Any, ...]
+    current: Pass, layer: int, enter: Entrances, _module: nn.Module, args: tuple[Any, ...]
 ) -> tuple[Any, ...]:
-    hidden = args[0] if given is None else given.to(args[0].device)
+    hidden = args[0]
+    if (given := enter.get(layer)) is not None:
+        earlier = [hidden.unflatten(0, (len(given), -1))] if layer > min(enter) else []
+        hidden = torch.cat([*earlier, given.to(hidden.device)], 1).flatten(0, 1)
     return (current.visit("residual", layer, hidden[:, :, None])[:, :, 0], *args[1:])
 
 

@@ -40,7 +40,7 @@ def free_bytes(device: torch.device) -> int:
 
 
 def release_memory() -> None:
-    """Before the next model loads. What held the last one has cycles, and memory that CUDA caches is not free."""
+    """What held a model or a batch has cycles, and memory that CUDA caches is not free."""
     gc.collect()
     if torch.cuda.is_available():
         torch.cuda.empty_cache()

@@ -1,6 +1,6 @@
 """The same float32 matrix products on a CPU, through oneDNN in place of PyTorch's default, MKL.
 
-On an AMD EPYC with AVX-512, a pass of SmolLM2-360M over 25 to 1,200 tokens takes 15 to 27% less time this way.
+On an AMD EPYC with AVX-512, oneDNN does SmolLM2-360M's products 1.3 to 1.9 times as fast.
 """
 
 from collections.abc import Iterator
@@ -30,5 +30,8 @@ def quick_linears(model: nn.Module) -> Iterator[None]:
 def _linear(module: nn.Linear, x: Annotated[Tensor, "... inputs"]) -> Annotated[Tensor, "... outputs"]:
     if not x.numel() or torch.is_autocast_enabled("cpu"):
         return nn.functional.linear(x, module.weight, module.bias)
-    # An input in oneDNN's layout is what sends the product, and its gradient, to oneDNN.
-    return nn.functional.linear(x.contiguous().to_mkldnn(), module.weight, module.bias).to_dense()
+    if x.requires_grad:
+        # An input in oneDNN's layout is what sends the product, and its gradient, to oneDNN.
+        return nn.functional.linear(x.contiguous().to_mkldnn(), module.weight, module.bias).to_dense()
+    # The operator that torch.compile emits. It has no gradient, and spares both changes of layout.
+    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), module.weight, module.bias, "none", [], "")

@@ -164,7 +164,7 @@ def _verify(engine: Engine) -> None:
         run = engine.run([prompt], keep=[("residual", last)])
         if len(run.cache.segments[-1].layers) != engine.layers:
             raise unsupported(model, "some of its layers do not use transformers' attention interface")
-        resumed = engine.resume(run, last, position, []).logits[0, 0]
+        resumed = engine.resume(run, {last: 1}, position, [])[0]
         halved = [Rewrite(layer, position, torch.tensor([1.0, 0.5]).view(2, 1, 1, 1)) for layer in range(engine.layers)]
         plain, edited = engine.forward(run.tokens[:, -1:].repeat(2, 1), run.cache.before(position), halved).logits
     except (RuntimeError, TypeError, IndexError, KeyError, ValueError) as error:

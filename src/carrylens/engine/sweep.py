@@ -1,18 +1,19 @@
 """The effect of patching each head in turn (the paper's eq. 5), exactly or by one backward pass.
 
-`exact_effects` resumes the base from the patched layer and token, with a layer's heads side by side in one batch.
+`exact_effects` resumes the base from the patched layer and token, with many heads side by side in one batch.
 `estimated_effects` gives every head a patch of weight zero, and reads the gradient of those weights.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Annotated
 
 import torch
 from torch import Tensor
 
 from carrylens.arithmetic.problem import Pair
-from carrylens.engine.contrast import Place, contrasts
+from carrylens.engine.contrast import Contrast, Place, contrasts
 from carrylens.engine.core import Engine
 from carrylens.engine.prompts import even_chunks
 from carrylens.engine.settings import Method
@@ -21,6 +22,7 @@ from carrylens.heads import Head
 from carrylens.progress import Advance, ignore, part_of
 
 VALUE = Place()
+_KEPT_SHARE = 1 / 8
 
 
 @dataclass(frozen=True)
@@ -54,48 +56,75 @@ def sweep(
     every = [Head(layer, head) for layer in range(engine.layers) for head in range(width)]
     if method == "exact" or candidates >= len(every):
         return exact_effects(engine, pairs, every, place, advance)
-    estimate = estimated_effects(engine, pairs, place, part_of(advance, 0.4))
+    # Recordings serve both stages where they are small, and are made again where they would let memory grow.
+    layers, longest = range(engine.layers), engine.prompter.prompt(max(pairs, key=lambda pair: pair.base.width).base)
+    size = len(pairs) * engine.row_size(longest.layout.length - longest.layout.start, "record")
+    recorded = list(contrasts(engine, pairs, place, layers)) if size < _KEPT_SHARE * engine.budget.size else None
+    estimate = estimated_effects(engine, pairs, place, part_of(advance, 0.5), recorded)
     leading = estimate.mean(0).flatten().argsort(descending=True, stable=True)[:candidates].tolist()
-    found = exact_effects(engine, pairs, [every[index] for index in leading], place, part_of(advance, 0.6))
+    found = exact_effects(engine, pairs, [every[index] for index in leading], place, part_of(advance, 0.5), recorded)
     return Effects(found.effect.where(found.exact, estimate), found.logit_difference, found.exact, found.noise)
 
 
 def exact_effects(
-    engine: Engine, pairs: Sequence[Pair], heads: Sequence[Head], place: Place = VALUE, advance: Advance = ignore
+    engine: Engine,
+    pairs: Sequence[Pair],
+    heads: Sequence[Head],
+    place: Place = VALUE,
+    advance: Advance = ignore,
+    recorded: Iterable[Contrast] | None = None,
 ) -> Effects:
     """Patch each of `heads` alone. The others' entries are NaN."""
-    width = place.width(engine)
+    width, heads = place.width(engine), sorted(set(heads))
     changes = torch.full((2, len(pairs), engine.layers, width), torch.nan)
     exact = torch.zeros(engine.layers, width, dtype=torch.bool)
     noise = torch.zeros(len(pairs))
     for head in heads:
         exact[head] = True
-    layers = sorted({head.layer for head in heads})
-    for contrast in contrasts(engine, pairs, place, layers):
+    for contrast in recorded or contrasts(engine, pairs, place, sorted({head.layer for head in heads})):
         rows = torch.tensor(contrast.indices)
-        for layer in layers:
-            for chunk in even_chunks(exact[layer].nonzero()[:, 0].tolist(), contrast.copies_that_fit):
-                changes[:, rows[:, None], layer, chunk], floor = contrast.changes({layer: torch.eye(width)[chunk]})
-                noise[rows] = noise[rows].maximum(floor)
-                advance(len(rows) * len(chunk) / (len(pairs) * int(exact.sum())))
+        for chunk in _passes(contrast, heads):
+            layer, head = torch.tensor(chunk).T
+            changes[:, rows[:, None], layer, head], floor = contrast.changes([[each] for each in chunk])
+            noise[rows] = noise[rows].maximum(floor)
+            advance(len(rows) * len(chunk) / (len(pairs) * len(heads)))
     return Effects(changes[0], changes[1], exact, noise)
 
 
 def estimated_effects(
-    engine: Engine, pairs: Sequence[Pair], place: Place = VALUE, advance: Advance = ignore
+    engine: Engine,
+    pairs: Sequence[Pair],
+    place: Place = VALUE,
+    advance: Advance = ignore,
+    recorded: Iterable[Contrast] | None = None,
 ) -> Annotated[Tensor, "pairs layers heads"]:
     """First-order estimates, taken in log-odds: the probability itself is too flat where it is small."""
     estimate = torch.empty(len(pairs), engine.layers, place.width(engine))
-    for contrast in contrasts(engine, pairs, place, range(engine.layers), "gradient"):
-        with torch.enable_grad():
-            weights = torch.zeros(len(contrast.indices), *estimate.shape[1:], requires_grad=True)
-            logits = contrast.logits(dict(enumerate(weights.unbind(1))))[:, 0]
-            target = contrast.digits[:, :1].to(logits.device)
-            odds = logits.gather(1, target)[:, 0] - logits.scatter(1, target, -torch.inf).logsumexp(1)
-            (slope,) = torch.autograd.grad(odds.sum(), weights)
-        before = odds.detach().cpu()[:, None, None]
-        estimate[contrast.indices] = (before + slope).sigmoid() - before.sigmoid()
-        advance(len(contrast.indices) / len(pairs))
+    for contrast in recorded or contrasts(engine, pairs, place, range(engine.layers)):
+        for rows in even_chunks(range(len(contrast.indices)), engine.rows_that_fit(contrast.suffix, "gradient")):
+            part = contrast.select(rows)
+            estimate[part.indices] = _first_order(part)
+            advance(len(rows) / len(pairs))
     if not estimate.isfinite().all():
         raise CarrylensError("A gradient was not finite, so no head can be ranked. Use float32 or the exact method.")
     return estimate
+
+
+def _passes(contrast: Contrast, heads: Sequence[Head]) -> Iterator[list[Head]]:
+    """The heads of each pass. Where an unpatched copy is the reference, all copies must start at the same layer."""
+    copies = contrast.engine.rows_that_fit(contrast.suffix, "resume") // len(contrast.indices) - contrast.rounds
+    for _, together in groupby(heads, lambda head: contrast.rounds and head.layer):
+        listed = list(together)
+        yield from ([listed[index] for index in chunk] for chunk in even_chunks(range(len(listed)), max(1, copies)))
+
+
+def _first_order(contrast: Contrast) -> Annotated[Tensor, "rows layers heads"]:
+    engine = contrast.engine
+    with torch.enable_grad():
+        weights = torch.zeros(len(contrast.indices), engine.layers, contrast.place.width(engine), requires_grad=True)
+        logits = contrast.logits(dict(enumerate(weights.split(1, 1))))
+        target = contrast.digits[:, :1].to(logits.device)
+        odds = logits.gather(1, target)[:, 0] - logits.scatter(1, target, -torch.inf).logsumexp(1)
+        (slope,) = torch.autograd.grad(odds.sum(), weights)
+    before = odds.detach().cpu()[:, None, None]
+    return (before + slope).sigmoid() - before.sigmoid()

@@ -92,11 +92,11 @@ def _nudged(
     engine: Engine, run: Run, layer: int, methods: Sequence[_Method], keys: Sequence[int], renormalise: bool
 ) -> Iterator[tuple[_Method, Logits]]:
     rows, last = len(run.tokens), run.cache.length - 1
-    for indices in even_chunks(range(len(methods)), max(1, engine.rows_that_fit(1, "decode") // rows)):
+    for indices in even_chunks(range(len(methods)), max(1, engine.rows_that_fit(1, "resume") // rows)):
         chunk = [methods[index] for index in indices]
         nudges = [Nudge(row, method.heads, keys, method.weight) for row, method in enumerate(chunk * rows)]
         edits = last_row_rewrites(nudges, len(nudges), engine.heads, last, renormalise)
-        logits = engine.resume(run, layer, last, edits, copies=len(chunk)).logits
+        logits = engine.resume(run, {layer: len(chunk)}, last, edits)
         yield from zip(chunk, logits.view(rows, len(chunk), -1).unbind(1), strict=True)
 
 
@@ -106,7 +106,7 @@ def _swapped(engine: Engine, run: Run, heads: Sequence[Head], keys: Sequence[int
         for layer, head in set(heads)
         for side, key in enumerate(keys)
     ]
-    return engine.resume(run, min(values), run.cache.length - 1, patches).logits[:, 0]
+    return engine.resume(run, {min(values): 1}, run.cache.length - 1, patches)
 
 
 def _deciding_values(engine: Engine, donors: Sequence[Problem], layers: Sequence[int]) -> Values:

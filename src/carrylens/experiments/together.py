@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import pandas as pd
-import torch
 
 from carrylens.arithmetic.problem import Pair
 from carrylens.engine.contrast import Place, contrasts
@@ -19,10 +18,7 @@ def together(engine: Engine, pairs: Sequence[Pair], ranked: Sequence[Head], coun
     for contrast in contrasts(engine, pairs, Place(), sorted({head.layer for head in ranked}), whole_source=True):
         whole = (contrast.measure(contrast.source.logits) - contrast.measure(contrast.base.logits))[0, :, 0].tolist()
         for count in counts:
-            weights = {head.layer: torch.zeros(1, engine.heads) for head in ranked[:count]}
-            for layer, head in ranked[:count]:
-                weights[layer][0, head] = 1
-            effects = contrast.changes(weights)[0][0, :, 0].tolist()
+            effects = contrast.changes([ranked[:count]])[0][0, :, 0].tolist()
             about = {"count": count, "heads": " ".join(map(str, ranked[:count]))}
             for index, effect, most in zip(contrast.indices, effects, whole, strict=True):
                 rows[index, count] = describe_pair(pairs[index]) | about | {"effect": effect, "whole": most}

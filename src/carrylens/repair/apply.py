@@ -101,9 +101,9 @@ def _asker(engine: Engine, start: Prefill, pointing: Pointing) -> Ask:
 
     def ask(aims: Sequence[Sequence[Aim]], digit: int) -> list[list[bool]]:
         replies: list[list[bool]] = [[] for _ in aims]
-        for chunk in even_chunks(range(len(aims[0])), max(1, engine.rows_that_fit(1, "decode") // len(aims))):
+        for chunk in even_chunks(range(len(aims[0])), max(1, engine.rows_that_fit(1, "resume") // len(aims))):
             edits = pointing.edits(layout, [[row[i]] for row in aims for i in chunk], last, layer)
-            written = engine.resume(run, layer, last, edits, copies=len(chunk)).logits.argmax(-1).view(len(aims), -1)
+            written = engine.resume(run, {layer: len(chunk)}, last, edits).argmax(-1).view(len(aims), -1)
             for reply, agrees in zip(replies, (written == engine.prompter.digit_tokens[digit]).tolist(), strict=True):
                 reply += agrees
         return replies

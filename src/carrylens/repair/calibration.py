@@ -125,7 +125,7 @@ class Calibrator:
             right = [engine.prompter.answer_tokens(prompt.problem)[0] for prompt in chosen]
             for index, option in enumerate(options):
                 edits = Pointing(to_strengths(option, engine), layers, False).edits(layout, aims, layout.length - 1)
-                probability = engine.resume(run, layers[0], layout.length - 1, edits).logits[:, 0].softmax(-1)
+                probability = engine.resume(run, {layers[0]: 1}, layout.length - 1, edits).softmax(-1)
                 scores[index] += float(probability[range(len(right)), right].sum())
         return scores
 

@@ -41,7 +41,7 @@ def writing(engine: Engine, control: Control | None = None) -> Task:
         wanted = lesson.tokens.roll(-1, 1).masked_fill(torch.arange(queries) >= lengths[:, None], -100)
 
         def losses(edits: Sequence[Rewrite]) -> Tensor:
-            enter = (lesson.layer, lesson.hidden)
+            enter = {lesson.layer: lesson.hidden[:, None]}
             logits = engine.forward(lesson.tokens, lesson.cache, edits, (), enter, queries, lesson.position_ids).logits
             digits = cross_entropy(logits.flatten(0, 1), wanted.flatten().to(logits.device), reduction="none")
             last = logits[torch.arange(rows), lengths]
@@ -66,7 +66,9 @@ def asking(engine: Engine) -> Task:
         )
 
         def losses(edits: Sequence[Rewrite]) -> Tensor:
-            logits = engine.forward(tokens, lesson.cache, edits, (), (lesson.layer, hidden), 1, positions).logits[:, 0]
+            logits = engine.forward(
+                tokens, lesson.cache, edits, (), {lesson.layer: hidden[:, None]}, 1, positions
+            ).logits[:, 0]
             labels = torch.tensor([engine.prompter.digit_tokens[digit] for digit in wanted], device=logits.device)
             return cross_entropy(logits, labels, reduction="none").cpu()[:, None]
 
