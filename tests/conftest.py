@@ -1,7 +1,10 @@
 import json
+import subprocess
+import sys
 from contextlib import ExitStack
 
 import pytest
+import studies
 import tiny
 import torch
 from hypothesis import settings
@@ -9,7 +12,6 @@ from hypothesis import settings
 import carrylens
 from carrylens.cli.main import main
 from carrylens.engine.loading import open_engine
-from carrylens.study.settings import PARTS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -42,13 +44,16 @@ def random_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def whole_study(adder, tmp_path_factory):
     """Every part of a study, on the tiny adder."""
-    return carrylens.run_study(
-        adder,
-        out=tmp_path_factory.mktemp("runs") / "whole",
-        scope=carrylens.Scope(depths=(1, 2, 4), pairs=16, problems=12, lengths=(2, 10), sums=12, add=tuple(PARTS)),
-        calibration=carrylens.Calibration(pairs=6, problems=16, steps=8, heads=5),
-        prompting=carrylens.Prompting(template=tiny.ADDER_TEMPLATE),
-    )
+    return carrylens.run_study(adder, out=tmp_path_factory.mktemp("runs") / "whole", **studies.WHOLE)
+
+
+@pytest.fixture(scope="session")
+def small_study(adder, tmp_path_factory):
+    """Its folder, and the JSON that the command printed."""
+    folder = tmp_path_factory.mktemp("runs") / "small"
+    command = [sys.executable, "-m", "carrylens", "study", adder, "--out", folder, "--json", *studies.SMALL]
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
+    return folder, json.loads(done.stdout)
 
 
 @pytest.fixture(scope="session")

@@ -19,11 +19,12 @@ SURVEY = Survey(trained_depth=4, width=planted.WIDTH, problems=40, pairs=16)
 
 
 def surveyed(model):
+    tables = {}
     with open_engine(model, tiny.tokenizer(), Prompting(template=tiny.ADDER_TEMPLATE)) as engine:
-        bench = Bench(engine, None)
         for unit in model_units(SURVEY, ["One line.", "And another."]):
-            bench.add(unit.table, unit.run(bench, ignore))
-    return bench.record
+            rows, _ = Bench(engine).do(unit, Record({}, tables), ignore)
+            tables[unit.table] = pd.concat([tables.get(unit.table), rows], ignore_index=True)
+    return Record({}, tables)
 
 
 @pytest.fixture(scope="module")

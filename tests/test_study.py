@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
-from pandas.testing import assert_frame_equal
+from studies import SMALL, assert_same_tables, unit_times
 from transformers import LlamaForCausalLM
 
 import carrylens
@@ -26,28 +26,7 @@ from carrylens.study.design import list_units
 from carrylens.study.folder import claim
 from carrylens.study.settings import PRESETS, Scope
 
-SMALL = ["--template", tiny.ADDER_TEMPLATE, "--depths", 1, 2, "--pairs", 12, "--problems", 8]
-SMALL += ["--lengths", 2, "--sums", 8, "--skip", "sites", "states"]
 STORED = Path(__file__).parent / "stored"
-
-
-def unit_times(folder):
-    return {path: path.stat().st_mtime_ns for path in folder.glob("units/*/*.parquet")}
-
-
-def assert_same_tables(first, second):
-    first, second = (carrylens.open_study(folder).tables for folder in (first, second))
-    assert list(first) == list(second)
-    for name in first:
-        assert_frame_equal(first[name], second[name], atol=1e-5)
-
-
-@pytest.fixture(scope="module")
-def small_study(adder, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("runs") / "small"
-    command = [sys.executable, "-m", "carrylens", "study", adder, "--out", folder, "--json", *SMALL]
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
-    return folder, json.loads(done.stdout)
 
 
 def test_the_json_that_scripts_rely_on(small_study):

@@ -28,15 +28,17 @@ def run_study(
     tokenizer: Any = None,
     prompting: Prompting | None = None,
     loading: Loading | None = None,
+    ray: str | None = None,
     quiet: bool = False,
 ) -> Study:
     """Run a study into the folder `out`, or go on with the one that is there, and write its report.
 
     `plans` are used instead of calibrating those repairs; `calibration` sets the fits that the study makes itself.
+    `ray` is the address of a Ray cluster to spread the work over, or `local` to start one.
     """
     loading = loading or Loading()
     design = _design(model, preset, scope, plans, calibration, prompting, loading)
-    record = runner.run_study(design, model, tokenizer, loading, Path(out), quiet)
+    record = runner.run_study(design, model, tokenizer, loading, Path(out), ray, quiet)
     study = Study(Path(out), record)
     write_page([record], study.report)
     return study

@@ -9,6 +9,7 @@ import carrylens
 from carrylens.arithmetic.problem import Op
 from carrylens.cli import show
 from carrylens.engine.settings import DEFAULT_MODEL, At, Loading, Method, Prompting, TraceSite
+from carrylens.errors import CarrylensError
 from carrylens.repair.settings import Calibration, Repair
 from carrylens.study.settings import Preset, Scope
 from carrylens.study.tuning.settings import Analysis
@@ -37,6 +38,7 @@ def study(
     out: Path | None = None,
     preset: Preset = "quick",
     plan: tuple[Path, ...] = (),
+    ray: str | None = None,
     dry_run: Annotated[bool, Parameter(negative=())] = False,
     scope: Annotated[Scope | None, Parameter(name="*", group=Group("Changes to the preset", sort_key=1))] = None,
     prompting: Prompts = None,
@@ -56,15 +58,19 @@ def study(
         quick takes minutes on two cores, standard about an hour, and paper needs a GPU.
     plan
         Plans from calibrate, to use instead of calibrating those repairs.
+    ray
+        Spread the work over a Ray cluster: HOST:PORT of its head, auto on one of its nodes, or local to start one.
     dry_run
         Only print the units of work, the memory needed, and the time estimated from a short measurement.
     """
     out = out or Path("runs") / f"{Path(model).name}-{preset}"
     settings: dict[str, Any] = {"preset": preset, "scope": scope, "prompting": prompting, "loading": loading}
+    if dry_run and ray:
+        raise CarrylensError("A dry run measures this machine alone. Leave out --ray.")
     if dry_run:
         show.forecast(carrylens.forecast_study(model, out=out, plans=plan, **settings), json)
     else:
-        show.study(carrylens.run_study(model, out=out, plans=plan, quiet=quiet, **settings), json)
+        show.study(carrylens.run_study(model, out=out, plans=plan, ray=ray, quiet=quiet, **settings), json)
 
 
 @app.command

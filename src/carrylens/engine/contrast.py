@@ -59,8 +59,8 @@ class Contrast:
         return self.engine.model.dtype != torch.float32
 
     def select(self, rows: list[int]) -> "Contrast":
-        parts = {"base": self.base.select(rows), "source": self.source.select(rows), "digits": self.digits[rows]}
-        return replace(self, indices=[self.indices[row] for row in rows], **parts)
+        indices, base, source = [self.indices[row] for row in rows], self.base.select(rows), self.source.select(rows)
+        return replace(self, indices=indices, base=base, source=source, digits=self.digits[rows])
 
     def logits(
         self, weights: Mapping[int, Annotated[Tensor, "rows copies width"]]

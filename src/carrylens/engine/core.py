@@ -66,6 +66,10 @@ class Engine:
     def fingerprint(self) -> str:
         return fingerprint(self.model)
 
+    @property
+    def dtype_name(self) -> str:
+        return str(self.model.dtype).removeprefix("torch.")
+
     def with_prompting(self, prompting: Prompting) -> "Engine":
         prompter = Prompter(self.prompter.tokenizer, prompting, self.prompter.context)
         return Engine(self.model, prompter, self.name, self.revision, self.budget)

@@ -21,7 +21,7 @@ from carrylens.repair.calibration import TOP
 from carrylens.study.evidence import SHORTLIST, found_heads, traced_depths
 from carrylens.study.folder import Record
 from carrylens.study.settings import Scope, Sizes
-from carrylens.study.units import USUAL_HEADS, Bench, Unit, name_of, numbered_chunks, tokens_in
+from carrylens.study.units import MAPS, USUAL_HEADS, Bench, Unit, name_of, numbered_chunks, tokens_in
 
 # Depth 1 decides whether the study goes on, and is cheap.
 _LEAST_AT_DEPTH_1 = 64
@@ -40,14 +40,15 @@ def carry_units(sizes: Sizes, scope: Scope, op: Op) -> Iterator[Unit]:
     yield from search_units(sizes.depths, sizes.pairs, sizes.method, sizes.candidates, seed, op)
     if op == "+":
         pairs = carry_pairs(1, sizes.pairs, "test", seed)
-        yield Unit("together", name, "Patching the top heads together", len(pairs) * 45, partial(_together, pairs))
+        label = "Patching the top heads together"
+        yield Unit("together", name, label, len(pairs) * 45, partial(_together, pairs), reads=MAPS)
     yield from attention_units(sizes.staircase, seed, op)
     for depth in sizes.ablation_depths:
         donors = both_kinds(depth, DONORS, "tune", seed, op=op)
         for number, problems in numbered_chunks(both_kinds(depth, sizes.ablation, "test", seed, op=op), 200):
             label, cost = f"Ablating at depth {depth}", len(problems) * (2 * tokens_in(problems[0]) + 28)
             run = partial(_ablate, problems, donors, depth, scope)
-            yield Unit("ablation", f"{name}-{depth}-{number}", label, cost, run, op, problems[0])
+            yield Unit("ablation", f"{name}-{depth}-{number}", label, cost, run, op, problems[0], reads=MAPS)
 
 
 def search_units(
@@ -60,18 +61,21 @@ def search_units(
     for depth in depths:
         pairs = carry_pairs(depth, count, "test", seed, width, op)
         label, cost = f"Confirming the heads of depth {depth}", len(pairs) * tokens_in(pairs[0].base) * 2.5
-        yield Unit("confirmation", f"{name_of(op)}-{depth}", label, cost, partial(_confirm, pairs), op)
+        yield Unit("confirmation", f"{name_of(op)}-{depth}", label, cost, partial(_confirm, pairs), op, reads=MAPS)
 
 
 def attention_units(count: int, seed: int, op: Op, width: int = _STAIRCASE_WIDTH) -> Iterator[Unit]:
     problems = uniform_problems(width, count, "test", seed, op=op)
-    yield Unit("staircase", name_of(op), "Scoring staircases", count * 4 * width, partial(_staircase, problems), op)
-    yield Unit("pattern", name_of(op), "Recording attention", 50, partial(_pattern, _EXAMPLES[op]), op)
+    name, cost = name_of(op), count * 4 * width
+    yield Unit("staircase", name, "Scoring staircases", cost, partial(_staircase, problems), op, reads=MAPS)
+    yield Unit("pattern", name, "Recording attention", 50, partial(_pattern, _EXAMPLES[op]), op, reads=MAPS)
 
 
 def behaviour_unit(table: str, key: str, problems: Sequence[Problem], needs: Op | None = "+") -> Unit:
     label, cost = f"Behaviour at depth {problems[0].deciding(0)}", len(problems) * tokens_in(problems[0])
-    return Unit(table, key, label, cost, lambda bench, _: behaviour(bench.engine, problems), needs, problems[0])
+    return Unit(
+        table, key, label, cost, lambda bench, _: behaviour(bench.engine, problems), needs, problems[0], reads=()
+    )
 
 
 def map_units(
@@ -88,7 +92,8 @@ def map_units(
     cost = tokens_in(base) * (5 + 0.45 * patches) / (1 if place.at == "digit" else 2)
     label = f"Patching the {place.site} site at depth {pairs[0].column}"
     for number, chunk in numbered_chunks(pairs, len(pairs) if method == "screen" else 10):
-        yield Unit(table, f"{key}-{number}", label, len(chunk) * cost, partial(run, chunk), base.op, base, every_head)
+        work = partial(run, chunk)
+        yield Unit(table, f"{key}-{number}", label, len(chunk) * cost, work, base.op, base, every_head, reads=())
 
 
 def patch_each(

@@ -20,7 +20,7 @@ from carrylens.repair.calibration import TOP
 from carrylens.study.carry_units import behaviour_unit, map_units, patch_each
 from carrylens.study.evidence import SHORTLIST, found_heads, ranked
 from carrylens.study.settings import Sizes
-from carrylens.study.units import Bench, Unit
+from carrylens.study.units import MAPS, Bench, Unit
 
 _AT_THE_DIGIT = [Place("query"), Place("key"), Place("head"), Place("attention"), Place("mlp")]
 _FURTHER = [Place("value-group"), Place("residual")]
@@ -39,15 +39,15 @@ def causal_units(sizes: Sizes, seed: int) -> Iterator[Unit]:
         whole_curve = place.site in SITES_WITHOUT_HEADS and "last-token" in sizes.parts
         key = f"{place.site}-{place.at}"
         yield from map_units("sites", key, finding, place, "exact" if whole_curve else sizes.method, SHORTLIST)
-        run = partial(_confirm_site, testing, place)
-        yield Unit("sites_confirmation", key, f"Confirming the {place.site} site", len(testing) * 17, run)
+        label, run = f"Confirming the {place.site} site", partial(_confirm_site, testing, place)
+        yield Unit("sites_confirmation", key, label, len(testing) * 17, run, reads=("sites",))
     if "sites" in sizes.parts:
         label = "Patching MLPs with the top heads frozen"
-        yield Unit("mediation", "mlp", label, len(testing) * 60, partial(_mediation, testing))
+        yield Unit("mediation", "mlp", label, len(testing) * 60, partial(_mediation, testing), reads=("sites", *MAPS))
     if "states" in sizes.parts:
         train, test = balanced_problems(sizes.states, "tune", seed), balanced_problems(sizes.states, "test", seed)
-        label = "Probing the last token"
-        yield Unit("states", "all", label, sizes.states * 45, lambda bench, _: states(bench.engine, train, test, seed))
+        label, cost = "Probing the last token", sizes.states * 45
+        yield Unit("states", "all", label, cost, lambda bench, _: states(bench.engine, train, test, seed), reads=())
     if "confounds" in sizes.parts:
         yield from _confound_units(sizes, seed, testing)
 
@@ -64,12 +64,12 @@ def _confound_units(sizes: Sizes, seed: int, testing: Sequence[Pair]) -> Iterato
     def look(bench: Bench, _: Advance) -> pd.DataFrame:
         return looks(bench.engine, testing, found_heads(bench.record, 1)[:SHORTLIST])
 
-    yield Unit("control_patch", "all", "Patching a digit that keeps the carry", len(controls) * 16, control)
-    yield Unit("looks", "all", "Attention with and without a carry", len(testing) * 16, look)
+    yield Unit("control_patch", "all", "Patching a digit that keeps the carry", len(controls) * 16, control, reads=MAPS)
+    yield Unit("looks", "all", "Attention with and without a carry", len(testing) * 16, look, reads=MAPS)
     pairs = carry_pairs(1, min(sizes.pairs, max(_PROMPT_PAIRS, sizes.site_pairs // 3)), "find", seed)
     for number, prefix in enumerate(PAPER_PREFIXES):
         run = partial(_with_prefix, prefix, pairs)
-        yield Unit("prompts", str(number), "Searching under each of the 18 prompts", len(pairs) * 70, run)
+        yield Unit("prompts", str(number), "Searching under each of the 18 prompts", len(pairs) * 70, run, reads=())
 
 
 def _confirm_site(pairs: Sequence[Pair], place: Place, bench: Bench, advance: Advance) -> pd.DataFrame:

@@ -15,7 +15,7 @@ from carrylens.repair.apply import Treatment
 from carrylens.repair.plan import Plan
 from carrylens.repair.settings import CONTROLS, TOLD, Calibration, Control, Repair
 from carrylens.study.settings import Sizes
-from carrylens.study.units import Bench, Unit, name_of, numbered_chunks, tokens_in
+from carrylens.study.units import MAPS, Bench, Unit, name_of, numbered_chunks, tokens_in
 
 _CHAIN_DEPTH, _CHAIN_WIDTH = 4, 5
 # Short enough for the paper's repair to show a gain that its control could lose.
@@ -36,7 +36,9 @@ def repair_units(sizes: Sizes, seed: int, op: Op, calibration: Calibration, give
     for name in repairs + controls:
         cost = 1 if name in given and op == "+" else costs.get(name, 1)
         key = f"{name_of(op)}-{name.replace(' ', '-')}"
-        yield Unit("plans", key, f"Calibrating {name}", cost, partial(_calibrate, name, op, sizes.control_share), op)
+        reads = ("plans", *MAPS) if name in ("blind", "shuffled carries") else MAPS
+        run = partial(_calibrate, name, op, sizes.control_share)
+        yield Unit("plans", key, f"Calibrating {name}", cost, run, op, reads=reads)
     for length, count in sizes.lengths.items():
         problems = uniform_problems(length, count, "test", seed, op=op)
         yield from _answer_units("answers", f"{name_of(op)}-{length}", problems, ["none", *repairs])
@@ -57,13 +59,12 @@ def _control(name: str) -> Control | None:
 
 
 def _calibrate(name: str, op: Op, control_share: float, bench: Bench, advance: Advance) -> pd.DataFrame:
-    earlier = bench.record.rows("plans", op)
     if name in bench.given and bench.given[name].op == op:
         plan = bench.given[name]
     elif name == "shuffled carries":
-        plan = stored_plans(earlier)["paper"]
+        plan = stored_plans(bench.record.rows("plans", op))["paper"]
     elif name == "blind":
-        plan = bench.calibrator().blind(stored_plans(earlier)["guided"], advance)
+        plan = bench.calibrator().blind(stored_plans(bench.record.rows("plans", op))["guided"], advance)
     elif name in _SHORT_FITS:
         plan = bench.calibrator(share=control_share).guided(advance, _control(name))
     else:
@@ -86,5 +87,5 @@ def _answer_units(table: str, key: str, problems: Sequence[Problem], names: Sequ
         tokens_in(problems[0]) * (1 + (fitted > 0)) + 2 * width * fitted + 2.5 * min(width, 6) * (len(names) - fitted)
     )
     for number, chunk in numbered_chunks(problems, max(1, _UNIT_TOKENS // tokens_in(problems[0]))):
-        label = f"Decoding {width}-digit problems"
-        yield Unit(table, f"{key}-{number}", label, len(chunk) * cost, partial(run, chunk), op, problems[0])
+        label, work = f"Decoding {width}-digit problems", partial(run, chunk)
+        yield Unit(table, f"{key}-{number}", label, len(chunk) * cost, work, op, problems[0], reads=("plans",))

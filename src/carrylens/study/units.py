@@ -1,7 +1,9 @@
 """A unit of work, and what it is given when it runs."""
 
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from math import ceil
 from pathlib import Path
 from typing import TypeVar
@@ -21,29 +23,26 @@ from carrylens.study.folder import Record
 Item = TypeVar("Item")
 # Units are listed before the model is known, so the cost of one that patches `every_head` is for so many.
 USUAL_HEADS = 500
+# What a unit reads to know the heads that were found.
+MAPS = ("effects",)
 
 
 @dataclass
 class Bench:
-    """The engine, and the tables of the units that came before."""
+    """The engine, and in `record` the tables that the unit at work reads. Fits keep their steps in `checkpoints`."""
 
     engine: Engine
-    folder: Path
+    checkpoints: Path | None = None
     calibration: Calibration = field(default_factory=Calibration)
     given: Mapping[str, Plan] = field(default_factory=dict)
-    parts: dict[str, list[pd.DataFrame]] = field(default_factory=dict)
-    _joined: dict[str, pd.DataFrame] = field(default_factory=dict)
+    record: Record = field(default_factory=lambda: Record({}, {}))
     _calibrators: dict[tuple[Op, float], Calibrator] = field(default_factory=dict)
 
-    def add(self, table: str, rows: pd.DataFrame) -> None:
-        self.parts.setdefault(table, []).append(rows)
-        self._joined.pop(table, None)
-
-    @property
-    def record(self) -> Record:
-        for table in self.parts.keys() - self._joined.keys():
-            self._joined[table] = pd.concat(self.parts[table], ignore_index=True)
-        return Record({}, {table: self._joined[table] for table in self.parts})
+    def do(self, unit: "Unit", record: Record, advance: Advance) -> tuple[pd.DataFrame, float]:
+        """The unit's rows, and the seconds that they took."""
+        self.record, started = record, time.monotonic()
+        rows = self.engine.budget.within(partial(unit.run, self, advance))
+        return rows.reset_index(drop=True), time.monotonic() - started
 
     def calibrator(self, op: Op = "+", share: float = 1.0) -> Calibrator:
         """It starts from the heads that the study has found, and takes a `share` of the usual problems and steps."""
@@ -54,7 +53,7 @@ class Bench:
                 self.calibration, op=op, depths=tuple(heads), problems=sizes["problems"], steps=sizes["steps"]
             )
             # A calibrator holds its recordings, so only the latest is kept.
-            self._calibrators = {(op, share): Calibrator(self.engine, settings, self.folder / "units" / "fits", heads)}
+            self._calibrators = {(op, share): Calibrator(self.engine, settings, self.checkpoints, heads)}
         return self._calibrators[op, share]
 
 
@@ -64,6 +63,7 @@ class Unit:
 
     `cost` is roughly in tokens through the whole model. A unit with a `needs` is passed over if the model cannot carry
     in that operation. `longest` is its widest problem, which is checked against the context before any weights load.
+    It `reads` those tables of the units listed before it, or by default all, and need not wait for any other.
     """
 
     table: str
@@ -74,6 +74,7 @@ class Unit:
     needs: Op | None = "+"
     longest: Problem | None = None
     every_head: bool = False
+    reads: tuple[str, ...] | None = None
 
 
 def tokens_in(problem: Problem) -> int:

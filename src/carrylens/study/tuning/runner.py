@@ -18,8 +18,9 @@ from carrylens.engine.loading import open_engine, usual_prompting
 from carrylens.engine.settings import Loading, Prompting
 from carrylens.errors import CarrylensWarning
 from carrylens.progress import Meter, meter
-from carrylens.study.execution import begin, cost_left, describe, run_units
+from carrylens.study.agenda import Agenda, cost_left
 from carrylens.study.folder import TUNING, Record, RunFolder, claim
+from carrylens.study.provenance import begin, provenance
 from carrylens.study.tuning.settings import Analysis
 from carrylens.study.tuning.units import Survey, history_units, model_units
 from carrylens.study.units import Bench, Unit
@@ -84,8 +85,9 @@ def _train(job: Job, folder: RunFolder, settings: dict[str, Any], quiet: bool) -
         # Training is what teaches a model its prompt.
         warnings.filterwarnings("ignore", _OF_THE_PROMPT, CarrylensWarning)
         with open_engine(weights, source.prompter.tokenizer, source.prompter.prompting) as engine:
-            about = describe(engine) | {"name": source.name, "revision": source.revision, "device": job.device.type}
-            begin(folder, engine, about, settings | {"steps": job.needs.steps, "tokens": job.needs.tokens})
+            here = provenance(engine)
+            here["model"] |= {"name": source.name, "revision": source.revision, "device": job.device.type}
+            begin(folder, settings | {"steps": job.needs.steps, "tokens": job.needs.tokens}, here)
     if not job.trained:
         started = time.monotonic()
         try:
@@ -166,11 +168,11 @@ def _run_step(
     total: float,
 ) -> None:
     with opening as engine:
-        dtypes, own = folder.manifest.get("dtypes", {}), {f"step {step}": describe(engine)["dtype"]}
+        dtypes, own = folder.manifest.get("dtypes", {}), {f"step {step}": engine.dtype_name}
         if own.keys() <= dtypes.keys():
             folder.require(_STUDY_IT, dtypes=own)
         folder.update(dtypes=dtypes | own)
-        run_units(units, Bench(engine, folder.path), folder, True, progress, total)
+        Agenda(units, folder, True, progress, total).work_through(Bench(engine))
 
 
 def _from_the_tables(units: Sequence[Unit], folder: RunFolder, step: int) -> Record:

@@ -1,0 +1,98 @@
+"""Handing units to workers as they come free. A lost worker's unit goes to another, and the worker is replaced."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from carrylens.errors import CarrylensError, CarrylensWarning
+from carrylens.study.agenda import Agenda
+from carrylens.study.cluster.connection import connected, worker_places
+from carrylens.study.cluster.worker import Order, Worker
+from carrylens.study.units import Unit
+
+# Work that has killed so many workers would kill the next one too.
+_MOST_LOSSES = 3
+
+
+def run_on_cluster(address: str, order: Order, agenda: Agenda, admit: Callable[[dict[str, Any]], None]) -> None:
+    """`admit` is given each new worker's provenance, and raises if that worker's results would not belong."""
+    with connected(address):
+        pool = _Pool(order.with_files(), agenda, admit)
+        try:
+            pool.run()
+        finally:
+            for actor in pool.actors.values():
+                ray.kill(actor)
+
+
+class _Pool:
+    def __init__(self, order: Order, agenda: Agenda, admit: Callable[[dict[str, Any]], None]) -> None:
+        self.order, self.agenda, self.admit = order, agenda, admit
+        self.places = dict(enumerate(worker_places(order.loading.device != "cpu"), 1))
+        self.actors: dict[int, Any] = {}
+        # For each call under way, its worker and its unit, or None while the model loads.
+        self.calls: dict[Any, tuple[int, Unit | None]] = {}
+        self.idle: list[int] = []
+        self.losses: Counter[object] = Counter()
+        self.finished: Counter[int] = Counter()
+
+    def run(self) -> None:
+        for worker in self.places:
+            self._start(worker)
+        # Even a finished run waits for one worker, which shows that the model is the same.
+        while not (self.agenda.done and self.idle):
+            working = [unit.label for _, unit in self.calls.values() if unit is not None]
+            label = f"{len(working)} of {len(self.places)} workers: {working[0]}" if working else "Waiting for workers"
+            self.agenda.progress.label = label
+            self.agenda.progress.advance(0.0)
+            for call in ray.wait(list(self.calls), timeout=1)[0]:
+                self._receive(call)
+            while self.idle and (task := self.agenda.take()):
+                worker = self.idle.pop(0)
+                self.calls[self.actors[worker].do.remote(*task)] = worker, task[0]
+        counts = ", ".join(str(self.finished[worker]) for worker in self.places)
+        self.agenda.progress.say(f"Units done by each worker: {counts}.")
+
+    def _start(self, worker: int) -> None:
+        self.actors[worker] = ray.remote(Worker).options(**self.places[worker]).remote()
+        self.calls[self.actors[worker].open.remote(self.order)] = worker, None
+
+    def _receive(self, call: Any) -> None:
+        worker, unit = self.calls.pop(call)
+        try:
+            result, messages = ray.get(call)
+        except RayTaskError as error:
+            if isinstance(error.cause, CarrylensError):
+                raise CarrylensError(f"On worker {worker}: {error.cause}") from error
+            raise
+        except RayError as error:
+            self._replace(worker, unit, error)
+            return
+        for message in messages:
+            warnings.warn(message, CarrylensWarning, stacklevel=1)
+        if unit is None:
+            self.admit(result)
+            self.losses[worker] = 0
+        else:
+            self.agenda.finish(unit, *result)
+            self.agenda.progress.advance(self.agenda.share(unit))
+            self.finished[worker] += 1
+        self.idle.append(worker)
+
+    def _replace(self, worker: int, unit: Unit | None, error: RayError) -> None:
+        ray.kill(self.actors[worker])
+        work, label = (worker, "Loading the model") if unit is None else ((unit.table, unit.key), unit.label)
+        self.losses[work] += 1
+        if self.losses[work] == _MOST_LOSSES:
+            raise CarrylensError(
+                f"{_MOST_LOSSES} workers were lost at one piece of work ({label}). Ray says: {str(error)[-400:]} Check "
+                "that each node has carrylens and enough memory, then run the same command; finished work is kept."
+            ) from error
+        self.agenda.progress.say(f"Worker {worker} was lost ({label}). That work is done again.")
+        if unit is not None:
+            self.agenda.put_back(unit)
+        self._start(worker)

@@ -1,0 +1,26 @@
+"""The settings of the tests' studies on the tiny adder, and how their folders are compared."""
+
+import tiny
+from pandas.testing import assert_frame_equal
+
+import carrylens
+from carrylens.study.settings import PARTS
+
+SMALL = ["--template", tiny.ADDER_TEMPLATE, "--depths", 1, 2, "--pairs", 12, "--problems", 8]
+SMALL += ["--lengths", 2, "--sums", 8, "--skip", "sites", "states"]
+WHOLE = {
+    "scope": carrylens.Scope(depths=(1, 2, 4), pairs=16, problems=12, lengths=(2, 10), sums=12, add=tuple(PARTS)),
+    "calibration": carrylens.Calibration(pairs=6, problems=16, steps=8, heads=5),
+    "prompting": carrylens.Prompting(template=tiny.ADDER_TEMPLATE),
+}
+
+
+def unit_times(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.glob("units/*/*.parquet")}
+
+
+def assert_same_tables(first, second):
+    first, second = (carrylens.open_study(folder).tables for folder in (first, second))
+    assert list(first) == list(second)
+    for name in first:
+        assert_frame_equal(first[name], second[name], atol=1e-5)

@@ -1,0 +1,43 @@
+"""Start a Ray cluster of two nodes, run the whole study on it, and kill a worker midway: two_nodes.py MODEL OUT."""
+
+import os
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+from ray.cluster_utils import Cluster
+from studies import WHOLE, unit_times
+
+import carrylens
+from carrylens.study.cluster.connection import loopback_only
+
+
+def kill_a_busy_worker(out):
+    while len(unit_times(out)) < 20:
+        time.sleep(0.05)
+    while True:
+        for process in psutil.Process().children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                if "".join(process.cmdline()).startswith("ray::Worker.do"):
+                    return process.kill()
+
+
+def main(model, out):
+    with loopback_only():
+        cluster = Cluster()
+        try:
+            for _ in range(2):
+                cluster.add_node(num_cpus=1, object_store_memory=2**27, include_dashboard=False)
+            threading.Thread(target=kill_a_busy_worker, args=[out], daemon=True).start()
+            # The nodes have another working directory, so this name leads them to no folder.
+            os.chdir(model.parent)
+            carrylens.run_study(model.name, out=out, ray=cluster.address, **WHOLE)
+        finally:
+            cluster.shutdown()
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))
