@@ -97,13 +97,19 @@ def test_flags_come_from_a_settings_file_and_the_command_line_wins(adder, tmp_pa
     assert cli("trace", adder, *TEMPLATE, "--count", 2, "--json")["site"] == "value"
 
 
+@pytest.mark.parametrize("flag", [["--pairs", "2.5"], ["--depths", "1", "1.5"], ["--shots=0.1"]])
+def test_a_fraction_is_not_rounded_to_a_count(flag, tmp_path, cli):
+    assert "Give a whole number" in cli("study", tmp_path, *flag, status=2)
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ("problems = 1", "problems is 1"),
         ("max_dept = 3", "Did you mean 'max-depth'?"),
         ("max_depth = 30", "Depth 30 is out of range"),
-        ("steps = 'many'", "many"),
+        ("steps = 'many'", "for steps from"),
+        ("steps = 2.5", "whole number"),
         ("[training]\nsteps = 3", "without sections"),
         ("steps: 3", "not TOML"),
     ],

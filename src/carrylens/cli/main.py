@@ -1,6 +1,7 @@
 """The `carrylens` command: its entry point, and how errors, warnings and Ctrl-C reach the user."""
 
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from typing import Any
 from cyclopts import CycloptsError
 
 from carrylens.cli.commands import app
+from carrylens.cli.numbers import refuse_fractions
 from carrylens.cli.settings_file import read_settings, split_off
 from carrylens.cli.text import printable
 from carrylens.errors import CarrylensError, CarrylensWarning
@@ -25,7 +27,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         arguments[at : at + 2] = ["--op=-"]
     try:
         file, arguments = split_off(arguments)
-        app.config = settings = read_settings(file, app, arguments[0]) if file and _is_command(arguments) else None
+        settings = read_settings(file, app, arguments[0]) if file and _is_command(arguments) else None
+        app.config = [settings, refuse_fractions] if settings else [refuse_fractions]
         if "--quiet" in arguments or (settings and settings.data[arguments[0]].get("quiet")) or not sys.stderr.isatty():
             # The libraries' download and loading bars would fill a log with carriage returns.
             os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -34,7 +37,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             app(arguments, exit_on_error=False, print_error=False, result_action="return_value")
     except (CarrylensError, CycloptsError) as error:
         hint = " See --help." if isinstance(error, CycloptsError) else ""
-        print(f"Error: {printable(str(error))}{hint}", file=sys.stderr)
+        # The parser names a key of a settings file as if the command were its section.
+        message = re.sub(r"\[\w+\]\[([\w-]+)\]", r"\1", str(error)) if hint else str(error)
+        print(f"Error: {printable(message)}{hint}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         hint = " Finished work is kept: run the same command again to go on." if arguments[0] in _RESUMING else ""
