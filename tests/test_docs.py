@@ -1,9 +1,11 @@
 import json
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
+import tiny
 
 import carrylens
 from carrylens.cli.commands import app
@@ -37,6 +39,25 @@ def test_the_notebook_runs_and_each_step_shows_something(random_model):
         shown.append(eval(last, names)._repr_html_())
     assert ["<svg" in html for html in shown] == [True, True, False]
     assert "With the redirect repair it wrote" in shown[-1]
+
+
+def test_the_readme_s_commands_run(adder, tmp_path, monkeypatch, cli):
+    """As they stand, on the tiny adder, with a settings file that makes each one small."""
+    prompt = f'template = "{tiny.ADDER_TEMPLATE}"\npairs = 4\nproblems = 8\n'
+    small = {
+        "study": prompt
+        + 'depths = [1]\nskip = ["sites", "last-token", "states", "repairs", "subtraction", "confounds"]',
+        "calibrate": prompt + "steps = 4\nheads = 4",
+        "finetune": prompt + "steps = 2\ncheckpoints = 1\nmax-digits = 5",
+    }
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(adder, tmp_path / "my" / "model")
+    for line in blocks(ROOT / "README.md", "sh")[1].splitlines():
+        _, command, *arguments = shlex.split(line, comments=True)
+        (tmp_path / "small.toml").write_text(small.get(command, ""))
+        assert cli(command, *arguments, "--settings", "small.toml")
+    for made in ("runs/mine/report.html", "figures/maps.pdf", "blind.json", "tuned/model.safetensors"):
+        assert (tmp_path / made).stat().st_size
 
 
 def test_the_commands_shown_are_valid():

@@ -1,14 +1,29 @@
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import tiny
 
 ROOT = Path(__file__).parent.parent
+PIP_OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation", "--disable-pip-version-check"]
 
 
-def test_a_built_wheel_runs_a_study_outside_the_checkout(adder, tmp_path):
+def committed_copy(folder):
+    """A repository of the working tree as it is now, which the checkout's last commit may not be."""
+    shutil.copytree(ROOT / "src", folder / "src")
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, folder)
+    git = ["git", "-c", "user.name=tests", "-c", "user.email=", "-c", "commit.gpgsign=false"]
+    for command in (["init"], ["add", "."], ["commit", "-m", "All"]):
+        subprocess.run([*git, *command], cwd=folder, check=True, capture_output=True)
+    return folder
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_runs_a_study_outside_the_checkout(source, adder, tmp_path):
     def python(*arguments):
         environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
         command = [sys.executable, *map(str, arguments)]
@@ -16,9 +31,12 @@ def test_a_built_wheel_runs_a_study_outside_the_checkout(adder, tmp_path):
         assert done.returncode == 0, done.stderr
         return done.stdout
 
-    offline = ["--no-deps", "--no-index", "--disable-pip-version-check"]
-    python("-m", "pip", "wheel", *offline, "--no-build-isolation", ROOT)
-    python("-m", "pip", "install", *offline, "--target", "site", *tmp_path.glob("*.whl"))
+    if source == "wheel":
+        python("-m", "pip", "wheel", *PIP_OFFLINE, ROOT)
+        (package,) = tmp_path.glob("*.whl")
+    else:
+        package = f"git+{committed_copy(tmp_path / 'repository').as_uri()}"
+    python("-m", "pip", "install", *PIP_OFFLINE, "--target", "site", package)
     where = python("-c", "import carrylens; print(carrylens.__file__, len(carrylens.Analysis().passages()))")
     assert where == f"{tmp_path / 'site' / 'carrylens' / '__init__.py'} 16\n"
     small = ["--depths", 1, "--pairs", 4, "--problems", 4, "--skip", "sites", "states", "repairs"]
