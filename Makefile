@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN = .venv/bin
+BENCHMARKS ?= maps screening decoding scaling shapes training
 
 .PHONY: study test lint benchmark
 
@@ -15,10 +16,13 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: .venv/installed
-	$(BIN)/python benchmarks/tracing.py
-	$(BIN)/python benchmarks/decoding.py
-	$(BIN)/python benchmarks/training.py
+benchmark: .venv-peers/installed
+	for name in $(BENCHMARKS); do .venv-peers/bin/python benchmarks/$$name.py || exit; done
+
+.venv-peers/installed: pyproject.toml benchmarks/peers.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet --requirement benchmarks/peers.txt --editable .
+	touch $@
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -1,64 +1,87 @@
-"""Time cached decoding with the paper's repair beside running the text again for each digit.
+"""Time decoding with the paper's repair in carrylens, in nnsight with a cache, and with the text run again each time.
 
-Both decode the same batch with the same edits, drop a row when its number ends, and must write the same tokens.
+All decode one batch with the same edits, and drop a row when its number ends. The uncached loop runs once, first, and
+the others must write its texts before they are timed.
 """
 
 import argparse
+from functools import partial
+from importlib import import_module
 
+import plain
 import torch
-from plain import editing, load, timed
+from harness import MEDIUM, SMALL, apart, load, measure
 
-from carrylens import Calibration, Plan
 from carrylens.arithmetic.output import written_digits
 from carrylens.arithmetic.sampling import uniform_problems
 from carrylens.engine.decode import Step
 from carrylens.engine.loading import open_engine
-from carrylens.engine.settings import DEFAULT_MODEL
+from carrylens.engine.prompts import Prompter
 from carrylens.repair.apply import Treatment, solve
 from carrylens.repair.calibration import Calibrator
 from carrylens.repair.paper import paper_steering
+from carrylens.repair.settings import Calibration
 
 
-def plain_loop(model, prompter, prompts, steering, lengths):
-    """Each row's text, written until it has as many characters as `lengths` says."""
+def prepare(name, problems):
+    """A plan, and how many characters each answer has under it, so that every tool stops at the same place."""
+    with open_engine(*load(name)) as engine:
+        plan = Calibrator(engine, Calibration(pairs=16, depths=(1, 2))).plan("paper")
+        return plan, [len(text) for text in with_carrylens(engine, plan, problems)]
+
+
+def with_carrylens(engine, plan, problems):
+    return [each.text for each in solve(engine, problems, {"paper": Treatment(plan)})["paper"]]
+
+
+def by_hand(start, prompter, heads, plan, problems, lengths):
+    prompts = [prompter.prompt(problem) for problem in problems]
+    step, steering = start(prompts), paper_steering(plan, prompts, heads)
     written, texts = [[] for _ in prompts], [""] * len(prompts)
     while rows := [row for row, text in enumerate(texts) if len(text) < lengths[row]]:
-        tokens = torch.tensor([[*prompts[row].tokens, *written[row]] for row in rows])
-        step = Step(tokens.shape[1] - 1, rows, [len(written_digits(texts[row])) for row in rows])
-        edits = {edit.layer: edit for edit in steering.edits(step)}
-
-        def rewrite(layer, pattern, edits=edits):
-            if layer in edits:
-                pattern[:, :, -1:] = pattern[:, :, -1:] * edits[layer].scale + edits[layer].add
-
-        with editing(model, pattern=rewrite) as forward:
-            for row, token in zip(rows, forward(tokens).argmax(-1).tolist(), strict=True):
-                written[row].append(token)
-                texts[row] = prompter.decode(written[row])
+        position = len(prompts[rows[0]].tokens) + len(written[rows[0]]) - 1
+        edits = steering.edits(Step(position, rows, [len(written_digits(texts[row])) for row in rows]))
+        logits = step(rows, written, {edit.layer: edit for edit in edits})
+        for row, token in zip(rows, logits[:, -1].argmax(-1).tolist(), strict=True):
+            written[row].append(token)
+            texts[row] = prompter.decode(written[row])
     return texts
+
+
+def time_tool(tool, name, plan, problems, lengths, repeats, expected=None):
+    model, tokenizer = load(name)
+
+    def checked(work):
+        if expected is not None and (texts := work()) != expected:
+            raise RuntimeError(f"{tool} wrote {texts}, and the uncached loop {expected}.")
+        return measure(work, repeats)
+
+    if tool == "carrylens":
+        with open_engine(model, tokenizer) as engine:
+            return checked(partial(with_carrylens, engine, plan, problems))
+    start = (
+        import_module("with_nnsight").cached(model, tokenizer) if tool == "nnsight" else partial(plain.uncached, model)
+    )
+    prompter, heads = Prompter(tokenizer, plan.prompting), model.config.num_attention_heads
+    return checked(partial(by_hand, start, prompter, heads, plan, problems, lengths))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default=DEFAULT_MODEL)
-    parser.add_argument("--plan", help="a paper plan; without one, a small calibration is run first")
+    parser.add_argument("models", nargs="*", default=[SMALL, MEDIUM])
     parser.add_argument("--problems", type=int, default=24)
     parser.add_argument("--digits", type=int, default=20)
+    parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
-    model, tokenizer = load(arguments.model)
     problems = uniform_problems(arguments.digits, arguments.problems, "test")
-    with open_engine(model, tokenizer) as engine:
-        small = Calibration(pairs=16, depths=(1, 2))
-        plan = Plan.load(arguments.plan) if arguments.plan else Calibrator(engine, small).plan("paper")
-        outputs, cached = timed(lambda: solve(engine, problems, {"paper": Treatment(plan)})["paper"])
-    prompts, texts = [engine.prompter.prompt(problem) for problem in problems], [each.text for each in outputs]
-    steering, lengths = paper_steering(plan, prompts, engine.heads), [len(text) for text in texts]
-    again, uncached = timed(lambda: plain_loop(model, engine.prompter, prompts, steering, lengths))
-    if again != texts:
-        raise SystemExit(f"The two disagree: {again} and {texts}.")
-    print(f"{arguments.model}, float32, {torch.get_num_threads()} threads, {len(problems)} sums in one batch")
-    print(f"{arguments.digits} digits: text run again {uncached:.1f} s, cached {cached:.1f} s")
-    print(f"{uncached / cached:.1f} times as fast, with the same {sum(lengths)} characters")
+    print(f"float32, {torch.get_num_threads()} threads, {len(problems)} sums of {arguments.digits} digits in one batch")
+    for name in arguments.models:
+        plan, lengths = apart(prepare, name, problems)
+        texts, slow = apart(time_tool, "uncached", name, plan, problems, lengths, 1)
+        print(f"{name}, {sum(lengths)} characters written\n  uncached: {slow}", flush=True)
+        for tool in ("nnsight", "carrylens"):
+            timing = apart(time_tool, tool, name, plan, problems, lengths, arguments.repeats, texts)[1]
+            print(f"  {tool}: {timing}; {slow.median / timing.median:.1f} times as fast as uncached", flush=True)
 
 
 if __name__ == "__main__":

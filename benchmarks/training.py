@@ -11,7 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
-from plain import load
+from harness import SMALL, load
 
 from carrylens import Prompting, Training
 from carrylens.engine.prompts import Prompter
@@ -66,7 +66,7 @@ def rate(tokens, ends):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("model", nargs="?", default=SMALL)
     parser.add_argument("--steps", type=int, default=12)
     arguments = parser.parse_args()
     steps, recipe = WARM_UP + arguments.steps, Training(checkpoints=1).recipe("laptop")

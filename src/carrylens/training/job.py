@@ -64,4 +64,13 @@ class Job:
             model.load_state_dict(find_source(last, tokenizer, None, _FOR_TRAINING).weights().state_dict())
         with torch.inference_mode(False), torch.enable_grad(), meter("Training", quiet) as progress:
             progress.say(str(self.needs))
-            train(model, self.source.prompter, self.recipe, self.needs.steps, self.device, self.checkpoints, progress)
+            train(
+                model,
+                self.source.prompter,
+                self.recipe,
+                self.needs.steps,
+                self.device,
+                self.checkpoints,
+                progress,
+                last,
+            )

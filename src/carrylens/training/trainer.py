@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from math import ceil, isfinite
 from operator import itemgetter
+from pathlib import Path
 from typing import Annotated, Any
 
 import torch
@@ -36,8 +37,9 @@ def train(
     device: torch.device,
     checkpoints: Checkpoints,
     progress: Meter,
+    resume: Path | None = None,
 ) -> None:
-    """Train a float32 model, given on the CPU with the last checkpoint's weights. The final one is the result."""
+    """Train a float32 model, given on the CPU with the weights of checkpoint `resume`. The final one is the result."""
     check_packing(model, prompter)
     model.requires_grad_(True)
     setattr(model.config, TUNED_PROMPT, asdict(prompter.prompting))
@@ -48,9 +50,8 @@ def train(
     trainer = _PackedTrainer(model, arguments, data_collator=itemgetter(0), train_dataset=data)
     trainer.remove_callback(PrinterCallback)
     trainer.add_callback(_Watch(trainer, prompter, recipe, checkpoints, progress))
-    done = checkpoints.steps
     try:
-        trainer.train(resume_from_checkpoint=str(checkpoints.path(done[-1])) if done else None)
+        trainer.train(resume_from_checkpoint=str(resume) if resume else None)
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
