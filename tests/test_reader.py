@@ -170,3 +170,28 @@ def test_any_operands_survive(operands, form):
 def test_any_bytes_give_problems_or_a_clear_error(content):
     with suppress(CarrylensError):
         assert read(content).items
+
+
+@pytest.mark.parametrize("content", ["x,y,sign\n50,12,-", '{"x": 50, "y": 12, "type": "Subtraction"}'])
+def test_another_column_may_say_that_it_is_a_difference(content):
+    assert read(content).items == [Problem(50, 12, "-")]
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [
+        ("a,b,difference\n50,12,38", "no op column"),
+        ("x,y,task\n50,12,multiplication", "neither"),
+        ("x,y,z\n10,20,5", "third number"),
+        ("base,source\n44+23,44+28", "trace --pairs"),
+    ],
+)
+def test_operands_are_not_added_against_another_column_s_word(content, reason):
+    with pytest.raises(CarrylensError, match=reason):
+        read(content)
+    assert read("x,y,z,kind,sum,difference\n50,12,62,OC1,62,38").items == [Problem(50, 12)]
+
+
+def test_pairs_of_both_directions_get_a_warning():
+    assert not read("44+28,44+23", using=read_pairs).warnings
+    assert "line 2" in read("44+23,44+28\n44+28,44+23", using=read_pairs).warnings[0]

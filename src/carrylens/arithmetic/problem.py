@@ -37,6 +37,12 @@ def next_deciding(passes: list[bool], column: int) -> int | None:
     return next((right for right in range(column + 1, len(passes)) if not passes[right]), None)
 
 
+def checked_op(op: Op) -> Op:
+    if op not in OPS:
+        raise CarrylensError(f"The operator {op!r} is not supported. Use '+' or '-'.")
+    return op
+
+
 @dataclass(frozen=True)
 class Problem:
     """Two whole numbers to add or subtract."""
@@ -46,8 +52,7 @@ class Problem:
     op: Op = "+"
 
     def __post_init__(self) -> None:
-        if self.op not in OPS:
-            raise CarrylensError(f"The operator {self.op!r} is not supported. Use '+' or '-'.")
+        checked_op(self.op)
         for operand in (self.x, self.y):
             if type(operand) is not int or not 0 <= operand < _TOO_LARGE:
                 raise CarrylensError(f"Operands must be whole numbers from 0 up, of at most {MAX_DIGITS} digits.")

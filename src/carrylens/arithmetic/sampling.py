@@ -11,7 +11,7 @@ from functools import cache
 from itertools import product
 from typing import Literal, TypeVar
 
-from carrylens.arithmetic.problem import MAX_DIGITS, SIDES, Op, Pair, Problem, Side, State, column_state
+from carrylens.arithmetic.problem import MAX_DIGITS, SIDES, Op, Pair, Problem, Side, State, checked_op, column_state
 from carrylens.errors import CarrylensError
 
 Split = Literal["find", "tune", "test"]
@@ -64,7 +64,7 @@ def chain_problems(
         problem = join_columns(draw_chain(rng, depth, digits, state, op), op)
         return problem if split_of(problem) == split else None
 
-    return _distinct(draw, count, f"{'CC' if carry else 'OC'}{depth} {_NOUNS[op]} of {digits} digits", split, seed)
+    return _distinct(draw, count, f"{'CC' if carry else 'OC'}{depth} {_noun(op)} of {digits} digits", split, seed)
 
 
 def both_kinds(
@@ -93,14 +93,14 @@ def carry_pairs(
 
     A `control`'s source is OC too: its digit changes, and its carry does not.
     """
-    digits = check_depth(depth, width)
+    digits, op = check_depth(depth, width), checked_op(op)
     allowed = _columns_that(State.KILLS if control else State.GENERATES, op)
 
     def draw(rng: random.Random, index: int) -> Pair | None:
         base = draw_chain(rng, depth, digits, State.KILLS, op)
         return _pair(rng, base, depth, SIDES[index % 2], allowed, split, op, control)
 
-    return _distinct(draw, count, f"pairs of depth-{depth} {_NOUNS[op]} of {digits} digits", split, seed)
+    return _distinct(draw, count, f"pairs of depth-{depth} {_noun(op)} of {digits} digits", split, seed)
 
 
 def fetch_pairs(side: Side, count: int, split: Split, seed: int = 0, width: int = 3) -> list[Pair]:
@@ -122,7 +122,7 @@ def uniform_problems(width: int, count: int, split: Split, seed: int = 0, op: Op
         problem = Problem(x, y, op)
         return problem if split_of(problem) == split and not problem.negative else None
 
-    return _distinct(draw, count, f"{_NOUNS[op]} of {width} digits", split, seed)
+    return _distinct(draw, count, f"{_noun(op)} of {width} digits", split, seed)
 
 
 def close_calls(x_width: int, y_width: int, count: int, split: Split, seed: int = 0) -> list[Problem]:
@@ -175,6 +175,10 @@ def _pair(
         join_columns(base, op), join_columns([*base[:column], rng.choice(options), *base[column + 1 :]], op), control
     )
     return pair if split_of(pair.base) == split_of(pair.source) == split else None
+
+
+def _noun(op: Op) -> str:
+    return _NOUNS[checked_op(op)]
 
 
 def _distinct(

@@ -18,7 +18,10 @@ MAX_RECORDS = 1_000_000
 _NAMES = {
     "x": ("x", "a", "num1", "number1", "operand1", "left", "first"),
     "y": ("y", "b", "num2", "number2", "operand2", "right", "second"),
-    "op": ("op", "operator", "operation"),
+    "op": ("op", "operator", "operation", "sign"),
+    "kind": ("type", "task", "kind", "category"),
+    "third": ("z", "c", "num3", "number3", "operand3", "third"),
+    "no sum": ("difference", "product", "quotient"),
     "text": ("problem", "question", "input", "query", "context", "prompt", "expression", "equation", "text"),
     "answer": ("answer", "target", "completion", "response", "result", "sum", "output"),
     "base": ("base",),
@@ -66,7 +69,14 @@ def read_problems(source: str | os.PathLike[str]) -> Reading[Problem]:
 def read_pairs(source: str | os.PathLike[str]) -> Reading[Pair]:
     """Read pairs, in the columns base and source, from any of the same formats."""
     found = _read(os.fspath(source), _pair, "pair", "Use the columns base,source, with rows such as 44+23,44+28.")
-    return Reading([pair for _, pair in found.items], found.skipped)
+    reading = Reading([pair for _, pair in found.items], found.skipped)
+    backwards = [line for line, pair in found.items if pair.base.carries_into(0) and not pair.source.carries_into(0)]
+    if 0 < len(backwards) < len(found.items):
+        reading.warnings.append(
+            f"In {len(backwards)} of the pairs the base carries and the source does not; the first is on line "
+            f"{backwards[0]}. Their effects are averaged with those of the others, so check the order of the columns."
+        )
+    return reading
 
 
 def _read(source: str, convert: Callable[[Fields], Item], noun: str, fix: str) -> Reading[tuple[int, Item]]:
@@ -137,12 +147,26 @@ def _problem(fields: Fields) -> tuple[Problem, str | None]:
     if "x" in fields and "y" in fields:
         x, y = read_number(fields["x"]), read_number(fields["y"])
         if "op" in fields or not re.search(r"[0-9]", fields.get("text", "")):
-            return Problem(x, y, read_operator(fields.get("op", "+"))), fields.get("answer")
+            problem = Problem(x, y, read_operator(fields["op"] if "op" in fields else _implied_operator(fields)))
+            if re.search(r"[0-9]", third := tidy(fields.get("third", ""))) and not _agrees(third, problem.answer):
+                raise Unreadable("it has a third number, which is not the answer")
+            return problem, fields.get("answer")
+    if "base" in fields and "source" in fields:
+        raise Unreadable("it is a pair, which trace --pairs reads")
     if "text" not in fields:
         raise Unreadable("it has neither operands (x and y) nor a problem's text")
     # Beside operand columns, the text is what says whether they are added.
     problem, stated = read_problem(fields["text"])
     return problem, fields.get("answer") or stated
+
+
+def _implied_operator(fields: dict[str, str]) -> str:
+    """Two operands are added, unless another column suggests otherwise."""
+    if re.match(r"sub(tract|$)|minus|mul(tipl|$)|times|div(i[ds]|$)", kind := tidy(fields.get("kind", "")).lower()):
+        return kind
+    if fields.get("no sum", "").strip() and "answer" not in fields:
+        raise Unreadable("it states a difference, a product or a quotient, and no op column says what to do")
+    return "+"
 
 
 def _guess_roles(cells: list[str]) -> dict[str, str]:

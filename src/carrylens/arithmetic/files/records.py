@@ -8,6 +8,7 @@ import re
 import sys
 import zipfile
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -37,7 +38,7 @@ class Hints(NamedTuple):
 def read_records(source: str, hints: Hints) -> Iterator[Record]:
     """`source` is a path, or `-` for standard input. The content decides the format, since names often lie."""
     try:
-        with sys.stdin.buffer if source == "-" else Path(source).open("rb") as file:
+        with nullcontext(sys.stdin.buffer) if source == "-" else Path(source).open("rb") as file:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise CarrylensError(
