@@ -58,6 +58,7 @@ def test_what_cannot_go_to_a_cluster_is_refused(adder, tmp_path, cli, monkeypatc
         for address in (f"127.0.0.1:{unanswered.getsockname()[1]}", "somewhere"):
             assert "No Ray cluster answers" in cli(*study, address, status=2)
     assert "Leave out --ray" in cli(*study, "local", "--dry-run", status=2)
+    assert "cannot be chosen" in cli(*study, "local", "--device", "cuda:1", status=2)
     with pytest.raises(carrylens.CarrylensError, match="save_pretrained"):
         carrylens.run_study(tiny.model(), tokenizer=tiny.tokenizer(), out=tmp_path / "run", ray="local")
     monkeypatch.setattr("carrylens.study.runner.find_spec", lambda name: None)

@@ -1,12 +1,12 @@
 """A Ray actor that holds the model and does one unit at a time, and the order that tells it what to load."""
 
+import hashlib
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -41,7 +41,7 @@ class Order:
     prompting: Prompting
     calibration: Calibration
     given: Mapping[str, Plan]
-    version: str
+    code: str
     files: Mapping[str, Sequence["ray.ObjectRef[bytes]"]] | None = None
 
     @classmethod
@@ -51,10 +51,12 @@ class Order:
             raise CarrylensError(
                 "A loaded model cannot be sent to Ray. Write it with save_pretrained; give the folder."
             )
+        if ":" in loading.device:
+            raise CarrylensError(f"Ray gives each worker its GPU, so {loading.device} cannot be chosen. Use cuda.")
         source = find_source(model, tokenizer, design.prompting, Loading(revision=loading.revision))
         source.prompter.check(design.longest)
         settings = (replace(loading, revision=source.revision), design.prompting, design.calibration, design.given)
-        return cls(source.name, tokenizer, *settings, version("carrylens"))
+        return cls(source.name, tokenizer, *settings, _code_digest())
 
     def with_files(self) -> "Order":
         if not (folder := Path(self.name).expanduser()).is_dir():
@@ -69,9 +71,12 @@ class Order:
 class Worker:
     """It writes nothing that lasts, so a fit that it loses starts again."""
 
+    def answer(self) -> None:
+        """Calls run in order, so a reply shows that the worker lived to start the next one."""
+
     def open(self, order: Order) -> Reply:
-        if (own := version("carrylens")) != order.version:
-            raise CarrylensError(f"A node has carrylens {own}, and this one {order.version}. Install one on them all.")
+        if _code_digest() != order.code:
+            raise CarrylensError("Its node has other carrylens code than this one. Install the same on them all.")
         return _noting_warnings(partial(self._open, order))
 
     def do(self, unit: Unit, record: Record) -> Reply:
@@ -90,6 +95,13 @@ class Worker:
             check_plan(plan, engine)
         self._bench = Bench(engine, None, order.calibration, order.given)
         return provenance(engine)
+
+
+def _code_digest() -> str:
+    """Two commits may have one version number."""
+    package = Path(__file__).parents[2]
+    sources = sorted(path.read_text(encoding="utf-8") for path in package.rglob("*.py"))
+    return hashlib.sha256("".join(sources).encode()).hexdigest()
 
 
 def _noting_warnings(work: Callable[[], Any]) -> Reply:
