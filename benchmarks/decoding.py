@@ -12,9 +12,9 @@ import plain
 import torch
 from harness import MEDIUM, SMALL, apart, load, measure
 
-from carrylens.arithmetic.output import written_digits
+from carrylens.arithmetic.output import is_finished, written_digits
 from carrylens.arithmetic.sampling import uniform_problems
-from carrylens.engine.decode import Step
+from carrylens.engine.decode import Step, most_tokens
 from carrylens.engine.loading import open_engine
 from carrylens.engine.prompts import Prompter
 from carrylens.repair.apply import Treatment, solve
@@ -24,21 +24,26 @@ from carrylens.repair.settings import Calibration
 
 
 def prepare(name, problems):
-    """A plan, and how many characters each answer has under it, so that every tool stops at the same place."""
     with open_engine(*load(name)) as engine:
         plan = Calibrator(engine, Calibration(pairs=16, depths=(1, 2))).plan("paper")
-        return plan, [len(text) for text in with_carrylens(engine, plan, problems)]
+        if with_carrylens(engine, plan, problems) == with_carrylens(engine, None, problems):
+            raise RuntimeError("The repair changes no text, so a tool that left it out would pass for agreeing.")
+    return plan
 
 
 def with_carrylens(engine, plan, problems):
     return [each.text for each in solve(engine, problems, {"paper": Treatment(plan)})["paper"]]
 
 
-def by_hand(start, prompter, heads, plan, problems, lengths):
+def by_hand(start, prompter, heads, plan, problems):
     prompts = [prompter.prompt(problem) for problem in problems]
     step, steering = start(prompts), paper_steering(plan, prompts, heads)
     written, texts = [[] for _ in prompts], [""] * len(prompts)
-    while rows := [row for row, text in enumerate(texts) if len(text) < lengths[row]]:
+    while rows := [
+        row
+        for row, text in enumerate(texts)
+        if not is_finished(text) and len(written[row]) < most_tokens(problems[row].answer)
+    ]:
         position = len(prompts[rows[0]].tokens) + len(written[rows[0]]) - 1
         edits = steering.edits(Step(position, rows, [len(written_digits(texts[row])) for row in rows]))
         logits = step(rows, written, {edit.layer: edit for edit in edits})
@@ -48,7 +53,7 @@ def by_hand(start, prompter, heads, plan, problems, lengths):
     return texts
 
 
-def time_tool(tool, name, plan, problems, lengths, repeats, expected=None):
+def time_tool(tool, name, plan, problems, repeats, expected=None):
     model, tokenizer = load(name)
 
     def checked(work):
@@ -63,7 +68,7 @@ def time_tool(tool, name, plan, problems, lengths, repeats, expected=None):
         import_module("with_nnsight").cached(model, tokenizer) if tool == "nnsight" else partial(plain.uncached, model)
     )
     prompter, heads = Prompter(tokenizer, plan.prompting), model.config.num_attention_heads
-    return checked(partial(by_hand, start, prompter, heads, plan, problems, lengths))
+    return checked(partial(by_hand, start, prompter, heads, plan, problems))
 
 
 def main():
@@ -76,11 +81,11 @@ def main():
     problems = uniform_problems(arguments.digits, arguments.problems, "test")
     print(f"float32, {torch.get_num_threads()} threads, {len(problems)} sums of {arguments.digits} digits in one batch")
     for name in arguments.models:
-        plan, lengths = apart(prepare, name, problems)
-        texts, slow = apart(time_tool, "uncached", name, plan, problems, lengths, 1)
-        print(f"{name}, {sum(lengths)} characters written\n  uncached: {slow}", flush=True)
+        plan = apart(prepare, name, problems)
+        texts, slow = apart(time_tool, "uncached", name, plan, problems, 1)
+        print(f"{name}, {sum(map(len, texts))} characters written\n  uncached: {slow}", flush=True)
         for tool in ("nnsight", "carrylens"):
-            timing = apart(time_tool, tool, name, plan, problems, lengths, arguments.repeats, texts)[1]
+            timing = apart(time_tool, tool, name, plan, problems, arguments.repeats, texts)[1]
             print(f"  {tool}: {timing}; {slow.median / timing.median:.1f} times as fast as uncached", flush=True)
 
 

@@ -1,5 +1,7 @@
-"""Loading, timing and memory, the same for every tool. Memory is read from /proc, so it needs Linux."""
+"""Loading, timing and memory, the same for every tool. Memory is read from /proc, so it needs Linux and glibc."""
 
+import ctypes
+import gc
 import os
 import re
 import time
@@ -41,7 +43,9 @@ def load(name, **options):
 
 def measure(work, repeats):
     """The last result of `work`, and its timing."""
-    # This resets the peak, which would otherwise be that of loading or of earlier work.
+    # What loading or earlier work has left behind is handed back, and the peak is reset.
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     seconds = []
     for _ in range(repeats):

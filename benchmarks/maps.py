@@ -17,10 +17,17 @@ from harness import MEDIUM, SMALL, apart, load, matrix_rate, measure
 from carrylens.arithmetic.sampling import carry_pairs
 from carrylens.engine.loading import open_engine
 from carrylens.engine.settings import Prompting
-from carrylens.engine.sweep import exact_effects, sweep
+from carrylens.engine.sweep import estimated_effects, exact_effects, sweep
 from carrylens.heads import Head
 
-TOLERANCE = 1e-5
+# For one pair. Rounding in float32 alone reaches 2e-5.
+TOLERANCE = 1e-4
+PEERS = {
+    "TransformerLens": ("with_transformer_lens", "EachHead"),
+    "nnsight": ("with_nnsight", "EachHead"),
+    "tuned nnsight": ("with_nnsight", "Tuned"),
+    "tuned nnsight on oneDNN": ("with_nnsight", "TunedOnOneDnn"),
+}
 
 
 @dataclass(frozen=True)
@@ -33,24 +40,29 @@ class Case:
     layers: int
     heads: int
     operations: int
+    sample: list
     reference: dict
+    estimates: torch.Tensor
 
     def check(self, tool, effect):
         for head, expected in self.reference.items():
-            if (gap := float((effect(*head) - expected).abs().max())) > TOLERANCE:
+            if not (gap := float((effect(*head) - expected).abs().max())) <= TOLERANCE:
                 raise RuntimeError(f"{tool} and the plain loop disagree on {head} by {gap}.")
 
 
 def prepare(name, shots, count, repeats):
     (model, tokenizer), prompting, pairs = load(name), Prompting(shots=shots), carry_pairs(1, count, "find")
     with open_engine(model, tokenizer, prompting) as engine:
-        batch = Batch.of(engine.prompter, pairs)
+        batch, estimates = Batch.of(engine.prompter, pairs), estimated_effects(engine, pairs)
     sample = [Head(engine.layers * part // 6, engine.heads * part // 6) for part in (1, 3, 5)]
-    reference = plain.effects(model, batch, sample)
+    leader = Head(*divmod(int(estimates.mean(0).argmax()), engine.heads))
+    reference = plain.effects(model, batch, [*sample, leader])
     if max(float(effect.abs().max()) for effect in reference.values()) < 10 * TOLERANCE:
-        raise RuntimeError("The sampled heads do so little that no patch at all would pass for agreement.")
+        raise RuntimeError("The checked heads do so little that no patch at all would pass for agreement.")
     operations = sum(needed_operations(engine.anatomy, batch.base.shape[1] - int(at)) for at in batch.changed[1])
-    return Case(name, prompting, pairs, repeats, batch, engine.layers, engine.heads, operations, reference)
+    return Case(
+        name, prompting, pairs, repeats, batch, engine.layers, engine.heads, operations, sample, reference, estimates
+    )
 
 
 def needed_operations(shape, tokens):
@@ -78,14 +90,14 @@ def time_carrylens(case):
         return [measure(partial(ranking, method), case.repeats) for method in ("exact", "screen")]
 
 
-def time_peer(case, module, tuned=False):
-    tool = getattr(import_module(module), "Tuned" if tuned else "EachHead")(case.name, case.batch)
+def time_peer(case, module, kind):
+    tool, tuned = getattr(import_module(module), kind)(case.name, case.batch), kind != "EachHead"
     effect = (lambda layer, head: tool.effects(layer)[:, head]) if tuned else tool.effect
     tool.record()
     case.check(module, effect)
     once = measure(tool.record, 1)[1].median
-    sample = measure(lambda: [effect(*head) for head in case.reference], case.repeats)[1]
-    layers = [head.layer for head in case.reference]
+    sample = measure(lambda: [effect(*head) for head in case.sample], case.repeats)[1]
+    layers = [head.layer for head in case.sample]
     # A tuned pass runs the layers from its own on, and does all of a layer's heads.
     whole = case.layers * (case.layers + 1) / 2 if tuned else case.layers * case.heads
     timing = sample.times(whole / (sum(case.layers - layer for layer in layers) if tuned else len(layers)))
@@ -94,9 +106,10 @@ def time_peer(case, module, tuned=False):
 
 def time_attribution(case):
     tool = import_module("with_transformer_lens").EachHead(case.name, case.batch)
-    tool.record()
-    case.check("TransformerLens", tool.effect)
+    if not (tool.attribution() - case.estimates).abs().max() <= TOLERANCE:
+        raise RuntimeError("Attribution patching and the screen's first stage disagree.")
     estimates, timing = measure(tool.attribution, case.repeats)
+    estimates = estimates.mean(0)
     return [Head(*divmod(at, case.heads)) for at in estimates.flatten().argsort(descending=True).tolist()], timing
 
 
@@ -109,8 +122,7 @@ def compare(case):
     rate = apart(matrix_rate)
     print(f"  exact: {exact}; {case.operations / exact.median / rate:.0%} of {rate / 1e9:.0f} GFLOPS")
     print(f"  screen: {screen}; {wrong_heads(screened, truth)}", flush=True)
-    peers = {"TransformerLens": ["with_transformer_lens"], "nnsight": ["with_nnsight"]}
-    for label, tool in (peers | {"tuned nnsight": ["with_nnsight", True]}).items():
+    for label, tool in PEERS.items():
         timing = apart(time_peer, case, *tool)
         ratios = f"{timing.median / exact.median:.1f} times exact, {timing.median / screen.median:.0f} times screen"
         print(f"  {label}: {timing}; {ratios}", flush=True)

@@ -37,7 +37,7 @@ def run(name, layers, count, device):
     sample = {exact.ranked()[0], (0, 0), (layers - 1, engine.heads - 1)}
     reference = plain.effects(model, Batch.of(engine.prompter, pairs), sample)
     gap = max((effect - exact.effect[:, *head]).abs().max() for head, effect in reference.items())
-    if (share := float(gap / exact.effect.abs().max())) > TOLERANCE:
+    if not (share := float(gap / exact.effect.abs().max())) <= TOLERANCE:
         raise RuntimeError(f"On {name}, exact and the plain loop disagree by {share:.0e} of the largest effect.")
     same = "the same" if exact.ranked()[:2] == screen.ranked()[:2] else "other"
     return f"{name}: exact {exact_timing}, within {share:.0e}; screen {screen_timing}, {same} top two"

@@ -32,16 +32,22 @@ class EachHead:
         return self.batch.probability(logits) - self.before
 
     def attribution(self):
-        """The mean estimates, `[layers heads]`.
+        """The estimates, `[pairs layers heads]`.
 
-        Its `attribution_patch` scores head outputs, a pair at a time. This is the same method on values, in one batch.
+        Its `attribution_patch` scores head outputs, a pair at a time. This is the same method on values, in one batch,
+        and in log-odds as the screen's first stage is.
         """
         self.record()
         names = [f"blocks.{layer}.attn.hook_z" for layer in range(len(self.changes))]
         # The lowest hook that is named gets no gradient, so one below them all is named too.
         cache = cache_activation_and_gradient(
-            self.model, self.batch.base, lambda logits: self.batch.probability(logits).mean(), ["hook_embed", *names]
+            self.model,
+            self.batch.base,
+            lambda logits: self.batch.probability(logits).logit().sum(),
+            ["hook_embed", *names],
         )
-        return torch.stack(
-            [(cache.gradients[name] * change).sum((0, 1, 3)) for name, change in zip(names, self.changes, strict=True)]
-        )
+        slopes = [
+            (cache.gradients[name] * change).sum((1, 3)) for name, change in zip(names, self.changes, strict=True)
+        ]
+        before = self.before[:, None, None]
+        return (before.logit() + torch.stack(slopes, 1)).sigmoid() - before

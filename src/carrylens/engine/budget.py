@@ -16,8 +16,8 @@ Purpose = Literal["record", "resume", "decode", "gradient"]
 
 # On a CPU, a pass over more tokens than these gains no speed, and its activations leave the cache.
 _CPU_TOKENS: dict[Purpose, int] = {"record": 640, "resume": 640, "gradient": 128}
-# A decoding step has a token or two for each row, however long the rows are.
-_CPU_DECODED_ROWS = 96
+# Each row has logits of its own. A decoding step has a token or two for each, however long the rows are.
+_CPU_ROWS = 128
 
 # Only CUDA's allocator has an exception of its own.
 _SIGNS = ("out of memory", "can't allocate memory", "not enough memory")
@@ -39,7 +39,7 @@ class Budget:
         return cls(usual if gib is None else int(gib * GIB), on_cpu)
 
     def rows(self, row_size: int, tokens: int, purpose: Purpose) -> int:
-        enough = _CPU_DECODED_ROWS if purpose == "decode" else _CPU_TOKENS[purpose] // tokens
+        enough = min(_CPU_ROWS, _CPU_TOKENS.get(purpose, maxsize) // tokens)
         return max(1, min(self.most_rows, self.size // row_size, enough if self.on_cpu else maxsize))
 
     def within(self, work: Callable[[], Outcome]) -> Outcome:

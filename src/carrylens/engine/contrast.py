@@ -117,7 +117,9 @@ class Contrast:
         logits = logits.view(len(self.digits), -1, logits.shape[-1])
         digits = self.digits.to(logits.device)[:, None].expand(-1, logits.shape[1], -1)
         target, base = logits.gather(2, digits).unbind(2)
-        return torch.stack([(target - logits.logsumexp(2)).exp(), target - base]).cpu()
+        # A few rows at a time, whose temporaries stay in the cache.
+        total = torch.cat([rows.logsumexp(1) for rows in logits.flatten(0, 1).split(8)]).view_as(target)
+        return torch.stack([(target - total).exp(), target - base]).cpu()
 
 
 def contrasts(

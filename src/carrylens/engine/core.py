@@ -46,6 +46,10 @@ class Run:
     def residual(self, layer: int) -> Annotated[Tensor, "rows tokens hidden"]:
         return self.kept["residual", layer][:, :, 0]
 
+    def last_rows(self, heads: Sequence[Head]) -> Annotated[Tensor, "rows heads keys"]:
+        """The last token's attention in heads whose patterns were kept."""
+        return torch.stack([self.kept["pattern", layer][:, head, -1].cpu() for layer, head in heads], 1)
+
     def select(self, rows: list[int]) -> "Run":
         if len(rows) == len(self.tokens):
             return self

@@ -101,8 +101,12 @@ def decode(
             rows, cache, feed = [rows[i] for i in going], cache.select(going), feed[going]
 
 
+def most_tokens(answer: str) -> int:
+    """Room for thousands separators, and for a number too long to be right to show that it is."""
+    return len(answer) * 4 // 3 + 6
+
+
 def _gives_up(text: str, tokens: list[int], answer: str, patience: int | None) -> bool:
-    # Room for thousands separators, and for a number too long to be right to show that it is.
-    if len(tokens) >= len(answer) * 4 // 3 + 6:
+    if len(tokens) >= most_tokens(answer):
         return True
     return patience is not None and cannot_become(text[: max(0, len(text) - patience)], answer)

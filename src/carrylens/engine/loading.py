@@ -20,12 +20,11 @@ from carrylens.engine.edits import Rewrite
 from carrylens.engine.hub import SMALL_FILES, WEIGHT_FILES, fetch, holds_all_weights
 from carrylens.engine.linear import quick_linears
 from carrylens.engine.prompts import Prompter
-from carrylens.engine.settings import Loading, Prompting
+from carrylens.engine.settings import Loading, Prompting, template_advice
 from carrylens.errors import CarrylensError, CarrylensWarning
 
 # The key in config.json, so that the prompt travels with a tuned model, also to the hub.
 TUNED_PROMPT = "carrylens_prompting"
-_LITTLE_ON_DIGITS = 0.3
 
 
 @dataclass(frozen=True)
@@ -70,6 +69,8 @@ def open_engine(
 
 def find_source(model: Any, tokenizer: Any, prompting: Prompting | None, loading: Loading) -> Source:
     """Without `prompting`, a tuned model gets the prompt that it was tuned with, and any other the default."""
+    if not isinstance(prompting, Prompting | None):
+        raise CarrylensError(f"{prompting!r} is no Prompting. Pass prompting=carrylens.Prompting(template=...).")
     if isinstance(model, str | os.PathLike):
         name = os.fspath(model)
         choose_device(loading.device)
@@ -176,10 +177,6 @@ def _verify(engine: Engine) -> None:
         raise unsupported(model, "its logits differ from those of its stock attention")
     if torch.equal(plain, edited):
         raise unsupported(model, "an edit to its attention does not move its logits")
-    if (on_digits := float(stock.float().softmax(-1)[list(engine.prompter.digit_tokens)].sum())) < _LITTLE_ON_DIGITS:
-        warnings.warn(
-            f"Only {on_digits:.0%} of the probability after {engine.prompter.text(prompt.problem)[-60:]!r} is on "
-            "digits. Check that the template ends where the answer starts; most need a closing space.",
-            CarrylensWarning,
-            stacklevel=7,
-        )
+    on_digits = float(stock.float().softmax(-1)[list(engine.prompter.digit_tokens)].sum())
+    if advice := template_advice(on_digits, repr(engine.prompter.text(prompt.problem)[-60:])):
+        warnings.warn(advice, CarrylensWarning, stacklevel=7)

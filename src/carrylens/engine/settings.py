@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from math import inf
 from string import Formatter
 from typing import Literal
 
@@ -35,6 +36,7 @@ Method = Literal["screen", "exact"]
 TraceSite = Literal["value", "value-group", "query", "key", "head", "attention", "mlp", "residual"]
 At = Literal["digit", "last"]
 SITES_WITHOUT_HEADS = ("attention", "mlp", "residual")
+_LITTLE_ON_DIGITS = 0.5
 
 
 def place_name(site: str, layer: int, head: int) -> str:
@@ -69,8 +71,10 @@ class Loading:
     def __post_init__(self) -> None:
         if self.dtype not in ("auto", "float32", "bfloat16", "float16"):
             raise CarrylensError(f"Unknown dtype {self.dtype!r}. Use auto, float32, bfloat16 or float16.")
-        if self.memory is not None and not self.memory > 0:
-            raise CarrylensError(f"A memory budget of {self.memory} GiB holds nothing. Give a positive number.")
+        if self.memory is not None and not 0 < self.memory < inf:
+            raise CarrylensError(
+                f"A memory budget of {self.memory} GiB cannot be used. Give a positive, finite number."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,6 +122,16 @@ class Prompting:
     def settled(self, paper: bool = False) -> "Prompting":
         """With the default prefix, or that of a `paper` preset, filled in, as it is stored and compared."""
         return self if self.prefix is not None else replace(self, prefix="paper" if paper else "Calculate:")
+
+
+def template_advice(on_digits: float, prompt: str) -> str | None:
+    """What to tell a user whose model gives digits this much of the probability after `prompt`, if anything."""
+    if on_digits >= _LITTLE_ON_DIGITS:
+        return None
+    return (
+        f"Only {on_digits:.0%} of the probability after {prompt} is on digits. Check that the template ends where the "
+        "answer starts; most need a closing space."
+    )
 
 
 def _template_fault(template: str) -> str | None:

@@ -5,8 +5,9 @@
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
+from math import ceil
 from typing import Annotated
 
 import torch
@@ -30,12 +31,14 @@ class Effects:
     """Changes in the probability of the source's first digit, and in its logit's lead over the base's first digit.
 
     An estimate has no logit difference. `noise` is how far a patch of weight zero moves the probability: rounding.
+    A pair is `on_task` if the unpatched base's likeliest token is either of the two digits.
     """
 
     effect: Annotated[Tensor, "pairs layers heads"]
     logit_difference: Annotated[Tensor, "pairs layers heads"]
     exact: Annotated[Tensor, "layers heads"]
     noise: Annotated[Tensor, "pairs"]
+    on_task: Annotated[Tensor, "pairs"]
 
     def ranked(self) -> list[Head]:
         """The exactly patched heads, by mean effect. An estimate is never ranked."""
@@ -63,7 +66,7 @@ def sweep(
     estimate = estimated_effects(engine, pairs, place, part_of(advance, 0.5), recorded)
     leading = estimate.mean(0).flatten().argsort(descending=True, stable=True)[:candidates].tolist()
     found = exact_effects(engine, pairs, [every[index] for index in leading], place, part_of(advance, 0.5), recorded)
-    return Effects(found.effect.where(found.exact, estimate), found.logit_difference, found.exact, found.noise)
+    return replace(found, effect=found.effect.where(found.exact, estimate))
 
 
 def exact_effects(
@@ -78,17 +81,17 @@ def exact_effects(
     width, heads = place.width(engine), sorted(set(heads))
     changes = torch.full((2, len(pairs), engine.layers, width), torch.nan)
     exact = torch.zeros(engine.layers, width, dtype=torch.bool)
-    noise = torch.zeros(len(pairs))
+    noise, on_task = torch.zeros(len(pairs)), torch.zeros(len(pairs), dtype=torch.bool)
     for head in heads:
         exact[head] = True
     for contrast in recorded or contrasts(engine, pairs, place, sorted({head.layer for head in heads})):
-        rows = torch.tensor(contrast.indices)
-        for chunk in _passes(contrast, heads):
-            layer, head = torch.tensor(chunk).T
-            changes[:, rows[:, None], layer, head], floor = contrast.changes([[each] for each in chunk])
+        on_task[contrast.indices] = (contrast.base.logits.argmax(-1).cpu() == contrast.digits).any(1)
+        for part, chunk in _passes(contrast, heads):
+            rows, (layer, head) = torch.tensor(part.indices), torch.tensor(chunk).T
+            changes[:, rows[:, None], layer, head], floor = part.changes([[each] for each in chunk])
             noise[rows] = noise[rows].maximum(floor)
             advance(len(rows) * len(chunk) / (len(pairs) * len(heads)))
-    return Effects(changes[0], changes[1], exact, noise)
+    return Effects(changes[0], changes[1], exact, noise, on_task)
 
 
 def estimated_effects(
@@ -110,12 +113,22 @@ def estimated_effects(
     return estimate
 
 
-def _passes(contrast: Contrast, heads: Sequence[Head]) -> Iterator[list[Head]]:
-    """The heads of each pass. Where an unpatched copy is the reference, all copies must start at the same layer."""
-    copies = contrast.engine.rows_that_fit(contrast.suffix, "resume") // len(contrast.indices) - contrast.rounds
-    for _, together in groupby(heads, lambda head: contrast.rounds and head.layer):
-        listed = list(together)
-        yield from ([listed[index] for index in chunk] for chunk in even_chunks(range(len(listed)), max(1, copies)))
+def _passes(contrast: Contrast, heads: Sequence[Head]) -> Iterator[tuple[Contrast, list[Head]]]:
+    """The pairs and the heads of each pass.
+
+    Where an unpatched copy is the reference, all copies must start at one layer. The pairs are then split before the
+    heads are, so that many heads share that copy.
+    """
+    fit, rows = contrast.engine.rows_that_fit(contrast.suffix, "resume"), range(len(contrast.indices))
+    width = contrast.place.width(contrast.engine)
+    groups = [list(group) for _, group in groupby(heads, lambda head: contrast.rounds and head.layer)]
+    most_rows = fit // (1 + max(map(len, groups), default=0)) if contrast.rounds else len(rows)
+    for part in map(contrast.select, even_chunks(rows, max(1, most_rows))):
+        copies = max(1, fit // len(part.indices) - contrast.rounds)
+        # Passes of whole layers repeat a few shapes, and each new shape costs a CPU a compiled kernel.
+        copies = copies - copies % width or ceil(width / ceil(width / copies))
+        for group in groups:
+            yield from ((part, group[at : at + copies]) for at in range(0, len(group), copies))
 
 
 def _first_order(contrast: Contrast) -> Annotated[Tensor, "rows layers heads"]:
