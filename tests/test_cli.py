@@ -118,3 +118,36 @@ def test_a_wrong_settings_file_is_refused(text, message, tmp_path, cli):
     (tmp_path / "it.toml").write_text(text)
     arguments = ["finetune", tmp_path, "--out", tmp_path / "out", f"--settings={tmp_path / 'it.toml'}"]
     assert message in cli(*arguments, status=2)
+
+
+def test_slips_are_refused_before_any_work(whole_study, tmp_path, cli):
+    (tmp_path / "mine.txt").write_text("44+28")
+    assert "End the name with .html" in cli("report", whole_study.folder, "--out", tmp_path / "mine.txt", status=2)
+    assert (tmp_path / "mine.txt").read_text() == "44+28"
+    assert ".csv or .tex" in cli("trace", tmp_path, "--save", "map.jpg", status=2)
+    assert "problem first" in cli("explain", tmp_path, "44+28", status=2)
+    assert "finite" in cli("trace", tmp_path, "--memory", "inf", status=2)
+    assert "finite" in cli("calibrate", "--repair", "blind", "--out", tmp_path / "p.json", "--spread", "inf", status=2)
+
+
+@pytest.mark.parametrize(
+    ("call", "options", "message"),
+    [
+        ("trace", {"prompting": "{x}+{y}="}, "no Prompting"),
+        ("trace", {"op": "*"}, "operator"),
+        ("behaviour", {"op": "*", "depths": 1}, "operator"),
+        ("ablate", {"heads": [(0, 1)]}, "such as L24H0"),
+        ("ablate", {"heads": "L0H1", "strength": -1}, "strength"),
+    ],
+)
+def test_a_slip_in_python_gets_a_clear_error(call, options, message, adder):
+    with pytest.raises(carrylens.CarrylensError, match=message):
+        getattr(carrylens, call)(adder, **options)
+
+
+@pytest.mark.filterwarnings("error::carrylens.CarrylensWarning")
+@pytest.mark.parametrize(("call", "options"), [("trace", {}), ("ablate", {"heads": "L0H1"})])
+def test_a_model_that_is_lost_in_its_prompt_gets_a_warning(call, options, adder):
+    getattr(carrylens, call)(adder, count=8, prompting=carrylens.Prompting(template=tiny.ADDER_TEMPLATE), **options)
+    with pytest.warns(carrylens.CarrylensWarning, match="may be noise"):
+        getattr(carrylens, call)(adder, count=8, **options)

@@ -15,7 +15,8 @@ from carrylens.engine.edits import Patch
 from carrylens.engine.loading import open_engine
 from carrylens.engine.sweep import estimated_effects, exact_effects, sweep
 from carrylens.experiments.ablation import ablation
-from carrylens.experiments.staircase import looks, staircase
+from carrylens.experiments.looks import looks
+from carrylens.experiments.staircase import staircase
 from carrylens.experiments.together import together
 from carrylens.heads import Head
 

@@ -23,7 +23,8 @@ from carrylens.engine.loading import open_engine
 from carrylens.experiments.states import states
 from carrylens.repair.settings import Calibration
 from carrylens.study.design import list_units
-from carrylens.study.folder import claim
+from carrylens.study.evidence import SHORTLIST, found_heads, held_out
+from carrylens.study.folder import Record, claim
 from carrylens.study.settings import PRESETS, Scope
 
 STORED = Path(__file__).parent / "stored"
@@ -55,6 +56,11 @@ def test_heads_are_found_and_measured_on_different_problems(whole_study):
         assert {split_of(problem) for problem in problems} == {
             "find" if name in ("effects", "sites", "prompts") else "test"
         }
+
+
+def test_depth_2_tests_every_head_that_may_lead_at_depth_1(whole_study):
+    record = Record.read(whole_study.folder)
+    assert all(len(held_out(record, 2, head)) for head in found_heads(record, 1)[:SHORTLIST])
 
 
 def test_subtraction_goes_through_every_experiment(whole_study):
@@ -133,6 +139,8 @@ def test_a_dry_run_lists_the_units_that_are_left_and_writes_nothing(small_study,
     assert {(unit["table"], unit["key"]) for unit in printed["units"]} == stored
     assert printed["seconds"] == pytest.approx(sum(unit["seconds"] for unit in printed["units"]))
     assert not (tmp_path / "new").exists()
+    other = ["--dtype", "bfloat16", "--dry-run"]
+    assert "dtype = 'float32'" in cli("study", adder, "--out", small_study[0], *SMALL, *other, status=2)
     assert "0 units are left" in cli("study", adder, "--out", small_study[0], *SMALL, "--dry-run")
 
 
@@ -188,8 +196,8 @@ def test_a_model_that_cannot_add_gets_no_heads_and_no_support(force, random_mode
     assert 'data-name="maps"' not in page
 
 
-def test_a_given_blind_plan_brings_guided_with_it(whole_study, adder, tmp_path, cli):
-    cli("study", adder, "--out", tmp_path, *SMALL, "--plan", whole_study.folder / "plans" / "blind.json")
+def test_a_given_blind_plan_brings_its_model_and_guided_with_it(whole_study, tmp_path, cli):
+    cli("study", "--out", tmp_path, *SMALL, "--plan", whole_study.folder / "plans" / "blind.json")
     assert list(carrylens.open_study(tmp_path).tables["answers"]["repair"].unique()) == [
         "none",
         "paper",

@@ -17,7 +17,7 @@ class Head(NamedTuple):
 
     @classmethod
     def parse(cls, name: str) -> "Head":
-        match = re.fullmatch(r"L([0-9]{1,4})H([0-9]{1,4})", name)
+        match = re.fullmatch(r"L([0-9]{1,4})H([0-9]{1,4})", str(name))
         if match is None:
             raise CarrylensError(f"Cannot read {name!r} as a head. Write the layer, then the head, such as L24H0.")
         return cls(int(match[1]), int(match[2]))

@@ -1,5 +1,6 @@
 """Single experiments. `model` is a hub id, a folder, or a loaded model with its `tokenizer`."""
 
+import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,11 +16,12 @@ from carrylens.engine.contrast import Place
 from carrylens.engine.loading import open_engine
 from carrylens.engine.settings import SITES_WITHOUT_HEADS, At, Loading, Method, Prompting, TraceSite
 from carrylens.engine.sweep import sweep
-from carrylens.errors import CarrylensError
+from carrylens.errors import CarrylensError, CarrylensWarning
 from carrylens.experiments import ablation, staircase
 from carrylens.experiments import behaviour as first_digits
 from carrylens.experiments.tracing import effects_table
 from carrylens.progress import meter
+from carrylens.repair.settings import check_strength
 from carrylens.report.carry_figures import ablation_figure, behaviour_figure, map_figure, map_table, staircase_figure
 
 
@@ -58,6 +60,7 @@ def trace(
     with open_engine(model, tokenizer, prompting, loading, problems) as engine, meter("Patching", quiet) as progress:
         engine.check_heads(frozen)
         effects = engine.budget.within(lambda: sweep(engine, chosen, place, method, candidates, progress.advance))
+    _warn_if_lost(float(effects.on_task.float().mean()))
     rows = effects_table(chosen, effects, place)
     summary = map_table(rows, []).sort_values(["exact", "value"], ascending=False, ignore_index=True)
     if site in SITES_WITHOUT_HEADS:
@@ -68,7 +71,7 @@ def trace(
 def behaviour(
     model: Any,
     *,
-    depths: Sequence[int] = (1, 2, 3, 4),
+    depths: int | Sequence[int] = (1, 2, 3, 4),
     count: int = 50,
     width: int | None = None,
     op: Op = "+",
@@ -79,7 +82,9 @@ def behaviour(
     quiet: bool = False,
 ) -> Result:
     """The first digit's accuracy and probabilities on `count` CC and as many OC problems of each depth."""
-    groups = [both_kinds(depth, count, "test", seed, width, op) for depth in depths]
+    groups = [
+        both_kinds(depth, count, "test", seed, width, op) for depth in ([depths] if isinstance(depths, int) else depths)
+    ]
     if not groups:
         raise CarrylensError("No depths were given. Give at least one.")
     tables, widest = [], [problems[0] for problems in groups]
@@ -107,12 +112,15 @@ def ablate(
     loading: Loading | None = None,
 ) -> Result:
     """Zero, mean and resample ablation and re-weighting of `heads` at the deciding column, beside random heads."""
+    check_strength(strength)
     chosen, problems = as_heads(heads), both_kinds(depth, count, "test", seed, width, op)
     donors = both_kinds(depth, ablation.DONORS, "tune", seed, width, op)
     with open_engine(model, tokenizer, prompting, loading, problems) as engine:
         rows = engine.budget.within(
             lambda: ablation.ablation(engine, problems, donors, chosen, strength, renormalise=renormalise, seed=seed)
         )
+    untouched = rows[rows["method"] == "baseline"]
+    _warn_if_lost((untouched["first_digit"] | untouched["flipped"]).mean())
     return Result(rows, ablation_figure(rows))
 
 
@@ -133,3 +141,14 @@ def attention(
     with open_engine(model, tokenizer, prompting, loading, problems) as engine:
         rows = engine.budget.within(lambda: staircase.staircase(engine, problems, chosen))
     return Result(rows, staircase_figure(rows))
+
+
+def _warn_if_lost(on_task: float) -> None:
+    """A carry's effect means little in a model that writes neither the digit with it nor the one without."""
+    if on_task < 0.5:
+        warnings.warn(
+            f"The untouched model's first digit is right, carry aside, in only {on_task:.0%} of these problems, so the "
+            "result may be noise. Check the template, or try more shots, fewer digits or another model.",
+            CarrylensWarning,
+            stacklevel=3,
+        )

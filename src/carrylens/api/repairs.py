@@ -30,10 +30,10 @@ from carrylens.experiments.lengths import answers
 from carrylens.experiments.staircase import pattern
 from carrylens.progress import meter
 from carrylens.repair import apply
-from carrylens.repair.calibration import TOP, Calibrator
+from carrylens.repair.calibration import Calibrator
 from carrylens.repair.checkpoints import discard
 from carrylens.repair.plan import Plan
-from carrylens.repair.settings import Calibration, Repair
+from carrylens.repair.settings import TOP, Calibration, Repair
 from carrylens.report.carry_figures import pattern_figure
 from carrylens.report.repair_figures import lengths_figure
 from carrylens.storage import write_atomically

@@ -4,13 +4,12 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from carrylens.api.inputs import PathLike
 from carrylens.api.results import Study, Tuning
 from carrylens.errors import CarrylensError
 from carrylens.report.export import export_all, export_each_way
 from carrylens.report.page import joint_figure, write_page
 from carrylens.study.folder import Record
-
-PathLike = str | os.PathLike[str]
 
 
 def open_study(folder: PathLike) -> Study:
@@ -30,6 +29,8 @@ def write_report(
     paths = [Path(folders)] if isinstance(folders, str | os.PathLike) else [Path(folder) for folder in folders]
     if not paths:
         raise CarrylensError("There is no run to report on. Give the --out folder of a study.")
+    if out is not None and Path(out).suffix.lower() not in (".html", ".htm"):
+        raise CarrylensError(f"The report is a web page, so it is not written to {out}. End the name with .html.")
     records = [Record.read(path) for path in paths]
     page = Path(out) if out is not None else paths[0] / "report.html" if len(paths) == 1 else Path("comparison.html")
     write_page(records, page)

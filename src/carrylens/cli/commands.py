@@ -1,5 +1,6 @@
 """The commands. Each turns its flags into one library call, which is imported only when it runs."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,6 +12,7 @@ from carrylens.cli import show
 from carrylens.engine.settings import DEFAULT_MODEL, At, Loading, Method, Prompting, TraceSite
 from carrylens.errors import CarrylensError
 from carrylens.repair.settings import Calibration, Repair
+from carrylens.report.endings import check_ending
 from carrylens.study.settings import Preset, Scope
 from carrylens.study.tuning.settings import Analysis
 from carrylens.training.settings import Training, TrainingPreset
@@ -33,7 +35,7 @@ Loads = Annotated[Loading | None, Parameter(name="*", group=Group("Model", sort_
 
 @app.command
 def study(
-    model: str = DEFAULT_MODEL,
+    model: str | None = None,
     *,
     out: Path | None = None,
     preset: Preset = "quick",
@@ -51,7 +53,7 @@ def study(
     Parameters
     ----------
     model
-        A hub id or a folder.
+        A hub id or a folder; by default the first plan's, or else HuggingFaceTB/SmolLM2-360M.
     out
         The run folder; by default runs/MODEL-PRESET.
     preset
@@ -63,6 +65,7 @@ def study(
     dry_run
         Only print the units of work, the memory needed, and the time estimated from a short measurement.
     """
+    model = model or (carrylens.Plan.load(plan[0]).model if plan else DEFAULT_MODEL)
     out = out or Path("runs") / f"{Path(model).name}-{preset}"
     settings: dict[str, Any] = {"preset": preset, "scope": scope, "prompting": prompting, "loading": loading}
     if dry_run and ray:
@@ -125,6 +128,8 @@ def trace(
     save
         Also write the map (.svg, .png, .pdf) or its table (.csv, .tex).
     """
+    if save:
+        check_ending(save)
     sample: dict[str, Any] = {"pairs": pairs, "depth": depth, "count": count, "width": width, "op": op, "seed": seed}
     patch: dict[str, Any] = {"site": site, "at": at, "method": method, "candidates": candidates, "freeze": freeze}
     result = carrylens.trace(model, **sample, **patch, prompting=prompting, loading=loading, quiet=quiet)
@@ -224,6 +229,8 @@ def explain(
     heads
         The heads to show, such as L24H0; by default the plan's, or those that a short search finds.
     """
+    if model and re.fullmatch(r"[0-9 +=-]+", model) and not Path(model).is_dir():
+        raise CarrylensError('Give the problem first and in quotes, then the model: explain "44 + 28" my/model.')
     found = carrylens.explain(problem, model, plan=plan, heads=heads, prompting=prompting, loading=loading, quiet=quiet)
     show.explanation(found, json)
 
@@ -270,4 +277,4 @@ def report(*folders: Path, out: Path | None = None, export: Path | None = None, 
     export
         Also write every chart as SVG, PNG and PDF, and every table as CSV and LaTeX, into this folder.
     """
-    show.report(carrylens.write_report(folders, out=out, export=export), json)
+    show.report(carrylens.write_report(folders, out=out, export=export), json, export)

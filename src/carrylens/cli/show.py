@@ -44,11 +44,13 @@ def forecast(found: Forecast, json: bool) -> None:
     print_sentences(["", summary])
 
 
-def report(page: Path, json: bool) -> None:
+def report(page: Path, json: bool, export: Path | None = None) -> None:
     if json:
         print_json({"report": str(page)})
     else:
         print(f"Report: {printable(str(page))}")
+        if export is not None:
+            print(f"Charts and tables: {printable(str(export))}")
 
 
 def trace(result: Result, method: str, json: bool) -> None:

@@ -19,12 +19,13 @@ from carrylens.arithmetic.sampling import stable_hash
 from carrylens.engine.core import Engine, Run
 from carrylens.engine.decode import Prefill, decode
 from carrylens.engine.edits import Nudge, Patch, last_row_rewrites
-from carrylens.engine.prompts import even_chunks
+from carrylens.engine.prompts import Prompt, even_chunks
 from carrylens.experiments.rows import describe_chain, judge_first_digit
 from carrylens.heads import Head
 
 # Of each kind.
 DONORS = 16
+_DRAWS = 20
 
 # For each layer, the values at the deciding column's x and y.
 Values = dict[int, Annotated[Tensor, "rows x_and_y kv_heads size"]]
@@ -45,7 +46,6 @@ def ablation(
     donors: Sequence[Problem],
     heads: Sequence[Head],
     strength: float = 0.6,
-    draws: int = 20,
     renormalise: bool = False,
     seed: int = 0,
 ) -> pd.DataFrame:
@@ -56,7 +56,7 @@ def ablation(
     engine.check_heads(heads)
     (depth,) = {problem.deciding(0) for problem in (*problems, *donors)}
     methods = [_Method("baseline", ()), _Method("zero", heads), _Method("reweight", heads, strength)]
-    methods += [_Method("random", drawn, draw=i) for i, drawn in enumerate(other_heads(engine, heads, draws, seed))]
+    methods += [_Method("random", drawn, draw=i) for i, drawn in enumerate(other_heads(engine, heads, seed))]
     given = _deciding_values(engine, donors, sorted({head.layer for head in heads}))
     prompts = [engine.prompter.prompt(problem) for problem in problems]
     rows: list[list[dict[str, object]]] = [[] for _ in problems]
@@ -64,9 +64,7 @@ def ablation(
         chosen = [prompts[index] for index in batch]
         keys = chosen[0].layout.column(depth)
         run = engine.run(chosen, keep=[("residual", min(given))])
-        right_digits = [engine.prompter.answer_tokens(prompt.problem)[0] for prompt in chosen]
-        start = Prefill(chosen, run.cache.before(run.cache.length - 1), run.tokens[:, -1:])
-        rest = decode(engine, start, patience=0, first=right_digits)
+        rest = rest_is_right(engine, chosen, run)
         picks = [stable_hash(f"donor {prompt.problem} {seed}") % len(donors) for prompt in chosen]
         swaps = {
             "mean": {layer: values.mean(0, keepdim=True) for layer, values in given.items()},
@@ -75,17 +73,25 @@ def ablation(
         outcomes = [*_nudged(engine, run, min(given), methods, keys, renormalise)]
         outcomes += [(_Method(name, heads), _swapped(engine, run, heads, keys, swap)) for name, swap in swaps.items()]
         for method, logits in outcomes:
-            for index, scores, decoded in zip(batch, logits, rest, strict=True):
+            for index, scores, finishes in zip(batch, logits, rest, strict=True):
                 judged = judge_first_digit(engine, problems[index], scores)
                 rows[index].append(
                     {
                         **describe_chain(problems[index]),
                         **{"method": method.name, "draw": method.draw, "heads": " ".join(map(str, method.heads))},
                         **judged,
-                        "whole_answer": judged["first_digit"] and decoded.output == problems[index].answer,
+                        "whole_answer": judged["first_digit"] and finishes,
                     }
                 )
     return pd.DataFrame([row for of_problem in rows for row in of_problem])
+
+
+def rest_is_right(engine: Engine, prompts: Sequence[Prompt], run: Run) -> list[bool]:
+    """Whether each answer ends right once it is given its first digit. The prompt's last token is run unedited."""
+    right_digits = [engine.prompter.answer_tokens(prompt.problem)[0] for prompt in prompts]
+    start = Prefill(prompts, run.cache.before(run.cache.length - 1), run.tokens[:, -1:])
+    written = decode(engine, start, patience=0, first=right_digits)
+    return [each.output == prompt.problem.answer for each, prompt in zip(written, prompts, strict=True)]
 
 
 def _nudged(
@@ -120,9 +126,7 @@ def _deciding_values(engine: Engine, donors: Sequence[Problem], layers: Sequence
     return {layer: torch.cat(found) for layer, found in parts.items()}
 
 
-def other_heads(
-    engine: Engine, heads: Sequence[Head], draws: int, seed: int, spare: Sequence[Head] = ()
-) -> list[list[Head]]:
+def other_heads(engine: Engine, heads: Sequence[Head], seed: int, spare: Sequence[Head] = ()) -> list[list[Head]]:
     """Each draw has as many heads in each layer as `heads` has, or all the others where there are too few."""
     taken = {*heads, *spare}
     rng = random.Random(seed)
@@ -130,5 +134,5 @@ def other_heads(
     pools = {layer: [Head(layer, i) for i in range(engine.heads) if Head(layer, i) not in taken] for layer in wanted}
     return [
         [head for layer, pool in pools.items() for head in rng.sample(pool, min(wanted[layer], len(pool)))]
-        for _ in range(draws)
+        for _ in range(_DRAWS)
     ]

@@ -14,14 +14,12 @@ from torch import Tensor
 
 from carrylens.arithmetic.problem import Problem
 from carrylens.engine.core import Engine, Run
-from carrylens.engine.decode import Prefill, decode
 from carrylens.engine.edits import Edit, Nudge, Rewrite, last_row_rewrites
 from carrylens.engine.prompts import Layout, Prompt
-from carrylens.experiments.ablation import other_heads
+from carrylens.experiments.ablation import other_heads, rest_is_right
 from carrylens.experiments.rows import describe, describe_chain, judge_first_digit
 from carrylens.heads import Head
 
-_DRAWS = 20
 # A head stays among the Detection heads if sparing it undoes this share of the harm that cutting them all does.
 _NEEDED = 0.05
 
@@ -99,7 +97,7 @@ def circuit_ablation(engine: Engine, problems: Sequence[Problem], circuit: Cut, 
     Target heads' mean weight on the deciding column.
     """
     heads = [*circuit.detection, *circuit.target]
-    drawn = [other_heads(engine, part, _DRAWS, seed, spare=heads) for part in (circuit.detection, circuit.target)]
+    drawn = [other_heads(engine, part, seed, spare=heads) for part in (circuit.detection, circuit.target)]
     methods = {
         "baseline": [Cut()],
         "detection": [Cut(detection=circuit.detection)],
@@ -110,13 +108,11 @@ def circuit_ablation(engine: Engine, problems: Sequence[Problem], circuit: Cut, 
     rows = {}
     for order, (method, cuts) in enumerate(methods.items()):
         for batch, prompts, run, watched in _cut_passes(engine, problems, cuts, circuit.target):
-            right_digits = [engine.prompter.answer_tokens(prompt.problem)[0] for prompt in prompts]
-            start = Prefill(prompts, run.cache.before(run.cache.length - 1), run.tokens[:, -1:])
-            rest = decode(engine, start, patience=0, first=right_digits)
-            for index, logits, decoded, weight in zip(batch, run.logits[:, 0], rest, watched.tolist(), strict=True):
+            rest = rest_is_right(engine, prompts, run)
+            for index, logits, finishes, weight in zip(batch, run.logits[:, 0], rest, watched.tolist(), strict=True):
                 problem = problems[index]
                 judged = judge_first_digit(engine, problem, logits)
-                whole = judged["first_digit"] and decoded.output == problem.answer
+                whole = judged["first_digit"] and finishes
                 about = describe_chain(problem) | {"method": method, "draw": _turn(index, cuts)}
                 rows[order, index] = about | judged | {"whole_answer": whole, "target_attention": weight}
     return pd.DataFrame([rows[key] for key in sorted(rows)])
@@ -172,5 +168,4 @@ def _last_rows(
 
 
 def _by_column(run: Run, layout: Layout, heads: Sequence[Head]) -> Annotated[Tensor, "rows heads columns"]:
-    rows = torch.stack([run.kept["pattern", layer][:, head, -1].cpu() for layer, head in heads], 1)
-    return rows[..., _edges(layout)].sum(2)
+    return run.last_rows(heads)[..., _edges(layout)].sum(2)

@@ -7,11 +7,11 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from carrylens.arithmetic.problem import Pair, Problem
+from carrylens.arithmetic.problem import Problem
 from carrylens.engine.core import Engine
 from carrylens.engine.edits import Edit
 from carrylens.engine.prompts import Prompt
-from carrylens.experiments.rows import describe, describe_pair
+from carrylens.experiments.rows import describe
 from carrylens.heads import Head
 
 
@@ -41,23 +41,6 @@ def attention_by_column(
     for prompt, patterns in _teacher_forced(engine, problems, heads):
         problem, writing = prompt.problem, patterns[:, -len(prompt.problem.answer) :]
         yield problem, torch.stack([writing[..., prompt.layout.column(at)].sum(-1) for at in range(problem.width)], -1)
-
-
-def looks(engine: Engine, pairs: Sequence[Pair], heads: Sequence[Head]) -> pd.DataFrame:
-    """For each pair and head, the last token's attention to the deciding column without a carry and with one."""
-    couples = [engine.prompter.pair(pair) for pair in pairs]
-    weights = torch.empty(2, len(pairs), len(heads))
-    for batch in engine.batches([base for base, _ in couples]):
-        keys = [couples[index][0].layout.column(pairs[index].column) for index in batch]
-        for which in range(2):
-            kept = engine.run([couples[i][which] for i in batch], keep=[("pattern", h.layer) for h in heads]).kept
-            rows = torch.stack([kept["pattern", layer][:, head, -1].cpu() for layer, head in heads], 1)
-            weights[which, batch] = torch.stack([row[:, at].sum(1) for row, at in zip(rows, keys, strict=True)])
-    return pd.DataFrame(
-        describe_pair(pair) | {"head": str(head), "without_carry": float(base), "with_carry": float(source)}
-        for index, pair in enumerate(pairs)
-        for head, (base, source) in zip(heads, weights[:, index].T, strict=True)
-    )
 
 
 def pattern(engine: Engine, problem: Problem, heads: Sequence[Head], edits: Sequence[Edit] = ()) -> pd.DataFrame:

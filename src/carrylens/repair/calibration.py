@@ -21,10 +21,9 @@ from carrylens.repair.fit import Fit
 from carrylens.repair.lessons import Lessons
 from carrylens.repair.plan import ASKING_ROLES, ROLES, SLOTS, WRITING_ROLES, Plan, Pointers
 from carrylens.repair.pointers import Pointing, to_pointers, to_strengths
-from carrylens.repair.settings import TUNING_WIDTH, Calibration, Control, Repair
+from carrylens.repair.settings import TOP, TUNING_WIDTH, Calibration, Control, Repair
 from carrylens.repair.tasks import asking, writing
 
-TOP = 2
 # What `redirect` tries: the share of its own row that a head keeps, and the weight on each deciding digit.
 _KEPT, _WEIGHTS = (0.0, 1.0), (0.25, 0.5, 0.75, 1.0)
 _TUNING_DEPTHS = (1, 2, 4)

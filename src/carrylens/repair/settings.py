@@ -1,6 +1,7 @@
 """The repairs, what each is told, and the settings of their calibration. No torch."""
 
 from dataclasses import dataclass
+from math import inf
 from typing import Literal
 
 from carrylens.arithmetic.problem import Op, Problem
@@ -25,6 +26,14 @@ TOLD = {
 }
 LONGEST_FITTED = 12
 TUNING_WIDTH = 5
+
+# The paper edits the two best heads of each depth.
+TOP = 2
+
+
+def check_strength(strength: float) -> None:
+    if not 0 <= strength <= 100:
+        raise CarrylensError(f"A strength of {strength} is out of range. The paper's is 0.6.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,9 +95,8 @@ class Calibration:
         if 1 not in self.depths:
             raise CarrylensError("The paper's repair needs the depth-1 heads. Put 1 among the depths.")
         for name in ("pairs", "problems", "steps", "heads", "spread"):
-            if not getattr(self, name) >= 1:
-                raise CarrylensError(f"{name} is {getattr(self, name)}. Make it at least 1.")
-        if not 0 <= self.strength <= 100:
-            raise CarrylensError(f"A strength of {self.strength} is out of range. The paper's is 0.6.")
+            if not 1 <= getattr(self, name) < inf:
+                raise CarrylensError(f"{name} is {getattr(self, name)}. Make it a finite number, at least 1.")
+        check_strength(self.strength)
         if self.ablate not in ("next", "deciding"):
             raise CarrylensError(f"Cannot ablate {self.ablate!r}. Choose next or deciding.")

@@ -1,18 +1,22 @@
 """The figures of the paper's section 3: behaviour, head maps, attention and ablation."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import altair as alt
 import pandas as pd
 
 from carrylens.engine.settings import SITES_WITHOUT_HEADS
 from carrylens.heads import Head
+from carrylens.repair.settings import TOP
 from carrylens.report.drawing import BLUE, GREY, RED, SKY, Figure, colours, curves, data, dots, sample_sizes, tooltip
-from carrylens.study.evidence import SHORTLIST, can_carry, found_heads, is_reliable, per_problem, top_heads
+from carrylens.study.evidence import SHORTLIST, can_carry, found_heads, held_out, is_reliable, per_problem, top_heads
 from carrylens.study.folder import Record
 from carrylens.study.intervals import mean, proportion, ratio, summarise
 
 KIND_COLOURS = {"CC": RED, "OC": BLUE}
+BOTH = "mean of both"
+_MEASURES = {"first_digit": "first digit", "whole_answer": "whole answer", "flipped": "carry flipped"}
 _READING_A_STAIRCASE = (
     "A staircase is two diagonals in the bottom rows, one through each operand. The paper's Figure 5."
 )
@@ -40,7 +44,7 @@ def head_figures(record: Record, op: str) -> Iterator[Figure]:
 
 
 def attention_figures(record: Record, op: str) -> Iterator[Figure]:
-    if groups := {depth: found_heads(record, depth, op)[:2] for depth, real in top_heads(record, op).items() if real}:
+    if groups := {depth: found_heads(record, depth, op)[:TOP] for depth, real in top_heads(record, op).items() if real}:
         yield pattern_figure(record.rows("pattern", op), {f"depth {depth}": heads for depth, heads in groups.items()})
         names = list(dict.fromkeys(str(head) for heads in groups.values() for head in heads))
         rows = record.rows("staircase", op)
@@ -138,7 +142,7 @@ def _confirmation(record: Record, op: str) -> Figure:
     parts = []
     for depth in top_heads(record, op):
         for head in found_heads(record, depth, op)[:SHORTLIST]:
-            rows = record.rows("confirmation", op, depth=depth, layer=head.layer, head=head.head)
+            rows = held_out(record, depth, head, op)
             name = str(head) + ("" if is_reliable(record, depth, head, op) else " (not reliable)")
             rows = rows.assign(head=name, depth=f"depth {depth}")
             parts += [rows.assign(side="x and y"), rows.sort_values("side")]
@@ -232,31 +236,40 @@ def _named(rows: pd.DataFrame) -> pd.DataFrame:
     return ordered.assign(heads=[f"depth {depth}: {heads[depth]}" for depth in ordered["depth"]])
 
 
+def by_kind(
+    rows: pd.DataFrame, label: str, panel: str | None = None, rule: float | None = None
+) -> tuple[pd.DataFrame, Any]:
+    """The table and the chart of first-digit accuracy on CC, on OC and on both, for each `label`."""
+    keys = [*([panel] if panel else []), label, "kind"]
+    table = summarise(pd.concat([rows, rows.assign(kind=BOTH)]), keys, "first_digit")
+    shades = KIND_COLOURS | {BOTH: GREY}
+    return table, dots(table, label, "kind", "first-digit accuracy", panel=panel, rule=rule, fixed=shades)
+
+
+def percentages_by_kind(rows: pd.DataFrame, *columns: str) -> dict[str, str]:
+    """The cells of one line of an ablation table."""
+    return {
+        f"{kind} {_MEASURES[column]}": proportion(of_kind[column]).percent()
+        for kind, of_kind in rows.groupby("kind")
+        for column in columns
+    }
+
+
 def ablation_figure(rows: pd.DataFrame) -> Figure:
-    named = _named(rows)
-    both = pd.concat([named, named.assign(kind="mean of both")])
-    table = summarise(both, ["heads", "method", "kind"], "first_digit")
-    chart = dots(
-        table, "method", "kind", "first-digit accuracy", panel="heads", fixed=KIND_COLOURS | {"mean of both": GREY}
-    )
+    table, chart = by_kind(_named(rows), "method", panel="heads")
     caption = (
         "The two best-ranked heads of each depth, edited at the deciding column in the prompt's last row. A push "
         "towards carrying raises CC and lowers OC, so only their mean shows skill. "
-        f"{sample_sizes(table[table['kind'] != 'mean of both'], 'problems')} of each kind; random heads are "
+        f"{sample_sizes(table[table['kind'] != BOTH], 'problems')} of each kind; random heads are "
         f"{rows['draw'].max() + 1} draws from the same layers."
     )
     return Figure("ablation", "Ablating and re-weighting the heads", caption, table, chart)
 
 
 def _ablation_table(rows: pd.DataFrame) -> Figure:
-    titles = {"first_digit": "first digit", "whole_answer": "whole answer", "flipped": "carry flipped"}
     table = pd.DataFrame(
         {"depth": depth, "method": method, "N": len(part) // part["kind"].nunique()}
-        | {
-            f"{kind} {title}": proportion(of_kind[column]).percent()
-            for kind, of_kind in part.groupby("kind")
-            for column, title in titles.items()
-        }
+        | percentages_by_kind(part, *_MEASURES)
         for (depth, method), part in _named(rows).groupby(["depth", "method"], sort=False)
     )
     caption = (

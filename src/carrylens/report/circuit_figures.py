@@ -6,17 +6,20 @@ from dataclasses import replace
 import altair as alt
 import pandas as pd
 
+from carrylens.repair.settings import TOP
 from carrylens.report.carry_figures import (
-    KIND_COLOURS,
+    BOTH,
+    by_kind,
     head_figures,
     pattern_figure,
+    percentages_by_kind,
     staircase_figure,
     with_head_names,
 )
-from carrylens.report.drawing import GREY, Figure, colours, curves, dots, sample_sizes
+from carrylens.report.drawing import Figure, colours, curves, sample_sizes
 from carrylens.study.evidence import can_carry, found_heads, lead_head, traced_depths
 from carrylens.study.folder import Record
-from carrylens.study.intervals import mean, proportion, summarise
+from carrylens.study.intervals import mean, summarise
 from carrylens.study.tuning import evidence
 from carrylens.study.tuning.evidence import DEEP, DISRUPTS, FOLLOWS, after, before, candidates
 from carrylens.study.tuning.findings import names
@@ -49,12 +52,12 @@ def staircase_figures(record: Record) -> Iterator[Figure]:
     stage = after(record)
     if lead_head(stage) is None:
         return
-    groups = {f"depth {depth}": found_heads(stage, depth)[:2] for depth in traced_depths(stage)[:2]}
+    groups = {f"depth {depth}": found_heads(stage, depth)[:TOP] for depth in traced_depths(stage)[:2]}
     yield pattern_figure(stage.rows("pattern"), groups, "The paper's Figure 20.")
     parts = [
         each.rows("staircase", head=str(head)).assign(head=f"{name}: {head}")
         for name, each in (("tuned", stage), ("untuned", before(record)))
-        for head in found_heads(each, 1)[:2]
+        for head in found_heads(each, 1)[:TOP]
     ]
     figure = staircase_figure(pd.concat(parts))
     doubt = " The untuned model has no reliable head, so its best two may be noise." * (not lead_head(before(record)))
@@ -122,25 +125,16 @@ def _ablation(stage: Record) -> Iterator[Figure]:
     if not candidates(stage, "detection"):
         rows = rows[~rows["method"].isin(["detection", "combined"])]
     rows = rows.replace({"method": _METHODS})
-    both = pd.concat([rows, rows.assign(kind="mean of both")])
-    table = summarise(
-        both.assign(depth="depth " + both["depth"].astype(str)), ["depth", "method", "kind"], "first_digit"
-    )
-    shades = KIND_COLOURS | {"mean of both": GREY}
+    table, chart = by_kind(rows.assign(depth="depth " + rows["depth"].astype(str)), "method", panel="depth")
     caption = (
         "A Detection head loses the edge within each column; a Target head's last row loses the deciding column. "
         f"Random heads of the same layers get both cuts, in {rows['draw'].max() + 1} draws that the problems take by "
-        f"turns. {sample_sizes(table[table['kind'] != 'mean of both'], 'problems')} of each kind.{_doubt(stage)}"
+        f"turns. {sample_sizes(table[table['kind'] != BOTH], 'problems')} of each kind.{_doubt(stage)}"
     )
-    chart = dots(table, "method", "kind", "first-digit accuracy", panel="depth", fixed=shades)
     yield Figure("circuit-ablation", "Cutting the circuit", caption, table, chart)
     table = pd.DataFrame(
         {"depth": depth, "method": method}
-        | {
-            f"{kind} {column.replace('_', ' ')}": proportion(of_kind[column]).percent()
-            for kind, of_kind in part.groupby("kind")
-            for column in ("first_digit", "whole_answer")
-        }
+        | percentages_by_kind(part, "first_digit", "whole_answer")
         | {"Target's weight on the deciding column": f"{part['target_attention'].mean():.2f}"}
         for (depth, method), part in rows.groupby(["depth", "method"], sort=False)
     )

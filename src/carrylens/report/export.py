@@ -6,8 +6,8 @@ from pathlib import Path
 import pandas as pd
 import vl_convert
 
-from carrylens.errors import CarrylensError
 from carrylens.report.drawing import Figure
+from carrylens.report.endings import CHARTS, TABLES, check_ending
 from carrylens.report.sections import figures
 from carrylens.storage import write_atomically
 from carrylens.study.folder import Record
@@ -28,23 +28,20 @@ def export_all(record: Record, folder: Path) -> None:
 
 
 def export_each_way(figure: Figure, folder: Path) -> None:
-    for suffix in (".csv", ".tex", *(_CHARTS if figure.chart is not None else ())):
+    for suffix in TABLES + CHARTS * (figure.chart is not None):
         export(figure, folder / f"{figure.name}{suffix}")
 
 
 def export(figure: Figure, path: Path) -> None:
     """The path's ending chooses the format."""
-    suffix = path.suffix.lower()
+    suffix = check_ending(path, figure.chart is not None)
     if suffix == ".csv":
         write_atomically(path, figure.table.map(_as_text).to_csv(index=False))
     elif suffix == ".tex":
         style = figure.table.style.format(precision=4, na_rep="", escape="latex").format_index(escape="latex", axis=1)
         write_atomically(path, style.hide().to_latex(hrules=True))
-    elif suffix in _CHARTS and figure.chart is not None:
-        write_atomically(path, _CHARTS[suffix](figure.spec()))  # type: ignore[operator]
     else:
-        endings = ".csv or .tex" if figure.chart is None else ".svg, .png, .pdf, .csv or .tex"
-        raise CarrylensError(f"Cannot save {path}. End the name with {endings}.")
+        write_atomically(path, _CHARTS[suffix](figure.spec()))  # type: ignore[operator]
 
 
 def _as_text(cell: object) -> object:

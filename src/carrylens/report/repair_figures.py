@@ -7,7 +7,7 @@ import pandas as pd
 
 from carrylens.arithmetic.mistakes import KINDS
 from carrylens.repair.settings import CONTROLS, REPAIRS, TOLD
-from carrylens.report.carry_figures import KIND_COLOURS
+from carrylens.report.carry_figures import by_kind
 from carrylens.report.drawing import BLUE, GREEN, GREY, ORANGE, PINK, RED, Figure, curves, dots, sample_sizes
 from carrylens.study.folder import Record
 from carrylens.study.intervals import paired, proportion, summarise
@@ -89,13 +89,12 @@ def _by_chain(rows: pd.DataFrame) -> Figure:
 def _deep_chains(rows: pd.DataFrame) -> Figure:
     name, width = rows["kind"].iloc[0][2:], rows["length"].iloc[0]
     rows = rows.assign(kind=rows["kind"].str[:2]).replace({"repair": {"none": UNTOUCHED}})
-    table = summarise(pd.concat([rows, rows.assign(kind="mean of both")]), ["repair", "kind"], "first_digit")
+    table, chart = by_kind(rows, "repair", rule=0.5)
     gain = paired(*(rows[rows["repair"] == repair]["first_digit"] for repair in ("redirect", UNTOUCHED)))
     caption = (
         f"CC{name} and OC{name} problems of {width} digits. Pointing the depth-1 heads at the deciding column, without "
         f"telling them whether it carries, changes the mean by {gain.points()}, N = {gain.n}."
     )
-    chart = dots(table, "repair", "kind", "first-digit accuracy", rule=0.5, fixed=KIND_COLOURS | {"mean of both": GREY})
     return Figure("redirect", "A deep chain's first digit", caption, table, chart)
 
 

@@ -34,13 +34,7 @@ def training_figures(record: Record) -> Iterator[Figure]:
         f"The loss on answer tokens, in nats, averaged over {size} steps, and each checkpoint's accuracy on problems "
         f"of the training mixture that training never shows. {sample_sizes(scores, 'problems')}."
     )
-    yield Figure(
-        "training",
-        "Loss and held-out accuracy",
-        caption,
-        pd.concat([loss, scores]),
-        chart.resolve_scale(color="independent"),
-    )
+    yield Figure("training", "Loss and held-out accuracy", caption, pd.concat([loss, scores]), chart)
 
 
 def generalisation_figures(record: Record) -> Iterator[Figure]:

@@ -17,7 +17,7 @@ from carrylens.experiments.together import together
 from carrylens.experiments.tracing import effects_table
 from carrylens.heads import Head
 from carrylens.progress import Advance
-from carrylens.repair.calibration import TOP
+from carrylens.repair.settings import TOP
 from carrylens.study.evidence import SHORTLIST, found_heads, traced_depths
 from carrylens.study.folder import Record
 from carrylens.study.settings import Scope, Sizes
@@ -25,7 +25,7 @@ from carrylens.study.units import MAPS, USUAL_HEADS, Bench, Unit, name_of, numbe
 
 # Depth 1 decides whether the study goes on, and is cheap.
 _LEAST_AT_DEPTH_1 = 64
-_STAIRCASE_WIDTH = 6
+STAIRCASE_WIDTH = 6
 _COUNTS = (1, 2, 3, 4, 8, 12)
 # The example of the paper's Figure 5, and a difference of the same size.
 _EXAMPLES = {"+": Problem(34316, 24352), "-": Problem(58668, 24352, "-")}
@@ -64,7 +64,7 @@ def search_units(
         yield Unit("confirmation", f"{name_of(op)}-{depth}", label, cost, partial(_confirm, pairs), op, reads=MAPS)
 
 
-def attention_units(count: int, seed: int, op: Op, width: int = _STAIRCASE_WIDTH) -> Iterator[Unit]:
+def attention_units(count: int, seed: int, op: Op, width: int = STAIRCASE_WIDTH) -> Iterator[Unit]:
     problems = uniform_problems(width, count, "test", seed, op=op)
     name, cost = name_of(op), count * 4 * width
     yield Unit("staircase", name, "Scoring staircases", cost, partial(_staircase, problems), op, reads=MAPS)
@@ -109,7 +109,7 @@ def best_of_each_depth(record: Record, op: str) -> list[Head]:
 def _confirm(pairs: Sequence[Pair], bench: Bench, advance: Advance) -> pd.DataFrame:
     """The shortlist, and the heads that it is compared with: those of depths 1 and 2, and those of addition."""
     record, depth, op = bench.record, pairs[0].column, pairs[0].base.op
-    heads = found_heads(record, depth, op)[:SHORTLIST] + found_heads(record, 1, op)[:1]
+    heads = found_heads(record, depth, op)[:SHORTLIST] + found_heads(record, 1, op)[: SHORTLIST if depth == 2 else 1]
     heads += found_heads(record, depth, "+")[:TOP] + (found_heads(record, 2, op)[:TOP] if depth == 1 else [])
     return patch_each(bench, pairs, heads, VALUE, advance)
 

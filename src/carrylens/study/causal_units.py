@@ -9,14 +9,14 @@ import pandas as pd
 from carrylens.arithmetic.problem import Pair
 from carrylens.arithmetic.sampling import balanced_problems, both_kinds, carry_pairs
 from carrylens.engine.contrast import Place
-from carrylens.engine.settings import PAPER_PREFIXES, SITES_WITHOUT_HEADS
+from carrylens.engine.settings import PAPER_PREFIXES, SITES_WITHOUT_HEADS, Prompting
 from carrylens.engine.sweep import VALUE, sweep
-from carrylens.experiments.staircase import looks
+from carrylens.experiments.looks import looks
 from carrylens.experiments.states import states
 from carrylens.experiments.tracing import effects_table
 from carrylens.heads import Head
 from carrylens.progress import Advance, part_of
-from carrylens.repair.calibration import TOP
+from carrylens.repair.settings import TOP
 from carrylens.study.carry_units import behaviour_unit, map_units, patch_each
 from carrylens.study.evidence import SHORTLIST, found_heads, ranked
 from carrylens.study.settings import Sizes
@@ -87,7 +87,7 @@ def _mediation(pairs: Sequence[Pair], bench: Bench, advance: Advance) -> pd.Data
 
 def _with_prefix(prefix: str, pairs: Sequence[Pair], bench: Bench, advance: Advance) -> pd.DataFrame:
     prompting = bench.engine.prompter.prompting
-    template = prompting.template if "{prefix}" in prompting.template else "{prefix} {x} {op} {y} = "
+    template = prompting.template if "{prefix}" in prompting.template else Prompting().template
     engine = bench.engine.with_prompting(replace(prompting, template=template, prefix=prefix))
     table = effects_table(pairs, sweep(engine, pairs, candidates=_PROMPT_CANDIDATES, advance=advance), VALUE)
     return table[table["exact"]].assign(prefix=prefix)

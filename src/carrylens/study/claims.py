@@ -1,46 +1,16 @@
 """The paper's claims, each with the figures that would bear it out. All figures come from test problems."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-
 import pandas as pd
 
 from carrylens.arithmetic.mistakes import KINDS
 from carrylens.heads import Head
+from carrylens.repair.settings import TOP
+from carrylens.study.checks import Check, Claim, NoEvidence, some
 from carrylens.study.evidence import can_carry, found_heads, held_out, lead_head, per_problem, traced_depths
 from carrylens.study.folder import Record
 from carrylens.study.intervals import Estimate, difference, mean, paired, proportion, ratio
 
 DEEP, SHORT, LONG = 4, 5, 10
-
-
-class NoEvidence(Exception):
-    """The run holds nothing that bears on the claim. The message says why."""
-
-
-@dataclass(frozen=True)
-class Check:
-    """The claim needs `estimate` to lie above `bar`, or below it if not `above`."""
-
-    what: str
-    estimate: Estimate
-    bar: float
-    above: bool = True
-    is_share: bool = False
-
-
-@dataclass(frozen=True)
-class Claim:
-    name: str
-    statement: str
-    paper: str
-    checks: Callable[[Record], list[Check]]
-
-
-def some(rows: pd.DataFrame, what: str) -> pd.DataFrame:
-    if rows.empty:
-        raise NoEvidence(f"This run has no {what}.")
-    return rows
 
 
 def _table(record: Record, table: str, what: str, **wanted: object) -> pd.DataFrame:
@@ -86,7 +56,7 @@ def _few_heads(record: Record) -> list[Check]:
 
 def _different_heads(record: Record) -> list[Check]:
     first, _ = _lead(record), _lead(record, 2)
-    rivals = [head for head in found_heads(record, 2)[:2] if head != first]
+    rivals = [head for head in found_heads(record, 2)[:TOP] if head != first]
     checks = []
     for depth, own, other in ((1, first, rivals[0]), (2, rivals[0], first)):
         ahead, behind = (some(held_out(record, depth, head), f"test of {head}")["effect"] for head in (own, other))

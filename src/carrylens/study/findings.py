@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 
+from carrylens.engine.settings import template_advice
 from carrylens.study.evidence import can_carry, held_out, lead_head, per_problem, skill, top_heads
 from carrylens.study.folder import Record
 from carrylens.study.intervals import mean, paired, proportion
 from carrylens.study.settings import PARTS
 from carrylens.study.tuning.findings import findings as tuning_findings
-
-_LITTLE_ON_DIGITS = 0.5
 
 
 def findings(record: Record) -> list[str]:
@@ -44,11 +43,8 @@ def _cannot_add(record: Record) -> Iterator[str]:
 
 
 def _prompt_warning(record: Record) -> Iterator[str]:
-    if (on_digits := record.rows("behaviour", depth=1)["p_digits"].mean()) < _LITTLE_ON_DIGITS:
-        yield (
-            f"Only {on_digits:.0%} of the probability after the prompt is on digits. Check that the template ends "
-            "where the answer starts; most need a closing space."
-        )
+    if advice := template_advice(record.rows("behaviour", depth=1)["p_digits"].mean(), "the prompt"):
+        yield advice
 
 
 def _behaviour(record: Record) -> Iterator[str]:

@@ -28,20 +28,22 @@ def provenance(engine: Engine) -> dict[str, Any]:
     return {"model": model, "example_prompt": engine.prompter.text(Problem(44, 28)), "versions": versions}
 
 
-def begin(folder: RunFolder, settings: Mapping[str, Any], here: Mapping[str, Any]) -> None:
-    """Write a new folder's manifest, or check that an old one's provenance has the model and prompt of `here`.
-
-    Other libraries change only rounding, and are no reason to lose the work.
-    """
+def require_same(folder: RunFolder, here: Mapping[str, Any]) -> None:
+    """Refuse a folder whose run had another model or prompt than the provenance `here`."""
     folder.require(model={key: here["model"][key] for key in ("fingerprint", "dtype")})
+    if (stored := folder.manifest.get("example_prompt", here["example_prompt"])) != here["example_prompt"]:
+        raise CarrylensError(
+            f"{folder.path} holds a run with the prompt {stored!r}, and the tokenizer now gives "
+            f"{here['example_prompt']!r}. Choose another --out."
+        )
+
+
+def begin(folder: RunFolder, settings: Mapping[str, Any], here: Mapping[str, Any]) -> None:
+    """Write a new folder's manifest, or check an old one's. Other libraries change only rounding, and just warn."""
+    require_same(folder, here)
     if not folder.manifest:
         folder.update(**here, **settings, seconds=0)
     manifest = folder.manifest
-    if manifest["example_prompt"] != here["example_prompt"]:
-        raise CarrylensError(
-            f"{folder.path} holds a run with the prompt {manifest['example_prompt']!r}, and the tokenizer now gives "
-            f"{here['example_prompt']!r}. Choose another --out."
-        )
     now, then = ({**each["versions"], "device": each["model"]["device"]} for each in (here, manifest))
     changed = {name: value for name, value in now.items() if then.get(name) != value}
     if changed and not manifest.get("tables") and changed not in manifest.get("resumed_with", []):

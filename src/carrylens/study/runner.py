@@ -18,7 +18,7 @@ from carrylens.study.agenda import Agenda, units_left
 from carrylens.study.design import Design
 from carrylens.study.folder import STUDY, Record, RunFolder, claim
 from carrylens.study.forecast import Forecast, forecast
-from carrylens.study.provenance import begin, provenance
+from carrylens.study.provenance import begin, provenance, require_same
 from carrylens.study.repair_units import stored_plans
 from carrylens.study.units import Bench
 
@@ -42,7 +42,7 @@ def dry_run(design: Design, model: Any, tokenizer: Any, loading: Loading, out: P
     folder = RunFolder(out, STUDY)
     folder.require(**design.settings)
     with _engine_for(design, model, tokenizer, loading) as engine:
-        folder.require(model={"fingerprint": engine.fingerprint})
+        require_same(folder, provenance(engine))
         return forecast(engine, units_left(design.units, folder))
 
 

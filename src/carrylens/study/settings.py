@@ -7,6 +7,7 @@ from carrylens.arithmetic.problem import MAX_DIGITS
 from carrylens.arithmetic.sampling import MAX_DEPTH, check_depth
 from carrylens.engine.settings import Method
 from carrylens.errors import CarrylensError
+from carrylens.repair.settings import check_strength
 
 Preset = Literal["quick", "standard", "paper"]
 Part = Literal["sites", "last-token", "states", "repairs", "fits", "controls", "subtraction", "confounds"]
@@ -160,8 +161,7 @@ class Scope:
             raise CarrylensError(f"There is no part {min(unknown)!r}. Choose from {', '.join(PARTS)}.")
         if self.method not in (None, *get_args(Method)):
             raise CarrylensError(f"Unknown method {self.method!r}. Choose screen or exact.")
-        if not 0 <= self.strength <= 100:
-            raise CarrylensError(f"A strength of {self.strength} is out of range. The paper's is 0.6.")
+        check_strength(self.strength)
 
     def sizes(self, preset: Preset) -> Sizes:
         if preset not in PRESETS:

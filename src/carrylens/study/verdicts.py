@@ -7,7 +7,8 @@ other side. A claim is contradicted if any check fails, supported if all hold, a
 from dataclasses import dataclass
 from typing import Literal
 
-from carrylens.study.claims import CLAIMS, Check, Claim, NoEvidence
+from carrylens.study.checks import Check, Claim, NoEvidence
+from carrylens.study.claims import CLAIMS
 from carrylens.study.folder import Record
 from carrylens.study.tuning.claims import CLAIMS as TUNING_CLAIMS
 

@@ -2,8 +2,8 @@
 
 import pandas as pd
 
+from carrylens.study.checks import Check, Claim, NoEvidence, some
 from carrylens.study.claims import CLAIMS as STUDY_CLAIMS
-from carrylens.study.claims import Check, Claim, NoEvidence, some
 from carrylens.study.evidence import can_carry, found_heads, held_out
 from carrylens.study.folder import Record
 from carrylens.study.intervals import difference, mean, paired, proportion

@@ -18,14 +18,14 @@ from carrylens.experiments.staircase import pattern
 from carrylens.heads import Head
 from carrylens.progress import Advance, part_of
 from carrylens.repair.apply import Treatment
-from carrylens.study.carry_units import attention_units, patch_each, search_units
+from carrylens.study.carry_units import STAIRCASE_WIDTH, attention_units, patch_each, search_units
 from carrylens.study.evidence import SHORTLIST, found_heads, ranked
 from carrylens.study.folder import Record
 from carrylens.study.tuning.evidence import DEEP, FOLLOWS, candidates, following_scores
 from carrylens.study.units import Bench, Unit, tokens_in
 
 _SCREENED, _PAIRING_SHORTLIST = 8, 8
-_SHORT_SUMS, _STAIRCASE_WIDTH = 3, 6
+_SHORT_SUMS = 3
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class Survey:
     width: int
     problems: int
     pairs: int
+    # Not the training's seed, so that runs of several seeds meet the same problems.
     seed: int = 0
 
     @property
@@ -75,7 +76,7 @@ def model_units(survey: Survey, passages: Sequence[str]) -> Iterator[Unit]:
     cost = sum(len(passage) for passage in passages) / 2
     yield Unit("prose", "all", "Reading ordinary text", cost, lambda bench, _: prose_loss(bench.engine, passages))
     yield from search_units(survey.depths, survey.pairs, "screen", _SCREENED, survey.seed, "+", survey.width)
-    yield from attention_units(2 * survey.pairs, survey.seed, "+", min(_STAIRCASE_WIDTH, survey.width))
+    yield from attention_units(2 * survey.pairs, survey.seed, "+", min(STAIRCASE_WIDTH, survey.width))
     if survey.deep:
         yield from circuit_units(survey)
 
