@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import threading
 from contextlib import ExitStack
 
 import pytest
@@ -8,6 +9,7 @@ import studies
 import tiny
 import torch
 from hypothesis import settings
+from tqdm import tqdm
 
 import carrylens
 from carrylens.cli.main import main
@@ -17,6 +19,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 # The tiny models' operations are too small to share between threads.
 torch.set_num_threads(1)
+# tqdm's own lock is shared with forked processes, and one that a test kills might never release it.
+tqdm.set_lock(threading.RLock())
 
 
 @pytest.fixture
