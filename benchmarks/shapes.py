@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from carrylens.arithmetic.sampling import carry_pairs
 from carrylens.engine.loading import open_engine
+from carrylens.engine.settings import Prompting
 from carrylens.engine.sweep import sweep
 
 FIELDS = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim", "vocab_size")
@@ -22,6 +23,8 @@ SHAPES = {
 }
 # Of the largest effect. A random model's probabilities are so small that any absolute bound would pass.
 TOLERANCE = 1e-3
+# The tokenizer is SmolLM2's, where the default prefix has an id beyond the smaller vocabularies.
+PROMPTING = Prompting(prefix="Add:")
 
 
 def run(name, layers, count, device):
@@ -31,7 +34,7 @@ def run(name, layers, count, device):
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval().requires_grad_(False)
     pairs = carry_pairs(1, count, "find")
-    with open_engine(model, AutoTokenizer.from_pretrained(SMALL)) as engine:
+    with open_engine(model, AutoTokenizer.from_pretrained(SMALL), PROMPTING) as engine:
         exact, exact_timing = measure(partial(sweep, engine, pairs, method="exact"), 1)
         screen, screen_timing = measure(partial(sweep, engine, pairs, candidates=4), 1)
     sample = {exact.ranked()[0], (0, 0), (layers - 1, engine.heads - 1)}
