@@ -1,13 +1,25 @@
-"""Compare the heads that `screen` finds with those of the exact map, depth by depth."""
+"""Compare the heads that `screen` finds with those of the exact map, depth by depth.
+
+A head is clear of noise if, on these pairs, it passes the rule by which a study calls a head reliable.
+"""
 
 import argparse
 from functools import partial
 
+import pandas as pd
 from harness import MEDIUM, SMALL, load, measure
 
 from carrylens.arithmetic.sampling import carry_pairs
 from carrylens.engine.loading import open_engine
 from carrylens.engine.sweep import sweep
+from carrylens.study.evidence import moves_the_carry
+from carrylens.study.intervals import mean
+
+
+def describe(found, head):
+    rows = pd.DataFrame({name: getattr(found, name)[:, *head] for name in ("effect", "logit_difference")})
+    clear = moves_the_carry(rows.assign(noise=found.noise.numpy()))
+    return f"{head} {mean(rows['effect']).points()}, {'clear of' if clear else 'within'} noise"
 
 
 def main():
@@ -24,7 +36,7 @@ def main():
                 for method in ("exact", "screen"):
                     found, timing = measure(partial(sweep, engine, pairs, method=method), 1)
                     ranked[method] = found.ranked()
-                    top = ", ".join(f"{head} {found.effect[:, *head].mean():+.2%}" for head in ranked[method][:2])
+                    top = "; ".join(describe(found, head) for head in ranked[method][:2])
                     print(f"  {method}: {timing}; {top}")
                 recall = len(set(ranked["exact"][:10]) & set(ranked["screen"][:10]))
                 print(f"  screen finds {recall} of the top ten", flush=True)

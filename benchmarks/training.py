@@ -1,7 +1,8 @@
 """Time fine-tuning beside a bare PyTorch loop on unpadded batches, in real tokens a second.
 
 The loop's batches hold the mixture's problems, grouped so that all texts of a batch are equally long. It too computes
-logits for the answers only, clips the gradient and uses fused AdamW. The first steps and the checkpoints are not timed.
+logits for the answers only, clips the gradient and uses fused AdamW. It runs once as PyTorch comes, and once with
+carrylens's matrix products, where only waste is left to compare. The first steps and the checkpoints are not timed.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import torch
 from harness import SMALL, load
 
 from carrylens import Prompting, Training
+from carrylens.engine.linear import quick_linears
 from carrylens.engine.prompts import Prompter
 from carrylens.training.checkpoints import Checkpoints
 from carrylens.training.mixture import mixed_problem, step_problems
@@ -73,14 +75,18 @@ def main():
     model, tokenizer = load(arguments.model)
     prompter, watch = Prompter(tokenizer, Prompting()), Stopwatch()
     batches = list(islice(equal_batches(prompter, recipe), steps))
-    bare = rate([tokens.numel() for tokens, _ in batches], bare_loop(model, batches, recipe))
+    sizes = [tokens.numel() for tokens, _ in batches]
+    bare = {"bare loop": rate(sizes, bare_loop(model, batches, recipe))}
+    with quick_linears(model):
+        bare["bare loop on oneDNN"] = rate(sizes, bare_loop(model, batches, recipe))
     with TemporaryDirectory() as folder:
         train(load(arguments.model)[0], prompter, recipe, steps, model.device, Checkpoints(Path(folder)), watch)
     ours = rate(
         [pack(prompter, step_problems(recipe, steps, i))["input_ids"].numel() for i in range(steps)], watch.ends
     )
     print(f"{arguments.model}, float32, {torch.get_num_threads()} threads, {arguments.steps} steps of {recipe.batch}")
-    print(f"bare loop {bare:.0f} tokens a second, finetune {ours:.0f}: {ours / bare:.0%}")
+    for label, theirs in bare.items():
+        print(f"{label} {theirs:.0f} tokens a second, finetune {ours:.0f}: {ours / theirs:.0%}")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import torch
 
 import carrylens
 from carrylens import Problem, Prompting
+from carrylens.engine.linear import quick_linears
 from carrylens.engine.prompts import Prompter
 from carrylens.training.packing import answer_logits, check_packing, pack
 
@@ -18,6 +19,20 @@ def test_packed_problems_get_the_logits_that_each_gets_alone(family):
     torch.testing.assert_close(answer_logits(model, packed), torch.cat(alone), atol=1e-4, rtol=0)
     assert prompter.tokenizer.decode(packed["targets"]) == "1000</s>72</s>7</s>"
     assert packed["input_ids"].numel() == sum(map(len, texts))
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_the_quick_matrix_products_give_every_weight_its_stock_gradient(family):
+    model = tiny.model(family).requires_grad_()
+    packed = pack(Prompter(tiny.tokenizer(), Prompting()), [Problem(999, 1), Problem(44, 28)])
+
+    def gradients():
+        loss = torch.nn.functional.cross_entropy(answer_logits(model, packed), packed["targets"])
+        return torch.autograd.grad(loss, list(model.parameters()))
+
+    with quick_linears(model):
+        quick = gradients()
+    torch.testing.assert_close(quick, gradients(), atol=1e-4, rtol=1e-3)
 
 
 def test_a_model_that_lets_packed_texts_mix_is_refused():

@@ -5,6 +5,7 @@ mean over all answer tokens of the step, so any number of processes trains the s
 """
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import asdict
 from math import ceil, isfinite
 from operator import itemgetter
@@ -17,6 +18,7 @@ from torch import Tensor
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
 from carrylens.engine.budget import is_out_of_memory
+from carrylens.engine.linear import quick_linears
 from carrylens.engine.loading import TUNED_PROMPT
 from carrylens.engine.prompts import Prompter
 from carrylens.errors import CarrylensError
@@ -51,7 +53,8 @@ def train(
     trainer.remove_callback(PrinterCallback)
     trainer.add_callback(_Watch(trainer, prompter, recipe, checkpoints, progress))
     try:
-        trainer.train(resume_from_checkpoint=str(resume) if resume else None)
+        with quick_linears(model) if device.type == "cpu" else nullcontext():
+            trainer.train(resume_from_checkpoint=str(resume) if resume else None)
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
