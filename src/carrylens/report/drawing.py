@@ -88,7 +88,7 @@ def curves(
     """
     ticks = sorted(int(tick) for tick in table[x].unique())
     scale = alt.Scale(type="log" if log_x else "linear", domain=[ticks[0], ticks[-1]], nice=False, padding=12)
-    axis = alt.Axis(values=ticks if len(ticks) <= 16 else alt.Undefined, format="d", grid=False)
+    axis = alt.Axis(values=ticks if len(ticks) <= 16 else alt.Undefined, format="d", grid=False, labelSeparation=4)
     base = alt.Chart(data(table)).encode(x=alt.X(f"{x}:Q", scale=scale, axis=axis, title=x.replace("_", " ")))
     base = base.encode(color=colours(table, series, fixed))
     y_scale = alt.Scale(domain=[0, 1], clamp=True) if shares else alt.Scale()
