@@ -1,18 +1,22 @@
 """Time fine-tuning beside a bare PyTorch loop on unpadded batches, in real tokens a second.
 
 The loop's batches hold the mixture's problems, grouped so that all texts of a batch are equally long. It too computes
-logits for the answers only, clips the gradient and uses fused AdamW. It runs once as PyTorch comes, and once with
-carrylens's matrix products, where only waste is left to compare. The first steps and the checkpoints are not timed.
+logits for the answers only, clips the gradient and uses fused AdamW. It runs as PyTorch comes, and on oneDNN,
+which finetune uses on some processors. The first steps and the checkpoints are not timed.
 """
 
 import argparse
 import time
+from contextlib import nullcontext
+from functools import partial
 from itertools import count, islice
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 
 import torch
-from harness import SMALL, load
+from harness import SMALL, apart, load
+from transformers import AutoTokenizer
 
 from carrylens import Prompting, Training
 from carrylens.engine.linear import quick_linears
@@ -66,27 +70,42 @@ def rate(tokens, ends):
     return sum(tokens[WARM_UP:]) / (ends[-1] - ends[WARM_UP - 1])
 
 
+def finetune_rate(name, prompter, recipe, steps):
+    model, watch = load(name)[0], Stopwatch()
+    with TemporaryDirectory() as folder:
+        train(model, prompter, recipe, steps, model.device, Checkpoints(Path(folder)), watch)
+    sizes = [pack(prompter, step_problems(recipe, steps, step))["input_ids"].numel() for step in range(steps)]
+    return rate(sizes, watch.ends)
+
+
+def bare_rate(name, prompter, recipe, steps, products=nullcontext):
+    model, batches = load(name)[0], list(islice(equal_batches(prompter, recipe), steps))
+    with products(model):
+        return rate([tokens.numel() for tokens, _ in batches], bare_loop(model, batches, recipe))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=SMALL)
-    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
+    prompter = Prompter(AutoTokenizer.from_pretrained(arguments.model), Prompting())
     steps, recipe = WARM_UP + arguments.steps, Training(checkpoints=1).recipe("laptop")
-    model, tokenizer = load(arguments.model)
-    prompter, watch = Prompter(tokenizer, Prompting()), Stopwatch()
-    batches = list(islice(equal_batches(prompter, recipe), steps))
-    sizes = [tokens.numel() for tokens, _ in batches]
-    bare = {"bare loop": rate(sizes, bare_loop(model, batches, recipe))}
-    with quick_linears(model):
-        bare["bare loop on oneDNN"] = rate(sizes, bare_loop(model, batches, recipe))
-    with TemporaryDirectory() as folder:
-        train(load(arguments.model)[0], prompter, recipe, steps, model.device, Checkpoints(Path(folder)), watch)
-    ours = rate(
-        [pack(prompter, step_problems(recipe, steps, i))["input_ids"].numel() for i in range(steps)], watch.ends
-    )
+    ways = {
+        "finetune": finetune_rate,
+        "bare loop": bare_rate,
+        "bare loop on oneDNN": partial(bare_rate, products=quick_linears),
+    }
+    # The ways take turns, so that a slow spell of the host falls on all of them.
+    rates = {label: [] for label in ways}
+    for _ in range(arguments.repeats):
+        for label, way in ways.items():
+            rates[label].append(apart(way, arguments.model, prompter, recipe, steps))
     print(f"{arguments.model}, float32, {torch.get_num_threads()} threads, {arguments.steps} steps of {recipe.batch}")
-    for label, theirs in bare.items():
-        print(f"{label} {theirs:.0f} tokens a second, finetune {ours:.0f}: {ours / theirs:.0%}")
+    for label, each in rates.items():
+        share = "" if label == "finetune" else f"; finetune has {median(rates['finetune']) / median(each):.0%} of it"
+        print(f"{label}: {median(each):.0f} tokens a second ({min(each):.0f} to {max(each):.0f}){share}")
 
 
 if __name__ == "__main__":

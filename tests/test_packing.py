@@ -4,7 +4,7 @@ import torch
 
 import carrylens
 from carrylens import Problem, Prompting
-from carrylens.engine.linear import quick_linears
+from carrylens.engine.linear import quick_linears, quickens_training
 from carrylens.engine.prompts import Prompter
 from carrylens.training.packing import answer_logits, check_packing, pack
 
@@ -33,6 +33,16 @@ def test_the_quick_matrix_products_give_every_weight_its_stock_gradient(family):
     with quick_linears(model):
         quick = gradients()
     torch.testing.assert_close(quick, gradients(), atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "avx512", "quicker"), [("AMD EPYC", True, True), ("AMD EPYC", False, False), ("Intel Xeon", True, False)]
+)
+def test_training_leaves_the_default_products_only_where_they_are_slower(monkeypatch, name, avx512, quicker):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": name, "avx512_f": avx512}, raising=False)
+    assert quickens_training() is quicker
+    monkeypatch.delattr(torch.cpu, "get_capabilities")
+    assert not quickens_training()
 
 
 def test_a_model_that_lets_packed_texts_mix_is_refused():

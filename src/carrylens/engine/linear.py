@@ -6,7 +6,7 @@ On an AMD EPYC with AVX-512, oneDNN does SmolLM2-360M's products 1.3 to 1.9 time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +25,13 @@ def quick_linears(model: nn.Module) -> Iterator[None]:
             if module.weight.device.type == "cpu" and module.weight.dtype == torch.float32:
                 stack.enter_context(forward_replaced(module, partial(_linear, module)))
         yield
+
+
+def quickens_training() -> bool:
+    """Weight gradients are slower through oneDNN, except on AMD's processors with AVX-512, where MKL is far behind."""
+    # An older torch cannot name the processor, and keeps its default.
+    processor: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    return "AMD" in processor.get("cpu_name", "") and processor.get("avx512_f", False)
 
 
 def _linear(module: nn.Linear, x: Annotated[Tensor, "... inputs"]) -> Annotated[Tensor, "... outputs"]:

@@ -18,7 +18,7 @@ from torch import Tensor
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
 from carrylens.engine.budget import is_out_of_memory
-from carrylens.engine.linear import quick_linears
+from carrylens.engine.linear import quick_linears, quickens_training
 from carrylens.engine.loading import TUNED_PROMPT
 from carrylens.engine.prompts import Prompter
 from carrylens.errors import CarrylensError
@@ -53,7 +53,7 @@ def train(
     trainer.remove_callback(PrinterCallback)
     trainer.add_callback(_Watch(trainer, prompter, recipe, checkpoints, progress))
     try:
-        with quick_linears(model) if device.type == "cpu" else nullcontext():
+        with quick_linears(model) if device.type == "cpu" and quickens_training() else nullcontext():
             trainer.train(resume_from_checkpoint=str(resume) if resume else None)
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
