@@ -1,0 +1,69 @@
+"""What the first release drew, measured and said. A change that moves any of it must be meant."""
+
+import json
+from pathlib import Path
+
+import pytest
+from pandas.testing import assert_frame_equal
+
+import carrylens
+from carrylens.arithmetic import sampling
+from carrylens.training.mixture import mixed_problem
+
+STORED, PINNED = Path(__file__).parent / "stored", Path(__file__).parent / "pinned"
+# Every part, on the stored tuned model. It has eight heads, so a screen of eight candidates patches them all.
+SCOPE = {"depths": (1, 4), "pairs": 8, "problems": 4, "lengths": (2, 4), "sums": 6}
+CALIBRATION = carrylens.Calibration(pairs=4, problems=8, steps=4, heads=3)
+
+
+def drawn():
+    samples = {
+        "chain": sampling.chain_problems(2, True, 3, "find"),
+        "chain, wide": sampling.chain_problems(3, False, 3, "tune", 5, 7, "-"),
+        "both kinds": sampling.both_kinds(1, 2, "test"),
+        "balanced": sampling.balanced_problems(4, "tune"),
+        "pairs": sampling.carry_pairs(2, 3, "find"),
+        "pairs, control": sampling.carry_pairs(1, 3, "test", 1, 4, "-", control=True),
+        "fetch": sampling.fetch_pairs("y", 3, "find"),
+        "uniform": sampling.uniform_problems(5, 3, "test"),
+        "uniform, differences": sampling.uniform_problems(3, 3, "test", 2, op="-"),
+        "close": sampling.close_calls(4, 2, 3, "tune"),
+        "mixture": [mixed_problem(carrylens.Training().recipe("laptop"), number) for number in range(4)],
+    }
+    return {
+        name: [f"{item.base},{item.source}" if hasattr(item, "base") else str(item) for item in items]
+        for name, items in samples.items()
+    }
+
+
+def said(study):
+    verdicts = {row["name"]: [row["verdict"], *row["evidence"]] for row in study.verdicts.to_dict("records")}
+    return {"findings": study.findings, "verdicts": list(verdicts.items()), "charts": sorted(study.charts)}
+
+
+def pinned(name):
+    return json.loads((PINNED / f"{name}.json").read_text())
+
+
+def test_each_sampler_draws_what_it_drew():
+    assert drawn() == pinned("samples")
+
+
+@pytest.mark.parametrize("name", ["run-1", "run-1-with-units", "tuning-1"])
+def test_a_stored_run_says_what_it_said(name):
+    assert json.loads(json.dumps(said(carrylens.open_study(STORED / name)))) == pinned(name)
+
+
+def test_a_small_study_gives_the_stored_tables_and_findings(tmp_path):
+    scope = carrylens.Scope(**SCOPE, add=("last-token", "subtraction", "confounds"), method="exact", force=True)
+    found = carrylens.run_study(STORED / "tuning-1", out=tmp_path, scope=scope, calibration=CALIBRATION)
+    assert found.findings == pinned("study")["findings"]
+    assert dict(said(found)["verdicts"]) == dict(pinned("study")["verdicts"])
+    expected = carrylens.open_study(PINNED / "study").tables
+    assert list(found.tables) == list(expected)
+    # A plan names its model's path, t-SNE makes much of rounding, and the search under each prompt is a screen.
+    for name in expected.keys() - {"plans", "prompts"}:
+        ours, theirs = (
+            table.drop(columns=["u", "v"], errors="ignore") for table in (found.tables[name], expected[name])
+        )
+        assert_frame_equal(ours, theirs, atol=1e-4, obj=name)
