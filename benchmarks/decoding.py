@@ -13,18 +13,18 @@ import torch
 from harness import MEDIUM, SMALL, apart, load, measure
 
 from carrylens.arithmetic.output import is_finished, written_digits
+from carrylens.arithmetic.prompts import Prompter
 from carrylens.arithmetic.sampling import uniform_problems
-from carrylens.engine.decode import Step, most_tokens
-from carrylens.engine.loading import open_engine
-from carrylens.engine.prompts import Prompter
 from carrylens.repair.apply import Treatment, solve
 from carrylens.repair.calibration import Calibrator
 from carrylens.repair.paper import paper_steering
 from carrylens.repair.settings import Calibration
+from carrylens.sums.decoding import Step, most_tokens
+from carrylens.sums.opening import open_sums
 
 
 def prepare(name, problems):
-    with open_engine(*load(name)) as engine:
+    with open_sums(*load(name)) as engine:
         plan = Calibrator(engine, Calibration(pairs=16, depths=(1, 2))).plan("paper")
         if with_carrylens(engine, plan, problems) == with_carrylens(engine, None, problems):
             raise RuntimeError("The repair changes no text, so a tool that left it out would pass for agreeing.")
@@ -62,7 +62,7 @@ def time_tool(tool, name, plan, problems, repeats, expected=None):
         return measure(work, repeats)
 
     if tool == "carrylens":
-        with open_engine(model, tokenizer) as engine:
+        with open_sums(model, tokenizer) as engine:
             return checked(partial(with_carrylens, engine, plan, problems))
     start = (
         import_module("with_nnsight").cached(model, tokenizer) if tool == "nnsight" else partial(plain.uncached, model)

@@ -15,6 +15,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}" for size in ("135M", "360M", "1.7B"))
+GPT2 = "openai-community/gpt2"
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ def measure(work, repeats):
     for _ in range(repeats):
         started = time.perf_counter()
         result = work()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
         seconds.append(time.perf_counter() - started)
     return result, Timing(seconds, int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 2**20)
 

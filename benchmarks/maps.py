@@ -2,6 +2,7 @@
 
 Each tool runs in a fresh process, and must give the plain loop's effects before it is timed. The peers are timed on
 three evenly spaced layers, and scaled up: their cost is the same for each head, or when tuned, linear in the layer.
+All tools do their matrix products through the same library.
 """
 
 import argparse
@@ -14,11 +15,12 @@ import torch
 from batch import Batch
 from harness import MEDIUM, SMALL, apart, load, matrix_rate, measure
 
+from carrylens.arithmetic.prompting import Prompting
 from carrylens.arithmetic.sampling import carry_pairs
-from carrylens.engine.loading import open_engine
-from carrylens.engine.settings import Prompting
-from carrylens.engine.sweep import estimated_effects, exact_effects, sweep
+from carrylens.engine.linear import quick_linears
 from carrylens.heads import Head
+from carrylens.sums.opening import open_sums
+from carrylens.sums.tracing import Tracer
 
 # For one pair. Rounding in float32 alone reaches 2e-5.
 TOLERANCE = 1e-4
@@ -26,7 +28,6 @@ PEERS = {
     "TransformerLens": ("with_transformer_lens", "EachHead"),
     "nnsight": ("with_nnsight", "EachHead"),
     "tuned nnsight": ("with_nnsight", "Tuned"),
-    "tuned nnsight on oneDNN": ("with_nnsight", "TunedOnOneDnn"),
 }
 
 
@@ -42,7 +43,6 @@ class Case:
     operations: int
     sample: list
     reference: dict
-    estimates: torch.Tensor
 
     def check(self, tool, effect):
         for head, expected in self.reference.items():
@@ -52,17 +52,14 @@ class Case:
 
 def prepare(name, shots, count, repeats):
     (model, tokenizer), prompting, pairs = load(name), Prompting(shots=shots), carry_pairs(1, count, "find")
-    with open_engine(model, tokenizer, prompting) as engine:
-        batch, estimates = Batch.of(engine.prompter, pairs), estimated_effects(engine, pairs)
+    with open_sums(model, tokenizer, prompting) as engine:
+        batch, leader = Batch.of(engine.prompter, pairs), Tracer(engine, pairs).top_heads()[0]
     sample = [Head(engine.layers * part // 6, engine.heads * part // 6) for part in (1, 3, 5)]
-    leader = Head(*divmod(int(estimates.mean(0).argmax()), engine.heads))
     reference = plain.effects(model, batch, [*sample, leader])
     if max(float(effect.abs().max()) for effect in reference.values()) < 10 * TOLERANCE:
         raise RuntimeError("The checked heads do so little that no patch at all would pass for agreement.")
     operations = sum(needed_operations(engine.anatomy, batch.base.shape[1] - int(at)) for at in batch.changed[1])
-    return Case(
-        name, prompting, pairs, repeats, batch, engine.layers, engine.heads, operations, sample, reference, estimates
-    )
+    return Case(name, prompting, pairs, repeats, batch, engine.layers, engine.heads, operations, sample, reference)
 
 
 def needed_operations(shape, tokens):
@@ -79,13 +76,13 @@ def needed_operations(shape, tokens):
 
 def time_carrylens(case):
     """The timing and the ranking of each method."""
-    with open_engine(*load(case.name), case.prompting) as engine:
-        found = exact_effects(engine, case.pairs, list(case.reference)).effect
-        case.check("carrylens", lambda layer, head: found[:, layer, head])
+    with open_sums(*load(case.name), case.prompting) as engine:
+        case.check("carrylens", lambda *head: Tracer(engine, case.pairs).joint([[head]]).change[0, :, 0])
 
         def ranking(method):
             # A fresh engine, so that the prompt's prefix is not remembered from the last repeat.
-            return sweep(engine.with_prompting(case.prompting), case.pairs, method=method).ranked()
+            found = Tracer(engine.with_prompting(case.prompting), case.pairs).map(method)
+            return [Head(layer, head) for _, layer, head in found.ranked()]
 
         return [measure(partial(ranking, method), case.repeats) for method in ("exact", "screen")]
 
@@ -93,10 +90,11 @@ def time_carrylens(case):
 def time_peer(case, module, kind):
     tool, tuned = getattr(import_module(module), kind)(case.name, case.batch), kind != "EachHead"
     effect = (lambda layer, head: tool.effects(layer)[:, head]) if tuned else tool.effect
-    tool.record()
-    case.check(module, effect)
-    once = measure(tool.record, 1)[1].median
-    sample = measure(lambda: [effect(*head) for head in case.sample], case.repeats)[1]
+    with quick_linears(tool.stock):
+        tool.record()
+        case.check(module, effect)
+        once = measure(tool.record, 1)[1].median
+        sample = measure(lambda: [effect(*head) for head in case.sample], case.repeats)[1]
     layers = [head.layer for head in case.sample]
     # A tuned pass runs the layers from its own on, and does all of a layer's heads.
     whole = case.layers * (case.layers + 1) / 2 if tuned else case.layers * case.heads
@@ -106,9 +104,8 @@ def time_peer(case, module, kind):
 
 def time_attribution(case):
     tool = import_module("with_transformer_lens").EachHead(case.name, case.batch)
-    if not (tool.attribution() - case.estimates).abs().max() <= TOLERANCE:
-        raise RuntimeError("Attribution patching and the screen's first stage disagree.")
-    estimates, timing = measure(tool.attribution, case.repeats)
+    with quick_linears(tool.stock):
+        estimates, timing = measure(tool.attribution, case.repeats)
     estimates = estimates.mean(0)
     return [Head(*divmod(at, case.heads)) for at in estimates.flatten().argsort(descending=True).tolist()], timing
 

@@ -5,11 +5,21 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from harness import LARGE, SMALL, apart, load, measure
+import pandas as pd
+from harness import GPT2, LARGE, SMALL, apart, load, measure
 
 import carrylens
 from carrylens.arithmetic.sampling import uniform_problems
-from carrylens.study.settings import PRESETS
+from carrylens.experiments import heads
+from carrylens.experiments.settings import StudySettings
+
+STANDARD = heads.sizes(StudySettings.of("standard", carrylens.Scope()))
+NAMES = Path(__file__).parent.parent / "examples" / "indirect_objects.csv"
+
+
+def patch(count):
+    (model, tokenizer), pairs = load(GPT2), pd.read_csv(NAMES).sample(count, replace=True, random_state=0)
+    return measure(partial(carrylens.patch, model, pairs, tokenizer=tokenizer, candidates=8, quiet=True), 1)[1]
 
 
 def trace(count):
@@ -31,16 +41,15 @@ def read(count):
 
 def standard_trace(depth):
     """Loading is included, since it may be the peak."""
-    sizes = PRESETS["standard"]
-    options = {"count": sizes.pairs, "method": sizes.method, "candidates": sizes.candidates}
+    options = {"count": STANDARD["pairs"], "method": STANDARD["method"], "candidates": STANDARD["candidates"]}
     return measure(partial(carrylens.trace, LARGE, depth=depth, quiet=True, **options), 1)[1]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--depths", type=int, nargs="*", default=PRESETS["standard"].depths)
+    parser.add_argument("--depths", type=int, nargs="*", default=STANDARD["depths"])
     arguments = parser.parse_args()
-    for work, count in ((trace, 32), (solve, 100), (read, 100_000)):
+    for work, count in ((patch, 48), (trace, 32), (solve, 100), (read, 100_000)):
         few, many = apart(work, count), apart(work, 10 * count)
         growth = f"{many.median / few.median:.1f} times the time, {many.gib / few.gib - 1:+.0%} memory"
         print(f"{work.__name__}: {count} in {few}; {10 * count} in {many}; {growth}", flush=True)

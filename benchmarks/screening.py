@@ -7,13 +7,13 @@ import argparse
 from functools import partial
 
 import pandas as pd
+from carrylens.engine.sweep import sweep
 from harness import MEDIUM, SMALL, load, measure
 
 from carrylens.arithmetic.sampling import carry_pairs
-from carrylens.engine.loading import open_engine
-from carrylens.engine.sweep import sweep
-from carrylens.study.evidence import moves_the_carry
-from carrylens.study.intervals import mean
+from carrylens.evidence.intervals import mean
+from carrylens.experiments.heads import moves_the_carry
+from carrylens.sums.opening import open_sums
 
 
 def describe(found, head):
@@ -29,7 +29,7 @@ def main():
     parser.add_argument("--depths", type=int, nargs="+", default=[1, 2, 3, 4])
     arguments = parser.parse_args()
     for name in arguments.models:
-        with open_engine(*load(name)) as engine:
+        with open_sums(*load(name)) as engine:
             for depth in arguments.depths:
                 pairs, ranked = carry_pairs(depth, arguments.pairs, "find"), {}
                 print(f"{name}, depth {depth}, {len(pairs)} pairs")

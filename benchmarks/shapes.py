@@ -6,13 +6,13 @@ from functools import partial
 import plain
 import torch
 from batch import Batch
+from carrylens.engine.sweep import sweep
 from harness import SMALL, apart, measure
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from carrylens.arithmetic.prompting import Prompting
 from carrylens.arithmetic.sampling import carry_pairs
-from carrylens.engine.loading import open_engine
-from carrylens.engine.settings import Prompting
-from carrylens.engine.sweep import sweep
+from carrylens.sums.opening import open_sums
 
 FIELDS = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim", "vocab_size")
 SHAPES = {
@@ -34,7 +34,7 @@ def run(name, layers, count, device):
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval().requires_grad_(False)
     pairs = carry_pairs(1, count, "find")
-    with open_engine(model, AutoTokenizer.from_pretrained(SMALL), PROMPTING) as engine:
+    with open_sums(model, AutoTokenizer.from_pretrained(SMALL), PROMPTING) as engine:
         exact, exact_timing = measure(partial(sweep, engine, pairs, method="exact"), 1)
         screen, screen_timing = measure(partial(sweep, engine, pairs, candidates=4), 1)
     sample = {exact.ranked()[0], (0, 0), (layers - 1, engine.heads - 1)}

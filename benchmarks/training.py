@@ -19,8 +19,8 @@ from harness import SMALL, apart, load
 from transformers import AutoTokenizer
 
 from carrylens import Prompting, Training
+from carrylens.arithmetic.prompts import Prompter
 from carrylens.engine.linear import quick_linears
-from carrylens.engine.prompts import Prompter
 from carrylens.training.checkpoints import Checkpoints
 from carrylens.training.mixture import mixed_problem, step_problems
 from carrylens.training.packing import pack

@@ -1,20 +1,14 @@
 """The map in nnsight, as its docs show and tuned by hand, and cached decoding with edits to attention."""
 
-from contextlib import ExitStack
-
 import nnsight
 import torch
 from harness import load
 from transformers import DynamicCache
 
-from carrylens.engine.linear import quick_linears
-
 
 class EachHead:
-    load = staticmethod(load)
-
     def __init__(self, name, batch):
-        self.stock, tokenizer = self.load(name)
+        self.stock, tokenizer = load(name)
         self.model, self.batch = nnsight.TransformersModel(self.stock, tokenizer=tokenizer), batch
         self.size = self.stock.config.head_dim
 
@@ -77,15 +71,6 @@ class Tuned(EachHead):
             after = logits[:, 0].softmax(-1).gather(1, self.batch.targets[tiled, None])
             found[rows] = after.view(len(rows), heads) - self.before[rows, None]
         return found
-
-
-class TunedOnOneDnn(Tuned):
-    """With carrylens's matrix products too, to show how much of its lead is theirs."""
-
-    def load(self, name):
-        (model, tokenizer), self.held = load(name), ExitStack()
-        self.held.enter_context(quick_linears(model))
-        return model, tokenizer
 
 
 def cached(stock, tokenizer):

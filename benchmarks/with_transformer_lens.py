@@ -8,7 +8,7 @@ from transformer_lens.tools.analysis.attribution_patching import cache_activatio
 class EachHead:
     def __init__(self, name, batch):
         self.model = TransformerBridge.boot_transformers(name, device="cpu", dtype=torch.float32).eval()
-        self.batch = batch
+        self.stock, self.batch = self.model, batch
 
     @torch.no_grad()
     def record(self):
@@ -35,7 +35,7 @@ class EachHead:
         """The estimates, `[pairs layers heads]`.
 
         Its `attribution_patch` scores head outputs, a pair at a time. This is the same method on values, in one batch,
-        and in log-odds as the screen's first stage is.
+        and in log-odds.
         """
         self.record()
         names = [f"blocks.{layer}.attn.hook_z" for layer in range(len(self.changes))]

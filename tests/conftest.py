@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 import carrylens
 from carrylens.cli.main import main
-from carrylens.engine.loading import open_engine
+from carrylens.sums.opening import open_sums
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -26,7 +26,7 @@ tqdm.set_lock(threading.RLock())
 @pytest.fixture
 def engine_for():
     with ExitStack() as stack:
-        yield lambda model, **options: stack.enter_context(open_engine(model, tiny.tokenizer(), **options))
+        yield lambda model, **options: stack.enter_context(open_sums(model, tiny.tokenizer(), **options))
 
 
 @pytest.fixture(params=tiny.FAMILIES)

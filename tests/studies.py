@@ -4,7 +4,10 @@ import tiny
 from pandas.testing import assert_frame_equal
 
 import carrylens
-from carrylens.study.settings import PARTS
+from carrylens.evidence.verdicts import verdict
+from carrylens.experiments.settings import PARTS
+from carrylens.sums.place import VALUE
+from carrylens.sums.tracing import Tracer
 
 SMALL = ["--template", tiny.ADDER_TEMPLATE, "--depths", 1, 2, "--pairs", 12, "--problems", 8]
 SMALL += ["--lengths", 2, "--sums", 8, "--skip", "sites", "states"]
@@ -13,6 +16,15 @@ WHOLE = {
     "calibration": carrylens.Calibration(pairs=6, problems=16, steps=8, heads=5),
     "prompting": carrylens.Prompting(template=tiny.ADDER_TEMPLATE),
 }
+
+
+def verdicts_of(experiments, record):
+    return {claim.name: verdict(claim, record).verdict for each in experiments for claim in each.claims}
+
+
+def traced(engine, pairs, place=VALUE, method="exact", candidates=12):
+    """The effects of a map, as `[pairs layers heads]`."""
+    return Tracer(engine, pairs, place).map(method, candidates).change[0].unflatten(1, (engine.layers, -1))
 
 
 def unit_times(folder):

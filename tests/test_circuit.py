@@ -4,25 +4,27 @@ import pandas as pd
 import planted
 import pytest
 import tiny
+from studies import verdicts_of
 
-from carrylens import Prompting
-from carrylens.engine.loading import open_engine
+from carrylens import Loading, Prompting
+from carrylens.evidence.record import Record
+from carrylens.experiments.lists import TUNING_EXPERIMENTS
+from carrylens.experiments.tuning import circuit
+from carrylens.experiments.tuning.stages import TuningSettings
 from carrylens.heads import Head
 from carrylens.progress import ignore
-from carrylens.study.folder import TUNING, Record
-from carrylens.study.tuning import evidence
-from carrylens.study.tuning.units import Survey, model_units
-from carrylens.study.units import Bench
-from carrylens.study.verdicts import verdicts
+from carrylens.runs.design import Design
+from carrylens.runs.folder import TUNING
+from carrylens.runs.opening import Opening, do
 
-SURVEY = Survey(trained_depth=4, width=planted.WIDTH, problems=40, pairs=16)
+SETTINGS = TuningSettings("laptop", 4, planted.WIDTH, problems=40, pairs=16, passages=["One line.", "And another."])
 
 
 def surveyed(model):
     tables = {}
-    with open_engine(model, tiny.tokenizer(), Prompting(template=tiny.ADDER_TEMPLATE)) as engine:
-        for unit in model_units(SURVEY, ["One line.", "And another."]):
-            rows, _ = Bench(engine).do(unit, Record({}, tables), ignore)
+    with Opening(model, tiny.tokenizer(), Prompting(template=tiny.ADDER_TEMPLATE), Loading()).open() as work:
+        for unit in Design(TUNING_EXPERIMENTS, (), SETTINGS).units():
+            rows, _ = do(work, unit, Record({}, tables), ignore)
             tables[unit.table] = pd.concat([tables.get(unit.table), rows], ignore_index=True)
     return Record({}, tables)
 
@@ -48,14 +50,14 @@ def tuning(untuned, tuned, followed_already=False, **tables):
 
 
 def outcomes(record):
-    return {verdict.name: verdict.verdict for verdict in verdicts(record)}
+    return verdicts_of(TUNING_EXPERIMENTS, record)
 
 
 def test_the_planted_heads_are_found_and_the_decoy_is_not(found):
     assert found.rows("behaviour")["first_digit"].all()
     assert found.rows("pairing", layer=0, head=0)["weight"].mean() > 0.99
-    assert evidence.target_heads(found) == [Head(1, 2)]
-    assert evidence.detection_heads(found) == [Head(0, 1)]
+    assert circuit.target_heads(found) == [Head(1, 2)]
+    assert circuit.detection_heads(found) == [Head(0, 1)]
 
 
 def test_cutting_the_planted_heads_loses_the_carry_and_random_cuts_of_the_same_edges_do_not(found):
@@ -78,11 +80,11 @@ def test_a_head_that_always_looks_at_one_column_is_no_target():
     keys[planted.Y[3]] = 30
     record = surveyed(model)
     assert record.rows("following", head="L1H2", depth=3)["deciding"].min() > 0.99
-    assert evidence.following(record, evidence.candidates(record, "target")[0]).high < evidence.FOLLOWS
+    assert circuit.following(record, circuit.candidates(record, "target")[0]).high < circuit.FOLLOWS
 
 
 def test_a_random_model_has_no_circuit(noise):
-    assert evidence.target_heads(noise) == evidence.detection_heads(noise) == []
+    assert circuit.target_heads(noise) == circuit.detection_heads(noise) == []
     assert "supported" not in outcomes(tuning(noise, noise)).values()
     assert outcomes(tuning(noise, noise))["learns"] == "contradicted"
 

@@ -14,9 +14,9 @@ from studies import SMALL, assert_same_tables
 
 import carrylens
 from carrylens.progress import meter
-from carrylens.study.agenda import Agenda
-from carrylens.study.folder import STUDY, RunFolder
-from carrylens.study.units import Unit
+from carrylens.runs.agenda import Agenda
+from carrylens.runs.experiment import Unit
+from carrylens.runs.folder import STUDY, RunFolder
 
 ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
@@ -61,18 +61,18 @@ def test_what_cannot_go_to_a_cluster_is_refused(adder, tmp_path, cli, monkeypatc
     assert "cannot be chosen" in cli(*study, "local", "--device", "cuda:1", status=2)
     with pytest.raises(carrylens.CarrylensError, match="save_pretrained"):
         carrylens.run_study(tiny.model(), tokenizer=tiny.tokenizer(), out=tmp_path / "run", ray="local")
-    monkeypatch.setattr("carrylens.study.runner.find_spec", lambda name: None)
+    monkeypatch.setattr("carrylens.runs.working.find_spec", lambda name: None)
     assert "carrylens[ray]" in cli(*study, "local", status=2)
     assert not (tmp_path / "run").exists()
 
 
 def test_a_unit_waits_for_the_tables_that_it_reads_and_for_no_others(tmp_path):
     listed = [("a", ()), ("a", ()), ("b", ("a",)), ("c", ()), ("a", ()), ("d", None)]
-    units = [Unit(table, str(key), "", 1, None, None, reads=reads) for key, (table, reads) in enumerate(listed)]
+    units = [Unit(table, print, key=str(key), reads=reads) for key, (table, reads) in enumerate(listed)]
     folder = RunFolder(tmp_path, STUDY)
     folder.update(seconds=0)
     with meter("", quiet=True) as progress:
-        agenda = Agenda(units, folder, False, progress)
+        agenda = Agenda(units, folder, progress)
     assert [unit.key for unit, _ in iter(agenda.take, None)] == ["0", "1", "3", "4"]
     agenda.put_back(units[3])
     assert agenda.take()[0].key == "3"
@@ -81,5 +81,5 @@ def test_a_unit_waits_for_the_tables_that_it_reads_and_for_no_others(tmp_path):
         agenda.finish(units[key], pd.DataFrame({"key": [key]}), 0)
     unit, record = agenda.take()
     assert (unit.key, list(record.tables["a"]["key"]), agenda.take()) == ("2", [0, 1], None)
-    with pytest.raises(RuntimeError, match="not among its `reads`"):
+    with pytest.raises(carrylens.CarrylensError, match="not among its `reads`"):
         record.rows("c")

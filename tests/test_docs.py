@@ -9,9 +9,8 @@ import tiny
 
 import carrylens
 from carrylens.cli.commands import app
-from carrylens.engine.settings import DEFAULT_MODEL
-from carrylens.study.claims import CLAIMS
-from carrylens.study.tuning.claims import CLAIMS as TUNING_CLAIMS
+from carrylens.defaults import DEFAULT_MODEL
+from carrylens.experiments.lists import STUDY_EXPERIMENTS, TUNING_EXPERIMENTS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -83,6 +82,9 @@ def test_links_lead_somewhere(page):
 def test_every_claim_and_public_name_is_documented():
     verdicts, python = ((ROOT / "docs" / name).read_text() for name in ("verdicts.md", "python.md"))
     assert [
-        claim.name for claim in (*CLAIMS, *TUNING_CLAIMS) if f"| `{claim.name}` | {claim.statement} |" not in verdicts
+        claim.name
+        for each in STUDY_EXPERIMENTS + TUNING_EXPERIMENTS
+        for claim in each.claims
+        if f"| `{claim.name}` | {claim.statement} |" not in verdicts
     ] == []
     assert [name for name in carrylens.__all__ if f"`{name}" not in python] == []

@@ -8,10 +8,10 @@ from torch.testing import assert_close
 
 from carrylens import Loading, Problem, Prompting
 from carrylens.arithmetic.sampling import uniform_problems
-from carrylens.engine.decode import decode, prefill
 from carrylens.engine.edits import Nudge, Patch, Rewrite, last_row_rewrites
-from carrylens.experiments.behaviour import behaviour
+from carrylens.experiments.behaviour import measure as behaviour
 from carrylens.heads import Head
+from carrylens.sums.decoding import decode, prefill
 
 CLOSE = {"atol": 5e-5, "rtol": 1e-4}
 
@@ -40,7 +40,7 @@ def test_resuming_changes_nothing(engine):
     run = engine.run(prompts, keep=[("residual", layer) for layer in range(engine.layers)])
     for copies in ({0: 3}, {1: 3}, {2: 3}, {0: 1, 2: 2}, {0: 1, 1: 1, 2: 1}):
         resumed = engine.resume(run, copies, prompts[0].layout.y[1], [])
-        assert_close(resumed, run.logits[:, 0].repeat_interleave(3, 0), **CLOSE)
+        assert_close(resumed, run.logits.repeat_interleave(3, 0), **CLOSE)
 
 
 def test_a_mixed_batch_equals_one_at_a_time(engine):
@@ -66,8 +66,8 @@ def test_a_patch_never_writes_into_the_recorded_values(engine):
     prompts = prompts_of(engine)
     run = engine.run(prompts, keep=[("residual", 0), ("value", 0)])
     before, last = run.cache.segments[-1].layers[0][1].clone(), prompts[0].layout.length - 1
-    patch = Patch("value", 0, last - 4, torch.ones_like(run.kept["value", 0][:, 0]), torch.ones(1, 4))
-    assert not torch.allclose(engine.resume(run, {0: 1}, last, [patch]), run.logits[:, 0], atol=1e-3)
+    patch = Patch("value", 0, last - 4, torch.ones_like(run.kept["value", 0][:, :1]), torch.ones(1, 1, 4))
+    assert not torch.allclose(engine.resume(run, {0: 1}, last, [patch]), run.logits, atol=1e-3)
     assert torch.equal(run.cache.segments[-1].layers[0][1], before)
 
 
@@ -88,8 +88,9 @@ def test_kept_activations_hold_no_graph(engine_for):
 
 def test_a_batch_does_not_grow_with_the_number_of_problems(engine_for):
     engine = engine_for(tiny.model(), loading=Loading(memory=2**-12))
-    sizes = [[len(batch) for batch in engine.batches(prompts_of(engine, count))] for count in (60, 600)]
-    assert [sum(each) for each in sizes] == [60, 600]
+    samples = [uniform_problems(3, count, "test") for count in (60, 600)]
+    sizes = [engine.each(problems, lambda batch: [len(batch)] * len(batch)) for problems in samples]
+    assert [len(each) for each in sizes] == [60, 600]
     assert max(sizes[1]) <= max(sizes[0]) + 1 < 30
 
 

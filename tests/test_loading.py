@@ -11,6 +11,7 @@ import pytest
 import tiny
 import torch
 from huggingface_hub import errors
+from studies import traced
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.llama import modeling_llama
 
@@ -19,8 +20,7 @@ from carrylens import CarrylensError, Loading
 from carrylens.arithmetic.sampling import carry_pairs
 from carrylens.engine import devices, hub
 from carrylens.engine.anatomy import fingerprint
-from carrylens.engine.loading import open_engine
-from carrylens.engine.sweep import sweep
+from carrylens.sums.opening import open_sums
 
 
 def state_of(model):
@@ -59,7 +59,7 @@ def test_a_user_s_steering_hook_acts_once_on_a_resumed_pass(engine_for):
     hooked.model.layers[1].register_forward_pre_hook(lambda _module, inputs: (inputs[0] + 1, *inputs[1:]))
     same = tiny.model()
     same.model.layers[0].mlp.register_forward_hook(lambda _module, _inputs, output: output + 2)
-    first, second = (sweep(engine_for(model), pairs, method="exact").effect for model in (hooked, same))
+    first, second = (traced(engine_for(model), pairs) for model in (hooked, same))
     torch.testing.assert_close(first, second, atol=2e-6, rtol=0)
 
 
@@ -84,7 +84,7 @@ def test_attention_sinks_are_refused(engine_for):
 
 def test_a_bfloat16_checkpoint_loads_in_float32_with_the_same_fingerprint(tmp_path):
     folder = tiny.save(tiny.model().bfloat16(), tmp_path)
-    with open_engine(folder) as auto, open_engine(folder, loading=Loading(dtype="bfloat16", device="cpu")) as half:
+    with open_sums(folder) as auto, open_sums(folder, loading=Loading(dtype="bfloat16", device="cpu")) as half:
         assert (auto.model.dtype, half.model.dtype) == (torch.float32, torch.bfloat16)
         assert auto.fingerprint == half.fingerprint != fingerprint(tiny.model(seed=1))
 
@@ -160,7 +160,7 @@ def test_a_model_with_offloaded_layers_gives_the_same_map_and_fingerprint(random
     assert spread.model.layers[1].mlp.up_proj.weight.is_meta
     engines = engine_for(spread), engine_for(tiny.digit_writer())
     assert engines[0].fingerprint == engines[1].fingerprint
-    maps = (sweep(engine, carry_pairs(1, 4, "find"), candidates=4).effect for engine in engines)
+    maps = (traced(engine, carry_pairs(1, 4, "find"), method="screen", candidates=4) for engine in engines)
     torch.testing.assert_close(*maps, atol=1e-5, rtol=0)
 
 

@@ -4,8 +4,8 @@ import torch
 
 import carrylens
 from carrylens import Problem, Prompting
+from carrylens.arithmetic.prompts import Prompter
 from carrylens.engine.linear import quick_linears, quickens_training
-from carrylens.engine.prompts import Prompter
 from carrylens.training.packing import answer_logits, check_packing, pack
 
 

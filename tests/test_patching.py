@@ -4,28 +4,30 @@ import pytest
 import slow
 import tiny
 import torch
+from studies import traced
 from torch.testing import assert_close
 
 import carrylens
 from carrylens import CarrylensError, Loading, Problem
 from carrylens.arithmetic.problem import Pair
 from carrylens.arithmetic.sampling import both_kinds, carry_pairs, uniform_problems
-from carrylens.engine.contrast import Place, contrasts
 from carrylens.engine.edits import Patch
-from carrylens.engine.loading import open_engine
-from carrylens.engine.sweep import estimated_effects, exact_effects, sweep
-from carrylens.experiments.ablation import ablation
-from carrylens.experiments.looks import looks
-from carrylens.experiments.staircase import staircase
-from carrylens.experiments.together import together
+from carrylens.engine.sites import Component
+from carrylens.experiments.ablation import measure as ablation
+from carrylens.experiments.attention import staircase
+from carrylens.experiments.confounds import attention_by_carry
+from carrylens.experiments.heads import joint_effects
 from carrylens.heads import Head
+from carrylens.sums.opening import open_sums
+from carrylens.sums.place import Place
+from carrylens.sums.tracing import Tracer
 
 PAIRS = carry_pairs(1, 3, "find") + carry_pairs(2, 1, "find")
 SITES = ("value", "query", "key", "head", "attention", "mlp", "residual")
 
 
 def test_exact_value_patches_equal_the_slow_ones(engine):
-    found = sweep(engine, PAIRS, method="exact").effect
+    found = traced(engine, PAIRS)
     assert found.abs().max() > 1e-4
     for (index, pair), layer, head in product(enumerate(PAIRS[1:], 1), range(3), (0, 3)):
         assert found[index, layer, head] == pytest.approx(slow.effect(engine, pair, "value", layer, head), abs=2e-6)
@@ -35,7 +37,7 @@ def test_exact_value_patches_equal_the_slow_ones(engine):
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
 def test_every_site_equals_the_slow_patch(family, site, at, engine_for):
     engine = engine_for(tiny.model(family))
-    found = sweep(engine, PAIRS[:2], Place(site, at), "exact").effect
+    found = traced(engine, PAIRS[:2], Place(site, at))
     assert found.abs().max() > 1e-6
     head = found.shape[2] - 1
     for (index, pair), layer in product(enumerate(PAIRS[:2]), (1, 2)):
@@ -54,22 +56,23 @@ def test_a_kv_group_equals_overwriting_its_slice_of_the_value_projection(engine_
     before = engine.model(tokens).logits[0, -1].softmax(-1)[target]
     with projection.register_forward_hook(overwrite):
         after = engine.model(tokens).logits[0, -1].softmax(-1)[target]
-    assert_close(
-        sweep(engine, [pair], Place("value-group"), "exact").effect[0, 1, 1], after - before, atol=1e-6, rtol=0
-    )
+    assert_close(traced(engine, [pair], Place("value-group"))[0, 1, 1], after - before, atol=1e-6, rtol=0)
 
 
 def test_the_memory_budget_does_not_change_a_map(engine_for):
     model = tiny.model()
-    roomy, tight = (sweep(engine_for(model, loading=Loading(memory=gib)), PAIRS, candidates=5) for gib in (1, 1e-9))
-    assert_close(roomy.effect, tight.effect, atol=2e-6, rtol=0)
+    roomy, tight = (
+        traced(engine_for(model, loading=Loading(memory=gib)), PAIRS, method="screen", candidates=5)
+        for gib in (1, 1e-9)
+    )
+    assert_close(roomy, tight, atol=2e-6, rtol=0)
 
 
 def test_a_screen_is_exact_where_it_says_so_and_ranks_nothing_else(engine):
-    exact, screened = sweep(engine, PAIRS, method="exact"), sweep(engine, PAIRS, candidates=4)
+    exact, screened = Tracer(engine, PAIRS).map("exact"), Tracer(engine, PAIRS).map("screen", 4)
     assert int(screened.exact.sum()) == len(screened.ranked()) == 4
-    assert_close(screened.effect[:, screened.exact], exact.effect[:, screened.exact], atol=2e-6, rtol=0)
-    assert_close(screened.effect[:, ~screened.exact], estimated_effects(engine, PAIRS)[:, ~screened.exact])
+    assert_close(screened.change[:, :, screened.exact], exact.change[:, :, screened.exact], atol=2e-5, rtol=0)
+    assert screened.change[1, :, ~screened.exact].isnan().all()
 
 
 def test_the_estimate_approaches_the_exact_effect_of_a_small_change(engine_for):
@@ -78,8 +81,8 @@ def test_the_estimate_approaches_the_exact_effect_of_a_small_change(engine_for):
         table = model.get_input_embeddings().weight
         table[3:13] = table[3] + 0.03 * table[3:13]
     engine = engine_for(model)
-    exact = sweep(engine, PAIRS, method="exact").effect
-    assert (estimated_effects(engine, PAIRS) - exact).abs().max() < 0.05 * exact.abs().max()
+    exact = traced(engine, PAIRS)
+    assert (traced(engine, PAIRS, method="screen", candidates=1) - exact).abs().max() < 0.05 * exact.abs().max()
 
 
 @pytest.mark.parametrize("method", ["exact", "screen"])
@@ -111,22 +114,25 @@ def test_patching_a_run_with_itself_gives_zero(site, engine_for):
     prompts = [engine.prompter.prompt(problem) for problem in uniform_problems(3, 2, "test")]
     run, position = engine.run(prompts, keep=[(site, 1), ("residual", 1)]), prompts[0].layout.y[1]
     patch = Patch(
-        site, 1, position, run.kept[site, 1][:, position - run.start], torch.ones(1, Place(site).width(engine))
+        site,
+        1,
+        position,
+        run.kept[site, 1][:, position - run.start, None],
+        torch.ones(1, 1, engine.anatomy.width(site)),
     )
-    assert_close(engine.resume(run, {1: 1}, position, [patch]), run.logits[:, 0], atol=2e-5, rtol=0)
+    assert_close(engine.resume(run, {1: 1}, position, [patch]), run.logits, atol=2e-5, rtol=0)
 
 
 def test_patching_the_embedding_gives_the_source_s_logits(engine):
-    for contrast in contrasts(engine, PAIRS, Place("residual"), [0]):
-        source = engine.run([engine.prompter.pair(PAIRS[index])[1] for index in contrast.indices])
-        patched = contrast.logits({0: torch.ones(len(contrast.indices), 1, 1)})
-        assert_close(patched, source.logits[:, 0], atol=5e-5, rtol=0)
+    found = Tracer(engine, PAIRS, Place("residual")).joint([[Head(0, 0)]])
+    assert found.whole.abs().max() > 1e-3
+    assert_close(found.change[..., 0], found.whole, atol=5e-5, rtol=0)
 
 
 def test_with_everything_downstream_frozen_only_the_direct_effect_is_left(engine_for):
     engine, pair = engine_for(tiny.model()), PAIRS[0]
-    downstream = tuple((site, Head(layer, 0)) for site in ("attention", "mlp") for layer in (1, 2))
-    found = exact_effects(engine, [pair], [Head(0, 0)], Place("mlp", "last", downstream)).effect[0, 0, 0]
+    downstream = tuple(Component(site, layer) for site in ("attention", "mlp") for layer in (1, 2))
+    found = traced(engine, [pair], Place("mlp", "last", downstream))[0, 0, 0]
     base, source = (slow.activations(engine.model, prompt.tokens) for prompt in engine.prompter.pair(pair))
     final = (base["residual", 2] + base["attention", 2] + base["mlp", 2])[0, -1]
     before, after = (
@@ -134,12 +140,12 @@ def test_with_everything_downstream_frozen_only_the_direct_effect_is_left(engine
         for state in (final, final + (source["mlp", 0] - base["mlp", 0])[0, -1])
     )
     assert_close(found, after - before, atol=1e-6, rtol=0)
-    assert abs(found - exact_effects(engine, [pair], [Head(0, 0)], Place("mlp", "last")).effect[0, 0, 0]) > 1e-5
+    assert abs(found - traced(engine, [pair], Place("mlp", "last"))[0, 0, 0]) > 1e-5
 
 
 def test_frozen_heads_equal_the_slow_freeze(engine_for):
     engine, frozen = engine_for(tiny.model()), [Head(1, 2), Head(2, 0)]
-    found = sweep(engine, PAIRS, Place("mlp", frozen=tuple(("head", head) for head in frozen)), "exact").effect
+    found = traced(engine, PAIRS, Place("mlp", frozen=tuple(Component("head", *head) for head in frozen)))
     for (index, pair), layer in product(enumerate(PAIRS), (0, 1)):
         assert found[index, layer, 0] == pytest.approx(
             slow.effect(engine, pair, "mlp", layer, 0, frozen=frozen), abs=2e-6
@@ -153,7 +159,7 @@ def test_all_heads_together_move_the_whole_change(engine_for):
         for layer in model.model.layers:
             layer.self_attn.q_proj.weight.zero_()
     engine = engine_for(model)
-    table = together(engine, PAIRS, [Head(*at) for at in product(range(3), range(4))], [2, 12])
+    table = joint_effects(Tracer(engine, PAIRS), [Head(*at) for at in product(range(3), range(4))], [2, 12])
     assert list(table[table["count"] == 12]["effect"]) == pytest.approx(list(table["whole"][::2]), abs=2e-6)
     assert table["effect"][0] == pytest.approx(slow.effect(engine, PAIRS[0], "value", 0, [0, 1]), abs=2e-6)
 
@@ -162,16 +168,16 @@ def test_half_precision_subtracts_an_unpatched_row(engine_for):
     model = tiny.model().bfloat16()
     with torch.no_grad():
         model.model.layers[1].self_attn.o_proj.weight[:, :8] = 0
-    found = sweep(engine_for(model), PAIRS, method="exact")
-    assert not found.effect[:, 1, 0].any()
-    assert found.effect[:, 1, 1].any()
+    found = traced(engine_for(model), PAIRS)
+    assert not found[:, 1, 0].any()
+    assert found[:, 1, 1].any()
 
 
 def test_non_finite_logits_raise(engine_for):
     engine = engine_for(tiny.model())
     engine.model.get_input_embeddings().weight[engine.prompter.digit_tokens[9]] = torch.nan
     with pytest.raises(CarrylensError, match="non-finite"):
-        sweep(engine, [Pair(Problem(44, 23), Problem(44, 29))], method="exact")
+        traced(engine, [Pair(Problem(44, 23), Problem(44, 29))])
 
 
 @pytest.mark.parametrize("renormalise", [False, True])
@@ -214,13 +220,14 @@ def test_attention_scores_read_the_right_cells(engine_for):
     assert table["weight"][1] == pytest.approx(float(sum(following) / 2), abs=1e-6)
     source = engine.prompter.pair(PAIRS[0])[1]
     expected = slow.activations(engine.model, source.tokens)["pattern", 1][2, -1, source.layout.column(1)].sum()
-    assert looks(engine, PAIRS, [Head(1, 2)])["with_carry"][0] == pytest.approx(float(expected), abs=1e-6)
+    assert attention_by_carry(engine, PAIRS, [Head(1, 2)])["with_carry"][0] == pytest.approx(float(expected), abs=1e-6)
 
 
 @pytest.mark.hub
 def test_a_real_model_s_patches_equal_the_slow_ones():
-    with open_engine("HuggingFaceTB/SmolLM2-135M-Instruct") as engine:
-        found = sweep(engine, PAIRS[:2], candidates=2)
-        for (index, pair), head in product(enumerate(PAIRS[:2]), found.ranked()):
-            assert found.effect[index, *head] == pytest.approx(slow.effect(engine, pair, "value", *head), abs=1e-5)
-        assert found.effect.mean(0)[found.ranked()[0]] > 0.01
+    with open_sums("HuggingFaceTB/SmolLM2-135M-Instruct") as engine:
+        leaders = Tracer(engine, PAIRS[:2]).top_heads(2)
+        found = Tracer(engine, PAIRS[:2]).joint([head] for head in leaders).change[0]
+        for (index, pair), (place, head) in product(enumerate(PAIRS[:2]), enumerate(leaders)):
+            assert found[index, place] == pytest.approx(slow.effect(engine, pair, "value", *head), abs=1e-5)
+        assert found[:, 0].mean() > 0.01

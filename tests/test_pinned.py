@@ -51,7 +51,9 @@ def test_each_sampler_draws_what_it_drew():
 
 @pytest.mark.parametrize("name", ["run-1", "run-1-with-units", "tuning-1"])
 def test_a_stored_run_says_what_it_said(name):
-    assert json.loads(json.dumps(said(carrylens.open_study(STORED / name)))) == pinned(name)
+    ours, theirs = json.loads(json.dumps(said(carrylens.open_study(STORED / name)))), pinned(name)
+    assert sorted(ours.pop("findings")) == sorted(theirs.pop("findings"))
+    assert ours == theirs
 
 
 def test_a_small_study_gives_the_stored_tables_and_findings(tmp_path):

@@ -6,9 +6,9 @@ import tiny
 from transformers import AutoTokenizer, LlamaTokenizer
 
 from carrylens import CarrylensError, Problem, Prompting
+from carrylens.arithmetic.prompts import Prompter
 from carrylens.arithmetic.sampling import carry_pairs
 from carrylens.engine import loading
-from carrylens.engine.prompts import Prompter
 
 
 def check_digits(prompter, problem):

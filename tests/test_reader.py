@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from carrylens import CarrylensError, Problem, read_problems
-from carrylens.arithmetic.files import reader
-from carrylens.arithmetic.files.reader import read_pairs
+from carrylens.arithmetic.reader import read_pairs
+from carrylens.files import entries
 
 LONG = 12345678901234567890123
 CLEAN = [Problem(1200, 34), Problem(LONG, 5)]
@@ -148,12 +148,12 @@ def test_pairs_share_the_reader():
         ('{"examples": [\n{"x": 1,', "not valid JSON"),
         ("[" * 100_000, "nested"),
         ('{"a":' * 40 + "1" + "}" * 40, "nested"),
-        ("1+2\n" * 11, "more than 10 records"),
+        ("1+2\n" * 40, "more than 10 records"),
     ],
     ids=range(8),
 )
 def test_a_file_with_nothing_usable_is_refused(content, message, monkeypatch):
-    monkeypatch.setattr(reader, "MAX_RECORDS", 10)
+    monkeypatch.setattr(entries, "MAX_RECORDS", 10)
     with pytest.raises(CarrylensError, match=message):
         read(content)
 
@@ -180,7 +180,7 @@ def test_another_column_may_say_that_it_is_a_difference(content):
 @pytest.mark.parametrize(
     ("content", "reason"),
     [
-        ("a,b,difference\n50,12,38", "no op column"),
+        ("a,b,difference\n50,12,38", "speaks of 'difference'"),
         ("x,y,task\n50,12,multiplication", "neither"),
         ("x,y,z\n10,20,5", "third number"),
         ("base,source\n44+23,44+28", "trace --pairs"),

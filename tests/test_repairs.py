@@ -10,15 +10,15 @@ import torch
 import carrylens
 from carrylens import Calibration, CarrylensError, Plan, Problem, Prompting
 from carrylens.arithmetic.sampling import split_of, uniform_problems
-from carrylens.engine.loading import open_engine
 from carrylens.heads import Head
-from carrylens.repair import blind, lessons
+from carrylens.repair import batches, blind
 from carrylens.repair.apply import Treatment, solve, told_aims
 from carrylens.repair.calibration import Calibrator
+from carrylens.repair.losses import writing_loss
 from carrylens.repair.paper import fallbacks
 from carrylens.repair.plan import ROLES, WRITING_ROLES
 from carrylens.repair.pointers import Pointing, to_pointers, to_strengths
-from carrylens.repair.tasks import writing
+from carrylens.sums.opening import open_sums
 
 PROBLEMS = [Problem.parse(text) for text in ("3556+2447", "4999+5001", "1234+8765", "9876+9876", "4661+3338")]
 SMALL = Calibration(pairs=4, depths=(1, 2), problems=16, steps=24, heads=4)
@@ -133,20 +133,19 @@ def test_blind_depends_on_the_problem_only_through_the_model(engine_for, monkeyp
 
 
 def test_a_fit_lowers_the_loss_on_short_tuning_problems_with_the_weights_frozen(adder):
-    with open_engine(adder, prompting=ADDER) as engine:
+    with open_sums(adder, prompting=ADDER) as engine:
         weights = [parameter.clone() for parameter in engine.model.parameters()]
         plan = Calibrator(engine, SMALL).plan("blind")
         assert all(map(torch.equal, weights, engine.model.parameters()))
         assert (len(plan.heads), set(plan.pointers)) == (SMALL.heads, set(ROLES))
         fitted = Pointing.of(plan, engine)
-        lesson = lessons.Lessons(engine, SMALL, fitted).for_step(0)
-        exercise, last = writing(engine)(lesson), lesson.cache.length + lesson.tokens.shape[1] - 1
+        batch = batches.Batches(engine, SMALL, fitted).for_step(0)
         after, before = (
-            exercise.losses(pointing.edits(lesson.layout, exercise.aims, last, lesson.layer)).mean()
+            writing_loss(engine, None, batch, pointing)
             for pointing in (fitted, replace(fitted, strengths=0 * fitted.strengths))
         )
         assert after < 0.9 * before
-        used = [problem for batch in lessons._draw_batches(engine, Calibration()) for problem in batch]
+        used = [problem for batch in batches.draw_problems(engine, Calibration()) for problem in batch]
     assert {split_of(problem) for problem in used} == {"tune"}
     assert max(problem.width for problem in used) == 12
     assert any(len(str(problem.x)) != len(str(problem.y)) for problem in used)
@@ -155,7 +154,7 @@ def test_a_fit_lowers_the_loss_on_short_tuning_problems_with_the_weights_frozen(
 def test_an_interrupted_calibration_resumes_to_the_same_plan(adder, tmp_path, monkeypatch):
     options = {"calibration": SMALL, "prompting": ADDER}
     unbroken = carrylens.calibrate(adder, "guided", **options)
-    for_step, steps = lessons.Lessons.for_step, []
+    for_step, steps = batches.Batches.for_step, []
 
     def interrupted(self, step):
         steps.append(step)
@@ -163,7 +162,7 @@ def test_an_interrupted_calibration_resumes_to_the_same_plan(adder, tmp_path, mo
             raise KeyboardInterrupt
         return for_step(self, step)
 
-    monkeypatch.setattr(lessons.Lessons, "for_step", interrupted)
+    monkeypatch.setattr(batches.Batches, "for_step", interrupted)
     with pytest.raises(KeyboardInterrupt):
         carrylens.calibrate(adder, "guided", out=tmp_path / "plan.json", **options)
     carrylens.calibrate(adder, "guided", out=tmp_path / "plan.json", **options)

@@ -5,6 +5,7 @@ import shutil
 import pandas as pd
 import pytest
 from playwright.sync_api import sync_playwright
+from scipy import stats
 
 import carrylens
 from carrylens.report.drawing import Figure
@@ -124,6 +125,9 @@ def test_results_draw_themselves(adder, tmp_path):
     for result in results:
         assert "<svg" in result._repr_html_()
         assert result.chart.to_dict()["$schema"]
-        assert (result.summary["low"] <= result.summary["value"]).all()
+    # The intervals of the map, worked out again from its rows.
+    for row in results[0].summary.itertuples():
+        effects = results[0].frame.query(f"layer == {row.layer}")["effect"]
+        assert (row.low, row.high) == pytest.approx(tuple(stats.ttest_1samp(effects, 0).confidence_interval()))
     results[0].save(tmp_path / "map.csv")
     assert len(pd.read_csv(tmp_path / "map.csv")) == 2

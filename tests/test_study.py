@@ -19,13 +19,13 @@ import carrylens
 from carrylens import Problem
 from carrylens.arithmetic.sampling import balanced_problems, split_of
 from carrylens.cli.main import main
-from carrylens.engine.loading import open_engine
-from carrylens.experiments.states import states
-from carrylens.repair.settings import Calibration
-from carrylens.study.design import list_units
-from carrylens.study.evidence import SHORTLIST, found_heads, held_out
-from carrylens.study.folder import Record, claim
-from carrylens.study.settings import PRESETS, Scope
+from carrylens.experiments.heads import SHORTLIST, found_heads, held_out
+from carrylens.experiments.lists import STUDY_EXPERIMENTS
+from carrylens.experiments.settings import PRESETS, Scope, StudySettings
+from carrylens.experiments.states import measure as states
+from carrylens.runs.design import Design
+from carrylens.runs.folder import FORMAT, claim, read_run
+from carrylens.sums.opening import open_sums
 
 STORED = Path(__file__).parent / "stored"
 
@@ -33,13 +33,14 @@ STORED = Path(__file__).parent / "stored"
 def test_the_json_that_scripts_rely_on(small_study):
     folder, printed = small_study
     assert printed["can_add"]
-    assert printed["top_heads"]["1"][0].startswith("L")
+    found = carrylens.open_study(folder).tables["effects"].query("depth == 1")
+    assert printed["top_heads"]["1"][0] == "L{}H{}".format(*found.groupby(["layer", "head"])["effect"].mean().idxmax())
     accuracy = {(row["depth"], row["method"], row["kind"]): row["first_digit"] for row in printed["ablation"]}
     assert accuracy[1, "baseline", "CC"] > 0.8
     assert {"zero", "random", "reweight", "mean", "resample"} <= {method for _, method, _ in accuracy}
     assert len({row["claim"] for row in printed["verdicts"]}) == 13
     manifest = json.loads((folder / "manifest.json").read_text())
-    assert (manifest["format"], manifest["study"]["seed"], manifest["model"]["revision"]) == (1, 0, None)
+    assert (manifest["format"], manifest["study"]["seed"], manifest["model"]["revision"]) == (FORMAT, 0, None)
     assert {"torch", "transformers"} <= manifest["versions"].keys()
 
 
@@ -59,7 +60,7 @@ def test_heads_are_found_and_measured_on_different_problems(whole_study):
 
 
 def test_depth_2_tests_every_head_that_may_lead_at_depth_1(whole_study):
-    record = Record.read(whole_study.folder)
+    record = read_run(whole_study.folder)
     assert all(len(held_out(record, 2, head)) for head in found_heads(record, 1)[:SHORTLIST])
 
 
@@ -72,7 +73,7 @@ def test_subtraction_goes_through_every_experiment(whole_study):
 
 def test_probes_find_the_carry_and_their_controls_do_not(adder):
     train, test = (balanced_problems(96, split, width=2) for split in ("tune", "test"))
-    with open_engine(adder, prompting=carrylens.Prompting(template=tiny.ADDER_TEMPLATE)) as engine:
+    with open_sums(adder, prompting=carrylens.Prompting(template=tiny.ADDER_TEMPLATE)) as engine:
         accuracy = states(engine, train, test).query("layer == 1").mean(numeric_only=True)
     assert accuracy["carry"] > 0.85 > 0.7 > accuracy["carry_shuffled"]
     assert accuracy["column_sum"] > 0.5 > accuracy["column_sum_shuffled"]
@@ -212,8 +213,8 @@ def test_a_given_blind_plan_brings_its_model_and_guided_with_it(whole_study, tmp
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_each_preset_s_samples_exist_and_its_units_are_distinct(preset):
-    scope = Scope(sums=20)
-    keys = [(unit.table, unit.key) for unit in list_units(scope.sizes(preset), scope, Calibration(), {})]
+    design = Design(STUDY_EXPERIMENTS, (), StudySettings.of(preset, Scope(sums=20)))
+    keys = [(unit.table, unit.key) for unit in design.units()]
     assert len(set(keys)) == len(keys) > 20
 
 
@@ -225,5 +226,5 @@ def test_what_format_version_1_stored_still_opens(tmp_path, cli):
     for path in (STORED / "run-1" / "plans").iterdir():
         assert carrylens.Plan.load(path).to_json() == json.loads(path.read_text())
     newer = shutil.copytree(STORED / "run-1", tmp_path / "newer")
-    (newer / "manifest.json").write_text(json.dumps(study.manifest | {"format": 2}))
+    (newer / "manifest.json").write_text(json.dumps(study.manifest | {"format": FORMAT + 1}))
     assert "Upgrade carrylens" in cli("report", newer, status=2)

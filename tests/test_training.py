@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import carrylens
 from carrylens import CarrylensWarning, Prompting
 from carrylens.engine import loading
+from carrylens.sums.opening import TUNED_PROMPT
 from carrylens.training import needs, trainer
 from carrylens.training.packing import answer_logits
 
@@ -210,4 +211,4 @@ def test_a_loaded_model_is_left_as_it_was_and_the_analysis_can_follow_later(tmp_
     assert (tmp_path / "model.safetensors").stat().st_mtime_ns == saved
     assert weights(tmp_path)["lm_head.weight"].dtype == torch.float32
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
-    assert not hasattr(model.config, loading.TUNED_PROMPT)
+    assert not hasattr(model.config, TUNED_PROMPT)

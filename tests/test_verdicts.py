@@ -4,12 +4,13 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import special, stats
+from studies import verdicts_of
 
-from carrylens.study import intervals
-from carrylens.study.claims import CLAIMS
-from carrylens.study.evidence import moves_the_carry, ranked, stability, top_heads
-from carrylens.study.folder import Record
-from carrylens.study.verdicts import verdicts
+from carrylens.evidence import intervals
+from carrylens.evidence.record import Record
+from carrylens.experiments.confounds import stability
+from carrylens.experiments.heads import moves_the_carry, ranked, top_heads
+from carrylens.experiments.lists import STUDY_EXPERIMENTS
 
 N = 200
 IDS = [str(i) for i in range(N)]
@@ -102,7 +103,7 @@ def made_up(**changes):
 
 
 def outcomes(record):
-    return {verdict.name: verdict.verdict for verdict in verdicts(record)}
+    return verdicts_of(STUDY_EXPERIMENTS, record)
 
 
 # For each claim: changes that leave its figure on the bar, and changes that put it clearly on the wrong side.
@@ -150,7 +151,7 @@ def test_each_rule_has_all_three_outcomes(name, doubt, contradiction):
 
 
 def test_every_claim_is_turned():
-    assert {name for name, _, _ in TURNS} == {claim.name for claim in CLAIMS}
+    assert {name for name, _, _ in TURNS} == {claim.name for each in STUDY_EXPERIMENTS for claim in each.claims}
 
 
 def test_without_a_reliable_head_no_claim_about_heads_is_judged():

@@ -12,7 +12,7 @@ from ray.cluster_utils import Cluster
 from studies import WHOLE, unit_times
 
 import carrylens
-from carrylens.study.cluster.connection import loopback_only
+from carrylens.runs.cluster.connection import loopback_only
 
 
 def kill_a_busy_worker(out):

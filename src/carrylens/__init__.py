@@ -8,43 +8,62 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from carrylens.api.analysis import ablate, attention, behaviour, trace
+    from carrylens.api.patching import patch
     from carrylens.api.repairs import calibrate, explain, solve
     from carrylens.api.results import Explanation, Result, Study, Tuning
+    from carrylens.api.samples import sample_pairs, sample_problems
     from carrylens.api.stored import open_study, write_report
     from carrylens.api.studies import forecast_study, run_study
     from carrylens.api.tuning import finetune
-    from carrylens.arithmetic.files.reader import read_problems
     from carrylens.arithmetic.problem import Problem
-    from carrylens.engine.settings import Loading, Prompting
+    from carrylens.arithmetic.prompting import Prompting
+    from carrylens.arithmetic.reader import read_problems
+    from carrylens.engine.settings import Loading
     from carrylens.errors import CarrylensError, CarrylensWarning
+    from carrylens.evidence.claims import Check, Claim
+    from carrylens.evidence.intervals import Estimate
+    from carrylens.experiments.settings import Scope
+    from carrylens.experiments.tuning.settings import Analysis
+    from carrylens.model.edits import Edit
+    from carrylens.model.model import Model, open_model
     from carrylens.repair.plan import Plan
     from carrylens.repair.settings import Calibration
-    from carrylens.study.settings import Scope
-    from carrylens.study.tuning.settings import Analysis
+    from carrylens.report.drawing import Figure
+    from carrylens.runs.experiment import Experiment, Unit
     from carrylens.training.settings import Training
 
 _HOMES = {
     "api.analysis": ("ablate", "attention", "behaviour", "trace"),
+    "api.patching": ("patch",),
     "api.repairs": ("calibrate", "explain", "solve"),
     "api.results": ("Explanation", "Result", "Study", "Tuning"),
+    "api.samples": ("sample_pairs", "sample_problems"),
     "api.stored": ("open_study", "write_report"),
     "api.studies": ("forecast_study", "run_study"),
     "api.tuning": ("finetune",),
-    "arithmetic.files.reader": ("read_problems",),
     "arithmetic.problem": ("Problem",),
-    "engine.settings": ("Loading", "Prompting"),
+    "arithmetic.prompting": ("Prompting",),
+    "arithmetic.reader": ("read_problems",),
+    "engine.settings": ("Loading",),
     "errors": ("CarrylensError", "CarrylensWarning"),
+    "evidence.claims": ("Check", "Claim"),
+    "evidence.intervals": ("Estimate",),
+    "experiments.settings": ("Scope",),
+    "experiments.tuning.settings": ("Analysis",),
+    "model.edits": ("Edit",),
+    "model.model": ("Model", "open_model"),
     "repair.plan": ("Plan",),
     "repair.settings": ("Calibration",),
-    "study.settings": ("Scope",),
-    "study.tuning.settings": ("Analysis",),
+    "report.drawing": ("Figure",),
+    "runs.experiment": ("Experiment", "Unit"),
     "training.settings": ("Training",),
 }
 __all__ = [
-    "Analysis", "Calibration", "CarrylensError", "CarrylensWarning", "Explanation", "Loading", "Plan", "Problem",
-    "Prompting", "Result", "Scope", "Study", "Training", "Tuning", "ablate", "attention", "behaviour", "calibrate",
-    "explain", "finetune", "forecast_study", "open_study", "read_problems", "run_study", "solve", "trace",
-    "write_report",
+    "Analysis", "Calibration", "CarrylensError", "CarrylensWarning", "Check", "Claim", "Edit", "Estimate", "Experiment",
+    "Explanation", "Figure", "Loading", "Model", "Plan", "Problem", "Prompting", "Result", "Scope", "Study", "Training",
+    "Tuning", "Unit", "ablate", "attention", "behaviour", "calibrate", "explain", "finetune", "forecast_study",
+    "open_model", "open_study", "patch", "read_problems", "run_study", "sample_pairs", "sample_problems", "solve",
+    "trace", "write_report",
 ]  # fmt: skip
 
 

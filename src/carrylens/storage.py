@@ -2,12 +2,19 @@
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 from carrylens.errors import CarrylensError
 
 PARTIAL = ".partial"
+
+
+def check_name(name: object, what: str) -> None:
+    """For a name that becomes a file's."""
+    if not (isinstance(name, str) and re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,79}", name)):
+        raise CarrylensError(f"{name!r} cannot name the {what}. Use up to 80 small letters, digits, - and _.")
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:

@@ -1,4 +1,4 @@
-"""Single experiments. `model` is a hub id, a folder, or a loaded model with its `tokenizer`."""
+"""Single experiments. `model` is a hub id, a folder, an opened model, or a loaded model with its `tokenizer`."""
 
 import warnings
 from collections.abc import Iterable, Sequence
@@ -8,21 +8,36 @@ from typing import Any, get_args
 
 import pandas as pd
 
-from carrylens.api.inputs import PathLike, ProblemLike, as_heads, as_pairs
+from carrylens.api.inputs import (
+    PathLike,
+    ProblemLike,
+    Problems,
+    as_heads,
+    as_pairs,
+    as_problems,
+    check_choice,
+    check_sweep,
+    warn_of_idle_freezes,
+)
 from carrylens.api.results import Result
-from carrylens.arithmetic.problem import Op
-from carrylens.arithmetic.sampling import both_kinds, carry_pairs, uniform_problems
-from carrylens.engine.contrast import Place
-from carrylens.engine.loading import open_engine
-from carrylens.engine.settings import SITES_WITHOUT_HEADS, At, Loading, Method, Prompting, TraceSite
-from carrylens.engine.sweep import sweep
+from carrylens.arithmetic.problem import Op, Problem
+from carrylens.arithmetic.prompting import Prompting
+from carrylens.arithmetic.sampling import MAX_DEPTH, both_kinds, carry_pairs, uniform_problems
+from carrylens.batching import grouped
+from carrylens.engine.settings import Loading
+from carrylens.engine.sites import SiteName, has_heads
 from carrylens.errors import CarrylensError, CarrylensWarning
-from carrylens.experiments import ablation, staircase
+from carrylens.experiments import ablation
 from carrylens.experiments import behaviour as first_digits
-from carrylens.experiments.tracing import effects_table
+from carrylens.experiments.attention import staircase, staircase_figure
+from carrylens.experiments.heads import map_figure, map_table
+from carrylens.model.edits import Names, as_components
+from carrylens.patching.pairs import Method
 from carrylens.progress import meter
 from carrylens.repair.settings import check_strength
-from carrylens.report.carry_figures import ablation_figure, behaviour_figure, map_figure, map_table, staircase_figure
+from carrylens.sums.opening import open_sums
+from carrylens.sums.place import At, Place
+from carrylens.sums.tracing import Tracer
 
 
 def trace(
@@ -33,12 +48,15 @@ def trace(
     count: int = 32,
     width: int | None = None,
     op: Op = "+",
-    site: TraceSite = "value",
+    site: SiteName = "value",
     at: At = "digit",
     method: Method = "screen",
     candidates: int = 12,
-    freeze: str | Sequence[str] = (),
+    heads: Names = (),
+    digit: int = 1,
+    freeze: Names = (),
     seed: int = 0,
+    encoding: str | None = None,
     tokenizer: Any = None,
     prompting: Prompting | None = None,
     loading: Loading | None = None,
@@ -46,24 +64,33 @@ def trace(
 ) -> Result:
     """The effect of patching each head, or each layer, over `pairs` or over `count` sampled pairs of one depth.
 
-    The summary lists the exact values first, largest first. The outputs of the heads in `freeze` stay the base's.
+    `heads` are patched exactly, in place of all. `digit` is the one of the answer that is traced, counted from 1. The
+    components in `freeze` keep the base's activations. The summary lists the exact values first, largest first.
     """
-    for value, choices in ((site, TraceSite), (at, At), (method, Method)):
-        if value not in get_args(choices):
-            raise CarrylensError(f"{value!r} is not a choice here. Choose one of {', '.join(get_args(choices))}.")
-    if candidates < 1:
-        raise CarrylensError(f"A screen with {candidates} candidates would patch nothing. Ask for at least 1.")
-    chosen = carry_pairs(depth, count, "find", seed, width, op) if pairs is None else as_pairs(pairs)
-    frozen = as_heads(freeze) if freeze else []
-    place = Place(site, at, tuple(("head", head) for head in frozen))
+    check_sweep(site, method, candidates)
+    check_choice(at, get_args(At))
+    if digit < 1:
+        raise CarrylensError(f"An answer has no digit {digit}. Count them from 1, from the left.")
+    chosen = (
+        carry_pairs(depth, count, "find", seed, width, op, digit=digit - 1)
+        if pairs is None
+        else as_pairs(pairs, digit - 1, encoding)
+    )
+    named, place = as_components(heads, site) if heads else (), Place(site, at, as_components(freeze) if freeze else ())
+    if others := [component for component in named if component.site != site]:
+        raise CarrylensError(f"{others[0]} is not at the {site} site. Add --site {others[0].site}, or leave it out.")
     problems = [pair.base for pair in chosen]
-    with open_engine(model, tokenizer, prompting, loading, problems) as engine, meter("Patching", quiet) as progress:
-        engine.check_heads(frozen)
-        effects = engine.budget.within(lambda: sweep(engine, chosen, place, method, candidates, progress.advance))
+    with open_sums(model, tokenizer, prompting, loading, problems) as engine, meter("Patching", quiet) as progress:
+        engine.check_components(named + place.frozen)
+        warn_of_idle_freezes(named or engine.anatomy.components(site), place.frozen)
+        tracer = Tracer(engine, chosen, place)
+        effects = engine.budget.within(
+            lambda: tracer.map("exact" if named else method, candidates, progress.advance, named)
+        )
     _warn_if_lost(float(effects.on_task.float().mean()))
-    rows = effects_table(chosen, effects, place)
+    rows = tracer.table(effects)
     summary = map_table(rows, []).sort_values(["exact", "value"], ascending=False, ignore_index=True)
-    if site in SITES_WITHOUT_HEADS:
+    if not has_heads(site):
         summary["head"] = None
     return Result(rows, replace(map_figure(rows), table=summary))
 
@@ -88,18 +115,19 @@ def behaviour(
     if not groups:
         raise CarrylensError("No depths were given. Give at least one.")
     tables, widest = [], [problems[0] for problems in groups]
-    with open_engine(model, tokenizer, prompting, loading, widest) as engine, meter("Scoring", quiet) as progress:
+    with open_sums(model, tokenizer, prompting, loading, widest) as engine, meter("Scoring", quiet) as progress:
         for problems in groups:
-            tables.append(engine.budget.within(partial(first_digits.behaviour, engine, problems)))
+            tables.append(engine.budget.within(partial(first_digits.measure, engine, problems)))
             progress.advance(problems[0].width / sum(problem.width for problem in widest))
     rows = pd.concat(tables, ignore_index=True)
-    return Result(rows, behaviour_figure(rows))
+    return Result(rows, first_digits.behaviour_figure(rows))
 
 
 def ablate(
     model: Any,
     heads: str | Sequence[str],
     *,
+    problems: Problems | None = None,
     depth: int = 1,
     count: int = 50,
     width: int | None = None,
@@ -111,17 +139,23 @@ def ablate(
     prompting: Prompting | None = None,
     loading: Loading | None = None,
 ) -> Result:
-    """Zero, mean and resample ablation and re-weighting of `heads` at the deciding column, beside random heads."""
+    """Zero, mean and resample ablation and re-weighting of `heads` at the deciding column, beside random heads.
+
+    They are scored on `problems`, a file or a list, or else on `count` sampled ones of each kind.
+    """
     check_strength(strength)
-    chosen, problems = as_heads(heads), both_kinds(depth, count, "test", seed, width, op)
-    donors = both_kinds(depth, ablation.DONORS, "tune", seed, width, op)
-    with open_engine(model, tokenizer, prompting, loading, problems) as engine:
-        rows = engine.budget.within(
-            lambda: ablation.ablation(engine, problems, donors, chosen, strength, renormalise=renormalise, seed=seed)
-        )
+    named = as_heads(heads)
+    chosen = (
+        both_kinds(depth, count, "test", seed, width, op) if problems is None else _with_a_chain(as_problems(problems))
+    )
+    alike = grouped(chosen, lambda problem: (problem.deciding(0), problem.width, problem.op)).values()
+    groups = [([chosen[index] for index in group], ablation.donors_for(chosen[group[0]], seed)) for group in alike]
+    with open_sums(model, tokenizer, prompting, loading, chosen) as engine:
+        measure = partial(ablation.measure, engine, heads=named, strength=strength, renormalise=renormalise, seed=seed)
+        rows = pd.concat([engine.budget.within(partial(measure, *group)) for group in groups], ignore_index=True)
     untouched = rows[rows["method"] == "baseline"]
     _warn_if_lost((untouched["first_digit"] | untouched["flipped"]).mean())
-    return Result(rows, ablation_figure(rows))
+    return Result(rows, ablation.ablation_figure(rows))
 
 
 def attention(
@@ -138,9 +172,26 @@ def attention(
 ) -> Result:
     """The staircase score: which columns `heads` look at, counted from the one being written."""
     chosen, problems = as_heads(heads), uniform_problems(width, count, "test", seed, op=op)
-    with open_engine(model, tokenizer, prompting, loading, problems) as engine:
-        rows = engine.budget.within(lambda: staircase.staircase(engine, problems, chosen))
+    with open_sums(model, tokenizer, prompting, loading, problems) as engine:
+        rows = engine.budget.within(lambda: staircase(engine, problems, chosen))
     return Result(rows, staircase_figure(rows))
+
+
+def _with_a_chain(problems: Sequence[Problem]) -> list[Problem]:
+    """Those whose first digit is their first column's, and is decided by a column within reach."""
+    fit = [
+        problem
+        for problem in problems
+        if problem.kind != "none" and len(problem.answer) == problem.width and int(problem.kind[2:]) <= MAX_DEPTH
+    ]
+    why = f"an answer as long as its longer operand, whose first digit's carry is decided within {MAX_DEPTH} columns"
+    if not fit:
+        raise CarrylensError(f"None of the problems can be ablated. Each needs {why}, as 44+28 has.")
+    if len(fit) < len(problems):
+        first = next(problem for problem in problems if problem not in fit)
+        message = f"{len(problems) - len(fit)} of the problems are left out, the first being {first}. Each needs {why}."
+        warnings.warn(message, CarrylensWarning, stacklevel=3)
+    return fit
 
 
 def _warn_if_lost(on_task: float) -> None:

@@ -2,39 +2,44 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
-from carrylens.arithmetic.files.reader import Reading, read_pairs, read_problems
-from carrylens.arithmetic.problem import Pair, Problem
-from carrylens.engine.settings import DEFAULT_MODEL, Loading, Prompting
+from carrylens.arithmetic.problem import Pair, Problem, as_problem
+from carrylens.arithmetic.prompting import Prompting
+from carrylens.arithmetic.reader import Reading, read_pairs, read_problems
+from carrylens.defaults import DEFAULT_MODEL
+from carrylens.engine.settings import Loading
+from carrylens.engine.sites import SITES, Component
 from carrylens.errors import CarrylensError, CarrylensWarning
 from carrylens.heads import Head
+from carrylens.patching.pairs import Method
 from carrylens.repair.plan import Plan
 
 PathLike = str | os.PathLike[str]
 ProblemLike = Problem | str
+Problems = PathLike | Iterable[ProblemLike] | Reading[Problem]
 Item = TypeVar("Item")
 
 _SKIPS_SHOWN = 5
 
 
-def as_problem(problem: ProblemLike) -> Problem:
-    return problem if isinstance(problem, Problem) else Problem.parse(str(problem))
-
-
-def as_problems(problems: PathLike | Iterable[ProblemLike]) -> list[Problem]:
+def as_problems(problems: Problems) -> list[Problem]:
+    if isinstance(problems, Reading):
+        return _warned(problems)
     if isinstance(problems, str | os.PathLike):
         return _warned(read_problems(problems))
     return _not_empty([as_problem(problem) for problem in problems], "problems")
 
 
-def as_pairs(pairs: PathLike | Iterable[tuple[ProblemLike, ProblemLike]]) -> list[Pair]:
+def as_pairs(
+    pairs: PathLike | Iterable[tuple[ProblemLike, ProblemLike]], digit: int, encoding: str | None
+) -> list[Pair]:
     if isinstance(pairs, str | os.PathLike):
-        return _warned(read_pairs(pairs))
-    return _not_empty([Pair(as_problem(base), as_problem(source)) for base, source in pairs], "pairs")
+        return _warned(read_pairs(pairs, digit, encoding))
+    return _not_empty([Pair(as_problem(base), as_problem(source), digit=digit) for base, source in pairs], "pairs")
 
 
 def as_heads(heads: str | Sequence[str]) -> list[Head]:
@@ -64,6 +69,28 @@ def model_for(plans: Sequence[Plan], model: Any, loading: Loading | None) -> tup
     model = plan.model if model is None else model
     is_same_id = isinstance(model, str) and model == plan.model and not Path(model).is_dir()
     return model, replace(loading, revision=loading.revision or plan.revision) if is_same_id else loading
+
+
+def check_choice(value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise CarrylensError(f"{value!r} is not a choice here. Choose one of {', '.join(choices)}.")
+
+
+def check_sweep(site: str, method: str, candidates: int) -> None:
+    check_choice(site, SITES)
+    check_choice(method, get_args(Method))
+    if candidates < 1:
+        raise CarrylensError(f"A screen with {candidates} candidates would patch nothing. Ask for at least 1.")
+
+
+def warn_of_idle_freezes(patched: Sequence[Component], frozen: Sequence[Component]) -> None:
+    if idle := [str(held) for held in frozen if not any(component.feeds(held) for component in patched)]:
+        warnings.warn(
+            f"Freezing {' and '.join(idle)} cannot matter: nothing that is patched comes before it. Freeze a later "
+            "component, or patch an earlier one.",
+            CarrylensWarning,
+            stacklevel=3,
+        )
 
 
 def _not_empty(items: list[Item], what: str) -> list[Item]:

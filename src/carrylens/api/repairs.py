@@ -1,44 +1,47 @@
 """Calibrating a repair, and solving or explaining problems with or without one."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from carrylens.api.inputs import (
     PathLike,
     ProblemLike,
+    Problems,
     as_heads,
     as_plan,
-    as_problem,
     as_problems,
     model_for,
     prompting_for,
 )
 from carrylens.api.results import Explanation, Result
 from carrylens.arithmetic.mistakes import find_mistake
+from carrylens.arithmetic.problem import OVERFLOW, Problem, as_problem
+from carrylens.arithmetic.prompting import Prompting
 from carrylens.arithmetic.sampling import both_kinds, carry_pairs
-from carrylens.engine.core import Engine
-from carrylens.engine.loading import open_engine
-from carrylens.engine.settings import Loading, Prompting
-from carrylens.engine.sweep import sweep
+from carrylens.engine.settings import Loading
 from carrylens.errors import CarrylensError, CarrylensWarning
-from carrylens.experiments.behaviour import behaviour
-from carrylens.experiments.explanation import columns
-from carrylens.experiments.lengths import answers
-from carrylens.experiments.staircase import pattern
+from carrylens.evidence.record import Record
+from carrylens.experiments import behaviour
+from carrylens.experiments.attention import pattern_figure
+from carrylens.experiments.repairs import lengths_figure
+from carrylens.heads import Head
 from carrylens.progress import meter
 from carrylens.repair import apply
+from carrylens.repair.answers import answers
 from carrylens.repair.calibration import Calibrator
 from carrylens.repair.checkpoints import discard
 from carrylens.repair.plan import Plan
 from carrylens.repair.settings import TOP, Calibration, Repair
-from carrylens.report.carry_figures import pattern_figure
-from carrylens.report.repair_figures import lengths_figure
 from carrylens.storage import write_atomically
-from carrylens.study.evidence import can_carry
-from carrylens.study.folder import Record
+from carrylens.sums.attention import attention_by_column, pattern
+from carrylens.sums.engine import SumEngine
+from carrylens.sums.opening import open_sums
+from carrylens.sums.tracing import Tracer
 
 _EXPLAIN_PAIRS, _EXPLAIN_CANDIDATES, _SKILL_PROBLEMS = 16, 6, 32
 
@@ -58,7 +61,7 @@ def calibrate(
     settings = calibration or Calibration()
     settings.check(repair)
     work = None if out is None else _work_folder(Path(out))
-    with open_engine(model, tokenizer, prompting, loading, [settings.widest(repair)]) as engine:
+    with open_sums(model, tokenizer, prompting, loading, [settings.widest(repair)]) as engine:
         if work is not None:
             # A place that cannot be written to must fail now, not after the fit.
             write_atomically(work / "README.txt", "The finished steps of a calibration. They go when it ends.\n")
@@ -74,7 +77,7 @@ def calibrate(
 
 def solve(
     model: Any,
-    problems: PathLike | Iterable[ProblemLike],
+    problems: Problems,
     *,
     plan: Plan | PathLike | None = None,
     tokenizer: Any = None,
@@ -89,7 +92,7 @@ def solve(
     treatments = {str(each.repair): apply.Treatment(each) for each in plans} or {"none": apply.Treatment()}
     prompting = prompting_for(plans, prompting)
     model, loading = model_for(plans, model, loading)
-    with open_engine(model, tokenizer, prompting, loading, chosen) as engine, meter("Solving", quiet) as progress:
+    with open_sums(model, tokenizer, prompting, loading, chosen) as engine, meter("Solving", quiet) as progress:
         rows = engine.budget.within(lambda: answers(engine, chosen, treatments, advance=progress.advance))
     return Result(rows, lengths_figure(rows, "the problems given"))
 
@@ -115,16 +118,19 @@ def explain(
         treatments["repaired"] = apply.Treatment(each)
     model, loading = model_for(plans, model, loading)
     shown = as_heads(heads) if heads else list(plans[0].carry_heads[1]) if plans else []
-    with open_engine(model, tokenizer, prompting_for(plans, prompting), loading, [chosen]) as engine:
+    with open_sums(model, tokenizer, prompting_for(plans, prompting), loading, [chosen]) as engine:
         solved = engine.budget.within(lambda: apply.solve(engine, [chosen], treatments))
         outputs = {name: decoded.output for name, (decoded,) in solved.items()}
         if not shown:
             _warn_unless_it_carries(engine, Calibration(op=chosen.op))
             with meter("Finding the carry heads", quiet) as progress:
                 pairs = carry_pairs(1, _EXPLAIN_PAIRS, "find", op=chosen.op)
-                search = partial(sweep, engine, pairs, candidates=_EXPLAIN_CANDIDATES, advance=progress.advance)
-                shown = engine.budget.within(search).ranked()[:TOP]
-        table, figure = columns(engine, chosen, shown), pattern_figure(pattern(engine, chosen, shown), {"heads": shown})
+                search = partial(Tracer(engine, pairs).top_heads, _EXPLAIN_CANDIDATES, progress.advance)
+                shown = engine.budget.within(search)[:TOP]
+        table, figure = (
+            _columns(engine, chosen, shown),
+            pattern_figure(pattern(engine, chosen, shown), {"heads": shown}),
+        )
     mistake = find_mistake(chosen, outputs["none"])
     return Explanation(
         problem=chosen,
@@ -139,6 +145,29 @@ def explain(
     )
 
 
+def _columns(engine: SumEngine, problem: Problem, heads: Sequence[Head]) -> pd.DataFrame:
+    """A row for each answer digit. Columns count from 1 here, as people do, and the overflow digit's is 0.
+
+    Each head has the column that it gives most attention to, with the right digits so far fed in, and that weight.
+    """
+    rows = []
+    for column, digit in zip(problem.answer_columns, problem.answer, strict=True):
+        x, y = ("", "") if column == OVERFLOW else problem.columns[column]
+        deciding = problem.deciding(column)
+        rows.append(
+            {"column": column + 1, "x": str(x), "y": str(y)}
+            | {"state": "" if column == OVERFLOW else problem.states[column].value}
+            | {"deciding_column": None if deciding is None else deciding + 1}
+            | {"carry_in": problem.carries_into(column), "digit": digit}
+        )
+    table = pd.DataFrame(rows).astype({"deciding_column": "Int64"})
+    for weights in attention_by_column(engine, [problem], heads) if heads else ():
+        for head, by_digit in zip(heads, weights, strict=True):
+            table[f"{head}_column"] = (by_digit.argmax(1) + 1).tolist()
+            table[f"{head}_weight"] = by_digit.amax(1).tolist()
+    return table
+
+
 def _work_folder(out: Path) -> Path:
     if out.exists():
         try:
@@ -148,10 +177,10 @@ def _work_folder(out: Path) -> Path:
     return out.with_name(out.name + ".work")
 
 
-def _warn_unless_it_carries(engine: Engine, settings: Calibration) -> None:
+def _warn_unless_it_carries(engine: SumEngine, settings: Calibration) -> None:
     problems = both_kinds(1, _SKILL_PROBLEMS, "find", settings.seed, op=settings.op)
-    rows = engine.budget.within(lambda: behaviour(engine, problems))
-    if not can_carry(Record({}, {"behaviour": rows}), settings.op):
+    rows = engine.budget.within(lambda: behaviour.measure(engine, problems))
+    if not behaviour.can_carry(Record({}, {"behaviour": rows}).of(op=settings.op)):
         warnings.warn(
             f"{engine.name} gets only {rows['first_digit'].mean():.0%} of the easiest first digits right with this "
             "prompt, so the heads found may be noise. Try --shots 3, or another model.",

@@ -1,6 +1,7 @@
 """What the public calls return. No torch."""
 
 import os
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from html import escape
@@ -11,15 +12,10 @@ import pandas as pd
 import vl_convert
 
 from carrylens.arithmetic.problem import Problem
+from carrylens.evidence.record import Record
 from carrylens.report.drawing import Figure
 from carrylens.report.export import export, export_all
-from carrylens.report.sections import figures
-from carrylens.study.evidence import can_carry, per_problem, top_heads
-from carrylens.study.findings import findings
-from carrylens.study.folder import Record
-from carrylens.study.intervals import proportion
-from carrylens.study.tuning.evidence import after, detection_heads, target_heads
-from carrylens.study.verdicts import verdicts
+from carrylens.report.write_up import RunReport
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -46,7 +42,7 @@ class Result:
         return f"{self._figure.title}\n{self.summary}"
 
     def _repr_html_(self) -> str:
-        picture = vl_convert.vegalite_to_svg(self._figure.spec())
+        picture = vl_convert.vegalite_to_svg(self._figure.spec)
         return f"<h4>{escape(self._figure.title)}</h4>{picture}<p>{escape(self._figure.caption)}</p>"
 
 
@@ -95,8 +91,12 @@ class Explanation:
 class Study:
     """A finished study, read from its folder."""
 
-    def __init__(self, folder: Path, record: Record) -> None:
-        self.folder, self._record = folder, record
+    def __init__(self, folder: Path, record: Record, report: Callable[[], RunReport]) -> None:
+        self.folder, self._record, self._write_up = folder, record, report
+
+    @cached_property
+    def _said(self) -> RunReport:
+        return self._write_up()
 
     @property
     def report(self) -> Path:
@@ -112,48 +112,29 @@ class Study:
 
     @property
     def findings(self) -> list[str]:
-        return findings(self._record)
+        return self._said.findings
 
     @property
     def top_heads(self) -> dict[int, list[str]]:
         """By depth, the heads that held up on fresh pairs."""
-        return {depth: [str(head) for head in heads] for depth, heads in top_heads(self._subject).items()}
-
-    @property
-    def _subject(self) -> Record:
-        return self._record
+        return {int(depth): heads for depth, heads in self._said.summary["top_heads"].items()}
 
     @cached_property
     def verdicts(self) -> pd.DataFrame:
-        return pd.DataFrame(asdict(verdict) for verdict in verdicts(self._record))
+        return pd.DataFrame(asdict(verdict) for verdict in self._said.verdicts)
 
     @cached_property
     def charts(self) -> dict[str, Any]:
         """The report's Altair charts, by name."""
-        drawn = [figure for section in figures(self._record).values() for figure in section]
-        return {figure.name: figure.themed for figure in drawn if figure.chart is not None}
+        return {figure.name: figure.themed for figure in self._said.figures if figure.chart is not None}
 
     def export(self, folder: str | os.PathLike[str]) -> None:
         """Write every chart as SVG, PNG and PDF, and every table as CSV and LaTeX."""
-        export_all(self._record, Path(folder))
+        export_all(self._said, Path(folder))
 
     def to_json(self) -> dict[str, Any]:
-        ablation = self._subject.rows("circuit_ablation" if self._record.is_tuning else "ablation")
-        groups = () if ablation.empty else per_problem(ablation).groupby(["depth", "method", "kind"], sort=False)
-        return {
-            "model": self.manifest["model"],
-            "report": str(self.report),
-            "can_add": can_carry(self._subject),
-            "findings": self.findings,
-            "top_heads": {str(depth): heads for depth, heads in self.top_heads.items()},
-            "ablation": [
-                {"depth": int(depth), "method": method, "kind": kind, "n": len(rows)}
-                | {name: float(rows[name].mean()) for name in ("first_digit", "whole_answer", "flipped")}
-                | {"first_digit_interval": list(proportion(rows["first_digit"])[1:3])}
-                for (depth, method, kind), rows in groups
-            ],
-            "verdicts": self.verdicts.to_dict("records"),
-        }
+        said = {"findings": self.findings, "verdicts": self.verdicts.to_dict("records")}
+        return {"model": self.manifest["model"], "report": str(self.report)} | self._said.summary | said
 
     def __repr__(self) -> str:
         return "\n".join(self.findings)
@@ -168,23 +149,11 @@ class Tuning(Study):
 
     @property
     def target_heads(self) -> list[str]:
-        return [str(head) for head in target_heads(self._subject)]
+        return self._said.summary["target_heads"]
 
     @property
     def detection_heads(self) -> list[str]:
-        return [str(head) for head in detection_heads(self._subject)]
+        return self._said.summary["detection_heads"]
 
     def to_json(self) -> dict[str, Any]:
-        rows = self._subject.rows("behaviour")
-        groups = () if rows.empty else rows.groupby(["depth", "kind"])
-        accuracy = [
-            {"depth": int(depth), "kind": kind, "n": len(part)}
-            | {name: float(part[name].mean()) for name in ("first_digit", "whole_answer")}
-            for (depth, kind), part in groups
-        ]
-        heads = {"target_heads": self.target_heads, "detection_heads": self.detection_heads}
-        return super().to_json() | {"folder": str(self.folder), "accuracy": accuracy, **heads}
-
-    @property
-    def _subject(self) -> Record:
-        return after(self._record)
+        return super().to_json() | {"folder": str(self.folder)}

@@ -1,21 +1,32 @@
-"""Calls on finished runs. They need no model, and do not import torch."""
+"""Finishing a run's folder, and the calls on finished ones. They need no model, and do not import torch."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
+
+import pandas as pd
 
 from carrylens.api.inputs import PathLike
 from carrylens.api.results import Study, Tuning
 from carrylens.errors import CarrylensError
+from carrylens.evidence.record import Record
+from carrylens.experiments.lists import KINDS
 from carrylens.report.export import export_all, export_each_way
-from carrylens.report.page import joint_figure, write_page
-from carrylens.study.folder import Record
+from carrylens.report.page import labels, write_page
+from carrylens.report.write_up import RunReport, WriteUp
+from carrylens.runs.experiment import Experiment
+from carrylens.runs.folder import STUDY, TUNING, RunFolder, read_run
+from carrylens.storage import check_name, write_atomically
+
+_RESULTS = {STUDY: Study, TUNING: Tuning}
 
 
 def open_study(folder: PathLike) -> Study:
     """Read a finished run folder. That of a tuning gives a `Tuning`."""
-    record = Record.read(folder)
-    return (Tuning if record.is_tuning else Study)(Path(folder), record)
+    path, record = Path(folder), read_run(folder)
+    return _RESULTS[record.manifest["kind"]](path, record, partial(_report, path, record))
 
 
 def write_report(
@@ -31,12 +42,53 @@ def write_report(
         raise CarrylensError("There is no run to report on. Give the --out folder of a study.")
     if out is not None and Path(out).suffix.lower() not in (".html", ".htm"):
         raise CarrylensError(f"The report is a web page, so it is not written to {out}. End the name with .html.")
-    records = [Record.read(path) for path in paths]
+    records = [read_run(path) for path in paths]
+    if len(kinds := {record.manifest["kind"] for record in records}) > 1:
+        raise CarrylensError(
+            "A study and a tuning have no figures in common. To compare a tuned model with another, study each of them."
+        )
+    reports = list(map(_report, paths, records))
+    joint = KINDS[kinds.pop()].joint_figure(records, labels(reports))
     page = Path(out) if out is not None else paths[0] / "report.html" if len(paths) == 1 else Path("comparison.html")
-    write_page(records, page)
+    write_page(reports, page, joint)
     if export is not None:
-        for number, (path, record) in enumerate(zip(paths, records, strict=True), 1):
-            export_all(record, Path(export) / ("" if len(paths) == 1 else f"{number}-{path.resolve().name}"))
-        if shared := joint_figure(records):
-            export_each_way(shared, Path(export))
+        for number, (path, report) in enumerate(zip(paths, reports, strict=True), 1):
+            export_all(report, Path(export) / ("" if len(paths) == 1 else f"{number}-{path.resolve().name}"))
+        if joint:
+            export_each_way(joint, Path(export))
     return page
+
+
+def finish(folder: RunFolder, own: Sequence[Experiment], tables: Mapping[str, pd.DataFrame], **sections: Any) -> Study:
+    """Store the tables and what each experiment makes of them, then write the page."""
+    folder.finish(tables, **sections)
+    record = Record(folder.manifest, tables)
+    report, running = _report(folder.path, record, own), {each.name for each in own}
+    # Drawn before anything more is stored, so that figures whose names clash are refused.
+    _ = report.figures
+    for experiment in (*KINDS[folder.kind].experiments, *own):
+        for name, text in experiment.files(record).items():
+            write_atomically(folder.path / name, text)
+    for name, entry in folder.manifest.get("experiments", {}).items():
+        if name in report.write_ups and (name in running or "code" not in entry):
+            report.write_ups[name].save(_write_up_path(folder.path, name))
+    write_page([report], folder.path / "report.html")
+    return _RESULTS[folder.kind](folder.path, record, lambda: report)
+
+
+def _report(path: Path, record: Record, own: Sequence[Experiment] = ()) -> RunReport:
+    """An experiment whose code is at hand speaks from the tables. For any other, the folder has what it said."""
+    kind, entries = KINDS[record.manifest["kind"]], record.manifest.get("experiments", {})
+    at_hand = [each for each in kind.experiments if "code" not in entries.get(each.name, {})] + list(own)
+    write_ups = {each.name: WriteUp.of(each, record) for each in at_hand}
+    for name, entry in entries.items():
+        is_finished = set(entry["tables"]) <= set(record.tables)
+        if name not in write_ups and is_finished and (stored := _write_up_path(path, name)).exists():
+            write_ups[name] = WriteUp.load(stored)
+    heading = kind.heading.format(record.manifest["model"]["name"])
+    return RunReport(heading, kind.variant(record), kind.details(record), dict(record.manifest), write_ups)
+
+
+def _write_up_path(folder: Path, name: str) -> Path:
+    check_name(name, "experiment")
+    return folder / "experiments" / f"{name}.json"

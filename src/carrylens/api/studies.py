@@ -1,20 +1,29 @@
 """The main job."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from carrylens.api.inputs import PathLike, as_plan, model_for, prompting_for
 from carrylens.api.results import Study
-from carrylens.engine.loading import usual_prompting
-from carrylens.engine.settings import Loading, Prompting
+from carrylens.api.stored import finish
+from carrylens.api.upgrade import store_upgrade, upgrade_study
+from carrylens.arithmetic.prompting import Prompting
+from carrylens.engine.settings import Loading
+from carrylens.experiments.lists import STUDY_EXPERIMENTS
+from carrylens.experiments.settings import Preset, Scope, StudySettings
+from carrylens.repair.apply import check_plan
 from carrylens.repair.plan import Plan
 from carrylens.repair.settings import Calibration
-from carrylens.report.page import write_page
-from carrylens.study import runner
-from carrylens.study.design import Design
-from carrylens.study.forecast import Forecast
-from carrylens.study.settings import Preset, Scope
+from carrylens.runs.design import Design, joined
+from carrylens.runs.folder import STUDY, RunFolder, claim
+from carrylens.runs.forecast import Forecast
+from carrylens.runs.opening import Opening
+from carrylens.runs.own_code import ExperimentLike, as_experiments
+from carrylens.runs.study import dry_run, measure
+from carrylens.sums.opening import find_model
 
 
 def run_study(
@@ -25,6 +34,7 @@ def run_study(
     scope: Scope | None = None,
     plans: Sequence[Plan | PathLike] = (),
     calibration: Calibration | None = None,
+    experiments: ExperimentLike | Iterable[ExperimentLike] = (),
     tokenizer: Any = None,
     prompting: Prompting | None = None,
     loading: Loading | None = None,
@@ -34,14 +44,17 @@ def run_study(
     """Run a study into the folder `out`, or go on with the one that is there, and write its report.
 
     `plans` are used instead of calibrating those repairs; `calibration` sets the fits that the study makes itself.
+    `experiments` are your own, or their files. A folder keeps the parts and experiments that it has, and gains these.
     Without a model, it is the first plan's, or else the default.
     `ray` is the address of a Ray cluster to spread the work over, or `local` to start one.
     """
-    design, model, loading = _design(model, preset, scope, plans, calibration, prompting, loading)
-    record = runner.run_study(design, model, tokenizer, loading, Path(out), ray, quiet)
-    study = Study(Path(out), record)
-    write_page([record], study.report)
-    return study
+    design, opening = _asked(model, preset, scope, plans, calibration, experiments, tokenizer, prompting, loading)
+    with claim(Path(out)) as folder:
+        design = _continuing(folder, design, opening)
+        store_upgrade(folder)
+        settings = _manifest_sections(design, opening)
+        tables = measure(design, settings, opening, folder, ray, quiet)
+        return finish(folder, design.own, tables, **settings)
 
 
 def forecast_study(
@@ -52,26 +65,54 @@ def forecast_study(
     scope: Scope | None = None,
     plans: Sequence[Plan | PathLike] = (),
     calibration: Calibration | None = None,
+    experiments: ExperimentLike | Iterable[ExperimentLike] = (),
     tokenizer: Any = None,
     prompting: Prompting | None = None,
     loading: Loading | None = None,
 ) -> Forecast:
     """What `run_study` would still have to do, its memory, and its time from a short measurement. Writes nothing."""
-    design, model, loading = _design(model, preset, scope, plans, calibration, prompting, loading)
-    return runner.dry_run(design, model, tokenizer, loading, Path(out))
+    design, opening = _asked(model, preset, scope, plans, calibration, experiments, tokenizer, prompting, loading)
+    folder = RunFolder(Path(out), STUDY)
+    return dry_run(_continuing(folder, design, opening), opening, folder)
 
 
-def _design(
+def _asked(
     model: Any,
     preset: Preset,
     scope: Scope | None,
     plans: Sequence[Plan | PathLike],
     calibration: Calibration | None,
+    experiments: ExperimentLike | Iterable[ExperimentLike],
+    tokenizer: Any,
     prompting: Prompting | None,
     loading: Loading | None,
-) -> tuple[Design, Any, Loading]:
+) -> tuple[Design, Opening]:
     given = [as_plan(plan) for plan in plans]
+    study = StudySettings.of(preset, scope or Scope(), calibration, given)
+    design = Design(STUDY_EXPERIMENTS, as_experiments(experiments), study)
     model, loading = model_for(given, model, loading)
-    loading = loading or Loading()
-    prompting = prompting_for(given, prompting) or usual_prompting(model, loading)
-    return Design.of(preset, scope or Scope(), prompting, calibration, given), model, loading
+    prompting = find_model(model, tokenizer, prompting_for(given, prompting), loading)[1].settled(preset == "paper")
+    checks = [partial(check_plan, plan) for plan in study.plans.values()]
+    return design, Opening(model, tokenizer, prompting, loading or Loading(), checks=checks)
+
+
+def _continuing(folder: RunFolder, design: Design, opening: Opening) -> Design:
+    """With the parts that the folder has already, unless its results would be mixed with others."""
+    folder.require(study={"seed": design.study.seed}, prompting=asdict(opening.prompting))
+    upgrade_study(folder, design)
+    design = replace(design, study=design.study.with_parts(folder.manifest.get("sizes", {}).get("parts", ())))
+    joined(folder, design.entries())
+    return design
+
+
+def _manifest_sections(design: Design, opening: Opening) -> dict[str, Any]:
+    """What was asked, for a reader. Only each experiment's own sizes are ever compared."""
+    study = design.study
+    sizes = {name: size for each in reversed(design.built_in) for name, size in each.sizes(study).items()}
+    plans = {name: sizes[f"{name} plan"] for name in study.plans}
+    return {
+        "study": {"preset": study.preset, **asdict(study.scope), "plans": plans},
+        "sizes": sizes | {"parts": study.parts},
+        "prompting": asdict(opening.prompting),
+        "calibration": asdict(study.calibration),
+    }

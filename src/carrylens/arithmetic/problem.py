@@ -3,7 +3,6 @@
 Columns count from the left, from zero, with the operands right-aligned. Column -1 is the overflow digit's.
 """
 
-import re
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
@@ -28,7 +27,7 @@ class State(Enum):
 
 
 def column_state(x_digit: int, y_digit: int, op: Op = "+") -> State:
-    excess = x_digit + y_digit - 9 if op == "+" else y_digit - x_digit
+    excess = x_digit + y_digit - 9 if checked_op(op) == "+" else y_digit - x_digit
     return State.PASSES if excess == 0 else State.GENERATES if excess > 0 else State.KILLS
 
 
@@ -59,21 +58,24 @@ class Problem:
 
     @classmethod
     def parse(cls, text: str) -> "Problem":
-        """Read the plain form, such as `356+247`."""
-        match = re.fullmatch(rf"\s*([0-9]{{1,{MAX_DIGITS}}})\s*([+-])\s*([0-9]{{1,{MAX_DIGITS}}})\s*=?\s*", text)
-        if match is None:
+        """Read one as a line of a file is read, such as `356+247` or `12,000 + 13,000 =`."""
+        # Imported here, since the notation is written in terms of problems.
+        from carrylens.arithmetic.notation import read_problem
+
+        try:
+            return read_problem(text)[0]
+        except ValueError as reason:
             raise CarrylensError(
-                f"Cannot read {text[:60]!r} as a problem. Write two whole numbers of at most {MAX_DIGITS} digits "
-                "with + or - between them, such as 356+247."
-            )
-        return cls(int(match[1]), int(match[3]), "+" if match[2] == "+" else "-")
+                f"Cannot read {text[:60]!r} as a problem: {reason}. Write two whole numbers of at most {MAX_DIGITS} "
+                "digits with + or - between them, such as 356+247."
+            ) from reason
 
     def __str__(self) -> str:
         return f"{self.x}{self.op}{self.y}"
 
     @cached_property
     def answer(self) -> str:
-        return str(self.x + self.y if self.op == "+" else self.x - self.y)
+        return answer_to(self)
 
     @cached_property
     def width(self) -> int:
@@ -137,13 +139,22 @@ class Problem:
 _TOO_LARGE = 10**MAX_DIGITS
 
 
+def answer_to(problem: Problem) -> str:
+    """Without keeping it, which a million problems have no room for."""
+    return str(problem.x + problem.y if problem.op == "+" else problem.x - problem.y)
+
+
 @dataclass(frozen=True)
 class Pair:
-    """A base and a source that differ in one digit, which changes the answer's first digit unless it is a `control`."""
+    """A base and a source that differ in one digit, which changes the answer unless it is a `control`.
+
+    `digit` is the one of the answer that is traced, counted from 0.
+    """
 
     base: Problem
     source: Problem
     control: bool = False
+    digit: int = 0
 
     def __post_init__(self) -> None:
         base, source = str(self.base), str(self.source)
@@ -152,16 +163,26 @@ class Pair:
             raise CarrylensError(f"{base} and {source} are no pair: they must differ in one digit, as 44+23 and 44+28.")
         if self.base.negative or self.source.negative:
             raise CarrylensError(f"The pair {base}, {source} has a negative answer. Put the larger number first.")
-        if self.base.answer[0] == self.source.answer[0] and not self.control:
+        if self.digit:
+            self._check_later_digit()
+        elif self.base.answer[0] == self.source.answer[0] and not self.control:
             raise CarrylensError(
                 f"The answers of {base} and {source} start with the same digit, so a patch could show nothing. "
-                "Change a digit that decides the first column's carry."
+                "Change a digit that decides the first column's carry, or trace a later digit of the answer."
+            )
+
+    def _check_later_digit(self) -> None:
+        old, new, at = self.base.answer, self.source.answer, self.digit
+        if not 0 <= at < len(old) == len(new) or old[at] == new[at]:
+            raise CarrylensError(
+                f"The answers {old} and {new}, of {self.base} and {self.source}, must be equally long and differ in "
+                f"digit {at + 1}, or a patch could show nothing. Trace another digit, or change the pair."
             )
 
     @property
     def target(self) -> int:
-        """The digit that a patch should bring out: the source's first, or for a control the base's with a carry."""
-        return self.base.digit(0, carry=True) if self.control else int(self.source.answer[0])
+        """The digit that a patch should bring out: the source's, or for a control the base's with a carry."""
+        return self.base.digit(0, carry=True) if self.control else int(self.source.answer[self.digit])
 
     @property
     def side(self) -> Side:
@@ -169,5 +190,9 @@ class Pair:
 
     @property
     def column(self) -> int:
-        """The column of the changed digit. For a carry pair this is its depth."""
+        """The column of the changed digit. For a carry pair this is its depth plus the traced digit."""
         return [a != b for a, b in zip(self.base.columns, self.source.columns, strict=True)].index(True)
+
+
+def as_problem(problem: Problem | str) -> Problem:
+    return problem if isinstance(problem, Problem) else Problem.parse(str(problem))

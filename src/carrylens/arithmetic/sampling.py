@@ -31,7 +31,7 @@ _FIRST_COLUMNS = {
 _CLOSE_COLUMNS = [(x, y) for x, y in product(range(10), repeat=2) if x + y in (8, 10)]
 _SHARE_CLOSE = 0.3
 _DIGITS_OF_BOTH_KINDS = "345678"
-_NOUNS = {"+": "sums", "-": "differences"}
+_STREAMS = {"+": "sums", "-": "differences"}
 
 
 def stable_hash(text: str) -> int:
@@ -64,7 +64,9 @@ def chain_problems(
         problem = join_columns(draw_chain(rng, depth, digits, state, op), op)
         return problem if split_of(problem) == split else None
 
-    return _distinct(draw, count, f"{'CC' if carry else 'OC'}{depth} {_noun(op)} of {digits} digits", split, seed)
+    kind = f"{'CC' if carry else 'OC'}{depth}"
+    stream = f"{kind} {_STREAMS[checked_op(op)]} of {digits} digits"
+    return _distinct(draw, count, stream, split, seed, f"{digits}-digit {kind} problems")
 
 
 def both_kinds(
@@ -83,24 +85,39 @@ def balanced_problems(count: int, split: Split, seed: int = 0, width: int = 3) -
         wanted = _DIGITS_OF_BOTH_KINDS[index // 2 % len(_DIGITS_OF_BOTH_KINDS)]
         return problem if problem.answer[0] == wanted and split_of(problem) == split else None
 
-    return _distinct(draw, count, f"balanced sums of {width} digits", split, seed)
+    return _distinct(draw, count, f"balanced sums of {width} digits", split, seed, f"{width}-digit sums for probes")
 
 
 def carry_pairs(
-    depth: int, count: int, split: Split, seed: int = 0, width: int | None = None, op: Op = "+", control: bool = False
+    depth: int,
+    count: int,
+    split: Split,
+    seed: int = 0,
+    width: int | None = None,
+    op: Op = "+",
+    control: bool = False,
+    digit: int = 0,
 ) -> list[Pair]:
     """An OC base and a CC source that differ in the deciding column, in x and in y by turns.
 
-    A `control`'s source is OC too: its digit changes, and its carry does not.
+    A `control`'s source is OC too: its digit changes, and its carry does not. The chain starts at the answer's `digit`,
+    counted from 0, and so many columns come before it. None of them gets a carry.
     """
-    digits, op = check_depth(depth, width), checked_op(op)
+    digits, op = check_depth(depth, width) + digit * (width is None), checked_op(op)
+    if not 0 <= digit < min(digits, MAX_DIGITS) - depth:
+        raise CarrylensError(
+            f"Digit {digit + 1} of an answer of {digits} has no carry of depth {depth}. Choose an earlier digit, "
+            "counted from 1, or a larger width."
+        )
     allowed = _columns_that(State.KILLS if control else State.GENERATES, op)
 
     def draw(rng: random.Random, index: int) -> Pair | None:
-        base = draw_chain(rng, depth, digits, State.KILLS, op)
-        return _pair(rng, base, depth, SIDES[index % 2], allowed, split, op, control)
+        before = [rng.choice(_FIRST_COLUMNS[op]) for _ in range(digit)]
+        base = before + draw_chain(rng, depth, digits - digit, State.KILLS, op)
+        return _pair(rng, base, digit + depth, SIDES[index % 2], allowed, split, op, control, digit)
 
-    return _distinct(draw, count, f"pairs of depth-{depth} {_noun(op)} of {digits} digits", split, seed)
+    stream = f"pairs of depth-{depth} {_STREAMS[op]} of {digits} digits"
+    return _distinct(draw, count, stream, split, seed, f"{digits}-digit pairs of depth {depth}")
 
 
 def fetch_pairs(side: Side, count: int, split: Split, seed: int = 0, width: int = 3) -> list[Pair]:
@@ -109,7 +126,7 @@ def fetch_pairs(side: Side, count: int, split: Split, seed: int = 0, width: int 
     def draw(rng: random.Random, _index: int) -> Pair | None:
         return _pair(rng, draw_chain(rng, 1, width, State.KILLS, "+"), 0, side, _FIRST_COLUMNS["+"], split, "+", False)
 
-    return _distinct(draw, count, f"{side}-side fetch pairs of {width} digits", split, seed)
+    return _distinct(draw, count, f"{side}-side fetch pairs of {width} digits", split, seed, f"{width}-digit pairs")
 
 
 def uniform_problems(width: int, count: int, split: Split, seed: int = 0, op: Op = "+") -> list[Problem]:
@@ -122,7 +139,8 @@ def uniform_problems(width: int, count: int, split: Split, seed: int = 0, op: Op
         problem = Problem(x, y, op)
         return problem if split_of(problem) == split and not problem.negative else None
 
-    return _distinct(draw, count, f"{_noun(op)} of {width} digits", split, seed)
+    stream = f"{_STREAMS[checked_op(op)]} of {width} digits"
+    return _distinct(draw, count, stream, split, seed, f"{width}-digit problems")
 
 
 def close_calls(x_width: int, y_width: int, count: int, split: Split, seed: int = 0) -> list[Problem]:
@@ -138,7 +156,8 @@ def close_calls(x_width: int, y_width: int, count: int, split: Split, seed: int 
         has_widths = (len(str(problem.x)), len(str(problem.y))) == (x_width, y_width)
         return problem if has_widths and split_of(problem) == split else None
 
-    return _distinct(draw, count, f"close sums of {x_width} and {y_width} digits", split, seed)
+    stream = f"close sums of {x_width} and {y_width} digits"
+    return _distinct(draw, count, stream, split, seed, "sums to fit on")
 
 
 @cache
@@ -166,27 +185,24 @@ def _pair(
     split: Split,
     op: Op,
     control: bool,
+    digit: int = 0,
 ) -> Pair | None:
     kept = 1 - SIDES.index(side)
     options = [option for option in allowed if option[kept] == base[column][kept] and option != base[column]]
     if not options:
         return None
-    pair = Pair(
-        join_columns(base, op), join_columns([*base[:column], rng.choice(options), *base[column + 1 :]], op), control
-    )
+    source = [*base[:column], rng.choice(options), *base[column + 1 :]]
+    pair = Pair(join_columns(base, op), join_columns(source, op), control, digit)
     return pair if split_of(pair.base) == split_of(pair.source) == split else None
 
 
-def _noun(op: Op) -> str:
-    return _NOUNS[checked_op(op)]
-
-
 def _distinct(
-    draw: Callable[[random.Random, int], Item | None], count: int, what: str, split: Split, seed: int
+    draw: Callable[[random.Random, int], Item | None], count: int, stream: str, split: Split, seed: int, what: str
 ) -> list[Item]:
+    """`stream` is part of the seed and must never change. `what` names the sample in messages."""
     if count < 1:
         raise CarrylensError(f"Cannot sample {count} {what}. Ask for at least 1.")
-    rng = random.Random(f"{what}/{split}/{seed}")
+    rng = random.Random(f"{stream}/{split}/{seed}")
     found: dict[Item, None] = {}
     misses = 0
     while len(found) < count:

@@ -2,19 +2,24 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from cyclopts import App, Group, Parameter
 
 import carrylens
 from carrylens.arithmetic.problem import Op
+from carrylens.arithmetic.prompting import Prompting
 from carrylens.cli import show
-from carrylens.engine.settings import DEFAULT_MODEL, At, Loading, Method, Prompting, TraceSite
+from carrylens.defaults import DEFAULT_MODEL
+from carrylens.engine.settings import Loading
+from carrylens.engine.sites import SiteName
 from carrylens.errors import CarrylensError
+from carrylens.experiments.settings import Preset, Scope
+from carrylens.experiments.tuning.settings import Analysis
+from carrylens.patching.pairs import Method
 from carrylens.repair.settings import Calibration, Repair
 from carrylens.report.endings import check_ending
-from carrylens.study.settings import Preset, Scope
-from carrylens.study.tuning.settings import Analysis
+from carrylens.sums.place import At
 from carrylens.training.settings import Training, TrainingPreset
 
 app = App(
@@ -29,6 +34,14 @@ app = App(
 Json = Annotated[bool, Parameter(negative=(), help="Print one JSON document on standard output.")]
 Quiet = Annotated[bool, Parameter(negative=(), help="Show no progress.")]
 Source = Annotated[str, Parameter(allow_leading_hyphen=True)]
+Experiments = Annotated[tuple[Path, ...], Parameter(help="Python files with experiments of your own, to run as well.")]
+Encoding = Annotated[str | None, Parameter(help="The file's text encoding, if it is guessed wrongly.")]
+Operator = Annotated[Op | None, Parameter(help="The operator of records that give none: + or -.")]
+Columns = Annotated[
+    tuple[str, ...],
+    Parameter(help="Names, or places from 1, of a problem's text; of x and y; or of x, the operator and y."),
+]
+Switch = Annotated[bool, Parameter(negative=())]
 Prompts = Annotated[Prompting | None, Parameter(name="*", group=Group("Prompt", sort_key=2))]
 Loads = Annotated[Loading | None, Parameter(name="*", group=Group("Model", sort_key=3))]
 
@@ -40,8 +53,9 @@ def study(
     out: Path | None = None,
     preset: Preset = "quick",
     plan: tuple[Path, ...] = (),
+    experiment: Experiments = (),
     ray: str | None = None,
-    dry_run: Annotated[bool, Parameter(negative=())] = False,
+    dry_run: Switch = False,
     scope: Annotated[Scope | None, Parameter(name="*", group=Group("Changes to the preset", sort_key=1))] = None,
     prompting: Prompts = None,
     loading: Loads = None,
@@ -68,6 +82,7 @@ def study(
     model = model or (carrylens.Plan.load(plan[0]).model if plan else DEFAULT_MODEL)
     out = out or Path("runs") / f"{Path(model).name}-{preset}"
     settings: dict[str, Any] = {"preset": preset, "scope": scope, "prompting": prompting, "loading": loading}
+    settings["experiments"] = experiment
     if dry_run and ray:
         raise CarrylensError("A dry run measures this machine alone. Leave out --ray.")
     if dry_run:
@@ -85,12 +100,15 @@ def trace(
     count: int = 32,
     width: int | None = None,
     op: Op = "+",
-    site: TraceSite = "value",
+    site: SiteName = "value",
     at: At = "digit",
     method: Method = "screen",
     candidates: int = 12,
+    heads: tuple[str, ...] = (),
+    digit: int = 1,
     freeze: tuple[str, ...] = (),
     seed: int = 0,
+    encoding: Encoding = None,
     save: Path | None = None,
     prompting: Prompts = None,
     loading: Loads = None,
@@ -121,8 +139,12 @@ def trace(
         screen patches the leading heads of a gradient estimate; exact patches all.
     candidates
         How many heads a screen patches exactly.
+    heads
+        Patch only these, exactly: heads such as L24H0, or with --site mlp, MLPs such as L24MLP.
+    digit
+        The digit of the answer to trace, counted from 1. The base's digits before it are fed in.
     freeze
-        Heads, such as L24H0, whose outputs stay the base's.
+        Heads or MLPs, such as L24H0 or L24MLP, whose outputs stay the base's.
     seed
         Seeds the sample.
     save
@@ -131,23 +153,106 @@ def trace(
     if save:
         check_ending(save)
     sample: dict[str, Any] = {"pairs": pairs, "depth": depth, "count": count, "width": width, "op": op, "seed": seed}
-    patch: dict[str, Any] = {"site": site, "at": at, "method": method, "candidates": candidates, "freeze": freeze}
-    result = carrylens.trace(model, **sample, **patch, prompting=prompting, loading=loading, quiet=quiet)
-    show.trace(result, method, json)
+    how: dict[str, Any] = {"site": site, "at": at, "method": method, "candidates": candidates, "freeze": freeze}
+    result = carrylens.trace(
+        model,
+        **sample,
+        **how,
+        heads=heads,
+        digit=digit,
+        encoding=encoding,
+        prompting=prompting,
+        loading=loading,
+        quiet=quiet,
+    )
+    show.trace(result, "exact" if heads else method, json)
     if save:
         result.save(save)
 
 
 @app.command
-def problems(file: Source, *, json: Json = False) -> None:
+def patch(
+    model: str = DEFAULT_MODEL,
+    *,
+    pairs: Source,
+    site: SiteName = "head",
+    at: tuple[str, ...] = ("all",),
+    method: Method = "screen",
+    metric: Literal["logit-difference", "probability", "kl"] = "logit-difference",
+    components: tuple[str, ...] = (),
+    together: Switch = False,
+    by_position: Switch = False,
+    freeze: tuple[str, ...] = (),
+    candidates: int = 24,
+    bos: Switch = False,
+    encoding: Encoding = None,
+    save: Path | None = None,
+    loading: Loads = None,
+    json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Patch each head or layer on pairs of any texts, and show which ones move the answer.
+
+    Parameters
+    ----------
+    model
+        A hub id or a folder.
+    pairs
+        A file with the columns base, source, target and foil, or clean, corrupted, answers and wrong_answers.
+    site
+        The activation to patch.
+    at
+        all, last, changed, or positions such as 3 or -2, counted from 0.
+    method
+        screen patches the largest of the gradient estimates; exact patches all.
+    metric
+        The target's logit minus the foil's, the target's probability, or the KL divergence from the source.
+    components
+        Patch only these, exactly, such as L9H9 L8MLP L8H6.v.
+    together
+        Patch those components all at once.
+    by_position
+        Patch each whole layer, or each of those components, at one position after another.
+    freeze
+        Components that keep the base's activations.
+    candidates
+        How many components a screen patches exactly.
+    bos
+        Put a start token before each text, if the tokenizer does not.
+    save
+        Also write the chart (.svg, .png, .pdf) or its table (.csv, .tex).
+    """
+    if save:
+        check_ending(save)
+    words = " ".join(at).replace(",", " ").split()
+    where: Any = (
+        [int(word) for word in words] if all(re.fullmatch("-?[0-9]+", word) for word in words) else " ".join(words)
+    )
+    how: dict[str, Any] = {"site": site, "at": where, "method": method, "metric": metric, "candidates": candidates}
+    which: dict[str, Any] = {
+        "components": components,
+        "together": together,
+        "by_position": by_position,
+        "freeze": freeze,
+    }
+    result = carrylens.patch(model, pairs, **how, **which, bos=bos, encoding=encoding, loading=loading, quiet=quiet)
+    show.patch(result, how | {"method": "exact" if components or by_position else method}, json)
+    if save:
+        result.save(save)
+
+
+@app.command
+def problems(
+    file: Source, *, op: Operator = None, columns: Columns = (), encoding: Encoding = None, json: Json = False
+) -> None:
     """Show how a file of problems is read. Loads no model.
 
     Parameters
     ----------
     file
-        Text, CSV, TSV, xlsx, JSON or JSON Lines; - is standard input.
+        Text, CSV, TSV, xlsx, JSON, JSON Lines or Parquet, gzipped or not; - is standard input.
     """
-    show.problems(carrylens.read_problems(file), json)
+    show.problems(carrylens.read_problems(file, op=op, columns=columns, encoding=encoding), json)
 
 
 @app.command
@@ -185,6 +290,9 @@ def solve(
     *,
     problems: Source,
     plan: Path | None = None,
+    op: Operator = None,
+    columns: Columns = (),
+    encoding: Encoding = None,
     prompting: Prompts = None,
     loading: Loads = None,
     json: Json = False,
@@ -201,7 +309,8 @@ def solve(
     plan
         A plan from calibrate. It brings its own prompt.
     """
-    show.answers(carrylens.solve(model, problems, plan=plan, prompting=prompting, loading=loading, quiet=quiet), json)
+    read = carrylens.read_problems(problems, op=op, columns=columns, encoding=encoding)
+    show.answers(carrylens.solve(model, read, plan=plan, prompting=prompting, loading=loading, quiet=quiet), json)
 
 
 @app.command
@@ -243,6 +352,8 @@ def finetune(
     preset: TrainingPreset = "laptop",
     training: Annotated[Training | None, Parameter(name="*", group=Group("Training", sort_key=0))] = None,
     analysis: Annotated[Analysis | None, Parameter(name="*", group=Group("Analysis", sort_key=1))] = None,
+    experiment: Experiments = (),
+    ray: str | None = None,
     prompting: Prompts = None,
     loading: Loads = None,
     json: Json = False,
@@ -258,9 +369,13 @@ def finetune(
         A new folder, for the tuned model, its tables and its report.
     preset
         laptop is sized for a small model on a CPU; paper has the paper's Table 5, and needs a GPU.
+    ray
+        Spread the analysis over a Ray cluster, as a study's work is.
     """
     settings: dict[str, Any] = {"training": training, "analysis": analysis, "prompting": prompting, "loading": loading}
-    if found := carrylens.finetune(model, out=out, preset=preset, quiet=quiet, **settings):
+    if found := carrylens.finetune(
+        model, out=out, preset=preset, experiments=experiment, ray=ray, quiet=quiet, **settings
+    ):
         show.study(found, json)
 
 

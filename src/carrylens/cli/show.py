@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import sys
 from collections import Counter
+from dataclasses import replace
 from datetime import timedelta
 from math import isnan
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from carrylens.cli.text import print_json, print_sentences, print_table, printable, records
-from carrylens.engine.settings import place_name
+from carrylens.cli.text import print_json, print_lists, print_sentences, print_table, printable, records
+from carrylens.sums.place import place_name
 
 if TYPE_CHECKING:
     from carrylens import Explanation, Plan, Problem, Result, Study
-    from carrylens.arithmetic.files.reader import Reading
-    from carrylens.study.forecast import Forecast
+    from carrylens.arithmetic.reader import Reading
+    from carrylens.runs.forecast import Forecast
 
-_HEADS_SHOWN = 10
+_HEADS_SHOWN, _PATCHES_SHOWN = 10, 15
 
 
 def study(found: Study, json: bool) -> None:
@@ -25,7 +26,7 @@ def study(found: Study, json: bool) -> None:
         print_json(found.to_json())
         return
     counts = ", ".join(f"{count} {verdict}" for verdict, count in Counter(found.verdicts["verdict"]).most_common())
-    print_sentences([*found.findings, f"The paper's claims: {counts}."], "- ")
+    print_sentences([*found.findings, f"The claims: {counts}."], "- ")
     print()
     report(found.report, json)
 
@@ -71,14 +72,35 @@ def trace(result: Result, method: str, json: bool) -> None:
     print(f"\nExact patches on {table['n'].max()} pairs. A study confirms the leaders on fresh ones.")
 
 
+def patch(result: Result, settings: dict[str, Any], json: bool) -> None:
+    table, whole = result.summary.rename(columns={"value": "effect"}), result.frame.groupby("pair")["whole"].first()
+    if json:
+        ordered = table.sort_values([name for name in ("layer", "head", "position") if name in table], kind="stable")
+        print_json(settings | {"pairs": len(whole), "whole": float(whole.mean()), "effects": records(ordered)})
+        return
+    rows = [
+        (
+            row.component + (f" at {row.position} {row.token!r}" if "position" in table else ""),
+            f"{row.effect:+.4f}",
+            f"[{row.low:+.4f}, {row.high:+.4f}]" if row.n > 1 else "",
+            "" if isnan(row.share) else f"{row.share:+.1%}",
+        )
+        for row in table[table["exact"]].head(_PATCHES_SHOWN).itertuples()
+    ]
+    print_table(("patched", "effect", "95% interval", "share"), rows)
+    change = f"The source itself changes the {settings['metric'].replace('-', ' ')} by {whole.mean():+.4f}"
+    print_sentences(["", f"The largest exact patches, on {len(whole)} pairs. {change}; a share is a part of that."])
+
+
 def problems(reading: Reading[Problem], json: bool) -> None:
     for warning in reading.warnings:
         print(f"Warning: {printable(warning)}", file=sys.stderr)
     if json:
-        found, skipped = list(map(_problem, reading.items)), [each._asdict() for each in reading.skipped]
-        print_json({"problems": found, "skipped": skipped, "warnings": reading.warnings})
+        found, skipped = map(_problem, map(replace, reading.items)), (each._asdict() for each in reading.skipped)
+        print_lists({"problems": found, "skipped": skipped, "warnings": reading.warnings})
         return
-    for problem in reading.items:
+    # Copies, since a problem keeps what it has worked out, and a million of those would fill the memory.
+    for problem in map(replace, reading.items):
         print(f"{problem.x} {problem.op} {problem.y} = {problem.answer}  {problem.kind}")
     for line, reason in reading.skipped:
         print(f"Skipped line {line}: {printable(reason)}")

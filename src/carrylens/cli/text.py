@@ -1,8 +1,9 @@
 """Printing text, tables and JSON."""
 
 import json
+import sys
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from shutil import get_terminal_size
 from typing import Any
 
@@ -19,6 +20,14 @@ def printable(text: str) -> str:
 
 def print_json(document: Any) -> None:
     print(json.dumps(document, allow_nan=False))
+
+
+def print_lists(lists: Mapping[str, Iterable[Any]]) -> None:
+    """One JSON object of lists, written item by item, so that none is held whole."""
+    for number, (key, items) in enumerate(lists.items()):
+        print("], " if number else "{", json.dumps(key), ": [", sep="", end="")
+        sys.stdout.writelines(", " * bool(index) + json.dumps(item) for index, item in enumerate(items))
+    print("]}")
 
 
 def records(frame: Any) -> list[dict[str, Any]]:

@@ -2,17 +2,17 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from accelerate.utils import align_module_device
 from torch import nn
 
+from carrylens.engine.sites import SITES, Component
 from carrylens.errors import CarrylensError
 
 FAMILIES = "Llama, Mistral, Gemma, Gemma2, Gemma3, Qwen2, Qwen3 or Phi-3"
-_BLOCKS = {"attention": ("self_attn", "attn", "attention"), "mlp": ("mlp", "feed_forward")}
 
 
 @dataclass(frozen=True)
@@ -46,13 +46,18 @@ class Anatomy:
             vocabulary=config.vocab_size,
         )
 
-    def block(self, site: str, layer: int) -> nn.Module:
-        """The module whose output is the `attention` or the `mlp` site."""
-        children = dict(self.layers[layer].named_children())
-        for name in _BLOCKS[site]:
-            if name in children:
-                return children[name]
-        raise CarrylensError(f"This model's layers have no {site} block that carrylens knows. Trace another site.")
+    def width(self, site: str) -> int:
+        """How many separate parts the site has in a layer."""
+        return 1 if (count := SITES[site].width) is None else getattr(self, count)
+
+    def components(self, site: str) -> list[Component]:
+        return [Component(site, layer, head) for layer in range(len(self.layers)) for head in range(self.width(site))]
+
+    def module(self, site: str, layer: int) -> nn.Module:
+        for path in SITES[site].modules:
+            with suppress(AttributeError):
+                return self.layers[layer].get_submodule(path)
+        raise CarrylensError(f"This model's layers have no {site} module that carrylens knows. Choose another site.")
 
 
 def unsupported(model: Any, reason: str) -> CarrylensError:

@@ -19,7 +19,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from carrylens.engine.cache import Cache, KeysAndValues
-from carrylens.engine.edits import Edit, Patch, Rewrite, Site
+from carrylens.engine.edits import Edit, Patch, Rewrite
+from carrylens.engine.sites import PATTERN
 from carrylens.errors import CarrylensError
 
 IMPLEMENTATION = "carrylens"
@@ -32,35 +33,34 @@ class Pass:
 
     cache: Cache
     edits: Sequence[Edit]
-    keep: Collection[tuple[Site, int]]
+    keep: Collection[tuple[str, int]]
     extends_cache: bool
-    kept: dict[tuple[Site, int], Tensor] = field(default_factory=dict)
+    kept: dict[tuple[str, int], Tensor] = field(default_factory=dict)
     keys_and_values: dict[int, tuple[KeysAndValues, KeysAndValues]] = field(default_factory=dict)
     fired: set[int] = field(default_factory=set)
 
-    def patches(self, site: Site, layer: int, tokens: int) -> list[tuple[Patch, int]]:
-        """The patches of a site that this pass meets, each with its token's index, which is negative in the cache."""
+    def patches(self, site: str, layer: int, tokens: int) -> list[Patch]:
+        """The patches of a site that a pass of so many tokens meets."""
         start = self.cache.length
         found = [
-            (edit, edit.position - start)
+            edit
             for edit in self.edits
-            if isinstance(edit, Patch) and (edit.site, edit.layer) == (site, layer)
-            if (0 if site == "value" else start) <= edit.position < start + tokens
+            if edit.layer == layer and isinstance(edit, Patch) and edit.site == site
+            if edit.meets(start, start + tokens)
         ]
-        self.fired.update(id(patch) for patch, _ in found)
+        self.fired.update(map(id, found))
         return found
 
     def visit(
-        self, site: Site, layer: int, activation: Annotated[Tensor, "rows tokens heads size"]
+        self, site: str, layer: int, activation: Annotated[Tensor, "rows tokens heads size"]
     ) -> Annotated[Tensor, "rows tokens heads size"]:
         """Patch an activation, out of place, and keep it if that is wanted."""
-        for patch, index in self.patches(site, layer, activation.shape[1]):
-            change = patch.weight.to(activation)[..., None] * (patch.source.to(activation) - activation[:, index])
-            activation = activation.index_add(1, torch.tensor([index], device=activation.device), change[:, None])
+        for patch in self.patches(site, layer, activation.shape[1]):
+            activation = patch.applied(activation, self.cache.length)
         self.record(site, layer, activation)
         return activation
 
-    def record(self, site: Site, layer: int, activation: Tensor) -> None:
+    def record(self, site: str, layer: int, activation: Tensor) -> None:
         if (site, layer) in self.keep:
             self.kept[site, layer] = activation.detach()
 
@@ -84,7 +84,7 @@ def attend(
     if attention_mask is None:
         raise CarrylensError("This model builds no attention mask that carrylens can read. Use another model.")
     current, layer = ACTIVE.get(), int(module.layer_idx)  # type: ignore[arg-type]
-    rows, _, tokens, size = query.shape
+    rows, heads, tokens, size = query.shape
     start = current.cache.length
     if current.extends_cache:
         current.keys_and_values[layer] = key.detach(), value.detach()
@@ -94,9 +94,9 @@ def attend(
     blocks = [*(segment.layers[layer] for segment in current.cache.segments), (key, value)]
 
     scores = torch.cat([_shared_product(query, keys.mT) for keys, _ in blocks], -1)
-    for patch, index in current.patches("key", layer, tokens):
-        change = query @ _change_for_each_head(patch, key[:, :, index])[..., None]
-        scores = scores.index_add(3, torch.tensor([patch.position], device=scores.device), change)
+    if patches := current.patches("key", layer, tokens):
+        first, change = _change_for_each_head(patches, [keys for keys, _ in blocks], rows, heads)
+        scores = scores + nn.functional.pad(query @ change.mT, (first, start + tokens - first - change.shape[2]))
     scores = scores * (size**-0.5 if scaling is None else scaling)
     if softcap is not None:
         scores = torch.tanh(scores / softcap) * softcap
@@ -106,23 +106,32 @@ def attend(
         if isinstance(edit, Rewrite) and edit.layer == layer and start <= edit.first <= edit.position < start + tokens:
             pattern = _rewritten(pattern, edit, start)
             current.fired.add(id(edit))
-    current.record("pattern", layer, pattern)
+    current.record(PATTERN, layer, pattern)
     pattern = pattern.to(value.dtype)
 
     weights = pattern.split([values.shape[2] for _, values in blocks], -1)
-    first, *rest = (_shared_product(part, values) for part, (_, values) in zip(weights, blocks, strict=True))
-    output = sum(rest, first)
-    for patch, index in current.patches("value", layer, tokens):
-        old = value[:, :, index] if index >= 0 else current.cache.value_at(layer, patch.position, rows)
-        output = output + pattern[..., patch.position, None] * _change_for_each_head(patch, old)[:, :, None]
+    earliest, *rest = (_shared_product(part, values) for part, (_, values) in zip(weights, blocks, strict=True))
+    output = sum(rest, earliest)
+    if patches := current.patches("value", layer, tokens):
+        first, change = _change_for_each_head(patches, [values for _, values in blocks], rows, heads)
+        output = output + pattern[..., first : first + change.shape[2]] @ change
     return current.visit("head", layer, output.transpose(1, 2)).contiguous(), None
 
 
 def _change_for_each_head(
-    patch: Patch, old: Annotated[Tensor, "rows kv_heads size"]
-) -> Annotated[Tensor, "rows heads size"]:
-    change = (patch.source.to(old) - old).repeat_interleave(patch.weight.shape[1] // old.shape[1], 1)
-    return change * patch.weight.to(old)[..., None]
+    patches: Sequence[Patch], blocks: Sequence[KeysAndValues], rows: int, heads: int
+) -> tuple[int, Annotated[Tensor, "rows heads patched_tokens size"]]:
+    """The first patched token, and from there on what the patches add to each query head's copy."""
+    first, stop = min(patch.position for patch in patches), max(patch.stop for patch in patches)
+    parts, start = [], 0
+    for block in blocks:
+        if (part := block[:, :, max(0, first - start) : max(0, stop - start)]).numel():
+            parts.append(part.repeat_interleave(rows // len(part), 0))
+        start += block.shape[2]
+    new = old = torch.cat(parts, 2).repeat_interleave(heads // blocks[0].shape[1], 1).transpose(1, 2)
+    for patch in patches:
+        new = patch.applied(new, first)
+    return first, (new - old).transpose(1, 2)
 
 
 def _shared_product(

@@ -48,10 +48,6 @@ class Cache:
             position -= segment.length
         return Cache(tuple(kept))
 
-    def value_at(self, layer: int, position: int, rows: int) -> Annotated[Tensor, "rows kv_heads size"]:
-        segment = self.before(position + 1).segments[-1]
-        return segment.layers[layer][1][:, :, -1].repeat_interleave(rows // segment.rows, 0)
-
     def select(self, rows: list[int]) -> "Cache":
         """Some rows of a cache whose segments each have one row, or one for each problem."""
         return Cache(tuple(segment if segment.rows == 1 else segment.select(rows) for segment in self.segments))

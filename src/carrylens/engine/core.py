@@ -5,25 +5,28 @@ tokens from p on, with the layers below l stubbed out and the recorded input put
 in later layers join the batch there, so edits of many layers share one reading of the weights.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from carrylens.batching import even_chunks, grouped, shared_length
 from carrylens.engine.anatomy import Anatomy, attention_set_to, fingerprint, forward_replaced
 from carrylens.engine.attention import ACTIVE, IMPLEMENTATION, Pass
 from carrylens.engine.budget import Budget, Purpose
 from carrylens.engine.cache import Cache, Segment
-from carrylens.engine.edits import Edit, Patch, Site
-from carrylens.engine.prompts import Prompt, Prompter, even_chunks, group_by_layout
-from carrylens.engine.settings import SITES_WITHOUT_HEADS, Prompting
+from carrylens.engine.edits import Edit, Patch
+from carrylens.engine.sites import PATTERN, SITES, Component
 from carrylens.errors import CarrylensError
 from carrylens.heads import Head
 
+Item = TypeVar("Item")
+Outcome = TypeVar("Outcome")
+Tokens = tuple[int, ...]
 # For a layer, the input of the copies that join the batch there.
 Entrances = Mapping[int, Annotated[Tensor, "rows copies tokens hidden"]]
 _REMEMBERED_PREFIXES = 32
@@ -41,14 +44,14 @@ class Run:
     start: int
     logits: Annotated[Tensor, "rows last_tokens vocabulary"]
     cache: Cache
-    kept: dict[tuple[Site, int], Tensor]
+    kept: dict[tuple[str, int], Tensor]
 
     def residual(self, layer: int) -> Annotated[Tensor, "rows tokens hidden"]:
         return self.kept["residual", layer][:, :, 0]
 
     def last_rows(self, heads: Sequence[Head]) -> Annotated[Tensor, "rows heads keys"]:
         """The last token's attention in heads whose patterns were kept."""
-        return torch.stack([self.kept["pattern", layer][:, head, -1].cpu() for layer, head in heads], 1)
+        return torch.stack([self.kept[PATTERN, layer][:, head, -1].cpu() for layer, head in heads], 1)
 
     def select(self, rows: list[int]) -> "Run":
         if len(rows) == len(self.tokens):
@@ -60,11 +63,11 @@ class Run:
 class Engine:
     """Runs edited passes on a borrowed model. `loading.open_engine` makes one. It is not thread-safe."""
 
-    def __init__(self, model: Any, prompter: Prompter, name: str, revision: str | None, budget: Budget) -> None:
-        self.model, self.prompter, self.name, self.revision, self.budget = model, prompter, name, revision, budget
+    def __init__(self, model: Any, tokenizer: Any, name: str, revision: str | None, budget: Budget) -> None:
+        self.model, self.tokenizer, self.name, self.revision, self.budget = model, tokenizer, name, revision, budget
         self.anatomy = Anatomy.of(model)
         self.layers, self.heads = len(self.anatomy.layers), self.anatomy.heads
-        self._prefixes: dict[tuple[int, ...], Cache] = {}
+        self._prefixes: dict[Tokens, Cache] = {}
 
     @cached_property
     def fingerprint(self) -> str:
@@ -74,16 +77,14 @@ class Engine:
     def dtype_name(self) -> str:
         return str(self.model.dtype).removeprefix("torch.")
 
-    def with_prompting(self, prompting: Prompting) -> "Engine":
-        prompter = Prompter(self.prompter.tokenizer, prompting, self.prompter.context)
-        return Engine(self.model, prompter, self.name, self.revision, self.budget)
+    def check_components(self, components: Iterable[Component]) -> None:
+        for component in components:
+            last = Component(component.site, self.layers - 1, self.anatomy.width(component.site) - 1)
+            if component.layer > last.layer or component.head > last.head:
+                raise CarrylensError(f"{self.name} has no {component}. Its last is {last}.")
 
-    def check_heads(self, heads: Collection[Head]) -> None:
-        for head in heads:
-            if not (0 <= head.layer < self.layers and 0 <= head.head < self.heads):
-                raise CarrylensError(
-                    f"{self.name} has no head {head}. Its last is L{self.layers - 1}H{self.heads - 1}."
-                )
+    def check_heads(self, heads: Iterable[Head]) -> None:
+        self.check_components(Component("head", *head) for head in heads)
 
     def rows_that_fit(self, tokens: int, purpose: Purpose = "record") -> int:
         """How many rows of so many tokens stay within the memory budget."""
@@ -97,34 +98,33 @@ class Engine:
         stored = {"resume": 0, "decode": cached, "record": cached + shape.hidden_size, "gradient": cached + working}
         return tokens * (self.layers * stored[purpose] + working) * self.model.dtype.itemsize + 3 * 4 * shape.vocabulary
 
-    def batches(
-        self, prompts: Sequence[Prompt], purpose: Purpose = "record", answers: bool = False
-    ) -> Iterator[list[int]]:
-        """Indices of prompts that share a layout and fit in memory, with room for their `answers` if asked."""
-        for layout, indices in group_by_layout(prompts).items():
-            tokens = layout.length - layout.start + (layout.width + 2 if answers else 0)
-            yield from even_chunks(indices, self.rows_that_fit(tokens, purpose))
+    def in_batches(
+        self,
+        items: Sequence[Item],
+        work: Callable[[list[Item]], Iterable[Outcome]],
+        shape: Callable[[Item], Hashable],
+        tokens: Callable[[Item], int],
+        purpose: Purpose = "record",
+    ) -> list[Outcome]:
+        """Each item's outcome, in order. `work` gets items of one `shape`, as many as fit with so many `tokens`."""
+        outcomes: dict[int, Outcome] = {}
+        for indices in grouped(items, shape).values():
+            for batch in even_chunks(indices, self.rows_that_fit(tokens(items[indices[0]]), purpose)):
+                outcomes.update(zip(batch, work([items[index] for index in batch]), strict=True))
+        return [outcomes[index] for index in range(len(items))]
 
-    def start(self, prompts: Sequence[Prompt]) -> tuple[Annotated[Tensor, "rows tokens"], Cache]:
-        """Split prompts of one layout into the cache of the prefix that they share, and the tokens after it."""
-        tokens = torch.tensor([prompt.tokens for prompt in prompts])
-        same = (tokens == tokens[0]).all(0)[: prompts[0].layout.start]
-        prefix = prompts[0].tokens[: int(same.cumprod(0).sum())]
+    def split_prefix(self, texts: Sequence[Tokens], most: int) -> tuple[Annotated[Tensor, "rows tokens"], Cache]:
+        """Split texts of one length into the cache of up to `most` tokens that they share, and the tokens after it."""
+        prefix = texts[0][: min(most, shared_length(texts))]
         if prefix and prefix not in self._prefixes:
             if len(self._prefixes) == _REMEMBERED_PREFIXES:
                 self._prefixes.clear()
             self._prefixes[prefix] = self.forward(torch.tensor([prefix]), Cache()).cache
-        return tokens[:, len(prefix) :], self._prefixes.get(prefix, Cache())
-
-    def run(
-        self, prompts: Sequence[Prompt], edits: Sequence[Edit] = (), keep: Collection[tuple[Site, int]] = ()
-    ) -> Run:
-        """A pass over prompts of one layout."""
-        return self.forward(*self.start(prompts), edits, keep)
+        return torch.tensor(texts)[:, len(prefix) :], self._prefixes.get(prefix, Cache())
 
     def resume(
-        self, run: Run, copies: Mapping[int, int], position: int, edits: Sequence[Edit]
-    ) -> Annotated[Tensor, "rows*copies vocabulary"]:
+        self, run: Run, copies: Mapping[int, int], position: int, edits: Sequence[Edit], last_tokens: int = 1
+    ) -> Annotated[Tensor, "rows*copies last_tokens vocabulary"]:
         """The logits of doing `run` again from `position` on. It must have kept the residual of each layer in `copies`.
 
         So many copies of each row start at that layer, and follow the row's earlier copies.
@@ -134,14 +134,14 @@ class Engine:
             layer: run.residual(layer)[:, None, suffix].expand(-1, count, -1, -1) for layer, count in copies.items()
         }
         tokens = run.tokens[:, suffix].repeat_interleave(copies[min(copies)], 0)
-        return self.forward(tokens, run.cache.before(position), edits, enter=enter).logits[:, 0]
+        return self.forward(tokens, run.cache.before(position), edits, enter=enter, last_tokens=last_tokens).logits
 
     def forward(
         self,
         tokens: Annotated[Tensor, "rows tokens"],
         cache: Cache,
         edits: Sequence[Edit] = (),
-        keep: Collection[tuple[Site, int]] = (),
+        keep: Collection[tuple[str, int]] = (),
         enter: Entrances | None = None,
         last_tokens: int = 1,
         position_ids: Annotated[Tensor, "rows tokens"] | None = None,
@@ -150,6 +150,8 @@ class Engine:
 
         `position_ids` change only the position embeddings: masks and edits still count tokens.
         """
+        if int(tokens.max()) >= self.anatomy.vocabulary:
+            raise CarrylensError(f"The tokenizer has tokens that {self.name} lacks. Pass the model's own tokenizer.")
         enter = enter or {}
         current = Pass(cache, edits, keep, extends_cache=not enter)
         rows, length = tokens.shape
@@ -181,22 +183,24 @@ class Engine:
         patched = [(edit.site, edit.layer) for edit in current.edits if isinstance(edit, Patch)]
         for module in layers[: min(enter, default=0)]:
             stack.enter_context(forward_replaced(module, _skip))
-        sites: set[tuple[Site, int]] = {*current.keep, *patched, *(("residual", layer) for layer in enter)}
-        last_mlp = getattr(layers[-1], "mlp", None)
-        if (
-            last_tokens == 1
-            and last_mlp is not None
-            and not sites & {("mlp", len(layers) - 1), ("residual", len(layers))}
-        ):
-            stack.enter_context(last_mlp.register_forward_pre_hook(_last_token_only))
-        for site, layer in sites:
-            if site == "residual" and layer < len(layers):
+        hooked = set()
+        for site, layer in {*current.keep, *patched, *(("residual", layer) for layer in enter)}:
+            if site == PATTERN or not SITES[site].modules:
+                continue
+            # The residual one past the last layer is that layer's output.
+            module, width = self.anatomy.module(site, min(layer, len(layers) - 1)), self.anatomy.width(site)
+            visit = partial(_visit, current, site, layer, width)
+            if SITES[site].end == "output" or layer == len(layers):
+                stack.enter_context(module.register_forward_hook(partial(_at_output, visit)))
+            else:
                 # First among the hooks, so that a user's own acts on a resumed pass exactly as on a whole one.
-                hook = partial(_at_input, current, layer, enter)
-                stack.enter_context(layers[layer].register_forward_pre_hook(hook, prepend=True))
-            elif site in SITES_WITHOUT_HEADS:
-                module = layers[-1] if site == "residual" else self.anatomy.block(site, layer)
-                stack.enter_context(module.register_forward_hook(partial(_at_output, current, site, layer)))
+                joining = enter.get(layer) if site == "residual" else None
+                hook = partial(_at_input, visit, joining, layer == min(enter, default=None))
+                stack.enter_context(module.register_forward_pre_hook(hook, prepend=True))
+            hooked.add(layers[-1] if layer == len(layers) else None if site == "residual" else module)
+        last_mlp = getattr(layers[-1], "mlp", None)
+        if last_tokens == 1 and last_mlp is not None and not hooked & {layers[-1], *last_mlp.modules()}:
+            stack.enter_context(last_mlp.register_forward_pre_hook(_last_token_only))
 
 
 def _skip(hidden: Tensor, *_args: Any, **_kwargs: Any) -> Tensor:
@@ -208,17 +212,25 @@ def _last_token_only(_module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tens
     return (args[0][:, -1:],) if len(args) == 1 and args[0].dim() == 3 else args
 
 
+def _visit(
+    current: Pass, site: str, layer: int, width: int, activation: Annotated[Tensor, "rows tokens features"]
+) -> Annotated[Tensor, "rows tokens features"]:
+    return current.visit(site, layer, activation.unflatten(2, (width, -1))).flatten(2)
+
+
 def _at_input(
-    current: Pass, layer: int, enter: Entrances, _module: nn.Module, args: tuple[Any, ...]
+    visit: Callable[[Tensor], Tensor],
+    joining: Annotated[Tensor, "rows copies tokens hidden"] | None,
+    is_first: bool,
+    _module: nn.Module,
+    args: tuple[Any, ...],
 ) -> tuple[Any, ...]:
     hidden = args[0]
-    if (given := enter.get(layer)) is not None:
-        earlier = [hidden.unflatten(0, (len(given), -1))] if layer > min(enter) else []
-        hidden = torch.cat([*earlier, given.to(hidden.device)], 1).flatten(0, 1)
-    return (current.visit("residual", layer, hidden[:, :, None])[:, :, 0], *args[1:])
+    if joining is not None:
+        earlier = [] if is_first else [hidden.unflatten(0, (len(joining), -1))]
+        hidden = torch.cat([*earlier, joining.to(hidden.device)], 1).flatten(0, 1)
+    return (visit(hidden), *args[1:])
 
 
-def _at_output(current: Pass, site: Site, layer: int, _module: nn.Module, _args: Any, output: Any) -> Any:
-    if isinstance(output, tuple):
-        return (_at_output(current, site, layer, _module, _args, output[0]), *output[1:])
-    return current.visit(site, layer, output[:, :, None])[:, :, 0]
+def _at_output(visit: Callable[[Tensor], Tensor], _module: nn.Module, _args: Any, output: Any) -> Any:
+    return (visit(output[0]), *output[1:]) if isinstance(output, tuple) else visit(output)

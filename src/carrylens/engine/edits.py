@@ -1,33 +1,60 @@
 """The two kinds of edit, as data. Positions are absolute, and gradients pass through every tensor here."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Annotated, Literal
+from dataclasses import dataclass, replace
+from typing import Annotated
 
 import torch
 from torch import Tensor
 
 from carrylens.heads import Head
 
-# `head` is a head's output before the output projection, and `attention` the block's after it. `residual` is a layer's
-# input, and one past the last layer, that layer's output. `pattern`, a head's attention after rewrites, is only read.
-Site = Literal["query", "key", "value", "head", "attention", "mlp", "residual", "pattern"]
-
 
 @dataclass(frozen=True)
 class Patch:
-    """Move one token's activation towards `source`: `activation += weight * (source - activation)`.
+    """Move the activations of a run of tokens towards `source`: `activation += weight * (source - activation)`.
 
-    A key or value patch changes the copy that each query head reads, so its source has a row for each KV head and its
-    weight one for each query head. A value may be that of a cached token: only the pass's own tokens then read the
-    patched copy. A site without heads counts as having one.
+    The run starts at `position` and is as long as `weight`. Other axes broadcast, and one with a row for each KV head
+    serves all of that head's query heads. A site without heads counts as having one. With an `origin`, the step is
+    `source - origin`, whatever the activation has become.
+
+    A key or value patch changes the copy that each query head reads. It may be that of a cached token: only the
+    pass's own tokens then read the patched copy.
     """
 
-    site: Site
+    site: str
     layer: int
     position: int
-    source: Annotated[Tensor, "rows heads size"]
-    weight: Annotated[Tensor, "rows heads"]
+    source: Annotated[Tensor, "rows tokens heads size"]
+    weight: Annotated[Tensor, "rows tokens heads"]
+    origin: Annotated[Tensor, "rows tokens heads size"] | None = None
+
+    @property
+    def stop(self) -> int:
+        return self.position + self.weight.shape[1]
+
+    def meets(self, start: int, stop: int) -> bool:
+        """Whether it acts on a pass over these tokens."""
+        return self.position < stop and (self.site in ("key", "value") or start < self.stop)
+
+    def select(self, rows: list[int]) -> "Patch":
+        return self if len(self.source) == 1 else replace(self, source=self.source[rows])
+
+    def applied(
+        self, activation: Annotated[Tensor, "rows tokens heads size"], start: int
+    ) -> Annotated[Tensor, "rows tokens heads size"]:
+        """Out of place, on an activation whose first token stands at `start`."""
+        first, stop = max(start, self.position), min(start + activation.shape[1], self.stop)
+        old = activation[:, first - start : stop - start]
+
+        def fitted(part: Tensor) -> Tensor:
+            part = part if part.shape[1] == 1 else part[:, first - self.position : stop - self.position]
+            group = 1 if part.shape[2] == 1 else old.shape[2] // part.shape[2]
+            return part.to(old) if group == 1 else part.to(old).repeat_interleave(group, 2)
+
+        step = fitted(self.source) - (old if self.origin is None else fitted(self.origin))
+        new = old + fitted(self.weight)[..., None] * step
+        return new if new.shape == activation.shape else activation.slice_scatter(new, 1, first - start, stop - start)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from huggingface_hub import errors, snapshot_download
 
-from carrylens.engine.settings import DEFAULT_MODEL
+from carrylens.defaults import DEFAULT_MODEL
 from carrylens.errors import CarrylensError
 
 SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]

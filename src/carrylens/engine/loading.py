@@ -1,125 +1,100 @@
 """Opening a model: the cheap checks first, then the weights, then a proof that the engine can drive it."""
 
 import os
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from carrylens.arithmetic.problem import Problem
 from carrylens.engine.anatomy import FAMILIES, attention_set_to, borrowed, unsupported
 from carrylens.engine.budget import Budget, is_out_of_memory
+from carrylens.engine.cache import Cache
 from carrylens.engine.core import Engine
 from carrylens.engine.devices import choose_device, placement
 from carrylens.engine.edits import Rewrite
 from carrylens.engine.hub import SMALL_FILES, WEIGHT_FILES, fetch, holds_all_weights
 from carrylens.engine.linear import quick_linears
-from carrylens.engine.prompts import Prompter
-from carrylens.engine.settings import Loading, Prompting, template_advice
-from carrylens.errors import CarrylensError, CarrylensWarning
+from carrylens.engine.settings import Loading
+from carrylens.errors import CarrylensError
 
-# The key in config.json, so that the prompt travels with a tuned model, also to the hub.
-TUNED_PROMPT = "carrylens_prompting"
+_TOKENS_TO_VERIFY = 12
 
 
 @dataclass(frozen=True)
 class Source:
-    """A model whose small files have been read and checked. `weights` gives the model itself."""
+    """A model whose small files have been read and checked. `weights` gives the model itself.
+
+    With `is_shared`, that is the caller's own model, and otherwise a fresh one. `by_name` is how another process can
+    load it, if it can.
+    """
 
     name: str
     revision: str | None
     config: Any
-    prompter: Prompter
+    tokenizer: Any
+    memory: float | None
     weights: Callable[[], Any]
+    is_shared: bool
+    by_name: Loading | None
+    is_verified: bool = False
+
+    @property
+    def context(self) -> int | None:
+        """The most tokens that a text may have."""
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+
+    def held(self, engine: Engine) -> "Source":
+        """This source once `engine` has loaded and checked it, so that neither is done again."""
+        model = engine.model
+        return replace(self, weights=lambda: model, is_shared=True, is_verified=True)
 
 
 @contextmanager
-def open_engine(
-    model: Any,
-    tokenizer: Any = None,
-    prompting: Prompting | None = None,
-    loading: Loading | None = None,
-    problems: Sequence[Problem] = (),
-) -> Iterator[Engine]:
-    """Yield an engine for a hub id, a folder or a loaded model, which is handed back as it was.
-
-    The widest of `problems` is formatted before any weights load, so that work that cannot be done is refused early.
-    """
-    loading = loading or Loading()
-    source = find_source(model, tokenizer, prompting, loading)
-    source.prompter.check(problems)
-    if (tuned_with := _remembered(source.config)) not in (None, source.prompter.prompting):
-        warnings.warn(
-            f"{source.name} was tuned with another prompt: {tuned_with}. Leave out the prompt's options to use that.",
-            CarrylensWarning,
-            stacklevel=4,
-        )
+def open_engine(source: Source) -> Iterator[Engine]:
+    """Yield an engine on the model, which is then handed back as it was."""
     model = source.weights()
     # A screen and a fit need gradients, even if the caller has turned them off.
     with torch.inference_mode(False), borrowed(model), quick_linears(model):
-        engine = Engine(model, source.prompter, source.name, source.revision, Budget.of(loading.memory, model.device))
-        engine.budget.within(lambda: _verify(engine))
+        engine = Engine(model, source.tokenizer, source.name, source.revision, Budget.of(source.memory, model.device))
+        if not source.is_verified:
+            engine.budget.within(lambda: _verify(engine, source.context))
         yield engine
 
 
-def find_source(model: Any, tokenizer: Any, prompting: Prompting | None, loading: Loading) -> Source:
-    """Without `prompting`, a tuned model gets the prompt that it was tuned with, and any other the default."""
-    if not isinstance(prompting, Prompting | None):
-        raise CarrylensError(f"{prompting!r} is no Prompting. Pass prompting=carrylens.Prompting(template=...).")
+def find_source(model: Any, tokenizer: Any = None, loading: Loading | None = None) -> Source:
+    """`model` is a hub id, a folder, a loaded model, or a source that was found before."""
+    loading = loading or Loading()
     if isinstance(model, str | os.PathLike):
-        name = os.fspath(model)
-        choose_device(loading.device)
-        folder, revision = fetch(name, loading.revision, SMALL_FILES)
-        config = _read(AutoConfig, folder, name)
-        tokenizer = tokenizer or _read(AutoTokenizer, folder, name)
-
-        def weights() -> Any:
-            whole = folder if holds_all_weights(folder) else fetch(name, revision, WEIGHT_FILES)[0]
-            return _load_weights(whole, name, loading)
-
-    elif isinstance(model, torch.nn.Module) and hasattr(model, "get_decoder"):
-        if Loading(memory=loading.memory) != loading:
-            raise CarrylensError("A loaded model is used as it is. Leave out device, dtype and revision.")
-        if tokenizer is None:
-            raise CarrylensError("A loaded model needs its tokenizer. Pass tokenizer=... as well.")
-        name, config = str(model.name_or_path) or type(model).__name__, model.config
-        revision = getattr(config, "_commit_hash", None)
-
-        def weights() -> Any:
-            return model
-
-    else:
+        return _by_name(os.fspath(model), tokenizer, loading)
+    if not (isinstance(model, Source) or (isinstance(model, torch.nn.Module) and hasattr(model, "get_decoder"))):
         raise CarrylensError(f"A {type(model).__name__} is no model. Give a hub id, a folder or a transformers model.")
-    prompter = Prompter(tokenizer, prompting or _remembered(config) or Prompting(), _context(config))
-    return Source(name, revision, config, prompter, weights)
+    if Loading(memory=loading.memory) != loading:
+        raise CarrylensError("A loaded model is used as it is. Leave out device, dtype and revision.")
+    if isinstance(model, Source):
+        return replace(model, tokenizer=tokenizer or model.tokenizer, memory=loading.memory or model.memory)
+    if tokenizer is None:
+        raise CarrylensError("A loaded model needs its tokenizer. Pass tokenizer=... as well.")
+    name, revision = str(model.name_or_path) or type(model).__name__, getattr(model.config, "_commit_hash", None)
+    return Source(name, revision, model.config, tokenizer, loading.memory, lambda: model, True, None)
 
 
-def usual_prompting(model: Any, loading: Loading) -> Prompting:
-    """The prompt that a model was tuned with, or else the default, not yet settled."""
-    if isinstance(model, str | os.PathLike):
-        name = os.fspath(model)
-        return _remembered(_read(AutoConfig, fetch(name, loading.revision, SMALL_FILES)[0], name)) or Prompting()
-    return _remembered(getattr(model, "config", None)) or Prompting()
+def _by_name(name: str, tokenizer: Any, loading: Loading) -> Source:
+    folder, revision = fetch(name, loading.revision, SMALL_FILES)
+    config, tokenizer = _read(AutoConfig, folder, name), tokenizer or _read(AutoTokenizer, folder, name)
 
+    def weights() -> Any:
+        choose_device(loading.device)
+        return _load_weights(
+            folder if holds_all_weights(folder) else fetch(name, revision, WEIGHT_FILES)[0], name, loading
+        )
 
-def _remembered(config: Any) -> Prompting | None:
-    if (stored := getattr(config, TUNED_PROMPT, None)) is None:
-        return None
-    try:
-        return Prompting(**stored)
-    except TypeError as error:
-        raise CarrylensError(
-            f"Cannot read {TUNED_PROMPT} in the model's config.json. Upgrade carrylens, or remove that entry."
-        ) from error
-
-
-def _context(config: Any) -> int | None:
-    return getattr(config.get_text_config(), "max_position_embeddings", None)
+    return Source(
+        name, revision, config, tokenizer, loading.memory, weights, False, replace(loading, revision=revision)
+    )
 
 
 def _read(auto_class: Any, folder: Path, name: str, **options: Any) -> Any:
@@ -150,22 +125,21 @@ def _load_weights(folder: Path, name: str, loading: Loading) -> Any:
     return model
 
 
-def _verify(engine: Engine) -> None:
+def _verify(engine: Engine, context: int | None) -> None:
     """Most ways of failing to drive a model are silent, so compare with its stock attention before trusting it."""
     model, last = engine.model, engine.layers - 1
-    prompt = engine.prompter.prompt(Problem(356, 247))
-    position = prompt.layout.length - 1
-    if max(*prompt.tokens, *engine.prompter.digit_tokens) >= engine.anatomy.vocabulary:
-        raise CarrylensError(f"The tokenizer has tokens that {engine.name} lacks. Pass the model's own tokenizer.")
+    # Spread over the lower half of the vocabulary, since tokens that stand for images come at its end.
+    count = min(_TOKENS_TO_VERIFY, context or _TOKENS_TO_VERIFY)
+    tokens, position = torch.linspace(0, engine.anatomy.vocabulary // 2, count).long()[None], count - 1
     if model.get_output_embeddings() is None:
         raise unsupported(model, "it has no language-model head; load it with AutoModelForCausalLM")
     with attention_set_to(model, "eager"):
-        stock = model(input_ids=torch.tensor([prompt.tokens], device=model.device), use_cache=False).logits[0, -1]
+        stock = model(input_ids=tokens.to(model.device), use_cache=False).logits[0, -1]
     try:
-        run = engine.run([prompt], keep=[("residual", last)])
+        run = engine.forward(tokens, Cache(), keep=[("residual", last)])
         if len(run.cache.segments[-1].layers) != engine.layers:
             raise unsupported(model, "some of its layers do not use transformers' attention interface")
-        resumed = engine.resume(run, {last: 1}, position, [])[0]
+        resumed = engine.resume(run, {last: 1}, position, [])[0, 0]
         halved = [Rewrite(layer, position, torch.tensor([1.0, 0.5]).view(2, 1, 1, 1)) for layer in range(engine.layers)]
         plain, edited = engine.forward(run.tokens[:, -1:].repeat(2, 1), run.cache.before(position), halved).logits
     except (RuntimeError, TypeError, IndexError, KeyError, ValueError) as error:
@@ -177,6 +151,3 @@ def _verify(engine: Engine) -> None:
         raise unsupported(model, "its logits differ from those of its stock attention")
     if torch.equal(plain, edited):
         raise unsupported(model, "an edit to its attention does not move its logits")
-    on_digits = float(stock.float().softmax(-1)[list(engine.prompter.digit_tokens)].sum())
-    if advice := template_advice(on_digits, repr(engine.prompter.text(prompt.problem)[-60:])):
-        warnings.warn(advice, CarrylensWarning, stacklevel=7)

@@ -1,1 +1,4 @@
-"""One file for each question: problems in, a tidy table with a row for each problem out."""
+"""One file for each question: its sizes, its units of work, its figures, its findings and its claims.
+
+A finished run is read without torch, so whatever needs torch is imported inside the function that measures.
+"""

@@ -4,32 +4,73 @@ Every edit is to the prompt's last row, so all methods resume one recorded run a
 the second digit, so the rest of the answer is the same for all of them, and is decoded once.
 """
 
-import random
-from collections import Counter
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Annotated
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
 
 import pandas as pd
-import torch
-from torch import Tensor
 
-from carrylens.arithmetic.problem import Problem
-from carrylens.arithmetic.sampling import stable_hash
-from carrylens.engine.core import Engine, Run
-from carrylens.engine.decode import Prefill, decode
-from carrylens.engine.edits import Nudge, Patch, last_row_rewrites
-from carrylens.engine.prompts import Prompt, even_chunks
-from carrylens.experiments.rows import describe_chain, judge_first_digit
-from carrylens.heads import Head
+from carrylens.arithmetic.problem import SIDES, Problem
+from carrylens.arithmetic.prompts import Prompt, tokens_in
+from carrylens.arithmetic.rows import describe_chain
+from carrylens.arithmetic.sampling import (
+    both_kinds,
+    stable_hash,
+)
+from carrylens.batching import even_chunks
+from carrylens.evidence.claims import Check, Claim, NoEvidence, some
+from carrylens.evidence.intervals import paired, proportion
+from carrylens.evidence.record import Record
+from carrylens.experiments.behaviour import (
+    BOTH,
+    DEEP_CHAIN,
+    ablation_summary,
+    able_rows,
+    by_kind,
+    deep_rows,
+    needs_carrying,
+    per_problem,
+    percentages_by_kind,
+)
+from carrylens.experiments.heads import (
+    MAPS,
+    found_heads,
+    lead_head,
+    required_lead,
+    top_heads,
+)
+from carrylens.experiments.settings import StudySettings
+from carrylens.heads import Head, other_heads
+from carrylens.repair.settings import TOP
+from carrylens.report.drawing import (
+    Figure,
+    sample_sizes,
+)
+from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from carrylens.engine.core import Run
+    from carrylens.sums.engine import SumEngine
+
+    # For each layer, the values at the deciding column's x and y.
+    Values = dict[int, Annotated[Tensor, "rows x_and_y kv_heads size"]]
+    Logits = Annotated[Tensor, "rows vocabulary"]
 
 # Of each kind.
-DONORS = 16
-_DRAWS = 20
-
-# For each layer, the values at the deciding column's x and y.
-Values = dict[int, Annotated[Tensor, "rows x_and_y kv_heads size"]]
-Logits = Annotated[Tensor, "rows vocabulary"]
+_DONORS = 16
+_METHODS = {
+    "baseline": "untouched",
+    "zero": "zero ablation",
+    "mean": "mean ablation",
+    "resample": "resample ablation",
+    "random": "random heads zeroed",
+    "reweight": "re-weighting",
+}
 
 
 @dataclass(frozen=True)
@@ -40,8 +81,44 @@ class _Method:
     draw: int = 0
 
 
-def ablation(
-    engine: Engine,
+def sizes(study: StudySettings) -> dict[str, Any]:
+    """So many problems of each kind at each depth."""
+    return {
+        "ablation_depths": study.depths((1, 4), (1, 2, 4), (1, 4, 6, 10)),
+        "ablation": study.scope.problems or study.by_preset(40, 100, 350),
+        "strength": study.scope.strength,
+        "renormalise": study.scope.renormalise,
+    }
+
+
+@needs_carrying
+def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
+    def run(problems: Sequence[Problem], depth: int, work: Work) -> pd.DataFrame:
+        heads, donors = found_heads(work.record, depth)[:TOP], donors_for(problems[0], study.seed)
+        return measure(work.engine, problems, donors, heads, sizes.strength, sizes.renormalise, study.seed)
+
+    for depth in sizes.ablation_depths:
+        every = both_kinds(depth, sizes.ablation, "test", study.seed, op=study.op)
+        for number, problems in enumerate(even_chunks(every, 200)):
+            key, cost = study.unit_key(depth, number), len(problems) * (2 * tokens_in(problems[0]) + 28)
+            yield Unit(
+                "ablation",
+                partial(run, problems, depth),
+                key=key,
+                label=f"Ablating at depth {depth}",
+                cost=cost,
+                longest=problems[0],
+                reads=MAPS,
+            )
+
+
+def donors_for(problem: Problem, seed: int) -> list[Problem]:
+    """Tuning problems of the same depth and width."""
+    return both_kinds(problem.deciding(0) or 0, _DONORS, "tune", seed, problem.width, problem.op)
+
+
+def measure(
+    engine: SumEngine,
     problems: Sequence[Problem],
     donors: Sequence[Problem],
     heads: Sequence[Head],
@@ -53,86 +130,170 @@ def ablation(
 
     `mean` and `resample` leave the attention alone, and give the heads the values of `donors` in that column instead.
     """
+    from carrylens.sums.decoding import rest_is_right
+
     engine.check_heads(heads)
     (depth,) = {problem.deciding(0) for problem in (*problems, *donors)}
     methods = [_Method("baseline", ()), _Method("zero", heads), _Method("reweight", heads, strength)]
-    methods += [_Method("random", drawn, draw=i) for i, drawn in enumerate(other_heads(engine, heads, seed))]
+    methods += [_Method("random", drawn, draw=i) for i, drawn in enumerate(other_heads(heads, engine.heads, seed))]
     given = _deciding_values(engine, donors, sorted({head.layer for head in heads}))
-    prompts = [engine.prompter.prompt(problem) for problem in problems]
-    rows: list[list[dict[str, object]]] = [[] for _ in problems]
-    for batch in engine.batches(prompts, "decode", answers=True):
-        chosen = [prompts[index] for index in batch]
-        keys = chosen[0].layout.column(depth)
-        run = engine.run(chosen, keep=[("residual", min(given))])
-        rest = rest_is_right(engine, chosen, run)
-        picks = [stable_hash(f"donor {prompt.problem} {seed}") % len(donors) for prompt in chosen]
+
+    def ablated(prompts: list[Prompt]) -> Iterator[list[dict[str, Any]]]:
+        layout, run = prompts[0].layout, engine.run(prompts, keep=[("residual", min(given))])
+        rest, keys = rest_is_right(engine, prompts, run), [layout.position(side, depth) for side in SIDES]
+        picks = [stable_hash(f"donor {prompt.problem} {seed}") % len(donors) for prompt in prompts]
         swaps = {
             "mean": {layer: values.mean(0, keepdim=True) for layer, values in given.items()},
             "resample": {layer: values[picks] for layer, values in given.items()},
         }
-        outcomes = [*_nudged(engine, run, min(given), methods, keys, renormalise)]
+        outcomes = [*_nudged(engine, run, min(given), methods, layout.column(depth), renormalise)]
         outcomes += [(_Method(name, heads), _swapped(engine, run, heads, keys, swap)) for name, swap in swaps.items()]
-        for method, logits in outcomes:
-            for index, scores, finishes in zip(batch, logits, rest, strict=True):
-                judged = judge_first_digit(engine, problems[index], scores)
-                rows[index].append(
-                    {
-                        **describe_chain(problems[index]),
-                        **{"method": method.name, "draw": method.draw, "heads": " ".join(map(str, method.heads))},
-                        **judged,
-                        "whole_answer": judged["first_digit"] and finishes,
-                    }
-                )
-    return pd.DataFrame([row for of_problem in rows for row in of_problem])
+        for row, (prompt, finishes) in enumerate(zip(prompts, rest, strict=True)):
+            judged = [(method, engine.judge_first_digit(prompt.problem, logits[row])) for method, logits in outcomes]
+            yield [
+                describe_chain(prompt.problem)
+                | {"method": method.name, "draw": method.draw, "heads": " ".join(map(str, method.heads))}
+                | first
+                | {"whole_answer": first["first_digit"] and finishes}
+                for method, first in judged
+            ]
 
-
-def rest_is_right(engine: Engine, prompts: Sequence[Prompt], run: Run) -> list[bool]:
-    """Whether each answer ends right once it is given its first digit. The prompt's last token is run unedited."""
-    right_digits = [engine.prompter.answer_tokens(prompt.problem)[0] for prompt in prompts]
-    start = Prefill(prompts, run.cache.before(run.cache.length - 1), run.tokens[:, -1:])
-    written = decode(engine, start, patience=0, first=right_digits)
-    return [each.output == prompt.problem.answer for each, prompt in zip(written, prompts, strict=True)]
+    return pd.DataFrame(row for rows in engine.each(problems, ablated, "decode", answers=True) for row in rows)
 
 
 def _nudged(
-    engine: Engine, run: Run, layer: int, methods: Sequence[_Method], keys: Sequence[int], renormalise: bool
+    engine: SumEngine, run: Run, layer: int, methods: Sequence[_Method], keys: Sequence[int], renormalise: bool
 ) -> Iterator[tuple[_Method, Logits]]:
+    from carrylens.engine.edits import Nudge, last_row_rewrites
+
     rows, last = len(run.tokens), run.cache.length - 1
-    for indices in even_chunks(range(len(methods)), max(1, engine.rows_that_fit(1, "resume") // rows)):
-        chunk = [methods[index] for index in indices]
+    for chunk in even_chunks(methods, max(1, engine.rows_that_fit(1, "resume") // rows)):
         nudges = [Nudge(row, method.heads, keys, method.weight) for row, method in enumerate(chunk * rows)]
         edits = last_row_rewrites(nudges, len(nudges), engine.heads, last, renormalise)
-        logits = engine.resume(run, {layer: len(chunk)}, last, edits)
+        logits = engine.resume(run, {layer: len(chunk)}, last, edits).cpu()
         yield from zip(chunk, logits.view(rows, len(chunk), -1).unbind(1), strict=True)
 
 
-def _swapped(engine: Engine, run: Run, heads: Sequence[Head], keys: Sequence[int], values: Values) -> Logits:
+def _swapped(engine: SumEngine, run: Run, heads: Sequence[Head], keys: Sequence[int | None], values: Values) -> Logits:
+    """`keys` are the deciding column's x and y. A shorter operand may have no digit there."""
+    import torch
+
+    from carrylens.engine.edits import Patch
+
     patches = [
-        Patch("value", layer, key, values[layer][:, side], torch.eye(engine.heads)[None, head])
+        Patch("value", layer, key, values[layer][:, side, None], torch.eye(engine.heads)[None, None, head])
         for layer, head in set(heads)
         for side, key in enumerate(keys)
+        if key is not None
     ]
-    return engine.resume(run, {min(values): 1}, run.cache.length - 1, patches)
+    return engine.resume(run, {min(values): 1}, run.cache.length - 1, patches)[:, 0].cpu()
 
 
-def _deciding_values(engine: Engine, donors: Sequence[Problem], layers: Sequence[int]) -> Values:
-    prompts = [engine.prompter.prompt(donor) for donor in donors]
-    parts: dict[int, list[Tensor]] = {layer: [] for layer in layers}
-    for batch in engine.batches(prompts):
-        run = engine.run([prompts[index] for index in batch], keep=[("value", layer) for layer in layers])
-        keys = [key - run.start for key in prompts[batch[0]].layout.column(donors[0].deciding(0))]
-        for layer in layers:
-            parts[layer].append(run.kept["value", layer][:, keys])
-    return {layer: torch.cat(found) for layer, found in parts.items()}
+def _deciding_values(engine: SumEngine, donors: Sequence[Problem], layers: Sequence[int]) -> Values:
+    import torch
+
+    def read(prompts: list[Prompt]) -> Iterator[tuple[Tensor, ...]]:
+        run = engine.run(prompts, keep=[("value", layer) for layer in layers])
+        keys = [key - run.start for key in prompts[0].layout.column(donors[0].deciding(0))]
+        return zip(*(run.kept["value", layer][:, keys] for layer in layers), strict=True)
+
+    return dict(zip(layers, map(torch.stack, zip(*engine.each(donors, read), strict=True)), strict=True))
 
 
-def other_heads(engine: Engine, heads: Sequence[Head], seed: int, spare: Sequence[Head] = ()) -> list[list[Head]]:
-    """Each draw has as many heads in each layer as `heads` has, or all the others where there are too few."""
-    taken = {*heads, *spare}
-    rng = random.Random(seed)
-    wanted = Counter(head.layer for head in heads)
-    pools = {layer: [Head(layer, i) for i in range(engine.heads) if Head(layer, i) not in taken] for layer in wanted}
+def figures(record: Record) -> Iterator[Figure]:
+    if any(top_heads(record).values()):
+        yield ablation_figure(record.rows("ablation"))
+        yield _ablation_table(record.rows("ablation"))
+
+
+def _named(rows: pd.DataFrame) -> pd.DataFrame:
+    problems, heads = per_problem(rows), rows[rows["method"] == "zero"].groupby("depth")["heads"].first()
+    ordered = pd.concat(problems[problems["method"] == method].assign(method=name) for method, name in _METHODS.items())
+    ordered = ordered.sort_values("depth", kind="stable")
+    return ordered.assign(heads=[f"depth {depth}: {heads[depth]}" for depth in ordered["depth"]])
+
+
+def ablation_figure(rows: pd.DataFrame) -> Figure:
+    table, chart = by_kind(_named(rows), "method", panel="heads")
+    caption = (
+        "Each panel's heads, edited at the deciding column in the prompt's last row. A push "
+        "towards carrying raises CC and lowers OC, so only their mean shows skill. "
+        f"{sample_sizes(table[table['kind'] != BOTH], 'problems')} of each kind; random heads are "
+        f"{rows['draw'].max() + 1} draws from the same layers."
+    )
+    return Figure("ablation", "Ablating and re-weighting the heads", caption, table, chart)
+
+
+def _ablation_table(rows: pd.DataFrame) -> Figure:
+    table = pd.DataFrame(
+        {"depth": depth, "method": method, "N": len(part) // part["kind"].nunique()}
+        | percentages_by_kind(part, "first_digit", "whole_answer", "flipped")
+        for (depth, method), part in _named(rows).groupby(["depth", "method"], sort=False)
+    )
+    caption = (
+        "The paper's Table 1. “Carry flipped” is how often the first digit is exactly the one with the carry the other "
+        "way, which for CC is plain modular arithmetic (the paper's Figure 6)."
+    )
+    return Figure("ablation-table", "The same in figures", caption, table)
+
+
+def findings(record: Record) -> Iterator[str]:
+    if lead_head(record, 1) is None:
+        return
+    heads = record.rows("ablation", depth=1, method="zero")["heads"].iloc[0].replace(" ", " and ")
+    groups = per_problem(record.rows("ablation", depth=1)).groupby(["kind", "method"])
+    right = {key: proportion(part["first_digit"]) for key, part in groups}
+    yield (
+        f"Hiding the deciding column from {heads} takes CC1's first digit from {right['CC', 'baseline'].value:.0%} to "
+        f"{right['CC', 'zero'].percent()} and OC1's from {right['OC', 'baseline'].value:.0%} to "
+        f"{right['OC', 'zero'].percent()}; with random heads CC1 is at {right['CC', 'random'].value:.0%}. In "
+        f"{proportion(groups.get_group(('CC', 'zero'))['flipped']).percent()} of CC1 problems the digit is then "
+        f"exactly the one without its {'carry' if record.where['op'] == '+' else 'borrow'}."
+    )
+
+
+def _outcomes(rows: pd.DataFrame, method: str, column: str) -> pd.Series:
+    return rows[rows["method"] == method][column]
+
+
+def _modular(record: Record) -> list[Check]:
+    required_lead(record)
+    rows = per_problem(able_rows(record, "ablation", "ablation at depth 1", depth=1, kind="CC"))
+    had_carry = _outcomes(rows, "baseline", "first_digit").to_numpy() == 1
+    if not had_carry.any():
+        raise NoEvidence("The untouched model got no CC1 problem right.")
+    gain = paired(*(_outcomes(rows, method, "flipped")[had_carry] for method in ("zero", "random")))
+    return [Check("Right CC1 first digits that lose just their carry: top heads ablated minus random heads", gain, 0.5)]
+
+
+def _reweighting(record: Record) -> list[Check]:
+    required_lead(record)
+    rows = per_problem(able_rows(record, "ablation", "ablation", kind="CC"))
+    deep, shallow = (
+        paired(_outcomes(part, "reweight", "first_digit"), _outcomes(part, "baseline", "first_digit"))
+        for part in (deep_rows(rows), some(rows[rows["depth"] == 1], "ablation at depth 1"))
+    )
     return [
-        [head for layer, pool in pools.items() for head in rng.sample(pool, min(wanted[layer], len(pool)))]
-        for _ in range(_DRAWS)
+        Check(f"Change in CC accuracy at depth {DEEP_CHAIN} and beyond", deep, 0.0),
+        Check("Change in CC1 accuracy", shallow, 0.0, above=False),
     ]
+
+
+EXPERIMENT = Experiment(
+    name="ablation",
+    title="Ablation",
+    sizes=sizes,
+    units=units,
+    figures=figures,
+    findings=findings,
+    claims=(
+        Claim("modular", "Ablating them leaves modular addition", _modular, "Mistral-7B: CC1 from 99.21% to 34.80%"),
+        Claim(
+            "reweighting",
+            "Re-weighting helps deep chains and harms CC1",
+            _reweighting,
+            "Mistral-7B: CC4 from 29.99% to 41.83%, CC1 from 99.21% to 98.12%",
+        ),
+    ),
+    summary=lambda record: ablation_summary(record.rows("ablation")),
+)

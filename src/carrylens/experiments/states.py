@@ -1,31 +1,75 @@
 """What does the last token's state hold after each layer? (The paper's Figures 16 and 17, with probes beside them.)"""
 
-from collections.abc import Sequence
-from typing import Annotated
+from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+import altair as alt
 import numpy as np
 import pandas as pd
-import torch
-from sklearn.linear_model import RidgeClassifierCV
-from sklearn.manifold import TSNE
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 
 from carrylens.arithmetic.problem import Problem
-from carrylens.engine.core import Engine
-from carrylens.experiments.rows import describe
+from carrylens.arithmetic.prompts import Prompt
+from carrylens.arithmetic.rows import describe
+from carrylens.arithmetic.sampling import (
+    balanced_problems,
+)
+from carrylens.evidence.claims import Check, Claim, share_of
+from carrylens.evidence.intervals import summarise
+from carrylens.evidence.record import Record
+from carrylens.experiments.behaviour import (
+    able_rows,
+    needs_carrying,
+)
+from carrylens.experiments.heads import (
+    lead_head,
+    required_lead,
+)
+from carrylens.experiments.settings import StudySettings
+from carrylens.report.drawing import (
+    BLUE,
+    GREY,
+    PALETTE,
+    RED,
+    Figure,
+    curves,
+    data,
+    sample_sizes,
+)
+from carrylens.runs.experiment import Experiment, Sizes, Unit
+
+if TYPE_CHECKING:
+    from carrylens.sums.engine import SumEngine
 
 States = Annotated[np.ndarray, "layers problems hidden"]
-
 _PLOTTED = 240
 _PENALTIES = np.logspace(-1, 5, 7)
 
 
-def states(engine: Engine, train: Sequence[Problem], test: Sequence[Problem], seed: int = 0) -> pd.DataFrame:
+def sizes(study: StudySettings) -> dict[str, Any]:
+    return {"states": study.by_preset(96, 360, 960)}
+
+
+@needs_carrying
+def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
+    train, test = (
+        balanced_problems(sizes.states, "tune", study.seed),
+        balanced_problems(sizes.states, "test", study.seed),
+    )
+    label, cost = "Probing the last token", sizes.states * 45
+    yield Unit("states", lambda work: measure(work.engine, train, test, study.seed), label=label, cost=cost, reads=())
+
+
+def measure(engine: SumEngine, train: Sequence[Problem], test: Sequence[Problem], seed: int = 0) -> pd.DataFrame:
     """A row for each layer and test problem: its place in a t-SNE map, and whether each linear probe got it right.
 
     The probes learn from `train` alone, which also picks their penalty, by leave-one-out.
     """
+    from sklearn.linear_model import RidgeClassifierCV
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
     rng = np.random.default_rng(seed)
     labels = {
         "carry": [np.array([problem.carries_into(0) for problem in part]) for part in (train, test)],
@@ -43,22 +87,98 @@ def states(engine: Engine, train: Sequence[Problem], test: Sequence[Problem], se
     return pd.concat(tables, ignore_index=True)
 
 
-def _last_states(engine: Engine, problems: Sequence[Problem]) -> States:
-    prompts = [engine.prompter.prompt(problem) for problem in problems]
+def _last_states(engine: SumEngine, problems: Sequence[Problem]) -> States:
     outputs = range(1, engine.layers + 1)
-    found = torch.empty(engine.layers, len(problems), engine.anatomy.hidden_size)
-    for batch in engine.batches(prompts):
-        run = engine.run([prompts[index] for index in batch], keep=[("residual", layer) for layer in outputs])
-        found[:, batch] = torch.stack([run.residual(layer)[:, -1].float().cpu() for layer in outputs])
-    return found.double().numpy()
+
+    def read(prompts: list[Prompt]) -> Annotated[np.ndarray, "problems layers hidden"]:
+        run = engine.run(prompts, keep=[("residual", layer) for layer in outputs])
+        return np.stack([run.residual(layer)[:, -1].cpu().double().numpy() for layer in outputs], 1)
+
+    return np.stack(engine.each(problems, read), 1)
 
 
 def _map(
     points: Annotated[np.ndarray, "problems hidden"], previous: Annotated[np.ndarray, "problems 2"] | None, seed: int
 ) -> Annotated[np.ndarray, "problems 2"]:
     """Each layer starts from the layer before, shrunk, so that the map does not spin as the slider moves."""
+    from sklearn.manifold import TSNE
+
     start = "random" if previous is None else previous * 1e-4
     tsne = TSNE(perplexity=min(30, (len(points) - 1) / 3), init=start, max_iter=400, random_state=seed)
     placed = tsne.fit_transform(points)
     placed -= placed.mean(0)
     return placed / max(np.abs(placed).max(), 1e-30)
+
+
+def figures(record: Record) -> Iterator[Figure]:
+    if (rows := record.rows("states")).empty:
+        return
+    shades = {"carry": RED, "column sum": BLUE, "carry shuffled": "#f2a673", "column sum shuffled": GREY}
+    long = pd.concat(rows.assign(probe=name, right=rows[name.replace(" ", "_")]) for name in shades)
+    table = summarise(long, ["probe", "layer"], "right")
+    caption = (
+        "Linear probes on the last token after each layer, for whether the first column gets a carry and for that "
+        "column's own sum. Each first digit is as often CC as OC. The controls learn from shuffled labels. A carry is "
+        "a threshold on two digits' sum, so a probe can work it out in any layer that holds both digits; only the "
+        "patches show where the model uses it. "
+        f"{sample_sizes(table, 'held-out problems')}."
+    )
+    chart = curves(table, "layer", "probe", "probe accuracy", fixed=shades)
+    yield Figure("probes", "When the last token knows the carry", caption, table, chart)
+
+    points = rows[["layer", "x", "y", "kind", "answer_digit", "u", "v"]].dropna().round(3)
+    head, last = lead_head(record), int(points["layer"].max())
+    layer = alt.param(
+        "shown", value=head.layer if head else last, bind=alt.binding_range(min=0, max=last, step=1, name="Layer ")
+    )
+    choice = alt.binding_radio(options=["kind", "answer_digit"], labels=["carry", "first digit"], name="Colour by ")
+    scale = alt.Scale(domain=[-1.05, 1.05], nice=False)
+    chart = (
+        alt.Chart(data(points))
+        .transform_filter("datum.layer == shown")
+        .transform_calculate(label="datum[colouring]")
+        .mark_circle(size=50, opacity=0.8)
+        .encode(
+            x=alt.X("u:Q", scale=scale, axis=None),
+            y=alt.Y("v:Q", scale=scale, axis=None),
+            color=alt.Color("label:N", title=None, scale=alt.Scale(range=[RED, BLUE, *PALETTE[2:]])),
+            tooltip=["x", "y", "kind", "answer_digit"],
+        )
+        .add_params(layer, alt.param("colouring", value="kind", bind=choice))
+        .properties(width=440, height=340, view=alt.ViewBackground(stroke="#dde1e6"))
+    )
+    caption = (
+        f"t-SNE of the last token's state, for N = {len(points) // (last + 1)} problems. Distances between clusters "
+        "mean little; the probes are the measurement. The paper's Figures 16 and 17."
+    )
+    yield Figure("tsne", "The same states as a map", caption, points, chart)
+
+
+def _sudden(record: Record) -> list[Check]:
+    head, rows = required_lead(record), able_rows(record, "states", "probes")
+    right = rows.pivot_table("carry", ["x", "y"], "layer").astype(float)
+    before = right.get(head.layer - 1, 0.5)
+    share = share_of(right[head.layer] - before, right.iloc[:, -1] - 0.5, "The last layer's probe accuracy over chance")
+    return [
+        Check(
+            f"Share of the carry probe's rise over chance that comes in layer {head.layer}", share, 0.5, is_share=True
+        )
+    ]
+
+
+EXPERIMENT = Experiment(
+    name="states",
+    title="States",
+    parts={"states": "probes and t-SNE maps of the last token"},
+    sizes=sizes,
+    units=units,
+    figures=figures,
+    claims=(
+        Claim(
+            "sudden",
+            "The carry appears suddenly at their layer",
+            _sudden,
+            "Mistral-7B: t-SNE clusters part at layer 17",
+        ),
+    ),
+)

@@ -5,9 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from carrylens.arithmetic.problem import Problem
-from carrylens.engine.core import Engine
-from carrylens.engine.decode import Decoded, Prefill, Steering, decode, prefill
-from carrylens.engine.prompts import even_chunks
+from carrylens.arithmetic.prompts import Prompt
+from carrylens.batching import even_chunks
 from carrylens.errors import CarrylensError
 from carrylens.progress import Advance, ignore
 from carrylens.repair.blind import Ask, blind_aims
@@ -15,6 +14,8 @@ from carrylens.repair.paper import paper_steering
 from carrylens.repair.plan import Plan
 from carrylens.repair.pointers import Aim, Pointing, answer_aims
 from carrylens.repair.settings import Control
+from carrylens.sums.decoding import Decoded, Prefill, Steering, decode, prefill
+from carrylens.sums.engine import SumEngine
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Treatment:
     control: Control | None = None
 
 
-def check_plan(plan: Plan, engine: Engine) -> None:
+def check_plan(plan: Plan, engine: SumEngine) -> None:
     if plan.fingerprint != engine.fingerprint:
         raise CarrylensError(
             f"The plan was calibrated for {plan.model} (weights {plan.fingerprint}), and this is {engine.name} "
@@ -53,7 +54,7 @@ def _misdirected(aim: Aim, width: int, rng: random.Random) -> Aim:
 
 
 def solve(
-    engine: Engine,
+    engine: SumEngine,
     problems: Sequence[Problem],
     treatments: Mapping[str, Treatment],
     patience: int | None = None,
@@ -66,22 +67,23 @@ def solve(
             check_plan(treatment.plan, engine)
             treatment.plan.check_problems(problems)
         readings.setdefault(treatment.plan is not None and treatment.plan.isolate, []).append(name)
-    prompts = [engine.prompter.prompt(problem) for problem in problems]
-    outputs: dict[str, dict[int, Decoded]] = {name: {} for name in treatments}
-    for batch in engine.batches(prompts, "decode", answers=True):
-        chosen, layout = [prompts[index] for index in batch], prompts[batch[0]].layout
+
+    def decoded(prompts: list[Prompt]) -> list[dict[str, Decoded]]:
+        layout, outputs = prompts[0].layout, {}
         for names in readings.values():
             plan = treatments[names[0]].plan
             hiding = Pointing.of(plan, engine).hide_digits(layout, layout.start, layout.length - 2) if plan else []
-            start = prefill(engine, chosen, hiding)
+            start = prefill(engine, prompts, hiding)
             for name in names:
-                decoded = decode(engine, start, _steering(engine, start, treatments[name]), patience)
-                outputs[name].update(zip(batch, decoded, strict=True))
-                advance(len(batch) / (len(problems) * len(treatments)))
-    return {name: [found[index] for index in sorted(found)] for name, found in outputs.items()}
+                outputs[name] = decode(engine, start, _steering(engine, start, treatments[name]), patience)
+                advance(len(prompts) / (len(problems) * len(treatments)))
+        return [{name: found[row] for name, found in outputs.items()} for row in range(len(prompts))]
+
+    by_problem = engine.each(problems, decoded, "decode", answers=True)
+    return {name: [outputs[name] for outputs in by_problem] for name in treatments}
 
 
-def _steering(engine: Engine, start: Prefill, treatment: Treatment) -> Steering:
+def _steering(engine: SumEngine, start: Prefill, treatment: Treatment) -> Steering:
     plan, layout = treatment.plan, start.prompts[0].layout
     if plan is None:
         return Steering()
@@ -93,7 +95,7 @@ def _steering(engine: Engine, start: Prefill, treatment: Treatment) -> Steering:
     return pointing.steering(layout, [told_aims(prompt.problem, treatment.control) for prompt in start.prompts])
 
 
-def _asker(engine: Engine, start: Prefill, pointing: Pointing) -> Ask:
+def _asker(engine: SumEngine, start: Prefill, pointing: Pointing) -> Ask:
     """Each question is the prompt's last token again, resumed from the lowest pointed layer. One bit comes back."""
     layout, layer = start.prompts[0].layout, pointing.layers[0]
     last = layout.length - 1

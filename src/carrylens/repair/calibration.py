@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,19 +11,20 @@ import torch
 from torch import Tensor
 
 from carrylens.arithmetic.problem import SIDES, Pair
+from carrylens.arithmetic.prompts import Prompt
 from carrylens.arithmetic.sampling import both_kinds, carry_pairs, fetch_pairs
-from carrylens.engine.core import Engine
-from carrylens.engine.sweep import sweep
 from carrylens.heads import Head
 from carrylens.progress import Advance, ignore, part_of
 from carrylens.repair.apply import told_aims
+from carrylens.repair.batches import Batches
 from carrylens.repair.checkpoints import Checkpoints
-from carrylens.repair.fit import Fit
-from carrylens.repair.lessons import Lessons
+from carrylens.repair.fit import fit
+from carrylens.repair.losses import asking_loss, writing_loss
 from carrylens.repair.plan import ASKING_ROLES, ROLES, SLOTS, WRITING_ROLES, Plan, Pointers
 from carrylens.repair.pointers import Pointing, to_pointers, to_strengths
 from carrylens.repair.settings import TOP, TUNING_WIDTH, Calibration, Control, Repair
-from carrylens.repair.tasks import asking, writing
+from carrylens.sums.engine import SumEngine
+from carrylens.sums.tracing import Tracer
 
 # What `redirect` tries: the share of its own row that a head keeps, and the weight on each deciding digit.
 _KEPT, _WEIGHTS = (0.0, 1.0), (0.25, 0.5, 0.75, 1.0)
@@ -34,7 +36,7 @@ class Calibrator:
 
     def __init__(
         self,
-        engine: Engine,
+        engine: SumEngine,
         settings: Calibration,
         folder: Path | None = None,
         carry_heads: Mapping[int, Sequence[Head]] | None = None,
@@ -42,7 +44,7 @@ class Calibrator:
         self._engine, self._settings, self._known = engine, settings, dict(carry_heads or {})
         identity = (engine.fingerprint, engine.model.dtype, engine.prompter.prompting, settings, self._known.get(1))
         self._checkpoints = Checkpoints(folder, identity)
-        self._lessons: dict[tuple[bool, int], Lessons] = {}
+        self._batches: dict[tuple[bool, int], Batches] = {}
 
     def plan(self, repair: Repair, advance: Advance = ignore) -> Plan:
         if repair == "paper":
@@ -62,8 +64,8 @@ class Calibrator:
             for side in SIDES
         }
         strengths = to_strengths({}, engine)
-        for side, heads in fetch.items():
-            strengths[ROLES.index("digit"), *heads[0], SLOTS.index(side)] = 1.0
+        for side, fetching in fetch.items():
+            strengths[ROLES.index("digit"), *fetching[0], SLOTS.index(side)] = 1.0
             for role in ("overflow", "digit"):
                 strengths[ROLES.index(role), *carry[0], SLOTS.index(f"deciding {side}")] = 0.5
         # The layers below the found heads give the model room to settle a close carry before it adds it.
@@ -72,8 +74,9 @@ class Calibrator:
         start = Pointing(strengths, range(lowest, engine.layers), settings.isolate and control != "no pointers")
         if control is not None:
             start = replace(start, strengths=strengths * (control == "wrong columns"))
-        fit = Fit(f"writing {control}", start, writing(engine, control), settings.steps, settings.heads)
-        strengths = fit.run(self._lessons_for(start), self._checkpoints, part_of(advance, 0.89))
+        name, loss, batches = f"writing {control}", partial(writing_loss, engine, control), self._batches_for(start)
+        steps, heads = settings.steps, settings.heads
+        strengths = fit(name, start, loss, steps, heads, batches, self._checkpoints, part_of(advance, 0.89))
         found = {"fetch_heads": {side: [str(head) for head in heads] for side, heads in fetch.items()}}
         pointers = to_pointers(strengths, WRITING_ROLES)
         return self._plan("guided", {1: carry}, found, isolate=start.isolate, pointers=pointers)
@@ -86,8 +89,8 @@ class Calibrator:
         start.strengths[ROLES.index("ask column"), ..., SLOTS.index("deciding x") : SLOTS.index("first token")] = 0
         start.strengths[ROLES.index("ask overflow"), ..., SLOTS.index("x") : SLOTS.index("deciding x")] = 0
         steps = -(-self._settings.steps // 4)
-        fit = Fit(f"asking {guided.pointers}", start, asking(self._engine), steps, None)
-        pointers = to_pointers(fit.run(self._lessons_for(start), self._checkpoints, advance), ROLES)
+        name, loss, batches = f"asking {guided.pointers}", partial(asking_loss, self._engine), self._batches_for(start)
+        pointers = to_pointers(fit(name, start, loss, steps, None, batches, self._checkpoints, advance), ROLES)
         return replace(guided, repair="blind", pointers=pointers)
 
     def _paper(self, advance: Advance) -> Plan:
@@ -111,22 +114,21 @@ class Calibrator:
     def _first_digit_scores(self, options: Sequence[Pointers], heads: Sequence[Head]) -> Annotated[Tensor, "options"]:
         """The probability of the right first digit, summed over as many CC as OC problems: a bias gains nothing."""
         engine, settings, layers = self._engine, self._settings, sorted({head.layer for head in heads})
-        prompts = [
-            engine.prompter.prompt(problem)
-            for depth in _TUNING_DEPTHS
-            for problem in both_kinds(depth, -(-settings.pairs // 3), "tune", settings.seed, TUNING_WIDTH)
-        ]
-        scores = torch.zeros(len(options))
-        for batch in engine.batches(prompts):
-            chosen, layout = [prompts[index] for index in batch], prompts[batch[0]].layout
-            run = engine.run(chosen, keep=[("residual", layers[0])])
-            aims = [told_aims(prompt.problem)[:1] for prompt in chosen]
-            right = [engine.prompter.answer_tokens(prompt.problem)[0] for prompt in chosen]
-            for index, option in enumerate(options):
+        count = -(-settings.pairs // 3)
+        groups = [both_kinds(depth, count, "tune", settings.seed, TUNING_WIDTH) for depth in _TUNING_DEPTHS]
+
+        def scores(prompts: list[Prompt]) -> Annotated[Tensor, "rows options"]:
+            layout, run = prompts[0].layout, engine.run(prompts, keep=[("residual", layers[0])])
+            aims = [told_aims(prompt.problem)[:1] for prompt in prompts]
+            right = [engine.prompter.answer_tokens(prompt.problem)[0] for prompt in prompts]
+            found = []
+            for option in options:
                 edits = Pointing(to_strengths(option, engine), layers, False).edits(layout, aims, layout.length - 1)
-                probability = engine.resume(run, {layers[0]: 1}, layout.length - 1, edits).softmax(-1)
-                scores[index] += float(probability[range(len(right)), right].sum())
-        return scores
+                probability = engine.resume(run, {layers[0]: 1}, layout.length - 1, edits)[:, 0].softmax(-1)
+                found.append(probability[range(len(right)), right].cpu())
+            return torch.stack(found, 1)
+
+        return torch.stack(engine.each([problem for group in groups for problem in group], scores)).sum(0)
 
     def _carry_heads(self, depth: int, advance: Advance) -> tuple[Head, ...]:
         if depth in self._known:
@@ -136,16 +138,16 @@ class Calibrator:
         return self._search(f"depth {depth}", pairs, advance)
 
     def _search(self, name: str, pairs: Sequence[Pair], advance: Advance) -> tuple[Head, ...]:
-        found = self._checkpoints.remember(name, lambda: torch.tensor(sweep(self._engine, pairs).ranked()[:TOP]))
+        found = self._checkpoints.remember(name, lambda: torch.tensor(Tracer(self._engine, pairs).top_heads()[:TOP]))
         advance(1.0)
         return tuple(Head(*head) for head in found.tolist())
 
-    def _lessons_for(self, pointing: Pointing) -> Lessons:
+    def _batches_for(self, pointing: Pointing) -> Batches:
         """Recordings take memory, so only the latest kind is kept."""
         key = (pointing.isolate, pointing.layers[0])
-        if key not in self._lessons:
-            self._lessons = {key: Lessons(self._engine, self._settings, pointing)}
-        return self._lessons[key]
+        if key not in self._batches:
+            self._batches = {key: Batches(self._engine, self._settings, pointing)}
+        return self._batches[key]
 
     def _plan(self, repair: Repair, carry: dict[int, tuple[Head, ...]], found: dict[str, Any], **rest: Any) -> Plan:
         engine = self._engine

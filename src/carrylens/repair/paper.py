@@ -7,11 +7,11 @@ the top heads for depth m. Otherwise zero the next column on the depth-1 heads. 
 from collections.abc import Sequence
 
 from carrylens.arithmetic.problem import Problem
+from carrylens.arithmetic.prompts import Layout, Prompt
 from carrylens.arithmetic.sampling import stable_hash, uniform_problems
-from carrylens.engine.decode import Steering, Step
 from carrylens.engine.edits import Nudge, Rewrite, last_row_rewrites
-from carrylens.engine.prompts import Layout, Prompt
 from carrylens.repair.plan import Plan
+from carrylens.sums.decoding import Steering, Step
 
 
 def paper_steering(plan: Plan, prompts: Sequence[Prompt], heads: int, shuffle: bool = False) -> Steering:

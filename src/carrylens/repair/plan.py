@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from carrylens.arithmetic.problem import Op, Problem
-from carrylens.engine.settings import Prompting
+from carrylens.arithmetic.prompting import Prompting
 from carrylens.errors import CarrylensError
 from carrylens.heads import Head
 from carrylens.repair.settings import REPAIRS, TOLD, Repair
@@ -91,8 +91,7 @@ class Plan:
         }
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        lines = [f" {json.dumps(key)}: {json.dumps(value)}" for key, value in self.to_json().items()]
-        write_atomically(Path(path), "{\n" + ",\n".join(lines) + "\n}\n")
+        write_atomically(Path(path), plan_text(self))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Plan":
@@ -128,6 +127,11 @@ class Plan:
             raise ValueError(f"a {self.repair} plan has the roles {roles}")
         if any(len(weights) != len(SLOTS) for heads in self.pointers.values() for weights in heads.values()):
             raise ValueError(f"a pointer has {len(SLOTS)} numbers")
+
+
+def plan_text(plan: Plan) -> str:
+    lines = [f" {json.dumps(key)}: {json.dumps(value)}" for key, value in plan.to_json().items()]
+    return "{\n" + ",\n".join(lines) + "\n}\n"
 
 
 def _finite(value: Any) -> float:

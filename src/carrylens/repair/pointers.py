@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from carrylens.arithmetic.problem import OVERFLOW, SIDES, next_deciding
-from carrylens.engine.core import Engine
-from carrylens.engine.decode import Steering, Step
+from carrylens.arithmetic.prompts import Layout
 from carrylens.engine.edits import Rewrite
-from carrylens.engine.prompts import Layout
 from carrylens.heads import Head
 from carrylens.repair.plan import ROLES, SLOTS, Plan, Pointers
+from carrylens.sums.decoding import Steering, Step
+from carrylens.sums.engine import SumEngine
 
 Strengths = Annotated[Tensor, "roles layers heads slots"]
 
@@ -47,7 +47,7 @@ class Pointing:
     isolate: bool
 
     @classmethod
-    def of(cls, plan: Plan, engine: Engine) -> "Pointing":
+    def of(cls, plan: Plan, engine: SumEngine) -> "Pointing":
         layers = sorted({head.layer for head in plan.heads})
         return cls(to_strengths(plan.pointers, engine), layers, plan.isolate)
 
@@ -95,7 +95,7 @@ def _keys(layout: Layout, aim: Aim) -> list[int]:
     return [*(-1 if at is None else at for at in found), 0]
 
 
-def to_strengths(pointers: Pointers, engine: Engine) -> Strengths:
+def to_strengths(pointers: Pointers, engine: SumEngine) -> Strengths:
     strengths = torch.zeros(len(ROLES), engine.layers, engine.heads, len(SLOTS))
     for role, heads in pointers.items():
         for head, weights in heads.items():

@@ -1,11 +1,16 @@
 """A figure, and the few kinds of chart that most figures are. Every frame has value, low, high and n columns."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import altair as alt
 import numpy as np
 import pandas as pd
+
+from carrylens.errors import CarrylensError
+from carrylens.evidence.intervals import mean, summarise
+from carrylens.storage import check_name
 
 WIDTH = 680
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
@@ -30,7 +35,7 @@ _THEME = {
 
 @dataclass(frozen=True)
 class Figure:
-    """`table` holds the numbers behind `chart`. A figure without a chart is shown as its table."""
+    """`table` holds the numbers behind `chart`, an Altair chart. A figure without a chart is shown as its table."""
 
     name: str
     title: str
@@ -38,12 +43,31 @@ class Figure:
     table: pd.DataFrame
     chart: Any = None
 
+    def __post_init__(self) -> None:
+        check_name(self.name, "figure")
+        if not isinstance(self.table, pd.DataFrame) or not isinstance(self.chart, alt.TopLevelMixin | dict | None):
+            raise CarrylensError(
+                f"The figure {self.name} needs a data frame as its table, and an Altair chart or None."
+            )
+
+    @classmethod
+    def of_means(cls, name: str, title: str, caption: str, rows: pd.DataFrame, *, by: str, column: str) -> "Figure":
+        """A dot and a 95% interval for the mean of `column`, for each value of `by`."""
+        table = summarise(rows, [by], column, mean)
+        chart = dots(table.assign(measure=column), by, "measure", column, shares=False, rule=0, unit=".3~g")
+        return cls(name, title, f"{caption} {sample_sizes(table, 'rows')}.", table, chart)
+
     @property
     def themed(self) -> Any:
-        return self.chart.properties(config=_THEME)
+        """A stored figure has only its chart's specification."""
+        chart = alt.Chart.from_dict(self.chart) if isinstance(self.chart, dict) else self.chart
+        return chart.properties(config=_THEME)
 
+    @cached_property
     def spec(self) -> dict[str, Any]:
-        with alt.data_transformers.disable_max_rows():
+        if isinstance(self.chart, dict):
+            return self.chart
+        with alt.data_transformers.enable("default", max_rows=None):
             return self.themed.to_dict(validate=False)
 
 
@@ -143,6 +167,29 @@ def dots(
     groups = table.groupby(panel, sort=False)
     panels = [draw(rows, 280 if len(groups) > 1 else 460).properties(title=str(name)) for name, rows in groups]
     return alt.concat(*panels, columns=2, spacing=28)
+
+
+def heatmap(table: pd.DataFrame, x: alt.X, y: alt.Y, unit: str, reach: float | None = None) -> Any:
+    """Cells coloured by their `effect`, on a square-root scale. If only some are `exact`, those are outlined."""
+    reach = max(float(table["effect"].abs().max()) if reach is None else reach, 1e-6)
+    scale = alt.Scale(type="sqrt", domain=[-reach, 0, reach], range=[BLUE, "#f7f7f7", "#b2182b"], interpolate="lab")
+    outlined = "false" if table["exact"].all() else "datum.exact"
+    return (
+        alt.Chart(data(table))
+        .mark_rect(strokeWidth=0.8)
+        .encode(
+            x=x,
+            y=y,
+            color=alt.Color("effect:Q", scale=scale, legend=alt.Legend(format=unit, gradientLength=360, tickCount=5)),
+            stroke=alt.condition(outlined, alt.value("#333333"), alt.value(None)),
+            order="exact:O",
+            tooltip=tooltip(table),
+        )
+    )
+
+
+def map_axis(every_label: bool = False, angle: int = 0) -> alt.Axis:
+    return alt.Axis(labelAngle=angle, labelOverlap=not every_label and "parity", labelSeparation=4, ticks=False)
 
 
 def _rule() -> Any:

@@ -8,10 +8,8 @@ import vl_convert
 
 from carrylens.report.drawing import Figure
 from carrylens.report.endings import CHARTS, TABLES, check_ending
-from carrylens.report.sections import figures
+from carrylens.report.write_up import RunReport
 from carrylens.storage import write_atomically
-from carrylens.study.folder import Record
-from carrylens.study.verdicts import verdicts
 
 _CHARTS = {
     ".svg": vl_convert.vegalite_to_svg,
@@ -20,10 +18,9 @@ _CHARTS = {
 }
 
 
-def export_all(record: Record, folder: Path) -> None:
-    table = pd.DataFrame(asdict(verdict) | {"evidence": " ".join(verdict.evidence)} for verdict in verdicts(record))
-    drawn = [figure for section in figures(record).values() for figure in section]
-    for figure in (Figure("verdicts", "Verdicts", "", table), *drawn):
+def export_all(run: RunReport, folder: Path) -> None:
+    table = pd.DataFrame(asdict(verdict) | {"evidence": " ".join(verdict.evidence)} for verdict in run.verdicts)
+    for figure in (Figure("verdicts", "Verdicts", "", table), *run.figures):
         export_each_way(figure, folder)
 
 
@@ -41,7 +38,7 @@ def export(figure: Figure, path: Path) -> None:
         style = figure.table.style.format(precision=4, na_rep="", escape="latex").format_index(escape="latex", axis=1)
         write_atomically(path, style.hide().to_latex(hrules=True))
     else:
-        write_atomically(path, _CHARTS[suffix](figure.spec()))  # type: ignore[operator]
+        write_atomically(path, _CHARTS[suffix](figure.spec))  # type: ignore[operator]
 
 
 def _as_text(cell: object) -> object:

@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 
+from carrylens.arithmetic.prompting import Prompting
 from carrylens.engine.devices import choose_device
 from carrylens.engine.loading import find_source
-from carrylens.engine.settings import Loading, Prompting
+from carrylens.engine.settings import Loading
 from carrylens.errors import CarrylensError
 from carrylens.progress import meter
+from carrylens.sums.opening import find_model, prompter_for
 from carrylens.training.checkpoints import Checkpoints
 from carrylens.training.needs import Needs
 from carrylens.training.processes import Processes
@@ -31,18 +33,18 @@ class Job:
     ) -> None:
         self.recipe, self.out, self.processes = recipe, out, Processes.launched()
         self.checkpoints = Checkpoints(out / "checkpoints")
-        self._borrowed = not isinstance(model, str | os.PathLike)
-        for_training = loading if self._borrowed else replace(_FOR_TRAINING, revision=loading.revision)
-        self.source = find_source(model, tokenizer, prompting, for_training)
-        self.source.prompter.check([recipe.widest])
-        self.device = model.device if self._borrowed else choose_device(loading.device)
+        by_name = isinstance(model, str | os.PathLike)
+        for_training = replace(_FOR_TRAINING, revision=loading.revision) if by_name else loading
+        self.source, _ = find_model(model, tokenizer, prompting, for_training)
+        self.prompter = prompter_for(self.source, prompting, [recipe.widest])
+        self.device = choose_device(loading.device) if by_name else self.source.weights().device
         if self.device.index and self.processes.count == 1:
             raise CarrylensError(
                 f"Training cannot choose {self.device}. Set CUDA_VISIBLE_DEVICES={self.device.index} and use cuda."
             )
         if recipe.batch < self.processes.count:
             raise CarrylensError(f"A batch of {recipe.batch} leaves some processes no problem. Give a larger --batch.")
-        self.needs = Needs.of(self.source, recipe, self.processes)
+        self.needs = Needs.of(self.source.config, self.prompter, recipe, self.processes)
 
     @property
     def published(self) -> bool:
@@ -55,18 +57,17 @@ class Job:
     def weights(self) -> Any:
         """A model of the job's own, so that a loaded one stays as it was."""
         model = self.source.weights()
-        return deepcopy(model).to("cpu", torch.float32) if self._borrowed else model
+        return deepcopy(model).to("cpu", torch.float32) if self.source.is_shared else model
 
     def train(self, model: Any, quiet: bool) -> None:
         if last := self.checkpoints.to_resume():
             # Some families' weights have other names on disk, which the Trainer's own loading would pass over.
-            tokenizer = self.source.prompter.tokenizer
-            model.load_state_dict(find_source(last, tokenizer, None, _FOR_TRAINING).weights().state_dict())
+            model.load_state_dict(find_source(last, self.source.tokenizer, _FOR_TRAINING).weights().state_dict())
         with torch.inference_mode(False), torch.enable_grad(), meter("Training", quiet) as progress:
             progress.say(str(self.needs))
             train(
                 model,
-                self.source.prompter,
+                self.prompter,
                 self.recipe,
                 self.needs.steps,
                 self.device,

@@ -6,13 +6,14 @@ from copy import deepcopy
 from dataclasses import dataclass
 from math import ceil
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
 
+from carrylens.arithmetic.prompts import Prompter
 from carrylens.engine.anatomy import Anatomy
 from carrylens.engine.devices import GIB, free_bytes
-from carrylens.engine.loading import Source
 from carrylens.errors import CarrylensError
 from carrylens.training.mixture import mixed_problem
 from carrylens.training.packing import pack
@@ -38,11 +39,11 @@ class Needs:
     disk: int
 
     @classmethod
-    def of(cls, source: Source, recipe: Recipe, processes: Processes) -> "Needs":
-        sample = pack(source.prompter, [mixed_problem(recipe, number) for number in range(_SAMPLE)])
+    def of(cls, config: Any, prompter: Prompter, recipe: Recipe, processes: Processes) -> "Needs":
+        sample = pack(prompter, [mixed_problem(recipe, number) for number in range(_SAMPLE)])
         tokens, answers = (recipe.batch * sample[name].numel() / _SAMPLE for name in ("input_ids", "targets"))
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(deepcopy(source.config))
+            model = AutoModelForCausalLM.from_config(deepcopy(config))
         weights, shape = _FLOAT * model.num_parameters(), Anatomy.of(model)
         row, read = (_LONG_STEP * count / processes.count for count in (tokens, answers))
         # Attention over the packed row keeps a mask, or every head's scores and weights where it cannot be fused.

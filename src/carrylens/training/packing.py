@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from carrylens.arithmetic.problem import Problem
+from carrylens.arithmetic.prompts import Prompter
 from carrylens.engine.anatomy import unsupported
-from carrylens.engine.prompts import Prompter
 
 # input_ids and position_ids are `[1 tokens]`; logits_to_keep and targets are `[answer_tokens]`.
 Packed = dict[str, Tensor]

@@ -17,12 +17,12 @@ from safetensors import SafetensorError
 from torch import Tensor
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
+from carrylens.arithmetic.prompts import Prompter
 from carrylens.engine.budget import is_out_of_memory
 from carrylens.engine.linear import quick_linears, quickens_training
-from carrylens.engine.loading import TUNED_PROMPT
-from carrylens.engine.prompts import Prompter
 from carrylens.errors import CarrylensError
 from carrylens.progress import Meter
+from carrylens.sums.opening import TUNED_PROMPT
 from carrylens.training.checkpoints import Checkpoints
 from carrylens.training.mixture import mixed_problem, step_problems
 from carrylens.training.packing import Packed, answer_logits, check_packing, judge, pack

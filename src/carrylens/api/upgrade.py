@@ -1,0 +1,71 @@
+"""Bringing a folder of format 1 up to date, before more work is done in it. Reading one needs none of this.
+
+Format 1 stored one set of sizes for the whole run, and gave a few units a key that format 2 uses for less.
+Each step can be done again, and the manifest changes last, so an interrupted upgrade loses nothing.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from carrylens.errors import CarrylensError
+from carrylens.experiments.settings import Scope, StudySettings
+from carrylens.repair.settings import Calibration
+from carrylens.runs.design import Design
+from carrylens.runs.folder import FORMAT, RunFolder
+
+
+def upgrade_study(folder: RunFolder, design: Design) -> None:
+    """In memory alone, until `store_upgrade`, so that a dry run or a refused one writes nothing."""
+    manifest = folder.manifest
+    if manifest.get("format") != 1:
+        return
+    try:
+        asked, plans = dict(manifest["study"]), manifest["study"]["plans"]
+        scope = Scope(**{name: value for name, value in asked.items() if name not in ("preset", "plans")})
+        study = StudySettings.of(asked["preset"], scope, Calibration(**manifest["calibration"]))
+        given = {f"{name} plan": digest for name, digest in plans.items()}
+        _set_entries(folder, replace(design, study=study), manifest["sizes"], given)
+    except (KeyError, TypeError) as error:
+        raise CarrylensError(f"The manifest of {folder.path} is damaged ({error!r}). Choose another --out.") from error
+
+
+def upgrade_tuning(folder: RunFolder, design: Design) -> None:
+    if folder.manifest.get("format") == 1 and (sizes := folder.manifest.get("analysis")):
+        study = replace(design.study, problems=sizes["problems"], pairs=sizes["pairs"])
+        _set_entries(folder, replace(design, study=study), sizes, {})
+
+
+def _set_entries(folder: RunFolder, design: Design, stored: Mapping[str, Any], plans: Mapping[str, str]) -> None:
+    entries = replace(design, own=()).entries()
+    for name, entry in entries.items():
+        # Subtraction's sizes were never stored: they follow from the others.
+        known = plans if name == "subtraction" else {**stored, **plans}
+        entry["sizes"] = {key: known.get(key, size) for key, size in entry["sizes"].items()}
+    if "repairs" in entries:
+        entries["repairs"]["sizes"] |= plans
+    folder.manifest["experiments"] = entries
+
+
+def store_upgrade(folder: RunFolder) -> None:
+    if folder.manifest.get("format") != 1:
+        return
+    sizes = folder.manifest.get("sizes", {})
+    if "last-token" in sizes.get("parts", ()) and sizes["method"] == "screen":
+        for path in [
+            path
+            for table in ("sites", "sites_confirmation", "mediation")
+            for path in folder.units_of(table).glob("*.parquet")
+        ]:
+            if match := re.fullmatch(r"((?:attention|mlp|residual)(?:-digit|-last)?)(-[0-9]+)?", path.stem):
+                path.replace(path.with_stem(f"{match[1]}-exact{match[2] or ''}"))
+    for path in sorted(folder.units_of("answers").glob("add-[0-9]*.parquet")) if sizes else ():
+        if (rows := folder.read_unit("answers", path.stem)) is None:
+            continue
+        is_fitted = rows["repair"].isin(["guided", "blind"])
+        for name, part in rows[is_fitted].groupby("repair"):
+            folder.write_unit("answers", path.stem.replace("add", f"add-{name}"), part)
+        if is_fitted.any():
+            folder.write_unit("answers", path.stem, rows[~is_fitted])
+    folder.update(format=FORMAT)

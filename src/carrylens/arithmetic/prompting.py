@@ -1,0 +1,108 @@
+"""The settings by which a problem is put to a model."""
+
+import re
+from dataclasses import dataclass, replace
+from string import Formatter
+
+from carrylens.errors import CarrylensError
+
+# The prompts of the paper's Table 4.
+PAPER_PREFIXES = (
+    "Do math calculations:",
+    "Calculate:",
+    "Compute the following sum:",
+    "Solve the addition:",
+    "Calculate the result of:",
+    "Solve the following problem:",
+    "Perform the calculation:",
+    "Determine the result of:",
+    "Find the value of:",
+    "Complete the calculation:",
+    "What is the solution to:",
+    "Solve this equation:",
+    "Compute the answer for:",
+    "What is the sum of:",
+    "Figure out the result of:",
+    "Determine the answer to:",
+    "Find the solution to:",
+    "Perform the operation:",
+)
+
+_LITTLE_ON_DIGITS = 0.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prompting:
+    """How a problem becomes text.
+
+    Parameters
+    ----------
+    template
+        The prompt, with {x} and {y} once each, and {op} and {prefix} if wanted. The answer's first digit must be the
+        next token, so most templates end with a space.
+    prefix
+        The text for {prefix}, by default Calculate: (and paper in the paper preset). The word paper gives each
+        problem one of the paper's 18 prefixes.
+    shots
+        How many solved examples come before the problem.
+    chat
+        Put the prompt in the tokenizer's chat template, as the user's turn.
+    reply
+        With chat, the start of the assistant's turn, up to the answer.
+    """
+
+    template: str = "{prefix} {x} {op} {y} = "
+    prefix: str | None = None
+    shots: int = 0
+    chat: bool = False
+    reply: str = "The answer is "
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.shots <= 100:
+            raise CarrylensError(f"Cannot use {self.shots} shots. Choose 0 to 100.")
+        if fault := _template_fault(self.template):
+            raise CarrylensError(
+                f"The template {self.template!r} {fault}. A good one is 'Calculate: {{x}} + {{y}} = '; "
+                "it may also hold {op} and {prefix}, and a literal brace is written twice."
+            )
+
+    def prefixes(self, op: str) -> list[str]:
+        """Three of the paper's prefixes ask for a sum, so a difference never gets those."""
+        prefix = self.settled().prefix or ""
+        if prefix != "paper":
+            return [prefix]
+        return [each for each in PAPER_PREFIXES if op == "+" or not re.search("sum|addition", each)]
+
+    def settled(self, paper: bool = False) -> "Prompting":
+        """With the default prefix, or that of a `paper` preset, filled in, as it is stored and compared."""
+        return self if self.prefix is not None else replace(self, prefix="paper" if paper else "Calculate:")
+
+
+def template_advice(on_digits: float, prompt: str) -> str | None:
+    """What to tell a user whose model gives digits this much of the probability after `prompt`, if anything."""
+    if on_digits >= _LITTLE_ON_DIGITS:
+        return None
+    return (
+        f"Only {on_digits:.0%} of the probability after {prompt} is on digits. Check that the template ends where the "
+        "answer starts; most need a closing space."
+    )
+
+
+def _template_fault(template: str) -> str | None:
+    try:
+        parts = list(Formatter().parse(template))
+    except ValueError:
+        return "has an unmatched brace"
+    names = [name for _, name, _, _ in parts if name is not None]
+    if unknown := [name for name in names if name not in ("x", "y", "op", "prefix")]:
+        return f"has the unknown field {{{unknown[0]}}}"
+    if any(spec or conversion for _, _, spec, conversion in parts):
+        return "formats a field, which would move its digits"
+    if names.count("x") != 1 or names.count("y") != 1:
+        return "must hold {x} and {y} exactly once each"
+    if re.search(r"\{[xy]\}\s*(-|minus)\s*\{[xy]\}", template):
+        return "would show a sum as a difference; write {op} for the sign"
+    marked = template.format(x="\0", y="\0", op="+", prefix="P")
+    if marked.endswith("\0") or "\0\0" in marked or any(f"{d}\0" in marked or f"\0{d}" in marked for d in "0123456789"):
+        return "lets an operand run into another number or into the answer"
+    return None

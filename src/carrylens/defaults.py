@@ -1,0 +1,3 @@
+"""What every layer may name in a message."""
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M"

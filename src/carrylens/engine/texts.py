@@ -1,0 +1,60 @@
+"""A user's texts as tokens, taken as they are written. No torch."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from carrylens.errors import CarrylensError
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """Texts get the special tokens that the tokenizer adds by itself, and with `bos` a start token if it adds none."""
+
+    tokenizer: Any
+    context: int | None
+    bos: bool = False
+
+    def __post_init__(self) -> None:
+        if self.bos and self.tokenizer.bos_token_id is None:
+            raise CarrylensError("This tokenizer has no start token. Leave out --bos.")
+
+    def encode(self, text: str, room: int = 0) -> tuple[int, ...]:
+        """It must leave `room` for so many more tokens."""
+        tokens, start = list(self.tokenizer.encode(text, verbose=False)), self.tokenizer.bos_token_id
+        # A chat template writes its own start token. An end token that the tokenizer appends would close the text.
+        if tokens[:2] == [start] * 2 and not text.startswith(2 * self.tokenizer.bos_token):
+            del tokens[0]
+        if tokens[-1:] == [self.tokenizer.eos_token_id] and text and not text.endswith(self.tokenizer.eos_token):
+            del tokens[-1]
+        if self.bos and tokens[:1] != [start]:
+            tokens.insert(0, start)
+        if not tokens:
+            raise CarrylensError("A text is empty, so the model has nothing to read. Leave it out.")
+        if self.context is not None and len(tokens) + room > self.context:
+            raise CarrylensError(
+                f"{text[:40]!r} needs {len(tokens) + room} tokens, and the model's context holds {self.context}. Use "
+                "a shorter text."
+            )
+        return tuple(tokens)
+
+    def answer(self, text: str, answer: str) -> tuple[int, ...]:
+        """The tokens with which `answer` goes on from `text`. Alone, some tokenizers would put a space before it."""
+        before, whole = self.encode(text), self.encode(text + answer)
+        if whole[: len(before)] == before and len(whole) > len(before):
+            return whole[len(before) :]
+        # Joined, the two would merge; the model, which has read the text already, has to write the answer by itself.
+        if not (alone := tuple(self.tokenizer.encode(answer, add_special_tokens=False))):
+            raise CarrylensError(f"An answer to {text[:40]!r} is empty. Give it, with its leading space.")
+        return alone
+
+    def pieces(self, tokens: tuple[int, ...]) -> list[str]:
+        """Each token as text, with the space that a tokenizer would drop from one that it decodes alone."""
+        return [self.after(tokens[max(0, at - 1) : at], tokens[at : at + 1]) for at in range(len(tokens))]
+
+    def after(self, before: tuple[int, ...], tokens: tuple[int, ...]) -> str:
+        """The text that `tokens` add to those `before`."""
+        start, whole, alone = (
+            self.tokenizer.decode(part, clean_up_tokenization_spaces=False)
+            for part in (before, before + tokens, tokens)
+        )
+        return whole[len(start) :] if whole.startswith(start) else alone

@@ -1,0 +1,50 @@
+"""What a claim is made of: figures with intervals, and the bars that they must clear."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import pandas as pd
+
+from carrylens.evidence.intervals import Estimate, ratio
+from carrylens.evidence.record import Record
+
+
+class NoEvidence(Exception):
+    """The run holds nothing that bears on the claim. The message says why."""
+
+
+@dataclass(frozen=True)
+class Check:
+    """The claim needs `estimate` to lie above `bar`, or below it if not `above`.
+
+    It is shown in percentage points, as a percentage if it `is_share`, or as it is if it has a `unit`.
+    """
+
+    what: str
+    estimate: Estimate
+    bar: float
+    above: bool = True
+    is_share: bool = False
+    unit: str | None = None
+
+
+@dataclass(frozen=True)
+class Claim:
+    """`paper` is what the claim's source reports, if anything. With no checks, there is not enough data."""
+
+    name: str
+    statement: str
+    checks: Callable[[Record], Iterable[Check]]
+    paper: str = ""
+
+
+def some(rows: pd.DataFrame, what: str) -> pd.DataFrame:
+    if rows.empty:
+        raise NoEvidence(f"This run has no {what}.")
+    return rows
+
+
+def share_of(part: pd.Series, whole: pd.Series, what: str) -> Estimate:
+    if (share := ratio(part, whole)) is None:
+        raise NoEvidence(f"{what} is not clearly above zero, so no share of it can be taken.")
+    return share

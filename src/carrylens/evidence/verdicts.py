@@ -1,0 +1,58 @@
+"""One rule for every claim.
+
+A check holds if its whole 95% interval is on the claim's side of its bar, and fails if the whole interval is on the
+other side. A claim is contradicted if any check fails, supported if all hold, and otherwise has not enough data.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from carrylens.evidence.claims import Check, Claim, NoEvidence
+from carrylens.evidence.record import Record
+
+Outcome = Literal["supported", "contradicted", "not enough data"]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`evidence` has a sentence for each check, with its figure and its bar, or says why there are none."""
+
+    name: str
+    claim: str
+    verdict: Outcome
+    evidence: list[str]
+    paper: str
+
+
+def verdict(claim: Claim, record: Record) -> Verdict:
+    try:
+        if not (checks := list(claim.checks(record))):
+            raise NoEvidence("This run has nothing that bears on it.")
+    except NoEvidence as reason:
+        return Verdict(claim.name, claim.statement, "not enough data", [str(reason)], claim.paper)
+    outcomes = {_outcome(check) for check in checks}
+    worst = next(outcome for outcome in _PRECEDENCE if outcome in outcomes)
+    return Verdict(claim.name, claim.statement, worst, [_sentence(check) for check in checks], claim.paper)
+
+
+_PRECEDENCE: tuple[Outcome, ...] = ("contradicted", "not enough data", "supported")
+
+
+def _outcome(check: Check) -> Outcome:
+    above, below = check.estimate.low > check.bar, check.estimate.high < check.bar
+    if not (above or below):
+        return "not enough data"
+    return "supported" if above == check.above else "contradicted"
+
+
+def _sentence(check: Check) -> str:
+    estimate, size = check.estimate, f", N = {check.estimate.n}"
+    if check.unit is not None:
+        figure = f"{estimate.value:+.3g} {check.unit} [{estimate.low:+.3g}, {estimate.high:+.3g}]{size}"
+        bar = f"{check.bar:g}"
+    elif check.is_share:
+        figure = f"{estimate.value:.0%}" if estimate.low == estimate.high else estimate.percent() + size
+        bar = f"{check.bar:.0%}"
+    else:
+        figure, bar = estimate.points() + size, f"{check.bar * 100:g}"
+    return f"{check.what}: {figure}; the claim needs {'more' if check.above else 'less'} than {bar}."

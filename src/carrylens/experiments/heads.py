@@ -1,0 +1,392 @@
+"""Which heads move the carry, and how many does it take? (The paper's eq. 5, and Figures 4, 10 and 11.)
+
+Heads are ranked on finding pairs, and the leaders are patched again on fresh ones. Later experiments start from them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import altair as alt
+import pandas as pd
+
+from carrylens.arithmetic.problem import Pair
+from carrylens.arithmetic.prompts import tokens_in
+from carrylens.arithmetic.rows import describe_pair
+from carrylens.arithmetic.sampling import (
+    carry_pairs,
+)
+from carrylens.batching import even_chunks
+from carrylens.engine.sites import has_heads
+from carrylens.evidence.claims import Check, Claim, NoEvidence, share_of, some
+from carrylens.evidence.intervals import Estimate, difference, mean, ratio, summarise
+from carrylens.evidence.record import Record
+from carrylens.experiments.behaviour import (
+    able_rows,
+    can_carry,
+    needs_carrying,
+)
+from carrylens.experiments.settings import StudySettings
+from carrylens.heads import Head
+from carrylens.patching.pairs import Method
+from carrylens.repair.settings import TOP
+from carrylens.report.drawing import (
+    Figure,
+    curves,
+    dots,
+    heatmap,
+    map_axis,
+    sample_sizes,
+)
+from carrylens.runs.experiment import USUAL_HEADS, Experiment, Sizes, Unit, Work
+from carrylens.sums.place import VALUE, Place
+
+if TYPE_CHECKING:
+    from carrylens.sums.tracing import Tracer
+
+# How many of the best heads at each depth are tried on fresh pairs.
+SHORTLIST = 3
+# The least effect that counts, however surely it is measured.
+SMALLEST_EFFECT = 0.005
+# What a unit reads to know the heads that were found.
+MAPS = ("effects",)
+_JOINT_COUNTS = (1, 2, 3, 4, 8, 12)
+
+
+def sizes(study: StudySettings) -> dict[str, Any]:
+    return {
+        "depths": study.depths((1, 2, 4), (1, 2, 3, 4), (1, 2, 3, 4, 6, 10)),
+        "pairs": study.scope.pairs or study.by_preset(24, 64, 100),
+        "method": study.scope.method or study.by_preset("screen", "screen", "exact"),
+        "candidates": study.by_preset(8, 12, 12),
+    }
+
+
+@needs_carrying
+def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
+    yield from search_units(sizes, study)
+    if study.op == "+":
+        pairs, label = carry_pairs(1, sizes.pairs, "test", study.seed), "Patching the top heads together"
+        yield Unit(
+            "together",
+            partial(_patch_jointly, pairs),
+            key=study.unit_key(),
+            label=label,
+            cost=len(pairs) * 45,
+            reads=MAPS,
+        )
+
+
+def search_units(sizes: Sizes, study: Any, width: int | None = None) -> Iterator[Unit]:
+    """A map for each depth, then its leading heads on fresh pairs."""
+    for depth in sizes.depths:
+        pairs = carry_pairs(depth, sizes.pairs, "find", study.seed, width, study.op)
+        yield from map_units("effects", study.unit_key(depth), pairs, VALUE, sizes.method, sizes.candidates)
+    for depth in sizes.depths:
+        pairs = carry_pairs(depth, sizes.pairs, "test", study.seed, width, study.op)
+        label, cost = f"Confirming the heads of depth {depth}", len(pairs) * tokens_in(pairs[0].base) * 2.5
+        yield Unit(
+            "confirmation", partial(_confirm, pairs), key=study.unit_key(depth), label=label, cost=cost, reads=MAPS
+        )
+
+
+def map_units(
+    table: str, key: str, pairs: Sequence[Pair], place: Place, method: Method, candidates: int
+) -> Iterator[Unit]:
+    """An exact map is split by pairs. A screen is not, since all its pairs choose the candidates."""
+
+    def run(chunk: Sequence[Pair], work: Work) -> pd.DataFrame:
+        tracing = tracer(work, chunk, place)
+        return tracing.table(tracing.map(method, candidates, work.advance))
+
+    base = pairs[0].base
+    every_head = method == "exact" and place.site in ("value", "query", "key", "head")
+    patches = candidates if method == "screen" else USUAL_HEADS if every_head else 32
+    cost = tokens_in(base) * (5 + 0.45 * patches) / (1 if place.at == "digit" else 2)
+    label = f"Patching the {place.site} site at depth {pairs[0].column}"
+    for number, chunk in enumerate(even_chunks(pairs, len(pairs) if method == "screen" else 10)):
+        yield Unit(
+            table,
+            partial(run, chunk),
+            key=f"{key}-{number}",
+            label=label,
+            cost=len(chunk) * cost,
+            longest=base,
+            every_head=every_head,
+            reads=(),
+        )
+
+
+def tracer(work: Work, pairs: Sequence[Pair], place: Place = VALUE) -> Tracer:
+    from carrylens.sums.tracing import Tracer
+
+    return Tracer(work.engine, pairs, place)
+
+
+def _confirm(pairs: Sequence[Pair], work: Work) -> pd.DataFrame:
+    """The shortlist, and the heads that it is compared with: those of depths 1 and 2, and those of addition."""
+    record, depth = work.record, pairs[0].column
+    heads = found_heads(record, depth)[:SHORTLIST] + found_heads(record, 1)[: SHORTLIST if depth == 2 else 1]
+    heads += found_heads(record.of(op="+"), depth)[:TOP] + (found_heads(record, 2)[:TOP] if depth == 1 else [])
+    return tracer(work, pairs).each(heads, work.advance)
+
+
+def _patch_jointly(pairs: Sequence[Pair], work: Work) -> pd.DataFrame:
+    heads = found_heads(work.record, 1)[: _JOINT_COUNTS[-1]]
+    return joint_effects(tracer(work, pairs), heads, sorted({min(count, len(heads)) for count in _JOINT_COUNTS}))
+
+
+def joint_effects(tracing: Tracer, heads: Sequence[Head], counts: Sequence[int]) -> pd.DataFrame:
+    """A row for each pair and each count of leading heads. `whole` is the effect of changing the digit itself."""
+    found = tracing.joint(heads[:count] for count in counts)
+    return pd.DataFrame(
+        describe_pair(pair)
+        | {"count": count, "heads": " ".join(map(str, heads[:count])), "effect": effect, "whole": whole}
+        for pair, effects, whole in zip(tracing.pairs, found.change[0].tolist(), found.whole[0].tolist(), strict=True)
+        for count, effect in zip(counts, effects, strict=True)
+    )
+
+
+def ranked(effects: pd.DataFrame) -> list[Head]:
+    """The exactly patched heads of one map, by mean effect."""
+    if effects.empty:
+        return []
+    means = effects[effects["exact"]].groupby(["layer", "head"])["effect"].mean()
+    return [Head(int(layer), int(head)) for layer, head in means.sort_values(ascending=False, kind="stable").index]
+
+
+def found_heads(record: Record, depth: int) -> list[Head]:
+    """The ranking on the finding set, not yet confirmed."""
+    return ranked(record.rows("effects", depth=depth))
+
+
+def traced_depths(record: Record) -> list[int]:
+    effects = record.rows("effects")
+    return [] if effects.empty else sorted(int(depth) for depth in effects["depth"].unique())
+
+
+def held_out(record: Record, depth: int, head: Head) -> pd.DataFrame:
+    """One head's rows on the test pairs."""
+    return record.rows("confirmation", depth=depth, layer=head.layer, head=head.head)
+
+
+def is_reliable(record: Record, depth: int, head: Head) -> bool:
+    return moves_the_carry(held_out(record, depth, head))
+
+
+def moves_the_carry(rows: pd.DataFrame) -> bool:
+    """One head's effect on test pairs is large enough to matter, and no chance after allowing for the shortlist.
+
+    Chance is judged on the logit difference. A confident model's probability hardly moves in most pairs and leaps in a
+    few, and an interval for such a mean reaches zero even when nearly every pair points the same way.
+    """
+    if rows.empty or rows["effect"].mean() <= max(SMALLEST_EFFECT, rows["noise"].mean()):
+        return False
+    return bool(mean(rows["logit_difference"], comparisons=SHORTLIST).low > 0)
+
+
+def top_heads(record: Record) -> dict[int, list[Head]]:
+    """The reliable heads of each depth, in the order that they were found. Empty for a model that cannot carry."""
+    able = can_carry(record)
+    return {
+        depth: [head for head in found_heads(record, depth)[:SHORTLIST] if able and is_reliable(record, depth, head)]
+        for depth in traced_depths(record)
+    }
+
+
+def lead_head(record: Record, depth: int = 1) -> Head | None:
+    return next(iter(top_heads(record).get(depth, [])), None)
+
+
+def best_of_each_depth(record: Record) -> list[Head]:
+    return sorted({head for depth in traced_depths(record) for head in found_heads(record, depth)[:TOP]})
+
+
+def required_lead(record: Record, depth: int = 1) -> Head:
+    able_rows(record, "confirmation", f"trace at depth {depth}", depth=depth)
+    if (head := lead_head(record, depth)) is None:
+        raise NoEvidence(f"No head at depth {depth} held up on fresh pairs.")
+    return head
+
+
+def figures(record: Record) -> Iterator[Figure]:
+    if can_carry(record):
+        yield map_figure(record.rows("effects"))
+        yield _confirmation(record)
+        if not (rows := record.rows("together")).empty and (figure := _joint_figure(rows)):
+            yield figure
+
+
+def map_table(rows: pd.DataFrame, by: list[str]) -> pd.DataFrame:
+    """For each head: the mean effect with its interval, each side's mean, and whether it is exact."""
+    keys = [*by, "layer", "head"]
+    table = summarise(rows, keys, "effect", mean).set_index(keys)
+    sides = rows.pivot_table("effect", keys, "side").reindex(columns=["x", "y"]).add_suffix("_side")
+    rest = rows.groupby(keys).agg(
+        logit_difference=("logit_difference", "mean"), exact=("exact", "all"), noise=("noise", "mean")
+    )
+    return table.join(sides).join(rest).reset_index()
+
+
+def map_figure(rows: pd.DataFrame) -> Figure:
+    table, site = map_table(rows, ["depth"]), rows["site"].iloc[0]
+    shown = table.drop(columns=["logit_difference", "noise"])
+    reach = float(table[["value", "x_side", "y_side"]].abs().max().max())
+    side = alt.param(
+        "side",
+        value="value",
+        bind=alt.binding_radio(
+            options=["value", "x_side", "y_side"], labels=["x and y", "x", "y"], name="Changed digit in "
+        ),
+    )
+    screened = not table["exact"].all()
+    x, y = alt.X("layer:O", axis=map_axis()), alt.Y("head:O", axis=map_axis() if has_heads(site) else None)
+    cells = heatmap(shown, x, y, ".0%", reach).transform_calculate(effect="datum[side]", panel="'depth ' + datum.depth")
+    cells = cells.properties(width=350, height=min(320, max(30, 11 * table["head"].nunique())))
+    chart = cells.facet(alt.Facet("panel:N", sort=alt.EncodingSortField("depth"), title=None), columns=2)
+    chart = chart.resolve_axis(x="independent").add_params(side)
+    caption = (
+        f"The rise in the probability of the source's digit when one {site} activation is taken from the source. "
+        + "Outlined cells are exact patches; the rest are gradient estimates, and are never ranked. " * screened
+        + f"The colour scale is a square root. {sample_sizes(table, 'pairs')}; point at a cell for its interval."
+        + f" Rounding alone moves the probability by {table['noise'].mean():.2%}." * bool(table["noise"].max() > 0)
+    )
+    return Figure("maps", "Where a patch moves the carry", caption, table, chart)
+
+
+def with_head_names(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows.assign(head=[str(Head(*at)) for at in zip(rows["layer"], rows["head"], strict=True)])
+
+
+def _confirmation(record: Record) -> Figure:
+    parts = []
+    for depth in top_heads(record):
+        for head in found_heads(record, depth)[:SHORTLIST]:
+            rows = held_out(record, depth, head)
+            name = str(head) + ("" if is_reliable(record, depth, head) else " (not reliable)")
+            rows = rows.assign(head=name, depth=f"depth {depth}")
+            parts += [rows.assign(side="x and y"), rows.sort_values("side")]
+    table = summarise(pd.concat(parts), ["depth", "head", "side"], "effect", mean)
+    chart = dots(table, "head", "side", "effect", shares=False, rule=0, panel="depth", fixed={"x and y": "#222222"})
+    caption = (
+        "The best of hundreds of heads always looks good, so the leaders are patched again on pairs that played no "
+        "part in finding them. Reliability is judged on the logits, so a reliable head's bar may touch zero. Each "
+        "panel has its own scale. "
+        f"{sample_sizes(table[table['side'] == 'x and y'], 'pairs')}."
+    )
+    return Figure("confirmation", "The leading heads on fresh pairs", caption, table, chart)
+
+
+def _joint_figure(rows: pd.DataFrame) -> Figure | None:
+    shares = {count: ratio(part["effect"], part["whole"]) for count, part in rows.groupby("count")}
+    table = pd.DataFrame({"heads_patched": count, **found._asdict()} for count, found in shares.items() if found)
+    if table.empty:
+        return None
+    chart = curves(table.assign(depth="1"), "heads_patched", "depth", "share of the whole change", shares=False, rule=1)
+    caption = (
+        "The top depth-1 heads patched together, as a share of the effect of changing the digit in the prompt itself. "
+        f"{sample_sizes(table, 'fresh pairs')}."
+    )
+    return Figure("together", "How many heads it takes", caption, table, chart)
+
+
+def findings(record: Record) -> Iterator[str]:
+    if not can_carry(record):
+        return
+    found = top_heads(record)
+
+    def effects(depth: int) -> str:
+        return ", ".join(f"{head} {mean(held_out(record, depth, head)['effect']).points()}" for head in found[depth])
+
+    if found[1]:
+        yield (
+            "Patching one head's value at the deciding digit moves the carry. At depth 1, on fresh pairs: "
+            f"{effects(1)}."
+        )
+    deeper = [f"at depth {depth}, {effects(depth)}" for depth in found if depth > 1 and found[depth]]
+    missing = [str(depth) for depth in found if not found[depth]]
+    sentences = [f"Deeper chains: {'; '.join(deeper)}."] * bool(deeper)
+    sentences += [f"No reliable head at depth {' or '.join(missing)}."] * bool(missing)
+    if sentences:
+        yield " ".join(sentences)
+    yield from _unexplained(record)
+
+
+def _unexplained(record: Record) -> Iterator[str]:
+    rows = record.rows("together")
+    if rows.empty or record.rows("effects", depth=1)["exact"].all():
+        return
+    rows = rows[rows["count"] == (count := rows["count"].max())]
+    if (share := ratio(rows["effect"], rows["whole"])) and share.high < 0.5:
+        yield (
+            f"The {count} heads that the screen chose at depth 1 leave most of the carry unexplained: together they "
+            f"move {share.percent()} of it. It is spread widely, or a head was missed; --method exact would tell."
+        )
+
+
+def summary(record: Record) -> dict[str, Any]:
+    return {"top_heads": {str(depth): list(map(str, heads)) for depth, heads in top_heads(record).items()}}
+
+
+def _few_heads(record: Record) -> list[Check]:
+    head, rows = required_lead(record), able_rows(record, "together", "joint patch")
+    count = int(rows["count"][rows["count"] <= 4].max())
+    rows = rows[rows["count"] == count]
+    share = share_of(rows["effect"], rows["whole"], "The effect of changing the digit")
+    height = (head.layer + 0.5) / record.manifest["model"]["layers"]
+    return [
+        Check(f"Share of the whole change that the top {count} heads move together", share, 1 / 3, is_share=True),
+        Check(f"How far up the model {head} sits", Estimate(height, height, height, 1), 1 / 3, is_share=True),
+    ]
+
+
+def _different_heads(record: Record) -> list[Check]:
+    first, _ = required_lead(record), required_lead(record, 2)
+    rivals = [head for head in found_heads(record, 2)[:TOP] if head != first]
+    checks = []
+    for depth, own, other in ((1, first, rivals[0]), (2, rivals[0], first)):
+        ahead, behind = (some(held_out(record, depth, head), f"test of {head}")["effect"] for head in (own, other))
+        checks.append(Check(f"Lead of {own} over {other} at depth {depth}", mean(ahead.array - behind.array), 0.0))
+    return checks
+
+
+def _effect_fades(record: Record) -> list[Check]:
+    head, deepest = required_lead(record), traced_depths(record)[-1]
+    if deepest == 1:
+        raise NoEvidence("This run traced depth 1 only.")
+    best = found_heads(record, deepest)[0]
+    drop = difference(mean(held_out(record, 1, head)["effect"]), mean(held_out(record, deepest, best)["effect"]))
+    return [Check(f"Effect of {head} at depth 1 minus that of {best} at depth {deepest}", drop, 0.0)]
+
+
+EXPERIMENT = Experiment(
+    name="heads",
+    title="Heads",
+    sizes=sizes,
+    units=units,
+    figures=figures,
+    findings=findings,
+    claims=(
+        Claim(
+            "few-heads",
+            "A few middle-to-late heads control the carry",
+            _few_heads,
+            "Mistral-7B: up to 50 points, in layers 15 to 20 of 32",
+        ),
+        Claim(
+            "different-heads",
+            "Different heads serve different depths",
+            _different_heads,
+            "Mistral-7B: L17H25 at depth 1, L20H15 beyond",
+        ),
+        Claim(
+            "fading",
+            "The heads' effect fades with depth",
+            _effect_fades,
+            "Mistral-7B: 50 points at depth 1, 2 at depth 2",
+        ),
+    ),
+    summary=summary,
+)

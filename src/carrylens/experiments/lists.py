@@ -1,0 +1,101 @@
+"""A study and a tuning, as two lists of experiments and the words that introduce them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from carrylens.evidence.record import Record
+from carrylens.experiments import (
+    ablation,
+    attention,
+    behaviour,
+    confounds,
+    heads,
+    lean,
+    repairs,
+    sites,
+    states,
+    subtraction,
+)
+from carrylens.experiments.tuning import circuit, generalisation, history, maps, prose, staircase, training
+from carrylens.report.drawing import Figure
+from carrylens.runs.experiment import Experiment
+from carrylens.runs.folder import STUDY, TUNING
+
+# They are also run on differences.
+_FOR_EITHER_OPERATION = ("behaviour", "heads", "attention", "ablation", "repairs")
+
+_ON_SUMS = [
+    behaviour.EXPERIMENT,
+    heads.EXPERIMENT,
+    lean.EXPERIMENT,
+    attention.EXPERIMENT,
+    ablation.EXPERIMENT,
+    sites.EXPERIMENT,
+    states.EXPERIMENT,
+    confounds.EXPERIMENT,
+    repairs.EXPERIMENT,
+]
+STUDY_EXPERIMENTS = [
+    *_ON_SUMS,
+    subtraction.repeating([each for each in _ON_SUMS if each.name in _FOR_EITHER_OPERATION]),
+]
+TUNING_EXPERIMENTS = [
+    training.EXPERIMENT,
+    generalisation.EXPERIMENT,
+    maps.EXPERIMENT,
+    staircase.EXPERIMENT,
+    circuit.EXPERIMENT,
+    history.EXPERIMENT,
+    prose.EXPERIMENT,
+]
+
+
+@dataclass(frozen=True)
+class RunKind:
+    """`heading` has a place for the model's name. `variant` tells runs of one model apart, and `details` describe one.
+
+    `joint_figure` draws several runs, with their labels, in one chart.
+    """
+
+    experiments: Sequence[Experiment]
+    heading: str
+    variant: Callable[[Record], str]
+    details: Callable[[Record], dict[str, str]]
+    joint_figure: Callable[[Sequence[Record], Sequence[str]], Figure | None] = lambda _records, _labels: None
+
+
+def _study_details(record: Record) -> dict[str, str]:
+    study, sizes, minutes = record.manifest["study"], record.manifest["sizes"], record.manifest["seconds"] / 60
+    work = f"{minutes:.1f} minutes of work"
+    ran = {*sizes["parts"], *["fits"] * (not record.rows("plans", repair="blind").empty)}
+    left = [f"{what} ({part})" for each in STUDY_EXPERIMENTS for part, what in each.parts.items() if part not in ran]
+    return {
+        "Study": f"{study['preset']} preset, {sizes['method']} method, seed {study['seed']}; {work}",
+        "Problems": "Heads are found, strengths are tuned and results are measured on three disjoint sets.",
+    } | ({"Left out": f"{'; '.join(left)}. The same command with --add NAME adds one to this run."} if left else {})
+
+
+def _tuning_details(record: Record) -> dict[str, str]:
+    manifest, recipe = record.manifest, record.manifest["training"]
+    return {
+        "Training": (
+            f"{recipe['preset']} preset; depth up to {recipe['max_depth']}, up to {recipe['max_digits']} digits; "
+            f"{manifest['steps']} steps of {recipe['batch']} problems, about {manifest['tokens']:,} tokens; learning "
+            f"rate {recipe['learning_rate']}; {'bfloat16 arithmetic; ' * recipe['bf16']}seed {recipe['seed']}"
+        ),
+        "Problems": "The model is trained, heads are found and results are measured on three disjoint sets.",
+    }
+
+
+KINDS = {
+    STUDY: RunKind(
+        STUDY_EXPERIMENTS, "How {} carries digits", lambda run: run.manifest["study"]["preset"], _study_details
+    ),
+    TUNING: RunKind(
+        TUNING_EXPERIMENTS,
+        "What fine-tuning teaches {} about carries",
+        lambda run: "depth {max_depth}, seed {seed}".format(**run.manifest["training"]),
+        _tuning_details,
+        generalisation.joint_figure,
+    ),
+}

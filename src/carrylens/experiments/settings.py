@@ -1,0 +1,146 @@
+"""What a user asks of a study, from which each experiment takes its sizes. No torch, and quick to import."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal, TypeVar, get_args
+
+from carrylens.arithmetic.problem import MAX_DIGITS, Op
+from carrylens.arithmetic.sampling import check_depth
+from carrylens.errors import CarrylensError
+from carrylens.patching.pairs import Method
+from carrylens.repair.plan import Plan
+from carrylens.repair.settings import Calibration, check_strength
+
+Preset = Literal["quick", "standard", "paper"]
+Part = Literal["sites", "last-token", "states", "repairs", "fits", "controls", "subtraction", "confounds"]
+PRESETS: tuple[Preset, ...] = get_args(Preset)
+PARTS: tuple[Part, ...] = get_args(Part)
+Size = TypeVar("Size")
+
+_QUICK_PARTS = ("sites", "states", "repairs")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scope:
+    """Changes to a preset.
+
+    Parameters
+    ----------
+    depths
+        The depths to score, trace and ablate, from 1 to 15. Depth 1 is always among them, and some claims need a 4.
+    pairs
+        Pairs for finding heads at each depth; as many fresh ones confirm them.
+    problems
+        CC problems, and as many OC problems, at each depth.
+    lengths
+        The numbers of digits at which whole answers are scored.
+    sums
+        Sums of each length.
+    method
+        screen patches the leading heads of a gradient estimate; exact patches every head.
+    strength
+        The weight that re-weighting adds (the paper's lambda).
+    renormalise
+        Make a row of attention sum to 1 again after ablation or re-weighting. The paper does not.
+    add
+        Parts to run that the preset leaves out.
+    skip
+        Parts of the preset to leave out.
+    force
+        Go on even if the model cannot add.
+    seed
+        Seeds every sample.
+    """
+
+    depths: tuple[int, ...] | None = None
+    pairs: int | None = None
+    problems: int | None = None
+    lengths: tuple[int, ...] | None = None
+    sums: int | None = None
+    method: Method | None = None
+    strength: float = 0.6
+    renormalise: bool = False
+    add: tuple[Part, ...] = ()
+    skip: tuple[Part, ...] = ()
+    force: bool = False
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for depth in self.depths or ():
+            check_depth(depth)
+        for name in ("pairs", "problems", "sums"):
+            if getattr(self, name) is not None and getattr(self, name) < 2:
+                raise CarrylensError(f"{name} is {getattr(self, name)}, too few for an interval. Make it at least 2.")
+        if not all(2 <= length <= MAX_DIGITS for length in self.lengths or ()):
+            raise CarrylensError(f"The lengths {self.lengths} are out of range. Choose 2 to {MAX_DIGITS} digits.")
+        if unknown := set(self.add).union(self.skip) - set(PARTS):
+            raise CarrylensError(f"There is no part {min(unknown)!r}. Choose from {', '.join(PARTS)}.")
+        if self.method not in (None, *get_args(Method)):
+            raise CarrylensError(f"Unknown method {self.method!r}. Choose screen or exact.")
+        check_strength(self.strength)
+
+
+@dataclass(frozen=True)
+class StudySettings:
+    """`plans` are the user's, by repair. `op` is the operation that is being measured."""
+
+    preset: Preset
+    scope: Scope
+    parts: tuple[str, ...]
+    calibration: Calibration
+    plans: Mapping[str, Plan]
+    op: Op = "+"
+
+    @classmethod
+    def of(
+        cls, preset: Preset, scope: Scope, calibration: Calibration | None = None, plans: Sequence[Plan] = ()
+    ) -> "StudySettings":
+        if preset not in PRESETS:
+            raise CarrylensError(f"Unknown preset {preset!r}. Choose one of {', '.join(PRESETS)}.")
+        wanted = {*(_QUICK_PARTS if preset == "quick" else PARTS), *scope.add}
+        skipped = {*scope.skip, *(("fits", "controls") if "repairs" in scope.skip else ())}
+        parts, given = tuple(part for part in PARTS if part in wanted - skipped), _by_repair(plans)
+        if "repairs" not in parts and (given or {"fits", "controls"} & set(scope.add)):
+            raise CarrylensError(
+                "Plans, fits and controls belong to the repairs part. Do not skip it, or leave them out."
+            )
+        return cls(preset, scope, parts, calibration or _calibration(given, scope), given)
+
+    @property
+    def seed(self) -> int:
+        return self.scope.seed
+
+    @property
+    def force(self) -> bool:
+        return self.scope.force
+
+    def by_preset(self, quick: Size, standard: Size, paper: Size) -> Size:
+        return {"quick": quick, "standard": standard, "paper": paper}[self.preset]
+
+    def depths(self, quick: Sequence[int], standard: Sequence[int], paper: Sequence[int]) -> list[int]:
+        """The preset's, unless the user has chosen them."""
+        return sorted({1, *(self.scope.depths or self.by_preset(quick, standard, paper))})
+
+    def unit_key(self, *details: object) -> str:
+        return "-".join(("add" if self.op == "+" else "subtract", *map(str, details)))
+
+    def with_parts(self, more: Iterable[str]) -> "StudySettings":
+        return replace(self, parts=tuple(part for part in PARTS if part in {*self.parts, *more}))
+
+
+def _by_repair(plans: Sequence[Plan]) -> dict[str, Plan]:
+    given: dict[str, Plan] = {plan.repair: plan for plan in plans}
+    if len(given) < len(plans):
+        raise CarrylensError("Two of the plans are for the same repair. Give at most one of each.")
+    if "blind" in given:
+        given.setdefault("guided", given["blind"].without_questions())
+    return given
+
+
+def _calibration(given: Mapping[str, Plan], scope: Scope) -> Calibration:
+    """A control must be the same fit as the plan that it is compared with."""
+    if "guided" not in given:
+        return Calibration(seed=scope.seed, strength=scope.strength)
+    stored = given["guided"].calibration
+    known: dict[str, Any] = {field.name: stored[field.name] for field in fields(Calibration) if field.name in stored}
+    return replace(Calibration(**known), depths=(1,), strength=scope.strength)

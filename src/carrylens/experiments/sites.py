@@ -1,0 +1,176 @@
+"""Do other activations than the value carry, and do the MLPs act through the heads? (The paper's Figures 12 to 15.)"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import pandas as pd
+
+from carrylens.arithmetic.problem import Pair
+from carrylens.arithmetic.sampling import (
+    carry_pairs,
+)
+from carrylens.engine.sites import Component, has_heads
+from carrylens.evidence.claims import Check, Claim, share_of
+from carrylens.evidence.intervals import mean, summarise
+from carrylens.evidence.record import Record
+from carrylens.experiments import heads
+from carrylens.experiments.behaviour import (
+    able_rows,
+    needs_carrying,
+)
+from carrylens.experiments.heads import (
+    MAPS,
+    SHORTLIST,
+    found_heads,
+    held_out,
+    lead_head,
+    map_units,
+    ranked,
+    required_lead,
+    tracer,
+)
+from carrylens.experiments.settings import StudySettings
+from carrylens.progress import part_of
+from carrylens.repair.settings import TOP
+from carrylens.report.drawing import (
+    Figure,
+    curves,
+    dots,
+    sample_sizes,
+)
+from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
+from carrylens.sums.place import Place, place_name
+
+_AT_THE_DIGIT = [Place("query"), Place("key"), Place("head"), Place("attention"), Place("mlp")]
+_FURTHER = [Place("value-group"), Place("residual")]
+_FURTHER += [Place(site, "last") for site in ("query", "head", "attention", "mlp", "residual")]
+_AT = {"digit": "at the changed digit", "last": "at the last token"}
+
+
+def sizes(study: StudySettings) -> dict[str, Any]:
+    usual = study.by_preset(12, 24, 100)
+    of_heads = {name: heads.sizes(study)[name] for name in ("pairs", "method")}
+    return of_heads | {"site_pairs": min(usual, study.scope.pairs or usual)}
+
+
+@needs_carrying
+def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
+    finding, testing = (
+        carry_pairs(1, sizes.site_pairs, "find", study.seed),
+        carry_pairs(1, sizes.pairs, "test", study.seed),
+    )
+    # A curve over the layers needs every value exact. Its units have keys of their own, since a folder may gain it.
+    exact = "-exact" * ("last-token" in study.parts and sizes.method != "exact")
+    for place in _AT_THE_DIGIT * ("sites" in study.parts) + _FURTHER * ("last-token" in study.parts):
+        is_curve = bool(exact) and not has_heads(place.site)
+        key = f"{place.site}-{place.at}{exact * is_curve}"
+        yield from map_units("sites", key, finding, place, "exact" if is_curve else sizes.method, SHORTLIST)
+        label, run = f"Confirming the {place.site} site", partial(_confirm, testing, place)
+        yield Unit("sites_confirmation", run, key=key, label=label, cost=len(testing) * 17, reads=("sites",))
+    if "sites" in study.parts:
+        label, run = "Patching MLPs with the top heads frozen", partial(_mediation, testing)
+        yield Unit("mediation", run, key=f"mlp{exact}", label=label, cost=len(testing) * 60, reads=("sites", *MAPS))
+
+
+def _confirm(pairs: Sequence[Pair], place: Place, work: Work) -> pd.DataFrame:
+    best = ranked(work.record.rows("sites", site=place.site, at=place.at))[:1]
+    return tracer(work, pairs, place).each(best, work.advance)
+
+
+def _mediation(pairs: Sequence[Pair], work: Work) -> pd.DataFrame:
+    """The leading MLPs, patched as they are (the total effect) and with the top heads' outputs held (the rest)."""
+    layers = ranked(work.record.rows("sites", site="mlp", at="digit"))[:SHORTLIST]
+    frozen = Place("mlp", frozen=tuple(Component("head", *head) for head in found_heads(work.record, 1)[:TOP]))
+    tables = [tracer(work, pairs, place).each(layers, part_of(work.advance, 0.5)) for place in (Place("mlp"), frozen)]
+    return pd.concat(tables, ignore_index=True)
+
+
+def figures(record: Record) -> Iterator[Figure]:
+    if (head := lead_head(record, 1)) is None or (rows := record.rows("sites_confirmation")).empty:
+        return
+    rows = pd.concat([held_out(record, 1, head), rows])
+    names = [f"{row.site} ({place_name(row.site, row.layer, row.head)})" for row in rows.itertuples()]
+    table = summarise(rows.assign(site=names, at=rows["at"].map(_AT)), ["at", "site"], "effect", mean)
+    caption = (
+        "For each kind of activation, the head or layer that led on the finding pairs, patched on fresh ones at depth "
+        f"1. {sample_sizes(table, 'pairs')}. The paper's Figures 14 and 15."
+    )
+    chart = dots(table.assign(depth="1"), "site", "depth", "effect", shares=False, rule=0, panel="at")
+    yield Figure("sites", "Other activations than the value", caption, table, chart)
+
+    rows = record.rows("sites")
+    rows = rows[~rows["site"].map(has_heads)].groupby(["site", "at"]).filter(lambda part: part["exact"].all())
+    if not rows.empty:
+        table = summarise(
+            rows.assign(patch=rows["site"] + " " + rows["at"].map(_AT)), ["patch", "layer"], "effect", mean
+        )
+        caption = (
+            "Exact patches of a whole block's output, or of a layer's input (residual). The carry leaves the digit "
+            f"where the residual's two curves cross. {sample_sizes(table, 'pairs')}."
+        )
+        chart = curves(table, "layer", "patch", "effect", shares=False)
+        yield Figure("layers", "Whole blocks, layer by layer", caption, table, chart)
+
+    if not (rows := record.rows("mediation")).empty:
+        held = rows["frozen"].map(lambda heads: f"with {heads} frozen" if heads else "total effect")
+        table = summarise(
+            rows.assign(mlp="MLP " + rows["layer"].astype(str), path=held), ["mlp", "path"], "effect", mean
+        )
+        caption = (
+            "The leading MLPs patched at the changed digit, then again with the top two heads' outputs held at the "
+            f"base's. The gap is the indirect effect through those heads. {sample_sizes(table, 'fresh pairs')}. The "
+            "paper's Figure 13."
+        )
+        chart = dots(table, "mlp", "path", "effect", shares=False, rule=0)
+        yield Figure("mediation", "Do the MLPs act through the heads?", caption, table, chart)
+
+
+def _only_values(record: Record) -> list[Check]:
+    value = held_out(record, 1, required_lead(record))["effect"]
+    checks = []
+    for site in ("query", "key", "head", "attention"):
+        rows = able_rows(record, "sites_confirmation", f"patch of the {site} site", site=site, at="digit")
+        what = f"Best {site} patch at the changed digit, as a share of the best value patch"
+        checks.append(Check(what, share_of(rows["effect"], value, "The value patch's effect"), 0.25, False, True))
+    return checks
+
+
+def _mlps_act_through_heads(record: Record) -> list[Check]:
+    required_lead(record)
+    rows = able_rows(record, "mediation", "MLP patch")
+    total, left = (
+        rows[(rows["frozen"] != "") == frozen].groupby(["base", "source"])["effect"].sum() for frozen in (False, True)
+    )
+    share = share_of(total - left, total, "The MLPs' effect")
+    return [
+        Check(
+            "Share of the leading MLPs' effect that goes when the top two heads are frozen", share, 0.5, is_share=True
+        )
+    ]
+
+
+EXPERIMENT = Experiment(
+    name="sites",
+    title="Other sites",
+    parts={
+        "sites": "patches of queries, keys, head outputs and blocks, and the MLPs' path through the top heads",
+        "last-token": "patches at the last token, of the residual stream and of whole KV groups",
+    },
+    sizes=sizes,
+    units=units,
+    figures=figures,
+    claims=(
+        Claim(
+            "only-values", "Only the value vectors matter", _only_values, "Maps without a visible effect, and no figure"
+        ),
+        Claim(
+            "mlps",
+            "The MLPs act through those heads",
+            _mlps_act_through_heads,
+            "The effect falls to an insignificant level",
+        ),
+    ),
+)

@@ -1,0 +1,453 @@
+"""Is there a circuit of Detection and Target heads? (The paper's section 5.2, Figure 9 and Table 3.)
+
+A Detection head looks from a column's second digit back to its first. A Target head looks from the last token to the
+deciding column, wherever that is, and needs the Detection heads to find it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal
+
+import pandas as pd
+
+from carrylens.arithmetic.problem import Problem
+from carrylens.arithmetic.prompts import Prompt, tokens_in
+from carrylens.arithmetic.rows import describe, describe_chain
+from carrylens.evidence.claims import Check, Claim, NoEvidence
+from carrylens.evidence.intervals import Estimate, difference, mean, paired, ratio
+from carrylens.evidence.record import Record
+from carrylens.experiments.attention import pattern_figure
+from carrylens.experiments.behaviour import (
+    BOTH,
+    ablation_summary,
+    by_kind,
+    can_carry,
+    percentages_by_kind,
+)
+from carrylens.experiments.heads import (
+    SHORTLIST,
+    found_heads,
+    moves_the_carry,
+    ranked,
+    tracer,
+)
+from carrylens.experiments.tuning.stages import (
+    TARGET_DEPTH,
+    TuningSettings,
+    after,
+    before,
+    trained_depth,
+    tuned_and_able,
+)
+from carrylens.heads import Head, other_heads
+from carrylens.report.drawing import (
+    Figure,
+    sample_sizes,
+)
+from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
+
+if TYPE_CHECKING:
+    from carrylens.engine.core import Run
+    from carrylens.sums.engine import SumEngine
+
+
+Role = Literal["target", "detection"]
+# A Target head gives a column this much more of its attention to digits when that column decides.
+FOLLOWS = 0.2
+# Cutting the Detection heads takes at least this share of the Target heads' attention off the deciding column.
+DISRUPTS = 0.1
+# A head stays among the Detection heads if sparing it undoes this share of the harm that cutting them all does.
+_NEEDED = 0.05
+_PAIRING_SHORTLIST = 8
+_METHODS = {
+    "baseline": "untouched",
+    "detection": "Detection cut",
+    "target": "Target cut",
+    "combined": "both cut",
+    "random": "random heads cut",
+}
+
+
+def units(_: Sizes, tuning: TuningSettings) -> Iterator[Unit]:
+    """They read the maps of the deep depths."""
+    if not tuning.deep:
+        return
+    finding, testing, pairs = tuning.twinned("find"), tuning.twinned("test"), tuning.deep_pairs()
+    one_pass = len(finding[0]) * tokens_in(finding[0][0])
+
+    def follow(work: Work) -> pd.DataFrame:
+        heads = {head for depth in tuning.deep for head in found_heads(work.record, depth)[:SHORTLIST]}
+        return measure_following(work.engine, *finding, sorted(heads))
+
+    def confirm_following(work: Work) -> pd.DataFrame:
+        return measure_following(work.engine, *testing, candidates(work.record, "target"))
+
+    def confirm_effect(work: Work) -> pd.DataFrame:
+        return tracer(work, pairs).each(candidates(work.record, "target"), work.advance)
+
+    yield Unit("following", follow, label="Looking for Target heads", cost=2 * one_pass)
+    yield Unit("pairing", partial(_pairing, finding[0]), label="Looking for Detection heads", cost=one_pass)
+    yield Unit("circuit", partial(_choose, tuning, finding[0]), label="Choosing the circuit", cost=10 * one_pass)
+    yield Unit("following_confirmation", confirm_following, label="Confirming the Target heads", cost=4 * one_pass)
+    yield Unit("target_confirmation", confirm_effect, label="Confirming the Target heads", cost=2 * one_pass)
+    example = tuning.chains(tuning.deep[-1], 1, "test")[0]
+    yield Unit("circuit_pattern", partial(_record_attention, example), label="Recording attention", cost=100)
+    for depth in sorted({1, tuning.deep[0], tuning.deep[len(tuning.deep) // 2], tuning.deep[-1]}):
+        problems = tuning.chains(depth, tuning.problems, "test")
+        cost, run = 7 * len(problems) * tokens_in(problems[0]), partial(_cut, problems, tuning.seed)
+        yield Unit("circuit_ablation", run, key=str(depth), label=f"Cutting the circuit at depth {depth}", cost=cost)
+
+
+def measure_following(
+    engine: SumEngine, problems: Sequence[Problem], twins: Sequence[Problem], heads: Sequence[Head]
+) -> pd.DataFrame:
+    """A row for each problem and head: the deciding column's share of the last token's attention to the operands.
+
+    `elsewhere` is the same column's share in the problem's twin, which is as wide and has another depth. A head that
+    always looks at one place gets the same for both.
+    """
+    from carrylens.sums.attention import last_token_by_column
+
+    own, other = (
+        [
+            (weights / weights.sum(-1, keepdim=True).clamp_min(1e-30))[:, problem.deciding(0)].tolist()
+            for weights, problem in zip(
+                last_token_by_column(engine, list(map(engine.prompter.prompt, part)), heads), problems, strict=True
+            )
+        ]
+        for part in (problems, twins)
+    )
+    return pd.DataFrame(
+        describe_chain(problem) | {"head": str(head), "deciding": own[i][j], "elsewhere": other[i][j]}
+        for i, problem in enumerate(problems)
+        for j, head in enumerate(heads)
+    )
+
+
+def _pairing(problems: Sequence[Problem], work: Work) -> pd.DataFrame:
+    from carrylens.sums.cuts import weight_within_columns
+
+    return pd.DataFrame(
+        describe(problem) | {"layer": layer, "head": head, "weight": weight}
+        for problem, weights in zip(problems, weight_within_columns(work.engine, problems), strict=True)
+        for layer, by_head in enumerate(weights.tolist())
+        for head, weight in enumerate(by_head)
+    )
+
+
+def _choose(tuning: TuningSettings, problems: Sequence[Problem], work: Work) -> pd.DataFrame:
+    """Target candidates are the deep maps' leaders that follow the deciding column, or else the nearest to it."""
+    record = work.record
+    rows, effects = record.rows("following"), record.rows("effects")
+    scores = following_scores(rows).groupby(rows["head"]).mean()
+    leaders = [head for head in ranked(effects[effects["depth"].isin(tuning.deep)]) if str(head) in scores]
+    targets = [head for head in leaders if scores[str(head)] > FOLLOWS][:SHORTLIST] or [Head.parse(scores.idxmax())]
+    weights = record.rows("pairing").groupby(["layer", "head"])["weight"].mean().sort_values(ascending=False)
+    earlier = [Head(*map(int, at)) for at in weights.index if at[0] < max(targets).layer and at not in targets]
+    detectors = _needed_heads(work.engine, problems, earlier[:_PAIRING_SHORTLIST], targets)
+    chosen = [("target", head) for head in targets] + [("detection", head) for head in detectors]
+    return pd.DataFrame({"op": "+", "role": role, "head": str(head), "pairing": weights[head]} for role, head in chosen)
+
+
+def _needed_heads(
+    engine: SumEngine, problems: Sequence[Problem], tried: Sequence[Head], targets: Sequence[Head]
+) -> list[Head]:
+    """Cut all `tried`, then spare each, from the last on, that adds nothing to the harm done to the `targets`.
+
+    Cutting them one at a time would miss heads that stand in for each other.
+    """
+    from carrylens.sums.cuts import Cut, with_cuts
+
+    def focus(heads: Sequence[Head]) -> float:
+        cases = [(problem, Cut(detection=heads)) for problem in problems]
+        return sum(with_cuts(engine, cases, targets, lambda _prompts, _run, weights: weights)) / len(problems)
+
+    kept, now = list(tried), focus(tried)
+    harm = abs(focus(()) - now)
+    for head in reversed(tried):
+        rest = [other for other in kept if other != head]
+        if rest and (spared := focus(rest)) - now <= _NEEDED * harm:
+            kept, now = rest, spared
+    return kept
+
+
+def _cut(problems: Sequence[Problem], seed: int, work: Work) -> pd.DataFrame:
+    """A row for each problem under `baseline`, `detection`, `target`, `combined` and `random`.
+
+    `random` makes both cuts on other heads of the same layers, and takes its draws by turns. `target_attention` is the
+    Target heads' mean weight on the deciding column.
+    """
+    from carrylens.sums.cuts import Cut, with_cuts
+    from carrylens.sums.decoding import rest_is_right
+
+    engine, detection, target = work.engine, candidates(work.record, "detection"), candidates(work.record, "target")
+    drawn = [other_heads(part, engine.heads, seed, spare=detection + target) for part in (detection, target)]
+    methods = {
+        "baseline": [Cut()],
+        "detection": [Cut(detection=detection)],
+        "target": [Cut(target=target)],
+        "combined": [Cut(detection, target)],
+        "random": [Cut(*both) for both in zip(*drawn, strict=True)],
+    }
+
+    def judged(prompts: list[Prompt], run: Run, weights: list[float]) -> Iterator[dict[str, Any]]:
+        rest = rest_is_right(engine, prompts, run)
+        for prompt, logits, finishes, weight in zip(prompts, run.logits[:, 0], rest, weights, strict=True):
+            first = engine.judge_first_digit(prompt.problem, logits)
+            yield first | {"whole_answer": first["first_digit"] and finishes, "target_attention": weight}
+
+    rows = []
+    for method, cuts in methods.items():
+        # CC and OC problems alternate, and each draw must meet both kinds.
+        draws = [index // 2 % len(cuts) for index in range(len(problems))]
+        found = with_cuts(
+            engine, [(problem, cuts[draw]) for problem, draw in zip(problems, draws, strict=True)], target, judged
+        )
+        for problem, draw, outcome in zip(problems, draws, found, strict=True):
+            rows.append(describe_chain(problem) | {"method": method, "draw": draw} | outcome)
+    return pd.DataFrame(rows)
+
+
+def _record_attention(problem: Problem, work: Work) -> pd.DataFrame:
+    from carrylens.sums.attention import pattern
+    from carrylens.sums.cuts import cut_edges
+
+    engine, detection, target = work.engine, candidates(work.record, "detection"), candidates(work.record, "target")
+    cut = cut_edges(engine.prompter.prompt(problem).layout, [detection], engine.heads)
+    whole = pattern(engine, problem, detection + target).assign(cut=False)
+    return pd.concat([whole, pattern(engine, problem, target, cut).assign(cut=True)], ignore_index=True)
+
+
+def candidates(stage: Record, role: Role) -> list[Head]:
+    """The best that the finding set gave, not yet confirmed."""
+    rows = stage.rows("circuit", role=role)
+    return [] if rows.empty else [Head.parse(name) for name in rows["head"]]
+
+
+def following_scores(rows: pd.DataFrame) -> pd.Series:
+    return rows["deciding"] - rows["elsewhere"]
+
+
+def following(stage: Record, head: Head) -> Estimate:
+    """On test problems, widened for the number of candidates."""
+    return mean(following_scores(stage.rows("following_confirmation", head=str(head))), SHORTLIST)
+
+
+def following_gained(record: Record, head: Head) -> Estimate:
+    """What tuning added to that head's own score, problem by problem."""
+    first, last = (
+        following_scores(stage.rows("following_history", head=str(head))).to_numpy()
+        for stage in (before(record), after(record))
+    )
+    return mean(last - first, SHORTLIST)
+
+
+def deep_effect(stage: Record, head: Head) -> Estimate:
+    return mean(_deep_patches(stage, head)["effect"], SHORTLIST)
+
+
+def _deep_patches(stage: Record, head: Head) -> pd.DataFrame:
+    return stage.rows("target_confirmation", layer=head.layer, head=head.head)
+
+
+def target_heads(stage: Record) -> list[Head]:
+    """The candidates that, on test problems, both move deep carries and follow the deciding column."""
+
+    def is_target(head: Head) -> bool:
+        return moves_the_carry(_deep_patches(stage, head)) and following(stage, head).low > FOLLOWS
+
+    return [head for head in candidates(stage, "target") if can_carry(stage) and is_target(head)]
+
+
+def disruption(stage: Record) -> Estimate | None:
+    """The share of the Target heads' weight on the deciding column that goes with the Detection heads, and not with
+    random ones."""
+    rows = stage.rows("circuit_ablation")
+    if rows.empty or not candidates(stage, "detection"):
+        return None
+    rows = rows[rows["depth"] >= TARGET_DEPTH]
+    weight = {method: part["target_attention"].to_numpy() for method, part in rows.groupby("method")}
+    return ratio(weight["random"] - weight["detection"], weight["baseline"])
+
+
+def detection_heads(stage: Record) -> list[Head]:
+    """They are confirmed together, and only if there are Target heads to watch."""
+    found = disruption(stage)
+    return candidates(stage, "detection") if target_heads(stage) and found and found.low > DISRUPTS else []
+
+
+def figures(record: Record) -> Iterator[Figure]:
+    stage = after(record)
+    if not (can_carry(stage) and candidates(stage, "target")):
+        return
+    yield _search(record)
+    yield _patterns(stage)
+    yield from _ablation(stage)
+
+
+def _search(record: Record) -> Figure:
+    rows: list[tuple[str, str, str, str, str, str, bool]] = []
+    for model, stage in (("tuned", after(record)), ("untuned", before(record))):
+        for head in candidates(stage, "target"):
+            follows, effect = following(stage, head).points(), deep_effect(stage, head).points()
+            rows.append((model, "Target", str(head), follows, effect, "", head in target_heads(stage)))
+        if (share := disruption(stage)) is not None:
+            heads, found = names(candidates(stage, "detection")), bool(detection_heads(stage))
+            rows.append((model, "Detection", heads, "", "", share.percent(), found))
+    columns = ["model", "role", "best candidates", "follows", "effect", "a cut takes", "confirmed"]
+    table = pd.DataFrame(rows, columns=columns)
+    sample = following(after(record), candidates(after(record), "target")[0]).n
+    caption = (
+        f"The same search in both models, at depth {TARGET_DEPTH} and beyond. A head follows by how much more of "
+        "its attention to "
+        f"digits a column gets when that column decides (N = {sample} problems); a Target head needs "
+        f"{FOLLOWS * 100:g} points, and an effect. Detection heads are confirmed if cutting them takes {DISRUPTS:.0%} "
+        "of the Target heads' attention off the deciding column, beyond a random cut."
+    )
+    table["confirmed"] = table["confirmed"].map({True: "yes", False: "no"})
+    return Figure("circuit", "Target and Detection heads", caption, table)
+
+
+def _patterns(stage: Record) -> Figure:
+    rows, targets = stage.rows("circuit_pattern"), candidates(stage, "target")
+    rows = rows.assign(group=rows["cut"].map({True: "Target, with Detection cut", False: None}))
+    groups = {"Detection": candidates(stage, "detection"), "Target": targets, "Target, with Detection cut": targets}
+    if not groups["Detection"]:
+        groups = {"Target": targets}
+    reading = "Detection heads draw a diagonal from y's digits to x's; Target heads light the deciding column."
+    figure = pattern_figure(rows, groups, f"{reading} The paper's Figure 9.{_doubt(stage)}")
+    return replace(figure, name="circuit-pattern", title="Where they look")
+
+
+def _ablation(stage: Record) -> Iterator[Figure]:
+    rows = stage.rows("circuit_ablation")
+    if not candidates(stage, "detection"):
+        rows = rows[~rows["method"].isin(["detection", "combined"])]
+    rows = rows.replace({"method": _METHODS})
+    table, chart = by_kind(rows.assign(depth="depth " + rows["depth"].astype(str)), "method", panel="depth")
+    caption = (
+        "A Detection head loses the edge within each column; a Target head's last row loses the deciding column. "
+        f"Random heads of the same layers get both cuts, in {rows['draw'].max() + 1} draws that the problems take by "
+        f"turns. {sample_sizes(table[table['kind'] != BOTH], 'problems')} of each kind.{_doubt(stage)}"
+    )
+    yield Figure("circuit-ablation", "Cutting the circuit", caption, table, chart)
+    table = pd.DataFrame(
+        {"depth": depth, "method": method}
+        | percentages_by_kind(part, "first_digit", "whole_answer")
+        | {"Target's weight on the deciding column": f"{part['target_attention'].mean():.2f}"}
+        for (depth, method), part in rows.groupby(["depth", "method"], sort=False)
+    )
+    yield Figure("circuit-table", "The same in figures", "The paper's Table 3.", table)
+
+
+def _doubt(stage: Record) -> str:
+    if detection_heads(stage):
+        return ""
+    role = "Detection" if target_heads(stage) else "Target and Detection"
+    return f" The {role} heads here are the best candidates, and were not confirmed."
+
+
+def names(heads: Sequence[Head]) -> str:
+    return ", ".join(map(str, heads))
+
+
+def findings(record: Record) -> Iterator[str]:
+    stage = after(record)
+    if not (tried := candidates(stage, "target")):
+        return
+    targets = target_heads(stage)
+    figures = "; ".join(
+        f"{head} gives a column {following(stage, head).points()} of its attention to digits when that column "
+        f"decides, and its patch moves the carry by {deep_effect(stage, head).points()}"
+        for head in targets or tried[:1]
+    )
+    if not targets:
+        none = f"No Target head was found at depth {TARGET_DEPTH} or beyond, and so no Detection head."
+        yield f"{none} The nearest: {figures}."
+        return
+    untuned = target_heads(before(record))
+    yield (
+        f"Target heads were found: {figures}. Tuning changed the attention figure of {targets[0]} by "
+        f"{following_gained(record, targets[0]).points()}. The same search in the untuned model finds "
+        f"{names(untuned) or 'none'}."
+    )
+    if (share := disruption(stage)) is not None:
+        found = "Detection heads were found" if detection_heads(stage) else "No Detection head was confirmed"
+        yield (
+            f"{found}: cutting the edges within each column in {names(candidates(stage, 'detection'))} takes "
+            f"{share.percent()} of the Target heads' attention off the deciding column, beyond what a random cut does."
+        )
+
+
+def summary(record: Record) -> dict[str, Any]:
+    stage = after(record)
+    found = {"target_heads": target_heads(stage), "detection_heads": detection_heads(stage)}
+    return ablation_summary(stage.rows("circuit_ablation")) | {
+        role: list(map(str, heads)) for role, heads in found.items()
+    }
+
+
+def _with_targets(record: Record) -> Record:
+    if not target_heads(stage := tuned_and_able(record)):
+        raise NoEvidence("No Target head was found.")
+    return stage
+
+
+def _targets(record: Record) -> list[Check]:
+    stage = tuned_and_able(record)
+    if trained_depth(record) < TARGET_DEPTH:
+        raise NoEvidence(f"Training showed no chain of depth {TARGET_DEPTH} or more.")
+    head = (target_heads(stage) or candidates(stage, "target"))[0]
+    follows = following(stage, head)
+    untuned = [following(before(record), other) for other in candidates(before(record), "target")]
+    return [
+        Check(f"How much more of {head}'s attention a column gets when it decides", follows, FOLLOWS),
+        Check(f"Effect of {head} on deep chains", deep_effect(stage, head), 0.0),
+        Check("That attention minus the same head's before tuning", following_gained(record, head), 0.0),
+        Check("That attention minus the untuned model's best", difference(follows, max(untuned)), 0.0),
+    ]
+
+
+def _detection(record: Record) -> list[Check]:
+    if (found := disruption(_with_targets(record))) is None:
+        raise NoEvidence("No layer lies below the Target heads.")
+    what = "Share of the Target heads' attention that goes when the Detection heads are cut, beyond a random cut"
+    return [Check(what, found, DISRUPTS, is_share=True)]
+
+
+def _two_mechanisms(record: Record) -> list[Check]:
+    rows = _with_targets(record).rows("circuit_ablation")
+    deep, shallow = (
+        paired(*(part[part["method"] == method]["first_digit"] for method in ("random", "combined")))
+        for part in (rows[rows["depth"] >= TARGET_DEPTH], rows[rows["depth"] == 1])
+    )
+    return [
+        Check(
+            f"Loss of first-digit accuracy at depth {TARGET_DEPTH} and beyond: both cuts against random ones", deep, 0.1
+        ),
+        Check("The same loss at depth 1", shallow, 0.1, above=False),
+    ]
+
+
+EXPERIMENT = Experiment(
+    name="circuit",
+    title="Circuit",
+    sizes=TuningSettings.sizes,
+    units=units,
+    figures=figures,
+    findings=findings,
+    claims=(
+        Claim("targets", "New Target heads look at the deciding column", _targets, "One example, without a score"),
+        Claim("detection", "Detection heads steer the Target heads", _detection, "One example, without a score"),
+        Claim(
+            "two-mechanisms",
+            "Cutting the circuit harms deep chains and spares depth 1",
+            _two_mechanisms,
+            "Gemma2-2B: CC4 from 99.67% to 44.11%, CC1 stays at 100%",
+        ),
+    ),
+    summary=summary,
+)

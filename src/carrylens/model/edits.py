@@ -1,0 +1,76 @@
+"""The edits that a user can make to a pass, as values. No torch."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from math import isfinite
+from numbers import Integral
+from typing import Any, Literal
+
+from carrylens.engine.sites import Component
+from carrylens.errors import CarrylensError
+
+Names = str | Iterable[str]
+Positions = Literal["all", "last"] | int | Iterable[int]
+
+
+@dataclass(frozen=True, eq=False)
+class Edit:
+    """A change to some heads or MLPs at some positions. Make one with `zero`, `mean`, `resample`, `scale` or `replace`.
+
+    Positions count from 0, or from the text's end if they are negative. `all` includes the tokens that are generated.
+    """
+
+    _kind: Literal["scale", "mean", "resample", "replace"]
+    _components: tuple[Component, ...]
+    _positions: tuple[int, ...] | None
+    _given: Any
+    _seed: int = 0
+
+    @classmethod
+    def zero(cls, components: Names, *, at: Positions = "all") -> "Edit":
+        return cls.scale(components, 0.0, at=at)
+
+    @classmethod
+    def scale(cls, components: Names, factor: float, *, at: Positions = "all") -> "Edit":
+        if not isfinite(factor):
+            raise CarrylensError(f"Cannot scale by {factor}. Give a finite number.")
+        return cls("scale", as_components(components), as_positions(at), float(factor))
+
+    @classmethod
+    def mean(cls, components: Names, texts: Iterable[str], *, at: Positions = "all") -> "Edit":
+        """Put in their mean over `texts`: at the same positions, or with `all`, over all of their tokens."""
+        return cls("mean", as_components(components), as_positions(at), as_texts(texts))
+
+    @classmethod
+    def resample(cls, components: Names, texts: Iterable[str], *, at: Positions = "all", seed: int = 0) -> "Edit":
+        """Put in their activations in one of `texts`, drawn at random. With `all` it must have as many tokens."""
+        return cls("resample", as_components(components), as_positions(at), as_texts(texts), seed)
+
+    @classmethod
+    def replace(cls, components: Names, value: Any, *, at: Positions = "all") -> "Edit":
+        """Put in `value`, a tensor: one vector for every position, or a row for each."""
+        return cls("replace", as_components(components), as_positions(at), value)
+
+
+def as_components(names: Names, site: str = "head") -> tuple[Component, ...]:
+    listed = names.replace(",", " ").split() if isinstance(names, str) else names
+    if not (found := tuple(dict.fromkeys(Component.parse(name, site) for name in listed))):
+        raise CarrylensError("No components were given. Give at least one, such as L9H9 or L8MLP.")
+    return found
+
+
+def as_positions(at: Any) -> tuple[int, ...] | None:
+    """None for all of them."""
+    if isinstance(at, str) and at in ("all", "last"):
+        return None if at == "all" else (-1,)
+    listed = list(at) if isinstance(at, Iterable) else [at]
+    if not listed or not all(isinstance(each, Integral) for each in listed):
+        raise CarrylensError(f"Cannot read {at!r} as positions. Give all, last, or whole numbers such as 3 or -1.")
+    return tuple(map(int, listed))
+
+
+def as_texts(texts: str | Iterable[str]) -> tuple[str, ...]:
+    listed = tuple(texts) if isinstance(texts, Iterable) and not isinstance(texts, str) else (texts,)
+    if not listed or not all(isinstance(text, str) for text in listed):
+        raise CarrylensError("Give a text, or a list of at least one. A sum's text is model.prompt(problem).")
+    return listed

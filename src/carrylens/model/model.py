@@ -1,0 +1,157 @@
+"""A model that is opened once, and then read, edited and decoded on any texts."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from carrylens.arithmetic.problem import Problem, as_problem
+from carrylens.arithmetic.prompting import Prompting
+from carrylens.arithmetic.prompts import Prompter
+from carrylens.engine.core import Engine, Outcome, Run, Tokens
+from carrylens.engine.decode import greedy
+from carrylens.engine.loading import open_engine
+from carrylens.engine.settings import Loading
+from carrylens.engine.sites import PATTERN, Component
+from carrylens.engine.texts import Encoder
+from carrylens.errors import CarrylensError
+from carrylens.heads import Head
+from carrylens.model.edits import Edit, as_texts
+from carrylens.model.patches import Patcher, activation_in, read
+from carrylens.sums.opening import Opened, find_model, prompter_for
+
+Texts = str | Iterable[str]
+Edits = Edit | Iterable[Edit]
+
+
+def open_model(
+    model: Any, *, tokenizer: Any = None, prompting: Prompting | None = None, loading: Loading | None = None
+) -> "Model":
+    """Load and check a model once. Every call takes the result, and puts sums to it with `prompting`."""
+    source, prompting = find_model(model, tokenizer, prompting, loading)
+    with open_engine(source) as engine:
+        return Model(source.held(engine), prompting)
+
+
+class Model(Opened):
+    """Made by `open_model`. One text gives one result, and a list gives a list, since texts differ in length.
+
+    Tensors come in float32, on the CPU. With `bos`, a start token is put before each text that lacks one.
+    """
+
+    @property
+    def layers(self) -> int:
+        return self._source.config.get_text_config().num_hidden_layers
+
+    @property
+    def heads(self) -> int:
+        """In each layer."""
+        return self._source.config.get_text_config().num_attention_heads
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._source.tokenizer
+
+    def tokens(self, text: str, *, bos: bool = False) -> list[str]:
+        """The text of the token at each position."""
+        encoder = self._encoder(bos)
+        return encoder.pieces(encoder.encode(text))
+
+    def prompt(self, problem: Problem | str) -> str:
+        """The text with which a sum is put to this model."""
+        return self._prompter().text(as_problem(problem))
+
+    def digit_positions(self, problem: Problem | str) -> dict[str, list[int]]:
+        """Under `x` and `y`, the position in that text of each of the operand's digits, from the left."""
+        layout = self._prompter().prompt(as_problem(problem)).layout
+        return {"x": list(layout.x), "y": list(layout.y)}
+
+    def logits(self, texts: Texts, *, edits: Edits = (), bos: bool = False) -> Any:
+        """`[tokens vocabulary]`."""
+        return self._read(texts, edits, bos, None, lambda _, run: run.logits)
+
+    def activations(self, texts: Texts, component: str, *, edits: Edits = (), bos: bool = False) -> Any:
+        """`[tokens size]`, for a component such as `L9H9` or `L8MLP`. Keys and values are read before their edits."""
+        part = Component.parse(component)
+        return self._read(texts, edits, bos, part, lambda engine, run: activation_in(engine, run, part))
+
+    def attention(self, texts: Texts, head: str, *, edits: Edits = (), bos: bool = False) -> Any:
+        """`[queries keys]`: a row for each token that looks, and a column for each that is looked at."""
+        layer, index = Head.parse(head)
+        part = Component("head", layer, index)
+        return self._read(texts, edits, bos, part, lambda _, run: run.kept[PATTERN, layer][:, index], PATTERN)
+
+    def generate(self, texts: Texts, *, edits: Edits = (), max_tokens: int = 16, bos: bool = False) -> Any:
+        """What the model writes next, greedily, up to an end token or `max_tokens`."""
+        if not isinstance(max_tokens, int) or max_tokens < 1:
+            raise CarrylensError(f"Cannot write {max_tokens} tokens. Ask for a whole number, at least 1.")
+        encoder = self._encoder(bos)
+
+        def write(engine: Engine, patcher: Patcher, encoded: list[Tokens]) -> list[str]:
+            stops = engine.model.generation_config.eos_token_id
+            ends = {self.tokenizer.eos_token_id, *(stops if isinstance(stops, list) else [stops])}
+
+            def work(batch: list[Tokens]) -> list[str]:
+                (feed, cache), patches = engine.split_prefix(batch, 0), patcher.patches(batch, max_tokens)
+
+                def edits_at(position: int, rows: list[int]) -> list[Any]:
+                    start = 0 if position < feed.shape[1] else position
+                    return [patch.select(rows) for patch in patches if patch.meets(start, position + 1)]
+
+                written = greedy(
+                    engine, cache, feed, lambda _, own: own[-1] not in ends and len(own) < max_tokens, edits_at
+                )
+                kept = [tuple(token for token in own if token not in ends) for own in written]
+                return [encoder.after(text, own) for text, own in zip(batch, kept, strict=True)]
+
+            return engine.in_batches(encoded, work, len, lambda text: len(text) + max_tokens, "decode")
+
+        return self._on(texts, edits, encoder, max_tokens - 1, write)
+
+    def __repr__(self) -> str:
+        return f"<carrylens.Model {self._source.name}: {self.layers} layers of {self.heads} heads>"
+
+    def _read(
+        self,
+        texts: Texts,
+        edits: Edits,
+        bos: bool,
+        part: Component | None,
+        reader: Callable[[Engine, Run], Tensor],
+        site: str | None = None,
+    ) -> Any:
+        def work(engine: Engine, patcher: Patcher, encoded: list[Tokens]) -> list[Tensor]:
+            engine.check_components([part] if part else [])
+            keep = [(site, part.layer) if site else part.activation] if part else []
+            return read(
+                engine,
+                encoded,
+                keep,
+                lambda run: list(reader(engine, run).float().cpu().contiguous()),
+                patcher,
+                not part,
+            )
+
+        return self._on(texts, edits, self._encoder(bos), 0, work)
+
+    def _on(
+        self,
+        texts: Texts,
+        edits: Edits,
+        encoder: Encoder,
+        room: int,
+        work: Callable[[Engine, Patcher, list[Tokens]], Sequence[Outcome]],
+    ) -> Outcome | Sequence[Outcome]:
+        listed = list(edits) if isinstance(edits, Iterable) else [edits]
+        if not all(isinstance(edit, Edit) for edit in listed):
+            raise CarrylensError("Each edit must be a carrylens.Edit, such as carrylens.Edit.zero('L9H9').")
+        encoded = [encoder.encode(text, room) for text in as_texts(texts)]
+        with open_engine(self._source) as engine:
+            found = engine.budget.within(lambda: work(engine, Patcher(engine, encoder, listed), encoded))
+        return found[0] if isinstance(texts, str) else found
+
+    def _encoder(self, bos: bool) -> Encoder:
+        return Encoder(self.tokenizer, self._source.context, bos)
+
+    def _prompter(self) -> Prompter:
+        return prompter_for(self._source, self._prompting)

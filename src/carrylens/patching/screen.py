@@ -1,0 +1,75 @@
+"""Estimating every patch at once, by gradients, to nominate the few that are worth an exact pass.
+
+Each component gets a patch of weight zero, and the gradient of those weights is the slope of its effect.
+
+A model that is sure of its answer has a slope at the base that is flat, or points the wrong way. So where the base and
+the source are far apart, all components are moved towards the source together, and the slopes along that path are
+averaged.
+"""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import torch
+from torch import Tensor
+
+from carrylens.batching import even_chunks
+from carrylens.engine.sites import Component
+from carrylens.errors import CarrylensError
+from carrylens.patching.contrast import Contrast
+from carrylens.patching.metrics import Output, Scores, kl, probability
+
+# The KL divergence, in nats, from which a pair counts as far apart.
+_FAR = 3.0
+_AT_THE_BASE, _ALONG_THE_PATH = (0.0,), (1 / 8, 3 / 8, 5 / 8, 7 / 8)
+_NEVER = -1e4
+
+
+def estimates(contrast: Contrast, components: Sequence[Component]) -> Annotated[Tensor, "rows components"]:
+    """Of the change in the first metric."""
+    found = torch.empty(len(contrast.rows), len(components))
+    is_far = (kl(contrast.output(contrast.base.logits), every_row=True)[:, 0] > _FAR).tolist()
+    for far, points in ((False, _AT_THE_BASE), (True, _ALONG_THE_PATH)):
+        rows = [row for row, own in enumerate(is_far) if own == far]
+        most = max(1, contrast.engine.rows_that_fit(contrast.suffix, "gradient") // len(points))
+        for chunk in even_chunks(rows, most):
+            found[chunk] = _first_order(contrast.select(chunk), components, points)
+    if not found.isfinite().all():
+        raise CarrylensError("A gradient was not finite, so nothing can be ranked. Use float32 or the exact method.")
+    return found
+
+
+def _first_order(
+    contrast: Contrast, components: Sequence[Component], points: Sequence[float]
+) -> Annotated[Tensor, "rows components"]:
+    engine, metric = contrast.engine, contrast.setup.metrics[0]
+    # A probability is too flat where it is small, so its slope is taken in log-odds.
+    measure = _log_odds if metric is probability else metric
+    places = sorted({component[:2] for component in components}, key=lambda place: place[1])
+    shapes = {place: (len(contrast.rows), len(points), engine.anatomy.width(place[0])) for place in places}
+    # The residual holds all that follows it, so moving it once moves every later one.
+    moved = [place for place in places if any(points) and (place[0] != "residual" or place == places[0])]
+    path = {place: torch.tensor(points)[:, None].expand(shapes[place]) for place in moved}
+    with torch.enable_grad():
+        weights = {place: torch.zeros(shape, requires_grad=True) for place, shape in shapes.items()}
+        edits = contrast.patches(path) + contrast.patches(weights, from_base=True) + contrast.freezes(weights)
+        value = measure(contrast.output(contrast.resume({places[0][1]: len(points)}, edits)))
+        if not value.requires_grad:
+            raise CarrylensError("The metric has no gradient. Write it in torch's operations, or use the exact method.")
+        slopes = dict(zip(places, torch.autograd.grad(value.sum(), list(weights.values())), strict=True))
+    slope = torch.stack([slopes[site, layer][..., head] for site, layer, head in components], 2).mean(1)
+    if metric is not probability:
+        return slope
+    before = _log_odds(contrast.output(contrast.base.logits)).cpu()
+    return (before + slope).sigmoid() - before.sigmoid()
+
+
+def _log_odds(output: Output) -> Scores:
+    is_target = output.answers.weight[:, None] > 0
+    right = output.log_probabilities.masked_fill(~is_target, _NEVER).logsumexp(2)
+    if output.logits.shape[2] > 1:
+        return right - (-right.expm1()).clamp_min(1e-6).log()
+    # Summed over the other tokens, since 1 - p rounds to zero in a sure model.
+    logits, tokens = output.logits[:, :, 0], output.answers.tokens
+    hidden = torch.zeros_like(logits[:, :1]).scatter_add(2, tokens, _NEVER * is_target.to(logits))
+    return right - (logits + hidden).logsumexp(2) + logits.logsumexp(2)

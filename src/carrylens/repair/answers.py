@@ -1,0 +1,41 @@
+"""The table of a model's answers, untouched and repaired, with the kind of each mistake."""
+
+from collections.abc import Mapping, Sequence
+
+import pandas as pd
+
+from carrylens.arithmetic.mistakes import EVIDENCE, find_mistake, shuffled_kinds
+from carrylens.arithmetic.problem import Problem
+from carrylens.arithmetic.rows import describe
+from carrylens.progress import Advance, ignore
+from carrylens.repair.apply import Treatment, solve
+from carrylens.repair.paper import fallbacks
+from carrylens.sums.engine import SumEngine
+
+
+def answers(
+    engine: SumEngine,
+    problems: Sequence[Problem],
+    treatments: Mapping[str, Treatment],
+    stop_early: bool = False,
+    advance: Advance = ignore,
+) -> pd.DataFrame:
+    """A row for each treatment and problem, decoded freely.
+
+    With `stop_early`, a wrong output is cut once there are enough digits to judge its mistake.
+    """
+    rows = []
+    for name, outputs in solve(engine, problems, treatments, EVIDENCE - 1 if stop_early else None, advance).items():
+        plan = treatments[name].plan
+        nulls = shuffled_kinds(problems, [decoded.output for decoded in outputs])
+        for problem, decoded, null in zip(problems, outputs, nulls, strict=True):
+            mistake = find_mistake(problem, decoded.output)
+            rows.append(
+                describe(problem)
+                | {"answer": problem.answer, "length": problem.width, "kind": problem.kind}
+                | {"deepest_chain": problem.deepest_chain, "repair": name, "output": decoded.output, "cut": decoded.cut}
+                | {"correct": mistake is None, "first_digit": decoded.output[:1] == problem.answer[0]}
+                | {"mistake": mistake.kind if mistake else "", "shuffled_mistake": null}
+                | {"fallbacks": fallbacks(plan, problem) if plan and plan.repair == "paper" else 0}
+            )
+    return pd.DataFrame(rows)

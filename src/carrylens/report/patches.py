@@ -1,0 +1,63 @@
+"""The summary and the chart of patches on pairs of texts."""
+
+import altair as alt
+import numpy as np
+import pandas as pd
+
+from carrylens.evidence.intervals import mean, ratio, summarise
+from carrylens.report.drawing import Figure, dots, heatmap, map_axis, sample_sizes
+
+_MEASURES = {
+    "logit-difference": "logit difference",
+    "probability": "probability of the target",
+    "kl": "KL divergence from the source",
+    "own": "metric",
+}
+
+
+def patch_summary(rows: pd.DataFrame) -> pd.DataFrame:
+    """For each component, and position if there are any: the mean effect, and its share of the whole change."""
+    keys = [name for name in ("component", "position") if name in rows]
+    groups = rows.groupby(keys, sort=False)
+    about = groups[[name for name in ("site", "layer", "head", "token", "exact") if name in rows]].first()
+    shares = []
+    for _, part in groups:
+        # A share is the same whichever way the metric runs.
+        sign = np.sign(part["whole"].mean())
+        found = ratio(sign * part["effect"], sign * part["whole"])
+        single = part["effect"].iloc[0] / part["whole"].iloc[0] if len(part) == 1 and sign else np.nan
+        shares.append(found[:3] if found else (single, np.nan, np.nan))
+    table = summarise(rows, keys, "effect", mean).join(about, on=keys)
+    table[["share", "share_low", "share_high"]] = shares
+    table["noise"] = groups["noise"].mean().to_numpy()
+    order = table.assign(size=table["value"].abs()).sort_values(["exact", "size"], ascending=False, kind="stable")
+    return table.loc[order.index].reset_index(drop=True)
+
+
+def patch_figure(rows: pd.DataFrame, metric: str, is_map: bool) -> Figure:
+    table, measure = patch_summary(rows), _MEASURES[metric]
+    whole, unit = mean(rows.groupby("pair")["whole"].first()), ".1~%" if metric == "probability" else ".3~g"
+    caption = (
+        f"The change in the {measure} when the base's pass is given the source's activation. The source itself changes "
+        f"it by {whole.value:+.3g}. {sample_sizes(table, 'pairs')}."
+    )
+    shown = table.dropna(axis=1, how="all").rename(columns={"value": "effect"})
+    if "position" in table:
+        # Tokens repeat, so each label starts with its position.
+        shown["place"] = shown["position"].astype(str) + " " + shown["token"].str.replace(r"\s", "␣", regex=True)
+        places = list(shown.sort_values("position")["place"].unique())
+        y = alt.Y("layer:O", sort="descending", axis=map_axis()) if is_map else alt.Y("component:N", title=None)
+        x = alt.X("place:O", sort=places, axis=map_axis(every_label=True, angle=-60))
+        chart = heatmap(shown, x.title("position, and the first base's token there"), y, unit)
+        width, height = max(200, 24 * len(places)), max(40, 18 * table["component"].nunique())
+        chart = chart.properties(width=min(900, width), height=min(480, height))
+    elif is_map and "head" in shown:
+        chart = heatmap(shown, alt.X("layer:O", axis=map_axis()), alt.Y("head:O", axis=map_axis()), unit)
+        chart = chart.properties(width=420, height=min(420, max(60, 24 * shown["head"].nunique())))
+    else:
+        ordered = table.sort_values("layer", kind="stable") if is_map else table
+        kinds = ordered.dropna(axis=1, how="all").assign(patch=np.where(ordered["exact"], "exact", "estimated"))
+        chart = dots(kinds, "component", "patch", f"change in the {measure}", shares=False, rule=0, unit=unit)
+    if "head" in shown and is_map and not table["exact"].all():
+        caption += " Outlined cells are exact patches; the rest are gradient estimates."
+    return Figure("patches", "What each patch changes", caption, table, chart)

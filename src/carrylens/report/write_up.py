@@ -1,0 +1,107 @@
+"""What one experiment says of a run. It is stored as data, so that a folder opens without the experiment's code."""
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from carrylens.errors import CarrylensError
+from carrylens.evidence.record import Record
+from carrylens.evidence.verdicts import Verdict, verdict
+from carrylens.report.drawing import Figure
+from carrylens.runs.experiment import Experiment
+from carrylens.runs.folder import FORMAT
+from carrylens.storage import read_versioned, write_atomically
+
+_KIND = "carrylens write-up"
+
+
+@dataclass(frozen=True)
+class WriteUp:
+    """Figures are slow to make, so they are drawn only when they are first wanted."""
+
+    title: str
+    findings: list[str]
+    verdicts: list[Verdict]
+    summary: dict[str, Any]
+    draw: Callable[[], list[Figure]]
+
+    @cached_property
+    def figures(self) -> list[Figure]:
+        return self.draw()
+
+    @classmethod
+    def of(cls, experiment: Experiment, record: Record) -> "WriteUp":
+        def listed(given: Any, kind: type, what: str) -> list[Any]:
+            found = [given] if isinstance(given, kind) else list(given or ())
+            if not all(isinstance(each, kind) for each in found):
+                raise CarrylensError(
+                    f"The {what} of {experiment.name} must each be a {kind.__name__}. Yield only those."
+                )
+            return found
+
+        return cls(
+            experiment.title,
+            listed(experiment.findings(record), str, "findings"),
+            [verdict(claim, record) for claim in experiment.claims],
+            dict(experiment.summary(record)),
+            lambda: listed(experiment.figures(record), Figure, "figures"),
+        )
+
+    def save(self, path: Path) -> None:
+        figures = [
+            {"name": figure.name, "title": figure.title, "caption": figure.caption}
+            | {"table": json.loads(figure.table.to_json(orient="split", index=False, double_precision=15))}
+            | {"chart": None if figure.chart is None else figure.spec}
+            for figure in self.figures
+        ]
+        said = {"title": self.title, "findings": self.findings, "summary": self.summary}
+        verdicts = list(map(asdict, self.verdicts))
+        write_atomically(
+            path, json.dumps({"kind": _KIND, "format": FORMAT, **said, "verdicts": verdicts, "figures": figures})
+        )
+
+    @classmethod
+    def load(cls, path: Path) -> "WriteUp":
+        stored = read_versioned(path, _KIND, FORMAT)
+        try:
+            figures = [Figure(**each | {"table": pd.DataFrame(**each["table"])}) for each in stored["figures"]]
+            verdicts = [Verdict(**each) for each in stored["verdicts"]]
+            return cls(stored["title"], list(stored["findings"]), verdicts, dict(stored["summary"]), lambda: figures)
+        except (KeyError, TypeError, ValueError) as error:
+            raise CarrylensError(f"{path} is damaged. Run the command again, with that --experiment.") from error
+
+
+@dataclass(frozen=True)
+class RunReport:
+    """All that a page or an export shows of one run. `details` are the terms and texts that describe it."""
+
+    heading: str
+    variant: str
+    details: dict[str, str]
+    manifest: dict[str, Any]
+    write_ups: dict[str, WriteUp]
+
+    @property
+    def findings(self) -> list[str]:
+        return [sentence for each in self.write_ups.values() for sentence in each.findings]
+
+    @property
+    def verdicts(self) -> list[Verdict]:
+        return [found for each in self.write_ups.values() for found in each.verdicts]
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        return {key: value for each in self.write_ups.values() for key, value in each.summary.items()}
+
+    @property
+    def figures(self) -> list[Figure]:
+        found = [figure for each in self.write_ups.values() for figure in each.figures]
+        names = ["verdicts", *(figure.name for figure in found)]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise CarrylensError(f"Two figures are called {twice[0]}. Rename yours; the finished work is kept.")
+        return found

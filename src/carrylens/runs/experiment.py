@@ -1,0 +1,120 @@
+"""An experiment, its units of work, and what a unit is given when it runs. No torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from carrylens.arithmetic.problem import Problem
+from carrylens.errors import CarrylensError
+from carrylens.evidence.claims import Claim
+from carrylens.evidence.record import Record
+from carrylens.progress import Advance, ignore
+from carrylens.storage import check_name
+
+if TYPE_CHECKING:
+    from carrylens.model.model import Model
+    from carrylens.report.drawing import Figure
+    from carrylens.sums.engine import SumEngine
+
+# What an experiment's `sizes` returned, as attributes.
+Sizes = SimpleNamespace
+# Units are listed before the model is known, so the cost of one that patches `every_head` is for so many.
+USUAL_HEADS = 500
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a unit is given: the `model`, the `tables` that it reads, and `advance(share)` to show its progress.
+
+    Long work keeps its steps in the folder `scratch`, if there is one. `memo` lasts from one unit to the next.
+    """
+
+    model: Model
+    engine: SumEngine
+    record: Record = field(default_factory=lambda: Record({}, {}))
+    advance: Advance = ignore
+    scratch: Path | None = None
+    memo: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def tables(self) -> Mapping[str, pd.DataFrame]:
+        return self.record.tables
+
+
+@dataclass(frozen=True)
+class Unit:
+    """Rows for one table, which `run` measures. They are stored as one file, and never measured again.
+
+    Units of one table need a `key` each. A unit `reads` those tables of the units listed before it, or by default all,
+    and need not wait for any other. `cost` is roughly in tokens through the whole model.
+
+    It is passed over unless `only_if` holds of what it reads. `longest` is its widest problem, which is checked against
+    the context before any weights load.
+    """
+
+    table: str
+    run: Callable[[Work], pd.DataFrame]
+    _: KW_ONLY
+    key: str = "all"
+    label: str = ""
+    reads: tuple[str, ...] | None = None
+    cost: float = 1000
+    only_if: Callable[[Record], bool] | None = None
+    longest: Problem | None = None
+    every_head: bool = False
+
+    def __post_init__(self) -> None:
+        check_name(self.table, "table")
+        check_name(self.key, "unit")
+        if not callable(self.run) or isinstance(self.reads, str) or not self.cost > 0:
+            raise CarrylensError(
+                f"A unit of {self.table} needs a function to run, a tuple of the tables that it reads, and a cost above "
+                "0. Write it as Unit('table', function, reads=('other',))."
+            )
+
+    def __str__(self) -> str:
+        return self.label or f"Measuring {self.table}"
+
+
+def _nothing(*_: object) -> dict[Any, Any]:
+    return {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experiment:
+    """One question, from its samples to its verdicts.
+
+    `sizes(study)` gives the settings that its measurements depend on, by name. `units(sizes, study)` lists the work.
+    `figures`, `findings` and the checks of its `claims` are each given the finished run.
+
+    One with `parts`, names and what they add, runs only if one of them is chosen. In a tuning, it measures the model
+    before and after, and with `every_checkpoint` also between. `summary` adds to the run's JSON, and `files` to its
+    folder.
+    """
+
+    name: str
+    title: str
+    sizes: Callable[[Any], Mapping[str, Any]] = _nothing
+    units: Callable[[Sizes, Any], Iterable[Unit]] = _nothing
+    figures: Callable[[Record], Iterable[Figure]] = _nothing
+    findings: Callable[[Record], Iterable[str]] = _nothing
+    claims: Sequence[Claim] = ()
+    parts: Mapping[str, str] = field(default_factory=dict)
+    every_checkpoint: bool = False
+    summary: Callable[[Record], Mapping[str, Any]] = _nothing
+    files: Callable[[Record], Mapping[str, str]] = _nothing
+
+    def __post_init__(self) -> None:
+        check_name(self.name, "experiment")
+        for name in ("sizes", "units", "figures", "findings"):
+            if not callable(getattr(self, name)):
+                raise CarrylensError(f"The {name} of the experiment {self.name} must be a function. See the manual.")
+
+    def is_among(self, parts: Iterable[str]) -> bool:
+        return not self.parts or not self.parts.keys().isdisjoint(parts)

@@ -1,0 +1,44 @@
+"""Running a study: do each unit that the folder does not hold yet, or only say what that would take."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+
+from carrylens.progress import meter
+from carrylens.runs.agenda import Agenda, units_left
+from carrylens.runs.design import Design, joined, left_tables
+from carrylens.runs.experiment import Unit
+from carrylens.runs.folder import RunFolder
+from carrylens.runs.forecast import Forecast, forecast
+from carrylens.runs.opening import Opening
+from carrylens.runs.provenance import begin, provenance, require_same
+from carrylens.runs.working import workplace
+
+
+def measure(
+    design: Design, settings: Mapping[str, Any], opening: Opening, folder: RunFolder, ray: str | None, quiet: bool
+) -> dict[str, pd.DataFrame]:
+    """All the folder's tables, once the work is done. `settings` are the sections of a new manifest."""
+    units, entries = design.units(), joined(folder, design.entries())
+    opening = _for(units, opening)
+
+    def admit(here: dict[str, Any]) -> None:
+        begin(folder, settings, here)
+        folder.update(experiments=entries)
+
+    with workplace(ray, opening) as work_through, meter("Starting", quiet) as progress:
+        work_through(agenda := Agenda(units, folder, progress), opening, admit)
+    return agenda.tables | left_tables(folder, [each.name for each in design.own])
+
+
+def dry_run(design: Design, opening: Opening, folder: RunFolder) -> Forecast:
+    joined(folder, design.entries())
+    with _for(units := design.units(), opening).open() as work:
+        require_same(folder, provenance(work.engine))
+        return forecast(work.engine, units_left(units, folder))
+
+
+def _for(units: list[Unit], opening: Opening) -> Opening:
+    return replace(opening, problems=[unit.longest for unit in units if unit.longest is not None])

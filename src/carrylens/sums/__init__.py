@@ -1,0 +1,1 @@
+"""Sums as one source of tokens: their prompts, answers and pairs on the engine."""

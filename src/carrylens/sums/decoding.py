@@ -1,0 +1,100 @@
+"""Decoding answers: a row stops when its number has ended, and edits are chosen by the digits written so far."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Annotated
+
+from torch import Tensor
+
+from carrylens.arithmetic.output import cannot_become, is_finished, read_output, written_digits
+from carrylens.arithmetic.prompts import Prompt
+from carrylens.engine.cache import Cache
+from carrylens.engine.core import Run
+from carrylens.engine.decode import greedy
+from carrylens.engine.edits import Edit
+from carrylens.sums.engine import SumEngine
+
+
+@dataclass(frozen=True)
+class Step:
+    """The query at `position` is about to write a token for these rows, which have `written` so many digits each."""
+
+    position: int
+    rows: list[int]
+    written: list[int]
+
+
+@dataclass(frozen=True)
+class Steering:
+    """The edits of each step. Unless they `persist`, later steps see the text as if it had been run again unedited."""
+
+    edits: Callable[[Step], Sequence[Edit]] = lambda step: ()
+    persist: bool = True
+
+
+@dataclass(frozen=True)
+class Prefill:
+    """Prompts of one layout, run up to their last token. Any number of decodings can start from it."""
+
+    prompts: Sequence[Prompt]
+    cache: Cache
+    last: Annotated[Tensor, "rows 1"]
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """`output` is the number in `text`. `cut` marks a text that was stopped before its number had ended."""
+
+    text: str
+    output: str
+    cut: bool
+
+
+def prefill(engine: SumEngine, prompts: Sequence[Prompt], edits: Sequence[Edit] = ()) -> Prefill:
+    tokens, cache = engine.start(prompts)
+    return Prefill(prompts, engine.forward(tokens[:, :-1], cache, edits).cache, tokens[:, -1:])
+
+
+def decode(
+    engine: SumEngine,
+    start: Prefill,
+    steering: Steering | None = None,
+    patience: int | None = None,
+    first: Sequence[int] | None = None,
+) -> list[Decoded]:
+    """Write until each row's number has ended.
+
+    With `patience`, a row stops that many digits after its first wrong one. `first` forces each row's first token.
+    """
+    steering = steering or Steering()
+    answers = [prompt.problem.answer for prompt in start.prompts]
+    texts = [""] * len(answers)
+
+    def edits(position: int, rows: list[int]) -> Sequence[Edit]:
+        return steering.edits(Step(position, rows, [len(written_digits(texts[row])) for row in rows]))
+
+    def goes_on(row: int, tokens: list[int]) -> bool:
+        texts[row] = engine.prompter.decode(tokens)
+        return not (is_finished(texts[row]) or _gives_up(texts[row], tokens, answers[row], patience))
+
+    greedy(engine, start.cache, start.last, goes_on, edits, steering.persist, first)
+    return [Decoded(text, read_output(text), not is_finished(text)) for text in texts]
+
+
+def rest_is_right(engine: SumEngine, prompts: Sequence[Prompt], run: Run) -> list[bool]:
+    """Whether each answer ends right once it is given its first digit. The prompt's last token is run unedited."""
+    right_digits = [engine.prompter.answer_tokens(prompt.problem)[0] for prompt in prompts]
+    start = Prefill(prompts, run.cache.before(run.cache.length - 1), run.tokens[:, -1:])
+    written = decode(engine, start, patience=0, first=right_digits)
+    return [each.output == prompt.problem.answer for each, prompt in zip(written, prompts, strict=True)]
+
+
+def most_tokens(answer: str) -> int:
+    """Room for thousands separators, and for a number too long to be right to show that it is."""
+    return len(answer) * 4 // 3 + 6
+
+
+def _gives_up(text: str, tokens: list[int], answer: str, patience: int | None) -> bool:
+    if len(tokens) >= most_tokens(answer):
+        return True
+    return patience is not None and cannot_become(text[: max(0, len(text) - patience)], answer)

@@ -1,0 +1,74 @@
+"""An engine that is asked sums: it formats them, and batches those whose digits sit alike."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Annotated
+
+from torch import Tensor
+
+from carrylens.arithmetic.problem import Problem
+from carrylens.arithmetic.prompting import Prompting
+from carrylens.arithmetic.prompts import Prompt, Prompter
+from carrylens.engine.budget import Purpose
+from carrylens.engine.cache import Cache
+from carrylens.engine.core import Engine, Item, Outcome, Run
+from carrylens.engine.edits import Edit
+from carrylens.engine.loading import Source
+
+
+class SumEngine(Engine):
+    """`source` opens the same weights again, without loading them."""
+
+    def __init__(self, engine: Engine, prompter: Prompter, source: Source) -> None:
+        super().__init__(engine.model, engine.tokenizer, engine.name, engine.revision, engine.budget)
+        self.prompter, self.source = prompter, source
+
+    def with_prompting(self, prompting: Prompting) -> "SumEngine":
+        return SumEngine(self, Prompter(self.tokenizer, prompting, self.prompter.context), self.source)
+
+    def each(
+        self,
+        problems: Sequence[Problem],
+        work: Callable[[list[Prompt]], Iterable[Outcome]],
+        purpose: Purpose = "record",
+        answers: bool = False,
+    ) -> list[Outcome]:
+        """Each problem's outcome. `work` gets prompts of one layout, with room for their `answers` if asked."""
+        prompts = [self.prompter.prompt(problem) for problem in problems]
+        return self.each_of(prompts, lambda prompt: prompt, work, purpose, answers)
+
+    def each_of(
+        self,
+        items: Sequence[Item],
+        prompt: Callable[[Item], Prompt],
+        work: Callable[[list[Item]], Iterable[Outcome]],
+        purpose: Purpose = "record",
+        answers: bool = False,
+    ) -> list[Outcome]:
+        """As `each`, for items that hold a prompt and something more."""
+
+        def tokens(item: Item) -> int:
+            layout = prompt(item).layout
+            return layout.length - layout.start + (layout.width + 2 if answers else 0)
+
+        return self.in_batches(items, work, lambda item: prompt(item).layout, tokens, purpose)
+
+    def start(self, prompts: Sequence[Prompt]) -> tuple[Annotated[Tensor, "rows tokens"], Cache]:
+        """The tokens of prompts of one layout, and the cache of what they share before their first digit."""
+        return self.split_prefix([prompt.tokens for prompt in prompts], prompts[0].layout.start)
+
+    def run(self, prompts: Sequence[Prompt], edits: Sequence[Edit] = (), keep: Collection[tuple[str, int]] = ()) -> Run:
+        """A pass over prompts of one layout."""
+        return self.forward(*self.start(prompts), edits, keep)
+
+    def judge_first_digit(self, problem: Problem, logits: Annotated[Tensor, "vocabulary"]) -> dict[str, float | bool]:
+        """`flipped` is the digit with the carry the other way: left out for CC, put in for OC."""
+        digits, carry = self.prompter.digit_tokens, problem.carries_into(0)
+        right, flipped = digits[problem.digit(0, carry)], digits[problem.digit(0, not carry)]
+        probability, top = logits.cpu().softmax(-1), int(logits.argmax())
+        return {
+            "first_digit": top == right,
+            "flipped": top == flipped,
+            "p_right": float(probability[right]),
+            "p_flipped": float(probability[flipped]),
+            "p_digits": float(probability[list(digits)].sum()),
+        }
