@@ -4,22 +4,25 @@ A head is clear of noise if, on these pairs, it passes the rule by which a study
 """
 
 import argparse
-from functools import partial
 
-import pandas as pd
-from carrylens.engine.sweep import sweep
-from harness import MEDIUM, SMALL, load, measure
+from harness import MEDIUM, SMALL
 
 from carrylens.arithmetic.sampling import carry_pairs
-from carrylens.evidence.intervals import mean
-from carrylens.experiments.heads import moves_the_carry
+from carrylens.experiments.heads import SMALLEST_EFFECT, moves_the_carry, ranked
 from carrylens.sums.opening import open_sums
+from carrylens.sums.tracing import Tracer
 
 
-def describe(found, head):
-    rows = pd.DataFrame({name: getattr(found, name)[:, *head] for name in ("effect", "logit_difference")})
-    clear = moves_the_carry(rows.assign(noise=found.noise.numpy()))
-    return f"{head} {mean(rows['effect']).points()}, {'clear of' if clear else 'within'} noise"
+def compare(tracer, candidates):
+    exact, screened = (tracer.table(tracer.map(method, candidates)) for method in ("exact", "screen"))
+    truth, chosen = ranked(exact), ranked(screened)
+    leaders = []
+    for head in truth[:3]:
+        rows = exact[(exact["layer"] == head.layer) & (exact["head"] == head.head)]
+        note = "clear" if moves_the_carry(rows) else "unclear" if rows["effect"].mean() > SMALLEST_EFFECT else "tiny"
+        leaders.append(f"{head} {rows['effect'].mean():+.1%} {note}, {'found' if head in chosen else 'MISSED'}")
+    top = min(10, candidates)
+    return f"{len(set(truth[:top]) & set(chosen))} of the top {top}; {'; '.join(leaders)}"
 
 
 def main():
@@ -27,19 +30,15 @@ def main():
     parser.add_argument("models", nargs="*", default=[SMALL, MEDIUM])
     parser.add_argument("--pairs", type=int, default=8)
     parser.add_argument("--depths", type=int, nargs="+", default=[1, 2, 3, 4])
+    parser.add_argument("--width", type=int, help="the digits of a model that adds only one length")
+    parser.add_argument("--candidates", type=int, default=12)
+    parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     for name in arguments.models:
-        with open_sums(*load(name)) as engine:
+        with open_sums(name) as engine:
             for depth in arguments.depths:
-                pairs, ranked = carry_pairs(depth, arguments.pairs, "find"), {}
-                print(f"{name}, depth {depth}, {len(pairs)} pairs")
-                for method in ("exact", "screen"):
-                    found, timing = measure(partial(sweep, engine, pairs, method=method), 1)
-                    ranked[method] = found.ranked()
-                    top = "; ".join(describe(found, head) for head in ranked[method][:2])
-                    print(f"  {method}: {timing}; {top}")
-                recall = len(set(ranked["exact"][:10]) & set(ranked["screen"][:10]))
-                print(f"  screen finds {recall} of the top ten", flush=True)
+                tracer = Tracer(engine, carry_pairs(depth, arguments.pairs, "find", arguments.seed, arguments.width))
+                print(f"{name}, depth {depth}: {compare(tracer, arguments.candidates)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -92,8 +92,12 @@ def attend(
     current.record("value", layer, value.transpose(1, 2))
     query = current.visit("query", layer, query.transpose(1, 2)).transpose(1, 2)
     blocks = [*(segment.layers[layer] for segment in current.cache.segments), (key, value)]
+    # Each block costs a copy of the queries and of the output, which is more than copying a short cache for each row.
+    if len(blocks) > 1 and start * key.shape[1] <= 2 * tokens * heads:
+        blocks = [(_joined([keys for keys, _ in blocks]), _joined([values for _, values in blocks]))]
 
-    scores = torch.cat([_shared_product(query, keys.mT) for keys, _ in blocks], -1)
+    parts = [_shared_product(query, keys.mT) for keys, _ in blocks]
+    scores = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
     if patches := current.patches("key", layer, tokens):
         first, change = _change_for_each_head(patches, [keys for keys, _ in blocks], rows, heads)
         scores = scores + nn.functional.pad(query @ change.mT, (first, start + tokens - first - change.shape[2]))
@@ -116,6 +120,14 @@ def attend(
         first, change = _change_for_each_head(patches, [values for _, values in blocks], rows, heads)
         output = output + pattern[..., first : first + change.shape[2]] @ change
     return current.visit("head", layer, output.transpose(1, 2)).contiguous(), None
+
+
+def _joined(blocks: Sequence[KeysAndValues]) -> KeysAndValues:
+    """With as many rows as the last block has."""
+    rows = len(blocks[-1])
+    return torch.cat(
+        [each if len(each) == rows else each.repeat_interleave(rows // len(each), 0) for each in blocks], 2
+    )
 
 
 def _change_for_each_head(

@@ -36,7 +36,10 @@ def placement(parameters: int, loading: Loading) -> tuple[torch.dtype, torch.dev
 
 
 def free_bytes(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+    if device.type != "cuda":
+        return psutil.virtual_memory().available
+    # The driver counts the blocks that torch keeps for reuse as taken.
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
 def release_memory() -> None:

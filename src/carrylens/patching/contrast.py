@@ -114,9 +114,12 @@ class Contrast:
         present = dict(sorted({layer: weight.shape[1] for (_, layer), weight in weights.items()}.items()))
         counts = pairwise([0, *present.values()])
         joining = {layer: now - before for layer, (before, now) in zip(present, counts, strict=True) if now > before}
-        patched = self.measure(self.resume(joining, self.patches(weights) + self.freezes(weights)))
-        reference = patched[..., -1:] if no_op else self.unpatched
-        return patched[..., : len(groups)] - reference, (reference - self.unpatched)[0, :, 0].abs()
+        edits, unpatched = self.patches(weights) + self.freezes(weights), self.unpatched
+        # It spares the bookkeeping of thousands of small operations.
+        with torch.inference_mode():
+            patched = self.measure(self.resume(joining, edits))
+        reference = patched[..., -1:] if no_op else unpatched
+        return patched[..., : len(groups)] - reference, (reference - unpatched)[0, :, 0].abs()
 
     def resume(
         self, joining: Mapping[int, int], edits: Sequence[Patch]

@@ -19,8 +19,8 @@ from carrylens.errors import CarrylensError
 from carrylens.patching.contrast import Contrast
 from carrylens.patching.metrics import Output, Scores, kl, probability
 
-# The KL divergence, in nats, from which a pair counts as far apart.
-_FAR = 3.0
+# The KL divergence, in nats, from which a pair counts as far apart: the base gives the source's answer under 1%.
+_FAR = 5.0
 _AT_THE_BASE, _ALONG_THE_PATH = (0.0,), (1 / 8, 3 / 8, 5 / 8, 7 / 8)
 _NEVER = -1e4
 
