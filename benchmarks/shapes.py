@@ -53,8 +53,8 @@ def run(name, layers, count, device, dtype, repeats):
         f"; {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB on the GPU" if model.device.type == "cuda" else ""
     )
     return (
-        f"{name}: exact {exact_timing}, within {share:.0e}; screen {screen_timing}, {same} of the top two; a plain pass "
-        f"for each head would take {whole_loop:.1f} s{on_device}"
+        f"{name}: exact {exact_timing}, within {share:.0e}; screen {screen_timing}, {same} of the top two; a plain "
+        f"pass for each head would take {whole_loop:.1f} s{on_device}"
     )
 
 

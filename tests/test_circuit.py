@@ -14,7 +14,7 @@ from carrylens.experiments.tuning.stages import TuningSettings
 from carrylens.heads import Head
 from carrylens.progress import ignore
 from carrylens.runs.design import Design
-from carrylens.runs.folder import TUNING
+from carrylens.runs.manifest import TUNING
 from carrylens.runs.opening import Opening, do
 
 SETTINGS = TuningSettings("laptop", 4, planted.WIDTH, problems=40, pairs=16, passages=["One line.", "And another."])

@@ -16,7 +16,8 @@ import carrylens
 from carrylens.progress import meter
 from carrylens.runs.agenda import Agenda
 from carrylens.runs.experiment import Unit
-from carrylens.runs.folder import STUDY, RunFolder
+from carrylens.runs.folder import RunFolder
+from carrylens.runs.manifest import STUDY
 
 ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 

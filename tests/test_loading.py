@@ -19,7 +19,7 @@ import carrylens
 from carrylens import CarrylensError, Loading
 from carrylens.arithmetic.sampling import carry_pairs
 from carrylens.engine import devices, hub
-from carrylens.engine.anatomy import fingerprint
+from carrylens.engine.identify import fingerprint
 from carrylens.sums.opening import open_sums
 
 

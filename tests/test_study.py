@@ -24,7 +24,8 @@ from carrylens.experiments.lists import STUDY_EXPERIMENTS
 from carrylens.experiments.settings import PRESETS, Scope, StudySettings
 from carrylens.experiments.states import measure as states
 from carrylens.runs.design import Design
-from carrylens.runs.folder import FORMAT, claim, read_run
+from carrylens.runs.folder import claim, read_run
+from carrylens.runs.manifest import FORMAT
 from carrylens.sums.opening import open_sums
 
 STORED = Path(__file__).parent / "stored"

@@ -4,11 +4,14 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import msgspec
 
 from carrylens.errors import CarrylensError
 
 PARTIAL = ".partial"
+Shape = TypeVar("Shape")
 
 
 def check_name(name: object, what: str) -> None:
@@ -55,3 +58,11 @@ def read_versioned(path: Path, kind: str, newest: int, *others: str) -> dict[str
             f"{path} has format version {stored['format']}, and this release reads up to {newest}. Upgrade carrylens."
         )
     return stored
+
+
+def validated(document: Any, shape: type[Shape], name: object, fix: str) -> Shape:
+    """A stored document, or its JSON in bytes, as the dataclass that says what it must hold."""
+    try:
+        return msgspec.json.decode(document, type=shape) if isinstance(document, bytes) else msgspec.convert(document, shape)
+    except (msgspec.MsgspecError, CarrylensError) as error:
+        raise CarrylensError(f"{name} is damaged: {str(error).rstrip('.')}. {fix}.") from error

@@ -17,7 +17,6 @@ from carrylens.api.inputs import (
     as_problems,
     check_choice,
     check_sweep,
-    warn_of_idle_freezes,
 )
 from carrylens.api.results import Result
 from carrylens.arithmetic.problem import Op, Problem
@@ -31,13 +30,12 @@ from carrylens.experiments import ablation
 from carrylens.experiments import behaviour as first_digits
 from carrylens.experiments.attention import staircase, staircase_figure
 from carrylens.experiments.heads import map_figure, map_table
+from carrylens.limits import check_size
 from carrylens.model.edits import Names, as_components
 from carrylens.patching.pairs import Method
 from carrylens.progress import meter
 from carrylens.repair.settings import check_strength
-from carrylens.sums.opening import open_sums
 from carrylens.sums.place import At, Place
-from carrylens.sums.tracing import Tracer
 
 
 def trace(
@@ -69,6 +67,7 @@ def trace(
     """
     check_sweep(site, method, candidates)
     check_choice(at, get_args(At))
+    check_size("count", count)
     if digit < 1:
         raise CarrylensError(f"An answer has no digit {digit}. Count them from 1, from the left.")
     chosen = (
@@ -80,6 +79,10 @@ def trace(
     if others := [component for component in named if component.site != site]:
         raise CarrylensError(f"{others[0]} is not at the {site} site. Add --site {others[0].site}, or leave it out.")
     problems = [pair.base for pair in chosen]
+    from carrylens.sums.opening import open_sums
+    from carrylens.patching.contrast import warn_of_idle_freezes
+    from carrylens.sums.tracing import Tracer
+
     with open_sums(model, tokenizer, prompting, loading, problems) as engine, meter("Patching", quiet) as progress:
         engine.check_components(named + place.frozen)
         warn_of_idle_freezes(named or engine.anatomy.components(site), place.frozen)
@@ -109,12 +112,15 @@ def behaviour(
     quiet: bool = False,
 ) -> Result:
     """The first digit's accuracy and probabilities on `count` CC and as many OC problems of each depth."""
+    check_size("count", count)
     groups = [
         both_kinds(depth, count, "test", seed, width, op) for depth in ([depths] if isinstance(depths, int) else depths)
     ]
     if not groups:
         raise CarrylensError("No depths were given. Give at least one.")
     tables, widest = [], [problems[0] for problems in groups]
+    from carrylens.sums.opening import open_sums
+
     with open_sums(model, tokenizer, prompting, loading, widest) as engine, meter("Scoring", quiet) as progress:
         for problems in groups:
             tables.append(engine.budget.within(partial(first_digits.measure, engine, problems)))
@@ -144,12 +150,15 @@ def ablate(
     They are scored on `problems`, a file or a list, or else on `count` sampled ones of each kind.
     """
     check_strength(strength)
+    check_size("count", count)
     named = as_heads(heads)
     chosen = (
         both_kinds(depth, count, "test", seed, width, op) if problems is None else _with_a_chain(as_problems(problems))
     )
     alike = grouped(chosen, lambda problem: (problem.deciding(0), problem.width, problem.op)).values()
     groups = [([chosen[index] for index in group], ablation.donors_for(chosen[group[0]], seed)) for group in alike]
+    from carrylens.sums.opening import open_sums
+
     with open_sums(model, tokenizer, prompting, loading, chosen) as engine:
         measure = partial(ablation.measure, engine, heads=named, strength=strength, renormalise=renormalise, seed=seed)
         rows = pd.concat([engine.budget.within(partial(measure, *group)) for group in groups], ignore_index=True)
@@ -171,7 +180,10 @@ def attention(
     loading: Loading | None = None,
 ) -> Result:
     """The staircase score: which columns `heads` look at, counted from the one being written."""
+    check_size("count", count)
     chosen, problems = as_heads(heads), uniform_problems(width, count, "test", seed, op=op)
+    from carrylens.sums.opening import open_sums
+
     with open_sums(model, tokenizer, prompting, loading, problems) as engine:
         rows = engine.budget.within(lambda: staircase(engine, problems, chosen))
     return Result(rows, staircase_figure(rows))

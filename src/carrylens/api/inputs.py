@@ -83,16 +83,6 @@ def check_sweep(site: str, method: str, candidates: int) -> None:
         raise CarrylensError(f"A screen with {candidates} candidates would patch nothing. Ask for at least 1.")
 
 
-def warn_of_idle_freezes(patched: Sequence[Component], frozen: Sequence[Component]) -> None:
-    if idle := [str(held) for held in frozen if not any(component.feeds(held) for component in patched)]:
-        warnings.warn(
-            f"Freezing {' and '.join(idle)} cannot matter: nothing that is patched comes before it. Freeze a later "
-            "component, or patch an earlier one.",
-            CarrylensWarning,
-            stacklevel=3,
-        )
-
-
 def _not_empty(items: list[Item], what: str) -> list[Item]:
     if not items:
         raise CarrylensError(f"No {what} were given. Give at least one.")

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
@@ -31,17 +31,12 @@ from carrylens.experiments.attention import pattern_figure
 from carrylens.experiments.repairs import lengths_figure
 from carrylens.heads import Head
 from carrylens.progress import meter
-from carrylens.repair import apply
-from carrylens.repair.answers import answers
-from carrylens.repair.calibration import Calibrator
-from carrylens.repair.checkpoints import discard
 from carrylens.repair.plan import Plan
 from carrylens.repair.settings import TOP, Calibration, Repair
 from carrylens.storage import write_atomically
-from carrylens.sums.attention import attention_by_column, pattern
-from carrylens.sums.engine import SumEngine
-from carrylens.sums.opening import open_sums
-from carrylens.sums.tracing import Tracer
+
+if TYPE_CHECKING:
+    from carrylens.sums.engine import SumEngine
 
 _EXPLAIN_PAIRS, _EXPLAIN_CANDIDATES, _SKILL_PROBLEMS = 16, 6, 32
 
@@ -61,6 +56,10 @@ def calibrate(
     settings = calibration or Calibration()
     settings.check(repair)
     work = None if out is None else _work_folder(Path(out))
+    from carrylens.repair.calibration import Calibrator
+    from carrylens.repair.checkpoints import discard
+    from carrylens.sums.opening import open_sums
+
     with open_sums(model, tokenizer, prompting, loading, [settings.widest(repair)]) as engine:
         if work is not None:
             # A place that cannot be written to must fail now, not after the fit.
@@ -89,9 +88,13 @@ def solve(
     chosen, plans = as_problems(problems), [] if plan is None else [as_plan(plan)]
     for each in plans:
         each.check_problems(chosen)
-    treatments = {str(each.repair): apply.Treatment(each) for each in plans} or {"none": apply.Treatment()}
     prompting = prompting_for(plans, prompting)
     model, loading = model_for(plans, model, loading)
+    from carrylens.repair.answers import answers
+    from carrylens.repair.apply import Treatment
+    from carrylens.sums.opening import open_sums
+
+    treatments = {str(each.repair): Treatment(each) for each in plans} or {"none": Treatment()}
     with open_sums(model, tokenizer, prompting, loading, chosen) as engine, meter("Solving", quiet) as progress:
         rows = engine.budget.within(lambda: answers(engine, chosen, treatments, advance=progress.advance))
     return Result(rows, lengths_figure(rows, "the problems given"))
@@ -112,13 +115,18 @@ def explain(
     chosen, plans = as_problem(problem), [] if plan is None else [as_plan(plan)]
     if chosen.negative:
         raise CarrylensError(f"{chosen} is negative, so it has no chain of borrows. Put the larger number first.")
-    treatments = {"none": apply.Treatment()}
     for each in plans:
         each.check_problems([chosen])
-        treatments["repaired"] = apply.Treatment(each)
     model, loading = model_for(plans, model, loading)
     shown = as_heads(heads) if heads else list(plans[0].carry_heads[1]) if plans else []
-    with open_sums(model, tokenizer, prompting_for(plans, prompting), loading, [chosen]) as engine:
+    prompting = prompting_for(plans, prompting)
+    from carrylens.repair import apply
+    from carrylens.sums.attention import pattern
+    from carrylens.sums.opening import open_sums
+    from carrylens.sums.tracing import Tracer
+
+    treatments = {"none": apply.Treatment()} | {"repaired": apply.Treatment(each) for each in plans}
+    with open_sums(model, tokenizer, prompting, loading, [chosen]) as engine:
         solved = engine.budget.within(lambda: apply.solve(engine, [chosen], treatments))
         outputs = {name: decoded.output for name, (decoded,) in solved.items()}
         if not shown:
@@ -145,11 +153,13 @@ def explain(
     )
 
 
-def _columns(engine: SumEngine, problem: Problem, heads: Sequence[Head]) -> pd.DataFrame:
+def _columns(engine: "SumEngine", problem: Problem, heads: Sequence[Head]) -> pd.DataFrame:
     """A row for each answer digit. Columns count from 1 here, as people do, and the overflow digit's is 0.
 
     Each head has the column that it gives most attention to, with the right digits so far fed in, and that weight.
     """
+    from carrylens.sums.attention import attention_by_column
+
     rows = []
     for column, digit in zip(problem.answer_columns, problem.answer, strict=True):
         x, y = ("", "") if column == OVERFLOW else problem.columns[column]
@@ -177,7 +187,7 @@ def _work_folder(out: Path) -> Path:
     return out.with_name(out.name + ".work")
 
 
-def _warn_unless_it_carries(engine: SumEngine, settings: Calibration) -> None:
+def _warn_unless_it_carries(engine: "SumEngine", settings: Calibration) -> None:
     problems = both_kinds(1, _SKILL_PROBLEMS, "find", settings.seed, op=settings.op)
     rows = engine.budget.within(lambda: behaviour.measure(engine, problems))
     if not behaviour.can_carry(Record({}, {"behaviour": rows}).of(op=settings.op)):

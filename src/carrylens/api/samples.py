@@ -6,6 +6,7 @@ from carrylens.api.inputs import check_choice
 from carrylens.arithmetic.problem import Op, Problem
 from carrylens.arithmetic.sampling import Split, both_kinds, carry_pairs, chain_problems, uniform_problems
 from carrylens.errors import CarrylensError
+from carrylens.limits import check_size
 
 
 def sample_problems(
@@ -20,6 +21,7 @@ def sample_problems(
 ) -> list[Problem]:
     """So many problems of one `depth`: with a `carry`, without, or both by turns. Without it, uniform ones."""
     check_choice(split, get_args(Split))
+    check_size("count", count)
     if depth is not None and carry is not None:
         return chain_problems(depth, carry, count, split, seed, width, op)
     if depth is not None:
@@ -34,4 +36,5 @@ def sample_pairs(
 ) -> list[tuple[Problem, Problem]]:
     """`(base, source)` pairs that differ in one digit of the deciding column. Only the source carries."""
     check_choice(split, get_args(Split))
+    check_size("count", count)
     return [(pair.base, pair.source) for pair in carry_pairs(depth, count, split, seed, width, op)]

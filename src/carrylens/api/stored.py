@@ -17,7 +17,8 @@ from carrylens.report.export import export_all, export_each_way
 from carrylens.report.page import labels, write_page
 from carrylens.report.write_up import RunReport, WriteUp
 from carrylens.runs.experiment import Experiment
-from carrylens.runs.folder import STUDY, TUNING, RunFolder, read_run
+from carrylens.runs.folder import RunFolder, read_run
+from carrylens.runs.manifest import STUDY, TUNING
 from carrylens.storage import check_name, write_atomically
 
 _RESULTS = {STUDY: Study, TUNING: Tuning}
@@ -80,7 +81,13 @@ def _report(path: Path, record: Record, own: Sequence[Experiment] = ()) -> RunRe
     """An experiment whose code is at hand speaks from the tables. For any other, the folder has what it said."""
     kind, entries = KINDS[record.manifest["kind"]], record.manifest.get("experiments", {})
     at_hand = [each for each in kind.experiments if "code" not in entries.get(each.name, {})] + list(own)
-    write_ups = {each.name: WriteUp.of(each, record) for each in at_hand}
+    try:
+        write_ups = {each.name: WriteUp.of(each, record) for each in at_hand}
+    except KeyError as error:
+        if record.manifest["format"] > 1:
+            raise
+        # Tables of format 1 have no stamp, so one that was swapped shows only in the columns that it lacks.
+        raise CarrylensError(f"A table in {path} lacks {error}. Run its command again to mend it.") from error
     for name, entry in entries.items():
         is_finished = set(entry["tables"]) <= set(record.tables)
         if name not in write_ups and is_finished and (stored := _write_up_path(path, name)).exists():

@@ -1,10 +1,12 @@
 """The main job."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from carrylens.api.inputs import PathLike, as_plan, model_for, prompting_for
 from carrylens.api.results import Study
@@ -14,16 +16,16 @@ from carrylens.arithmetic.prompting import Prompting
 from carrylens.engine.settings import Loading
 from carrylens.experiments.lists import STUDY_EXPERIMENTS
 from carrylens.experiments.settings import Preset, Scope, StudySettings
-from carrylens.repair.apply import check_plan
 from carrylens.repair.plan import Plan
 from carrylens.repair.settings import Calibration
 from carrylens.runs.design import Design, joined
-from carrylens.runs.folder import STUDY, RunFolder, claim
-from carrylens.runs.forecast import Forecast
-from carrylens.runs.opening import Opening
+from carrylens.runs.folder import RunFolder, claim
+from carrylens.runs.manifest import STUDY
 from carrylens.runs.own_code import ExperimentLike, as_experiments
-from carrylens.runs.study import dry_run, measure
-from carrylens.sums.opening import find_model
+
+if TYPE_CHECKING:
+    from carrylens.runs.forecast import Forecast
+    from carrylens.runs.opening import Opening
 
 
 def run_study(
@@ -48,9 +50,12 @@ def run_study(
     Without a model, it is the first plan's, or else the default.
     `ray` is the address of a Ray cluster to spread the work over, or `local` to start one.
     """
-    design, opening = _asked(model, preset, scope, plans, calibration, experiments, tokenizer, prompting, loading)
+    design = _design(preset, scope, plans, calibration, experiments)
     with claim(Path(out)) as folder:
-        design = _continuing(folder, design, opening)
+        design = _continuing(folder, design)
+        opening = _opening(folder, design, model, tokenizer, prompting, loading)
+        from carrylens.runs.study import measure
+
         store_upgrade(folder)
         settings = _manifest_sections(design, opening)
         tables = measure(design, settings, opening, folder, ray, quiet)
@@ -71,38 +76,46 @@ def forecast_study(
     loading: Loading | None = None,
 ) -> Forecast:
     """What `run_study` would still have to do, its memory, and its time from a short measurement. Writes nothing."""
-    design, opening = _asked(model, preset, scope, plans, calibration, experiments, tokenizer, prompting, loading)
     folder = RunFolder(Path(out), STUDY)
-    return dry_run(_continuing(folder, design, opening), opening, folder)
+    design = _continuing(folder, _design(preset, scope, plans, calibration, experiments))
+    opening = _opening(folder, design, model, tokenizer, prompting, loading)
+    from carrylens.runs.study import dry_run
+
+    return dry_run(design, opening, folder)
 
 
-def _asked(
-    model: Any,
+def _design(
     preset: Preset,
     scope: Scope | None,
     plans: Sequence[Plan | PathLike],
     calibration: Calibration | None,
     experiments: ExperimentLike | Iterable[ExperimentLike],
-    tokenizer: Any,
-    prompting: Prompting | None,
-    loading: Loading | None,
-) -> tuple[Design, Opening]:
-    given = [as_plan(plan) for plan in plans]
-    study = StudySettings.of(preset, scope or Scope(), calibration, given)
-    design = Design(STUDY_EXPERIMENTS, as_experiments(experiments), study)
-    model, loading = model_for(given, model, loading)
-    prompting = find_model(model, tokenizer, prompting_for(given, prompting), loading)[1].settled(preset == "paper")
-    checks = [partial(check_plan, plan) for plan in study.plans.values()]
-    return design, Opening(model, tokenizer, prompting, loading or Loading(), checks=checks)
+) -> Design:
+    study = StudySettings.of(preset, scope or Scope(), calibration, [as_plan(plan) for plan in plans])
+    return Design(STUDY_EXPERIMENTS, as_experiments(experiments), study)
 
 
-def _continuing(folder: RunFolder, design: Design, opening: Opening) -> Design:
+def _continuing(folder: RunFolder, design: Design) -> Design:
     """With the parts that the folder has already, unless its results would be mixed with others."""
-    folder.require(study={"seed": design.study.seed}, prompting=asdict(opening.prompting))
+    folder.require(study={"seed": design.study.seed})
     upgrade_study(folder, design)
     design = replace(design, study=design.study.with_parts(folder.manifest.get("sizes", {}).get("parts", ())))
-    joined(folder, design.entries())
+    joined(folder, design.entries)
     return design
+
+
+def _opening(
+    folder: RunFolder, design: Design, model: Any, tokenizer: Any, prompting: Prompting | None, loading: Loading | None
+) -> Opening:
+    plans = list(design.study.plans.values())
+    (model, loading), prompting = model_for(plans, model, loading), prompting_for(plans, prompting)
+    from carrylens.repair.apply import check_plan
+    from carrylens.runs.opening import Opening
+    from carrylens.sums.opening import find_model
+
+    prompting = find_model(model, tokenizer, prompting, loading)[1].settled(paper=design.study.preset == "paper")
+    folder.require(prompting=asdict(prompting))
+    return Opening(model, tokenizer, prompting, loading or Loading(), checks=[partial(check_plan, plan) for plan in plans])
 
 
 def _manifest_sections(design: Design, opening: Opening) -> dict[str, Any]:

@@ -16,12 +16,9 @@ from carrylens.experiments.lists import TUNING_EXPERIMENTS
 from carrylens.experiments.tuning.settings import Analysis
 from carrylens.experiments.tuning.stages import TuningSettings
 from carrylens.runs.design import Design
-from carrylens.runs.folder import TUNING, claim
-from carrylens.runs.opening import Opening
+from carrylens.runs.folder import claim
+from carrylens.runs.manifest import TUNING
 from carrylens.runs.own_code import ExperimentLike, as_experiments
-from carrylens.runs.tuning import train_and_measure
-from carrylens.sums.opening import find_model
-from carrylens.training.job import Job
 from carrylens.training.settings import Training, TrainingPreset
 
 
@@ -54,7 +51,12 @@ def finetune(
     design = Design(TUNING_EXPERIMENTS, own, asked)
     if analysis.analyse:
         # Listed now, so that a sample that does not exist is refused before the training.
-        design.entries()
+        _ = design.entries
+    from carrylens.runs.opening import Opening
+    from carrylens.runs.tuning import train_and_measure
+    from carrylens.sums.opening import find_model
+    from carrylens.training.job import Job
+
     prompting = find_model(model, tokenizer, prompting, loading)[1].settled(paper=preset == "paper")
     job = Job(model, tokenizer, prompting, loading, recipe, Path(out))
     if job.processes.rank:

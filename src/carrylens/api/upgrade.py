@@ -13,7 +13,8 @@ from carrylens.errors import CarrylensError
 from carrylens.experiments.settings import Scope, StudySettings
 from carrylens.repair.settings import Calibration
 from carrylens.runs.design import Design
-from carrylens.runs.folder import FORMAT, RunFolder
+from carrylens.runs.folder import RunFolder
+from carrylens.runs.manifest import FORMAT
 
 
 def upgrade_study(folder: RunFolder, design: Design) -> None:
@@ -38,7 +39,7 @@ def upgrade_tuning(folder: RunFolder, design: Design) -> None:
 
 
 def _set_entries(folder: RunFolder, design: Design, stored: Mapping[str, Any], plans: Mapping[str, str]) -> None:
-    entries = replace(design, own=()).entries()
+    entries = replace(design, own=()).entries
     for name, entry in entries.items():
         # Subtraction's sizes were never stored: they follow from the others.
         known = plans if name == "subtraction" else {**stored, **plans}

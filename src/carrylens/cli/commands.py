@@ -16,7 +16,7 @@ from carrylens.engine.sites import SiteName
 from carrylens.errors import CarrylensError
 from carrylens.experiments.settings import Preset, Scope
 from carrylens.experiments.tuning.settings import Analysis
-from carrylens.patching.pairs import Method
+from carrylens.patching.pairs import Method, MetricName
 from carrylens.repair.settings import Calibration, Repair
 from carrylens.report.endings import check_ending
 from carrylens.sums.place import At
@@ -178,7 +178,7 @@ def patch(
     site: SiteName = "head",
     at: tuple[str, ...] = ("all",),
     method: Method = "screen",
-    metric: Literal["logit-difference", "probability", "kl"] = "logit-difference",
+    metric: MetricName = "logit-difference",
     components: tuple[str, ...] = (),
     together: Switch = False,
     by_position: Switch = False,

@@ -1,5 +1,6 @@
 """The `carrylens` command: its entry point, and how errors, warnings and Ctrl-C reach the user."""
 
+import errno
 import os
 import re
 import sys
@@ -35,6 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             app(arguments, exit_on_error=False, print_error=False, result_action="return_value")
+        sys.stdout.flush()
     except (CarrylensError, CycloptsError) as error:
         hint = " See --help." if isinstance(error, CycloptsError) else ""
         # The parser names a key of a settings file as if the command were its section.
@@ -45,9 +47,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         hint = " Finished work is kept: run the same command again to go on." if arguments[0] in _RESUMING else ""
         print(f"Stopped.{hint}", file=sys.stderr)
         return 130
-    except BrokenPipeError:
-        # A reader such as `head` has seen enough; Python would complain again when it flushes at exit.
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.ENOSPC, errno.EDQUOT):
+            raise
+        # Python would complain again when it flushes at exit. A reader such as `head` has only seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if error.errno != errno.EPIPE:
+            print(f"Error: Cannot write the output: {error.strerror}. Free some space, then run it again.", file=sys.stderr)
+            return 2
     finally:
         app.config = None
     return 0

@@ -64,19 +64,6 @@ def unsupported(model: Any, reason: str) -> CarrylensError:
     return CarrylensError(f"carrylens cannot run a {type(model).__name__}: {reason}. Use a {FAMILIES} model.")
 
 
-def fingerprint(model: nn.Module) -> str:
-    """A hash of a sample of every weight: the same under any name or device, and in float32 or bfloat16."""
-    digest = hashlib.sha256()
-    for name, parameter in list(model.named_parameters()):
-        digest.update(str(tuple(parameter.shape)).encode())
-        # An offloaded weight is only there while its module is.
-        with align_module_device(model.get_submodule(name.rpartition(".")[0])):
-            flat = model.get_parameter(name).detach().flatten()
-            # Rounded through both half formats, so that a half-precision checkpoint may load in either.
-            digest.update(flat[:: len(flat) // 1021 + 1].cpu().bfloat16().half().numpy().tobytes())
-    return digest.hexdigest()[:16]
-
-
 @contextmanager
 def borrowed(model: Any) -> Iterator[None]:
     """Freeze the model and put it in evaluation mode; hand it back as it was."""

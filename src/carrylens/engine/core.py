@@ -15,12 +15,14 @@ import torch
 from torch import Tensor, nn
 
 from carrylens.batching import even_chunks, grouped, shared_length
-from carrylens.engine.anatomy import Anatomy, attention_set_to, fingerprint, forward_replaced
+from carrylens.engine.anatomy import Anatomy, attention_set_to, forward_replaced
 from carrylens.engine.attention import ACTIVE, IMPLEMENTATION, Pass
 from carrylens.engine.budget import Budget, Purpose
 from carrylens.engine.cache import Cache, Segment
 from carrylens.engine.edits import Edit, Patch
 from carrylens.engine.sites import PATTERN, SITES, Component
+from carrylens.engine.identify import fingerprint, identify
+from carrylens.identity import Identity
 from carrylens.errors import CarrylensError
 from carrylens.heads import Head
 
@@ -72,6 +74,10 @@ class Engine:
     @cached_property
     def fingerprint(self) -> str:
         return fingerprint(self.model)
+
+    @cached_property
+    def identity(self) -> Identity:
+        return identify(self.model, self.tokenizer)
 
     @property
     def dtype_name(self) -> str:
@@ -174,9 +180,15 @@ class Engine:
         if idle := [edit for edit in edits if id(edit) not in current.fired]:
             raise RuntimeError(f"An edit of layer {idle[0].layer} at position {idle[0].position} never fired.")
         if not logits.detach().amax(-1).isfinite().all():
-            raise CarrylensError(f"{self.name} gave non-finite logits in {self.model.dtype}. Try --dtype float32.")
+            raise CarrylensError(f"{self.name} gave non-finite logits in {self.dtype_name}. {self._non_finite_advice()}")
         own = Segment(rows, length, current.keys_and_values)
         return Run(tokens, cache.length, logits.float(), Cache((*cache.segments, own)), current.kept)
+
+    def _non_finite_advice(self) -> str:
+        for name, weight in self.model.named_parameters():
+            if not weight.is_meta and not weight.isfinite().all():
+                return f"Its weight {name} is not finite. Fetch the model again, or use an earlier checkpoint."
+        return "Check the size of any edit." if self.model.dtype == torch.float32 else "Try --dtype float32."
 
     def _hook(self, stack: ExitStack, current: Pass, enter: Entrances, last_tokens: int) -> None:
         layers = self.anatomy.layers

@@ -1,10 +1,10 @@
 """How a model is loaded. No torch, so that `--help` stays quick."""
 
 from dataclasses import dataclass
-from math import inf
 from typing import Literal
 
 from carrylens.errors import CarrylensError
+from carrylens.limits import MOST_GIB
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +32,7 @@ class Loading:
     def __post_init__(self) -> None:
         if self.dtype not in ("auto", "float32", "bfloat16", "float16"):
             raise CarrylensError(f"Unknown dtype {self.dtype!r}. Use auto, float32, bfloat16 or float16.")
-        if self.memory is not None and not 0 < self.memory < inf:
+        if self.memory is not None and not 0 < self.memory <= MOST_GIB:
             raise CarrylensError(
-                f"A memory budget of {self.memory} GiB cannot be used. Give a positive, finite number."
+                f"A memory budget of {self.memory} GiB cannot be used. Give a positive, finite number, up to {MOST_GIB}."
             )

@@ -19,7 +19,7 @@ from carrylens.experiments import (
 from carrylens.experiments.tuning import circuit, generalisation, history, maps, prose, staircase, training
 from carrylens.report.drawing import Figure
 from carrylens.runs.experiment import Experiment
-from carrylens.runs.folder import STUDY, TUNING
+from carrylens.runs.manifest import STUDY, TUNING
 
 # They are also run on differences.
 _FOR_EITHER_OPERATION = ("behaviour", "heads", "attention", "ablation", "repairs")

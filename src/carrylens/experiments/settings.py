@@ -10,6 +10,8 @@ from carrylens.errors import CarrylensError
 from carrylens.patching.pairs import Method
 from carrylens.repair.plan import Plan
 from carrylens.repair.settings import Calibration, check_strength
+from carrylens.storage import validated
+from carrylens.limits import check_size
 
 Preset = Literal["quick", "standard", "paper"]
 Part = Literal["sites", "last-token", "states", "repairs", "fits", "controls", "subtraction", "confounds"]
@@ -69,8 +71,7 @@ class Scope:
         for depth in self.depths or ():
             check_depth(depth)
         for name in ("pairs", "problems", "sums"):
-            if getattr(self, name) is not None and getattr(self, name) < 2:
-                raise CarrylensError(f"{name} is {getattr(self, name)}, too few for an interval. Make it at least 2.")
+            check_size(name, getattr(self, name), least=2)
         if not all(2 <= length <= MAX_DIGITS for length in self.lengths or ()):
             raise CarrylensError(f"The lengths {self.lengths} are out of range. Choose 2 to {MAX_DIGITS} digits.")
         if unknown := set(self.add).union(self.skip) - set(PARTS):
@@ -141,6 +142,5 @@ def _calibration(given: Mapping[str, Plan], scope: Scope) -> Calibration:
     """A control must be the same fit as the plan that it is compared with."""
     if "guided" not in given:
         return Calibration(seed=scope.seed, strength=scope.strength)
-    stored = given["guided"].calibration
-    known: dict[str, Any] = {field.name: stored[field.name] for field in fields(Calibration) if field.name in stored}
-    return replace(Calibration(**known), depths=(1,), strength=scope.strength)
+    stored = validated(given["guided"].calibration, Calibration, "The plan", "Run carrylens calibrate again")
+    return replace(stored, depths=(1,), strength=scope.strength)

@@ -3,6 +3,8 @@
 The base runs whole. The source runs only from its first changed token on, on the base's cache.
 """
 
+import warnings
+from carrylens.errors import CarrylensWarning
 from bisect import bisect
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -186,3 +188,15 @@ def contrasts(
                 tokens = torch.tensor([row.pair.source[changed:] + row.continuation for row in own])
                 source = engine.forward(tokens, base.cache.before(changed), (), patched, last_tokens=further + 1)
                 yield Contrast(engine, setup, own, position, base, source)
+
+
+def warn_of_idle_freezes(patched: Sequence[Component], frozen: Sequence[Component]) -> None:
+    if idle := [str(held) for held in frozen if not any(component.feeds(held) for component in patched)]:
+        warnings.warn(
+            f"Freezing {' and '.join(idle)} cannot matter: nothing that is patched comes before it. Freeze a later "
+            "component, or patch an earlier one.",
+            CarrylensWarning,
+            stacklevel=4,
+        )
+
+

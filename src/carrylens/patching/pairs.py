@@ -9,6 +9,7 @@ from carrylens.errors import CarrylensError
 
 Tokens = tuple[int, ...]
 Method = Literal["screen", "exact"]
+MetricName = Literal["logit-difference", "probability", "kl"]
 # Given positions count from 0, or from the prompt's end if they are negative.
 Where = Literal["all", "last", "changed"] | tuple[int, ...]
 

@@ -35,7 +35,7 @@ def estimates(contrast: Contrast, components: Sequence[Component]) -> Annotated[
         for chunk in even_chunks(rows, most):
             found[chunk] = _first_order(contrast.select(chunk), components, points)
     if not found.isfinite().all():
-        raise CarrylensError("A gradient was not finite, so nothing can be ranked. Use float32 or the exact method.")
+        raise CarrylensError("A gradient was not finite, so nothing can be ranked. Use the exact method.")
     return found
 
 

@@ -32,6 +32,11 @@ def check_plan(plan: Plan, engine: SumEngine) -> None:
             f"The plan was calibrated for {plan.model} (weights {plan.fingerprint}), and this is {engine.name} "
             f"(weights {engine.fingerprint}). Run carrylens calibrate for this model."
         )
+    if plan.identity is not None and (difference := plan.identity.difference(engine.identity)):
+        raise CarrylensError(
+            f"The plan was calibrated for {plan.model}, and {engine.name} is another model: {difference}. Run "
+            "carrylens calibrate for this one."
+        )
     plan.check_prompting(engine.prompter.prompting)
     engine.check_heads([*plan.heads, *plan.carry_heads[1]])
 

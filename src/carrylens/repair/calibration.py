@@ -42,7 +42,7 @@ class Calibrator:
         carry_heads: Mapping[int, Sequence[Head]] | None = None,
     ) -> None:
         self._engine, self._settings, self._known = engine, settings, dict(carry_heads or {})
-        identity = (engine.fingerprint, engine.model.dtype, engine.prompter.prompting, settings, self._known.get(1))
+        identity = (engine.identity, engine.prompter.prompting, settings, self._known.get(1))
         self._checkpoints = Checkpoints(folder, identity)
         self._batches: dict[tuple[bool, int], Batches] = {}
 
@@ -156,6 +156,7 @@ class Calibrator:
             model=engine.name,
             revision=engine.revision,
             fingerprint=engine.fingerprint,
+            identity=engine.identity,
             prompting=engine.prompter.prompting,
             carry_heads=carry,
             op=self._settings.op,

@@ -56,7 +56,7 @@ def fit(
             pointing = replace(start, strengths=strengths.detach().requires_grad_())
             strengths.grad = torch.autograd.grad(loss(batch, pointing), pointing.strengths)[0] * free[..., None]
         if not torch.nn.utils.clip_grad_norm_([strengths], 1.0).isfinite():
-            raise CarrylensError("The fit's gradient is not finite. Calibrate with --dtype float32.")
+            raise CarrylensError("The fit's gradient is not finite. Use another --seed, and float32 if you do not.")
         optimizer.param_groups[0]["lr"] = _RATE * min(1.0, 1.5 * (1 - step / steps))
         optimizer.step()
         state = optimizer.state[strengths]

@@ -1,21 +1,21 @@
 """A repair as a small JSON file, tied to one model's weights and one way of prompting. No torch."""
 
 import json
-import math
 import os
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from carrylens.arithmetic.problem import Op, Problem
 from carrylens.arithmetic.prompting import Prompting
 from carrylens.errors import CarrylensError
 from carrylens.heads import Head
-from carrylens.repair.settings import REPAIRS, TOLD, Repair
-from carrylens.storage import read_versioned, write_atomically
+from carrylens.identity import Identity
+from carrylens.repair.settings import REPAIRS, TOLD, Repair, check_strength
+from carrylens.storage import read_versioned, validated, write_atomically
 
-FORMAT = 1
+FORMAT = 2
 KIND = "carrylens plan"
 
 # What a row is doing. Only `blind` has the last two, its questions to the model.
@@ -24,6 +24,7 @@ ASKING_ROLES = ("ask column", "ask overflow")
 ROLES = WRITING_ROLES + ASKING_ROLES
 # A pointed row is `(1 + own) * the head's own row`, plus a weight on each of five tokens.
 SLOTS = ("own", "x", "y", "deciding x", "deciding y", "first token")
+_LARGEST_POINTER = 1000
 
 Pointers = dict[str, dict[Head, tuple[float, ...]]]
 
@@ -44,6 +45,7 @@ class Plan:
     isolate: bool = False
     pointers: Pointers = field(default_factory=dict, repr=False)
     calibration: dict[str, Any] = field(default_factory=dict, repr=False)
+    identity: Identity | None = field(default=None, repr=False)
 
     @property
     def told(self) -> str:
@@ -80,12 +82,13 @@ class Plan:
         return replace(self, repair="guided", pointers={role: self.pointers[role] for role in WRITING_ROLES})
 
     def to_json(self) -> dict[str, Any]:
+        """A plan of format 1, which has no identity, stays one."""
         return {
             "kind": KIND,
-            "format": FORMAT,
+            "format": FORMAT if self.identity else 1,
             "told": self.told,
             "fitted": self.fitted,
-            **asdict(self),
+            **{name: value for name, value in asdict(self).items() if name != "identity" or value},
             "carry_heads": {str(depth): [str(head) for head in heads] for depth, heads in self.carry_heads.items()},
             "pointers": {role: {str(h): list(w) for h, w in heads.items()} for role, heads in self.pointers.items()},
         }
@@ -95,46 +98,46 @@ class Plan:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Plan":
-        return cls.from_json(read_versioned(Path(path), KIND, FORMAT))
+        return cls.from_json(read_versioned(Path(path), KIND, FORMAT), f"The plan {path}")
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Plan":
-        try:
-            plan = cls(
-                **{name: stored[name] for name in ("repair", "model", "revision", "fingerprint", "op", "calibration")},
-                prompting=Prompting(**stored["prompting"]),
-                carry_heads={int(d): tuple(map(Head.parse, heads)) for d, heads in stored["carry_heads"].items()},
-                strength=_finite(stored["strength"]),
-                ablate=stored["ablate"],
-                isolate=bool(stored["isolate"]),
-                pointers={
-                    role: {Head.parse(head): tuple(map(_finite, weights)) for head, weights in heads.items()}
-                    for role, heads in stored["pointers"].items()
-                },
-            )
-            plan._check()
-        except (KeyError, TypeError, ValueError, AttributeError, CarrylensError) as error:
-            raise CarrylensError(f"The plan is damaged ({error!r}). Run carrylens calibrate again.") from error
-        return plan
+    def from_json(cls, stored: dict[str, Any], name: str = "The plan") -> "Plan":
+        found = validated(stored, _StoredPlan, name, "Run carrylens calibrate again")
+        carry_heads = {depth: tuple(map(Head.parse, heads)) for depth, heads in found.carry_heads.items()}
+        pointers = {role: {Head.parse(h): tuple(w) for h, w in heads.items()} for role, heads in found.pointers.items()}
+        return cls(**vars(found) | {"carry_heads": {int(depth): heads for depth, heads in carry_heads.items()}, "pointers": pointers})
 
-    def _check(self) -> None:
-        if self.repair not in REPAIRS or self.ablate not in ("next", "deciding") or self.op not in ("+", "-"):
-            raise ValueError("unknown repair, ablation or operation")
-        if not self.carry_heads[1] or (self.repair != "paper" and not self.heads):
-            raise ValueError("no heads")
+
+@dataclass(kw_only=True)
+class _StoredPlan:
+    repair: Repair
+    model: str
+    revision: str | None
+    fingerprint: str
+    prompting: Prompting
+    carry_heads: dict[str, list[str]]
+    op: Op
+    strength: float
+    ablate: Literal["next", "deciding"]
+    isolate: bool
+    pointers: dict[str, dict[str, list[float]]]
+    calibration: dict[str, Any]
+    identity: Identity | None = None
+
+    def __post_init__(self) -> None:
+        check_strength(self.strength)
+        if "1" not in self.carry_heads or not all(int(depth) > 0 and heads for depth, heads in self.carry_heads.items()):
+            raise ValueError("it needs carry heads at depth 1, and at each depth that it lists")
         roles = {"paper": (), "blind": ROLES}.get(self.repair, WRITING_ROLES)
-        if set(self.pointers) != set(roles):
-            raise ValueError(f"a {self.repair} plan has the roles {roles}")
-        if any(len(weights) != len(SLOTS) for heads in self.pointers.values() for weights in heads.values()):
-            raise ValueError(f"a pointer has {len(SLOTS)} numbers")
+        if set(self.pointers) != set(roles) or not all(self.pointers[role] for role in roles if role != "end"):
+            raise ValueError(f"a {self.repair} plan has pointers for the roles {list(roles)}")
+        for weights in (weights for heads in self.pointers.values() for weights in heads.values()):
+            if len(weights) != len(SLOTS) or not all(abs(weight) < _LARGEST_POINTER for weight in weights):
+                raise ValueError(f"a pointer has {len(SLOTS)} numbers, each smaller than {_LARGEST_POINTER}")
+        for name in (name for heads in (*self.carry_heads.values(), *self.pointers.values()) for name in heads):
+            Head.parse(name)
 
 
 def plan_text(plan: Plan) -> str:
     lines = [f" {json.dumps(key)}: {json.dumps(value)}" for key, value in plan.to_json().items()]
     return "{\n" + ",\n".join(lines) + "\n}\n"
-
-
-def _finite(value: Any) -> float:
-    if not math.isfinite(number := float(value)):
-        raise ValueError("a weight is not finite")
-    return number

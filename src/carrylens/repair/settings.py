@@ -7,6 +7,7 @@ from typing import Literal
 from carrylens.arithmetic.problem import Op, Problem
 from carrylens.arithmetic.sampling import check_depth
 from carrylens.errors import CarrylensError
+from carrylens.limits import check_size
 
 Repair = Literal["paper", "redirect", "guided", "blind"]
 REPAIRS: tuple[Repair, ...] = ("paper", "redirect", "guided", "blind")
@@ -94,7 +95,9 @@ class Calibration:
             check_depth(depth)
         if 1 not in self.depths:
             raise CarrylensError("The paper's repair needs the depth-1 heads. Put 1 among the depths.")
-        for name in ("pairs", "problems", "steps", "heads", "spread"):
+        for name in ("pairs", "problems", "steps"):
+            check_size(name, getattr(self, name))
+        for name in ("heads", "spread"):
             if not 1 <= getattr(self, name) < inf:
                 raise CarrylensError(f"{name} is {getattr(self, name)}. Make it a finite number, at least 1.")
         check_strength(self.strength)

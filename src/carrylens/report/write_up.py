@@ -14,8 +14,8 @@ from carrylens.evidence.record import Record
 from carrylens.evidence.verdicts import Verdict, verdict
 from carrylens.report.drawing import Figure
 from carrylens.runs.experiment import Experiment
-from carrylens.runs.folder import FORMAT
-from carrylens.storage import read_versioned, write_atomically
+from carrylens.runs.manifest import FORMAT
+from carrylens.storage import read_versioned, validated, write_atomically
 
 _KIND = "carrylens write-up"
 
@@ -67,13 +67,38 @@ class WriteUp:
 
     @classmethod
     def load(cls, path: Path) -> "WriteUp":
-        stored = read_versioned(path, _KIND, FORMAT)
-        try:
-            figures = [Figure(**each | {"table": pd.DataFrame(**each["table"])}) for each in stored["figures"]]
-            verdicts = [Verdict(**each) for each in stored["verdicts"]]
-            return cls(stored["title"], list(stored["findings"]), verdicts, dict(stored["summary"]), lambda: figures)
-        except (KeyError, TypeError, ValueError) as error:
-            raise CarrylensError(f"{path} is damaged. Run the command again, with that --experiment.") from error
+        fix = "Run the study's command again, with that --experiment"
+        stored = validated(read_versioned(path, _KIND, FORMAT), _StoredWriteUp, path, fix)
+        figures = [Figure(**vars(each) | {"table": pd.DataFrame(**vars(each.table))}) for each in stored.figures]
+        return cls(stored.title, stored.findings, stored.verdicts, stored.summary, lambda: figures)
+
+
+@dataclass
+class _StoredTable:
+    columns: list[Any]
+    data: list[list[Any]]
+
+    def __post_init__(self) -> None:
+        if any(len(row) != len(self.columns) for row in self.data):
+            raise ValueError("a row does not fit its table's columns")
+
+
+@dataclass
+class _StoredFigure:
+    name: str
+    title: str
+    caption: str
+    table: _StoredTable
+    chart: dict[str, Any] | None
+
+
+@dataclass
+class _StoredWriteUp:
+    title: str
+    findings: list[str]
+    summary: dict[str, Any]
+    verdicts: list[Verdict]
+    figures: list[_StoredFigure]
 
 
 @dataclass(frozen=True)

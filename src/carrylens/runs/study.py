@@ -21,20 +21,20 @@ def measure(
     design: Design, settings: Mapping[str, Any], opening: Opening, folder: RunFolder, ray: str | None, quiet: bool
 ) -> dict[str, pd.DataFrame]:
     """All the folder's tables, once the work is done. `settings` are the sections of a new manifest."""
-    units, entries = design.units(), joined(folder, design.entries())
+    units, entries = design.units(), joined(folder, design.entries)
     opening = _for(units, opening)
 
     def admit(here: dict[str, Any]) -> None:
-        begin(folder, settings, here)
+        begin(folder, settings, here, has_work=not agenda.done)
         folder.update(experiments=entries)
 
     with workplace(ray, opening) as work_through, meter("Starting", quiet) as progress:
-        work_through(agenda := Agenda(units, folder, progress), opening, admit)
+        agenda = Agenda(units, folder, progress)
+        work_through(agenda, opening, admit)
     return agenda.tables | left_tables(folder, [each.name for each in design.own])
 
 
 def dry_run(design: Design, opening: Opening, folder: RunFolder) -> Forecast:
-    joined(folder, design.entries())
     with _for(units := design.units(), opening).open() as work:
         require_same(folder, provenance(work.engine))
         return forecast(work.engine, units_left(units, folder))

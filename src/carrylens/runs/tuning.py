@@ -22,7 +22,7 @@ def train_and_measure(
     job: Job, design: Design | None, settings: dict[str, Any], untuned: Opening, folder: RunFolder, ray: str | None, quiet: bool
 ) -> Tables:
     """All the folder's tables, once the work is done. Without a `design`, only those of the training."""
-    entries = {} if design is None else joined(folder, design.entries(), STUDY_IT)
+    entries = {} if design is None else joined(folder, design.entries, STUDY_IT)
     with workplace(ray, untuned) as work_through:
         _train(job, folder, settings, quiet)
         tables = _training_tables(job, folder)
@@ -53,7 +53,7 @@ def _train(job: Job, folder: RunFolder, settings: dict[str, Any], quiet: bool) -
     with open_engine(own := find_source(weights, source.tokenizer)) as engine:
         here = provenance(SumEngine(engine, job.prompter, own))
     here["model"] |= {"name": source.name, "revision": source.revision, "device": job.device.type}
-    begin(folder, settings | {"steps": job.needs.steps, "tokens": job.needs.tokens}, here)
+    begin(folder, settings | {"steps": job.needs.steps, "tokens": job.needs.tokens}, here, not folder.manifest.get("tables"))
     if not job.trained:
         started = time.monotonic()
         try:

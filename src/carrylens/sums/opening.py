@@ -12,6 +12,7 @@ from carrylens.arithmetic.prompts import Prompter
 from carrylens.engine.loading import Source, find_source, open_engine
 from carrylens.engine.settings import Loading
 from carrylens.errors import CarrylensError, CarrylensWarning
+from carrylens.storage import validated
 from carrylens.sums.engine import SumEngine
 
 # The key in config.json, so that the prompt travels with a tuned model, also to the hub.
@@ -71,12 +72,11 @@ def open_sums(
 def _remembered(source: Source) -> Prompting | None:
     if (stored := getattr(source.config, TUNED_PROMPT, None)) is None:
         return None
-    try:
-        return Prompting(**stored).settled()
-    except TypeError as error:
-        raise CarrylensError(
-            f"Cannot read {TUNED_PROMPT} in the model's config.json. Upgrade carrylens, or remove that entry."
-        ) from error
+    name, fix = f"{TUNED_PROMPT} in the model's config.json", "Upgrade carrylens, or remove that entry"
+    prompting = validated(stored, Prompting, name, fix)
+    if unknown := stored.keys() - vars(prompting):
+        raise CarrylensError(f"{name} has the unknown setting {min(unknown)}. {fix}.")
+    return prompting.settled()
 
 
 def _try_the_prompt(engine: SumEngine) -> None:

@@ -7,16 +7,38 @@ import json
 import os
 import shutil
 import zipfile
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from carrylens.errors import CarrylensError
-from carrylens.storage import write_atomically
+from carrylens.storage import Shape, validated, write_atomically
 
 _SCORES = "held_out.json"
 # Needed only to go on training, and twice the size of the weights.
 _OPTIMIZER_FILES = ("optimizer*", "pytorch_model_fsdp*")
 _NOT_THE_MODEL = ("optimizer", "pytorch_model_fsdp", "scheduler", "scaler", "rng_state", "trainer_", "training_args")
+
+
+@dataclass
+class _Score:
+    step: int
+    x: str
+    y: str
+    first_digit: bool
+    whole_answer: bool
+
+
+@dataclass
+class _Step:
+    step: int
+    loss: float
+    learning_rate: float
+
+
+@dataclass
+class _TrainerState:
+    log_history: list[_Step]
 
 
 class Checkpoints:
@@ -39,11 +61,14 @@ class Checkpoints:
         optimizer = next(path.glob("optimizer*"), path / "optimizer.pt")
         archives = [optimizer, path / "scheduler.pt", *path.glob("rng_state*")]
         damaged = [file for file in archives if not (file.is_dir() or zipfile.is_zipfile(file))]
-        if damaged or not _is_json(path / "trainer_state.json"):
+        if damaged:
             raise CarrylensError(
-                f"Training cannot go on from {path}: {damaged[0].name if damaged else 'trainer_state.json'} is missing "
-                f"or damaged. Put it back, or remove {self.folder} to train from the start."
+                f"Training cannot go on from {path}: {damaged[0].name} is missing or damaged. Put it back, or remove "
+                f"{self.folder} to train from the start."
             )
+        # Read now, so that damage shows before more training and not after it.
+        self.scores()
+        self.losses()
         return path
 
     def complete(self, step: int, scores: list[dict[str, Any]]) -> None:
@@ -60,11 +85,14 @@ class Checkpoints:
             shutil.rmtree(file) if file.is_dir() else file.unlink()
 
     def scores(self) -> list[dict[str, Any]]:
-        return [row for step in self.steps for row in json.loads((self.path(step) / _SCORES).read_text())]
+        return [asdict(row) for step in self.steps for row in self._read(step, _SCORES, list[_Score])]
 
     def losses(self) -> list[dict[str, Any]]:
-        history = json.loads((self.path(self.steps[-1]) / "trainer_state.json").read_text())["log_history"]
-        return [{name: entry[name] for name in ("step", "loss", "learning_rate")} for entry in history]
+        return list(map(asdict, self._read(self.steps[-1], "trainer_state.json", _TrainerState).log_history))
+
+    def _read(self, step: int, name: str, shape: type[Shape]) -> Shape:
+        file = self.path(step) / name
+        return validated(file.read_bytes() if file.exists() else b"", shape, file, f"Put it back, or remove {self.folder}")
 
     def publish(self, out: Path) -> None:
         """Put the last model in `out`. Its config comes last, so that a folder which loads is whole."""
@@ -79,11 +107,3 @@ class Checkpoints:
 
     def discard(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
-
-
-def _is_json(file: Path) -> bool:
-    try:
-        json.loads(file.read_bytes())
-    except (OSError, ValueError):
-        return False
-    return True

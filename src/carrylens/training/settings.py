@@ -7,6 +7,7 @@ from typing import Literal
 from carrylens.arithmetic.problem import Problem
 from carrylens.arithmetic.sampling import MAX_DEPTH, check_depth
 from carrylens.errors import CarrylensError
+from carrylens.limits import check_size
 
 TrainingPreset = Literal["laptop", "paper"]
 
@@ -80,8 +81,7 @@ class Training:
     def __post_init__(self) -> None:
         check_depth(self.max_depth, self.max_digits)
         for name in ("steps", "batch", "checkpoints"):
-            if getattr(self, name) is not None and getattr(self, name) < 1:
-                raise CarrylensError(f"{name} is {getattr(self, name)}. Make it at least 1.")
+            check_size(name, getattr(self, name))
         if self.learning_rate is not None and not (isfinite(self.learning_rate) and self.learning_rate > 0):
             raise CarrylensError(f"A learning rate of {self.learning_rate} cannot train. Try 2e-4.")
         if self.seed is not None and not 0 <= self.seed < 2**32:

@@ -5,6 +5,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from carrylens.errors import CarrylensError
+from carrylens.limits import check_size
 
 _MOST_PASSAGES, _MOST_CHARACTERS = 200, 2**22
 
@@ -36,8 +37,7 @@ class Analysis:
 
     def __post_init__(self) -> None:
         for name in ("problems", "pairs"):
-            if getattr(self, name) < 2:
-                raise CarrylensError(f"{name} is {getattr(self, name)}, too few for an interval. Make it at least 2.")
+            check_size(name, getattr(self, name), least=2)
 
     def passages(self) -> list[str]:
         source = files("carrylens.experiments.tuning") / "prose.txt" if self.text is None else Path(self.text)

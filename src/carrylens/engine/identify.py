@@ -1,0 +1,89 @@
+"""Working out a model's identity, at about the speed at which its weights can be read."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from accelerate.utils import align_module_device
+from torch import Tensor, nn
+
+from carrylens.identity import Identity
+
+# Settings that say where a model came from, or that act only in training or in transformers' own generation.
+_IDLE = re.compile(
+    r"_.*|transformers_version|architectures|(torch_)?dtype|use_cache|carrylens_.*|initializer_range|.*drop(out)?.*"
+    r"|(bos|eos|pad)_token_id|output_.*|return_dict|id2label|label2id|task_specific_params|gradient_checkpointing"
+)
+_TEXT = "Calculate: 1234567 + 890 = 1235457\nWhat's  é-3?"
+_WEIGHTS_AT_ONCE = 2**20
+_WHOLE_NUMBERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def identify(model: Any, tokenizer: Any) -> Identity:
+    exact, rounded = hashlib.sha256(), hashlib.sha256()
+    for weight in _weights(model):
+        rows = weight.reshape(len(weight), -1) if weight.dim() > 1 else weight.reshape(1, -1)
+        for part in rows.split(max(1, _WEIGHTS_AT_ONCE * (1 if rows.is_cpu else 64) // rows.shape[1])):
+            exact.update(_sums(part))
+            rounded.update(_sums(_rounded(part) if part.is_floating_point() else part))
+    adapters = [
+        [module.disable_adapters, module.active_adapters, module.merged_adapters, getattr(module, "scaling", None)]
+        for module in model.modules()
+        if hasattr(module, "merged_adapters")
+    ]
+    vocabulary = tokenizer.get_vocab()
+    known_text = "".join(character for character in _TEXT if tokenizer.unk_token or character in vocabulary)
+    return Identity(
+        weights={str(model.dtype).removeprefix("torch."): exact.hexdigest()[:16], "rounded": rounded.hexdigest()[:16]},
+        settings=dict(_flattened(json.loads(model.config.to_json_string(use_diff=False)))),
+        tokenizer=_digest([sorted(vocabulary.items()), tokenizer.encode(known_text)]),
+        adapters=_digest(adapters),
+    )
+
+
+def fingerprint(model: nn.Module) -> str:
+    """A hash of a sample of every weight, which is all that folders and plans of format 1 hold."""
+    digest = hashlib.sha256()
+    for weight in _weights(model, with_buffers=False):
+        digest.update(str(tuple(weight.shape)).encode())
+        flat = weight.flatten()
+        digest.update(_rounded(flat[:: len(flat) // 1021 + 1].cpu()).numpy().tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _weights(model: nn.Module, with_buffers: bool = True) -> Iterator[Tensor]:
+    stored = model.state_dict().keys() if with_buffers else ()
+    names = [name for name, _ in model.named_parameters()] + [name for name, _ in model.named_buffers() if name in stored]
+    for holder, _, own in (name.rpartition(".") for name in names):
+        # An offloaded weight is only there while its module is.
+        with align_module_device(module := model.get_submodule(holder)):
+            if (weight := getattr(module, own).detach()).numel():
+                yield weight
+
+
+def _rounded(weights: Tensor) -> Tensor:
+    """Through both half formats, so that a half-precision checkpoint may load in either, or in float32."""
+    return weights.bfloat16().half()
+
+
+def _sums(rows: Tensor) -> bytes:
+    """For each row, two wrapping sums of its bits: a plain one, and one in which each column has its own odd factor.
+
+    They are the same on any device. Any one changed weight changes them, and so does moving weights about.
+    """
+    bits = rows.contiguous().view(_WHOLE_NUMBERS[rows.itemsize])
+    factors = (2 * torch.arange(bits.shape[1], device=bits.device) + 1).to(bits.dtype)
+    return torch.stack([each.sum(1, dtype=bits.dtype) for each in (bits, bits * factors)], 1).cpu().numpy().tobytes()
+
+
+def _flattened(settings: Mapping[str, Any], path: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in settings.items():
+        if not _IDLE.fullmatch(name):
+            yield from _flattened(value, f"{path}{name}.") if isinstance(value, dict) else [(path + name, value)]
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()[:16]

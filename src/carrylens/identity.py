@@ -1,0 +1,28 @@
+"""What makes a model the one that a run or a plan was made with. No torch."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Identity:
+    """`weights` has a checksum of every weight for each precision in which it can be compared, `rounded` among them.
+
+    `settings` are the config's, by their dotted names.
+    """
+
+    weights: dict[str, str]
+    settings: dict[str, Any]
+    tokenizer: str
+    adapters: str
+
+    def difference(self, other: "Identity") -> str | None:
+        """How the other model differs, if it does. A setting that only one library version knows does not count."""
+        if any(other.weights.get(precision, own) != own for precision, own in self.weights.items()):
+            return "its weights differ"
+        for name, own in self.settings.items():
+            if (its := other.settings.get(name, own)) != own:
+                return f"its {name} is {its!r}, not {own!r}"
+        if self.tokenizer != other.tokenizer:
+            return "its tokenizer differs"
+        return None if self.adapters == other.adapters else "its adapters are switched or scaled differently"

@@ -1,0 +1,97 @@
+"""Which units of a run are left, which of them can start, and the tables that each is given."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+import pandas as pd
+
+from carrylens.errors import CarrylensError
+from carrylens.evidence.record import Record
+from carrylens.progress import Meter
+from carrylens.runs.experiment import Unit
+from carrylens.runs.folder import RunFolder
+
+
+def units_left(units: Sequence[Unit], folder: RunFolder) -> list[Unit]:
+    return [unit for unit in units if folder.read_unit(unit.table, unit.key) is None]
+
+
+class Agenda:
+    """A unit is given the same rows, and the tables get the same order, in whichever order the work is done.
+
+    `total` is the cost of all the work that `progress` shows, if there is more than these units.
+    """
+
+    def __init__(
+        self, units: Sequence[Unit], folder: RunFolder, progress: Meter, total: float | None = None
+    ) -> None:
+        self._units, self.folder, self.progress = units, folder, progress
+        self._places = {(unit.table, unit.key): place for place, unit in enumerate(units)}
+        self._rows = [folder.read_unit(unit.table, unit.key) for unit in units]
+        self._unfinished = {place for place, rows in enumerate(self._rows) if rows is None}
+        self._taken: set[int] = set()
+        self._total = total or sum(units[place].cost for place in self._unfinished)
+        self._joined: dict[str, tuple[int, pd.DataFrame]] = {}
+
+    @property
+    def done(self) -> bool:
+        return not self._unfinished
+
+    @property
+    def tables(self) -> dict[str, pd.DataFrame]:
+        return self._before(len(self._units), None)
+
+    def share(self, unit: Unit) -> float:
+        return unit.cost / self._total
+
+    def take(self) -> tuple[Unit, Record] | None:
+        """The first unit that waits for no other, and what it reads. One whose `only_if` fails is dropped."""
+        awaited: set[str] = set()
+        for place in sorted(self._unfinished):
+            unit = self._units[place]
+            if place in self._taken or (awaited if unit.reads is None else awaited.intersection(unit.reads)):
+                awaited.add(unit.table)
+                continue
+            record = Record({}, _Declared(self._before(place, unit.reads), unit.reads))
+            if unit.only_if is None or unit.only_if(record):
+                self._taken.add(place)
+                return unit, record
+            self._unfinished.remove(place)
+            self.progress.advance(self.share(unit))
+        return None
+
+    def put_back(self, unit: Unit) -> None:
+        self._taken.remove(self._places[unit.table, unit.key])
+
+    def finish(self, unit: Unit, rows: pd.DataFrame, seconds: float) -> None:
+        self.folder.write_unit(unit.table, unit.key, rows)
+        self.folder.add_seconds(seconds)
+        self._rows[place := self._places[unit.table, unit.key]] = rows
+        self._unfinished.remove(place)
+
+    def _before(self, place: int, tables: Collection[str] | None) -> dict[str, pd.DataFrame]:
+        parts: dict[str, list[pd.DataFrame]] = {}
+        for unit, rows in zip(self._units[:place], self._rows, strict=False):
+            if rows is not None and (tables is None or unit.table in tables):
+                parts.setdefault(unit.table, []).append(rows)
+        for table, found in parts.items():
+            if table not in self._joined or self._joined[table][0] != len(found):
+                self._joined[table] = len(found), pd.concat(found, ignore_index=True)
+        return {table: self._joined[table][1] for table in parts}
+
+
+class _Declared(Mapping[str, pd.DataFrame]):
+    """A table that a unit forgot to declare would otherwise look empty."""
+
+    def __init__(self, tables: dict[str, pd.DataFrame], reads: Collection[str] | None) -> None:
+        self._tables, self._reads = tables, reads
+
+    def __getitem__(self, table: str) -> pd.DataFrame:
+        if self._reads is not None and table not in self._reads:
+            raise CarrylensError(f"A unit reads the table {table}, which is not among its `reads`. Add it there.")
+        return self._tables[table]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tables)
+
+    def __len__(self) -> int:
+        return len(self._tables)

@@ -1,0 +1,1 @@
+"""Doing a run's units on the workers of a Ray cluster."""

@@ -1,0 +1,99 @@
+"""A Ray actor that holds the model and does one unit at a time, and the form in which it is sent that model."""
+
+import hashlib
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import ray
+
+from carrylens.engine.hub import SMALL_FILES, WEIGHT_FILES
+from carrylens.engine.loading import find_source
+from carrylens.engine.settings import Loading
+from carrylens.errors import CarrylensError, CarrylensWarning
+from carrylens.evidence.record import Record
+from carrylens.progress import ignore
+from carrylens.runs.experiment import Unit
+from carrylens.runs.opening import Opening, do
+from carrylens.runs.provenance import provenance
+from carrylens.sums.opening import find_model, prompter_for
+
+_PIECE_BYTES = 2**26
+# A call's result, and the warnings that it gave.
+Reply = tuple[Any, list[str]]
+
+
+@dataclass(frozen=True)
+class RemoteModel:
+    """Each node downloads a hub model itself, at one commit. A folder's `files` travel through Ray, in pieces."""
+
+    opening: Opening
+    code: str
+    files: Mapping[str, Sequence["ray.ObjectRef[bytes]"]] | None = None
+
+    @classmethod
+    def of(cls, opening: Opening) -> "RemoteModel":
+        """Runs the checks that need neither weights nor a cluster."""
+        source, _ = find_model(opening.model, opening.tokenizer, opening.prompting, opening.loading)
+        if (loading := source.by_name) is None:
+            raise CarrylensError("A loaded model cannot be sent to Ray. Write it with save_pretrained; give the folder.")
+        if ":" in loading.device:
+            raise CarrylensError(f"Ray gives each worker its GPU, so {loading.device} cannot be chosen. Use cuda.")
+        prompter_for(source, opening.prompting, opening.problems)
+        tokenizer = source.tokenizer if source.is_shared else opening.tokenizer
+        by_name = replace(opening, model=source.name, tokenizer=tokenizer, loading=replace(loading, memory=source.memory))
+        return cls(by_name, _code_digest())
+
+    def with_files(self) -> "RemoteModel":
+        if not (folder := Path(self.opening.model).expanduser()).is_dir():
+            return self
+        files = {}
+        for path in (path for pattern in SMALL_FILES + WEIGHT_FILES for path in folder.glob(pattern) if path.is_file()):
+            with path.open("rb") as file:
+                files[path.name] = [ray.put(piece) for piece in iter(partial(file.read, _PIECE_BYTES), b"")]
+        return replace(self, files=files)
+
+
+class Worker:
+    """It writes nothing that lasts, so a fit that it loses starts again."""
+
+    def answer(self) -> None:
+        """Calls run in order, so a reply shows that the worker lived to start the next one."""
+
+    def open(self, model: RemoteModel) -> Reply:
+        if _code_digest() != model.code:
+            raise CarrylensError("Its node has other carrylens code than this one. Install the same on them all.")
+        return _noting_warnings(partial(self._open, model))
+
+    def do(self, unit: Unit, record: Record) -> Reply:
+        return _noting_warnings(partial(do, self._work, unit, record, ignore))
+
+    def _open(self, model: RemoteModel) -> dict[str, Any]:
+        self._held, opening = ExitStack(), model.opening
+        with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            for name, pieces in (model.files or {}).items():
+                with (Path(folder) / name).open("wb") as file:
+                    file.writelines(ray.get(piece) for piece in pieces)
+            source = find_source(opening.model if model.files is None else folder, opening.tokenizer, opening.loading)
+            found = replace(opening, model=replace(source, name=opening.model), loading=Loading())
+            self._work = self._held.enter_context(found.open())
+        return provenance(self._work.engine)
+
+
+def _code_digest() -> str:
+    """Two commits may have one version number."""
+    package = Path(__file__).parents[2]
+    sources = sorted(path.read_text(encoding="utf-8") for path in package.rglob("*.py"))
+    return hashlib.sha256("".join(sources).encode()).hexdigest()
+
+
+def _noting_warnings(work: Callable[[], Any]) -> Reply:
+    with warnings.catch_warnings(record=True) as caught:
+        result = work()
+    return result, [str(each.message) for each in caught if each.category is CarrylensWarning]

@@ -1,0 +1,124 @@
+"""A run's experiments with their sizes and units, and how they join those that its folder has already. No torch."""
+
+import json
+import warnings
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+
+from carrylens.errors import CarrylensError, CarrylensWarning
+from carrylens.runs.experiment import Experiment, Sizes, Unit
+from carrylens.runs.folder import RunFolder
+from carrylens.runs.own_code import code_digest
+
+# By experiment, what the manifest holds of it: its `sizes`, its `tables` and, for a user's, its `code`.
+Entries = dict[str, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Design:
+    """`own` are the user's experiments. `study` holds the settings from which each takes its sizes."""
+
+    built_in: Sequence[Experiment]
+    own: Sequence[Experiment]
+    study: Any
+
+    def __post_init__(self) -> None:
+        for name, count in Counter(each.name for each in (*self.built_in, *self.own)).items():
+            if count > 1:
+                raise CarrylensError(f"Two experiments are called {name}. Give yours another name.")
+
+    def units(self) -> list[Unit]:
+        """In the order of work: a unit reads only the tables of those before it."""
+        return [unit for _, units in self._listed.values() for unit in units]
+
+    @cached_property
+    def entries(self) -> Entries:
+        codes = {each.name: {"code": code_digest(each)} for each in self.own}
+        entries = {
+            name: {"sizes": sizes, "tables": list(dict.fromkeys(unit.table for unit in units)), **codes.get(name, {})}
+            for name, (sizes, units) in self._listed.items()
+        }
+        _check_tables(entries)
+        return entries
+
+    def between_checkpoints(self) -> "Design":
+        built_in, own = ([each for each in listed if each.every_checkpoint] for listed in (self.built_in, self.own))
+        return replace(self, built_in=built_in, own=own)
+
+    @cached_property
+    def _listed(self) -> dict[str, tuple[dict[str, Any], list[Unit]]]:
+        chosen = [each for each in (*self.built_in, *self.own) if each.is_among(self.study.parts)]
+        return {each.name: _sizes_and_units(each, self.study) for each in chosen}
+
+
+def _sizes_and_units(experiment: Experiment, study: Any) -> tuple[dict[str, Any], list[Unit]]:
+    name, sizes = experiment.name, experiment.sizes(study)
+    try:
+        given, stored = Sizes(**sizes), json.loads(json.dumps(dict(sizes), allow_nan=False))
+    except (TypeError, ValueError) as error:
+        raise CarrylensError(
+            f"The sizes of {name} cannot be stored: {error}. Return a dictionary of numbers, texts and lists."
+        ) from error
+    listed = experiment.units(given, study)
+    units = [listed] if isinstance(listed, Unit) else list(listed or ())
+    if not all(isinstance(unit, Unit) for unit in units):
+        raise CarrylensError(f"The units of {name} must each be a carrylens.Unit. Yield Unit('table', function).")
+    for (table, key), count in Counter((unit.table, unit.key) for unit in units).items():
+        if count > 1:
+            raise CarrylensError(f"{name} has two units of {table} with the key {key}. Give each a key of its own.")
+    return stored, units
+
+
+def _check_tables(entries: Entries) -> None:
+    writers = Counter(table for entry in entries.values() for table in entry["tables"])
+    for name, entry in entries.items():
+        if "code" in entry and (taken := [table for table in entry["tables"] if writers[table] > 1]):
+            raise CarrylensError(f"{name} writes the table {taken[0]}, as another experiment does. Rename that table.")
+
+
+def joined(folder: RunFolder, entries: Entries, otherwise: str = "Choose another --out") -> Entries:
+    """These entries and the folder's others, unless an experiment's results would be mixed.
+
+    A size that the folder does not know is new in this release, and stops nothing.
+    """
+    stored = folder.manifest.get("experiments", {})
+    for name in (name for name in entries if name in stored):
+        if (difference := _difference(stored[name], entries[name])) is None:
+            continue
+        places = [folder.units_of(table) for table in stored[name]["tables"]]
+        if "code" not in stored[name]:
+            fix = f"{otherwise}, or go back to the earlier settings"
+        elif measured := [str(place) for place in places if any(place.glob("*.parquet"))]:
+            fix = f"To measure it again, delete {' and '.join(measured)}. Or give it another name and other tables"
+        else:
+            continue
+        raise CarrylensError(f"{folder.path} holds a run whose experiment {name} {difference}. {fix}.")
+    _check_tables(both := entries | {name: entry for name, entry in stored.items() if name not in entries})
+    return both
+
+
+def _difference(stored: Mapping[str, Any], entry: Mapping[str, Any]) -> str | None:
+    for key, size in stored["sizes"].items():
+        if entry["sizes"].get(key) != size:
+            return f"has {key} = {size!r}, and this one has {entry['sizes'].get(key)!r}"
+    return None if stored.get("code") == entry.get("code") else "was measured by other code"
+
+
+def left_tables(folder: RunFolder, running: Collection[str]) -> dict[str, pd.DataFrame]:
+    """The tables of the user's experiments that the folder has finished, and that are not given this time."""
+    tables = {}
+    for name, entry in folder.manifest.get("experiments", {}).items():
+        if "code" not in entry or name in running:
+            continue
+        for table in (table for table in entry["tables"] if table in folder.manifest.get("tables", ())):
+            if (rows := folder.read_table(table)) is None:
+                message = f"The table {table} is damaged, so {name} is left out. Give its --experiment to mend it."
+                warnings.warn(message, CarrylensWarning, stacklevel=4)
+            else:
+                tables[table] = rows
+    return tables
