@@ -78,7 +78,10 @@ def main():
     parser.add_argument("--pairs", type=int, default=8)
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
-    pairs = pd.read_csv(NAMES)[: arguments.pairs]
+    pairs, tokenizer = pd.read_csv(NAMES), AutoTokenizer.from_pretrained(GPT2)
+    # TransformerLens and the plain hooks take one batch of one length.
+    lengths = pairs["base"].map(lambda text: len(tokenizer.encode(text)))
+    pairs = pairs[lengths == lengths.mode()[0]][: arguments.pairs]
     truth = apart(plain_hooks, pairs)
     effects, exact_summary, exact = apart(time_carrylens, pairs, "exact", arguments.repeats)
     _, screen_summary, screen = apart(time_carrylens, pairs, "screen", arguments.repeats)

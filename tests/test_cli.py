@@ -126,7 +126,7 @@ def test_slips_are_refused_before_any_work(whole_study, tmp_path, cli):
     assert (tmp_path / "mine.txt").read_text() == "44+28"
     assert ".csv or .tex" in cli("trace", tmp_path, "--save", "map.jpg", status=2)
     assert "problem first" in cli("explain", tmp_path, "44+28", status=2)
-    assert "finite" in cli("trace", tmp_path, "--memory", "inf", status=2)
+    assert "up to 4096" in cli("trace", tmp_path, "--memory", "inf", status=2)
     assert "finite" in cli("calibrate", "--repair", "blind", "--out", tmp_path / "p.json", "--spread", "inf", status=2)
 
 

@@ -63,6 +63,10 @@ def read_versioned(path: Path, kind: str, newest: int, *others: str) -> dict[str
 def validated(document: Any, shape: type[Shape], name: object, fix: str) -> Shape:
     """A stored document, or its JSON in bytes, as the dataclass that says what it must hold."""
     try:
-        return msgspec.json.decode(document, type=shape) if isinstance(document, bytes) else msgspec.convert(document, shape)
+        return (
+            msgspec.json.decode(document, type=shape)
+            if isinstance(document, bytes)
+            else msgspec.convert(document, shape)
+        )
     except (msgspec.MsgspecError, CarrylensError) as error:
         raise CarrylensError(f"{name} is damaged: {str(error).rstrip('.')}. {fix}.") from error

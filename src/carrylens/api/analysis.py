@@ -79,8 +79,8 @@ def trace(
     if others := [component for component in named if component.site != site]:
         raise CarrylensError(f"{others[0]} is not at the {site} site. Add --site {others[0].site}, or leave it out.")
     problems = [pair.base for pair in chosen]
-    from carrylens.sums.opening import open_sums
     from carrylens.patching.contrast import warn_of_idle_freezes
+    from carrylens.sums.opening import open_sums
     from carrylens.sums.tracing import Tracer
 
     with open_sums(model, tokenizer, prompting, loading, problems) as engine, meter("Patching", quiet) as progress:

@@ -12,7 +12,7 @@ from carrylens.arithmetic.prompting import Prompting
 from carrylens.arithmetic.reader import Reading, read_pairs, read_problems
 from carrylens.defaults import DEFAULT_MODEL
 from carrylens.engine.settings import Loading
-from carrylens.engine.sites import SITES, Component
+from carrylens.engine.sites import SITES
 from carrylens.errors import CarrylensError, CarrylensWarning
 from carrylens.heads import Head
 from carrylens.patching.pairs import Method

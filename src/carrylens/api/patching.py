@@ -3,29 +3,19 @@
 import inspect
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, get_args
 
-import numpy as np
 import pandas as pd
 
 from carrylens.api.inputs import check_choice, check_sweep
 from carrylens.api.results import Result
-from carrylens.engine.core import Engine
-from carrylens.engine.loading import open_engine
 from carrylens.engine.settings import Loading
-from carrylens.engine.sites import SiteName, has_heads
-from carrylens.engine.texts import Encoder
+from carrylens.engine.sites import SiteName
 from carrylens.errors import CarrylensError, CarrylensWarning
-from carrylens.files.text_pairs import PairsLike, TextPair, as_text_pairs, columns_of
+from carrylens.files.text_pairs import PairsLike, TextPair, as_text_pairs
 from carrylens.model.edits import Names, as_components, as_positions
-from carrylens.patching.contrast import Group, Setup
-from carrylens.patching.metrics import METRICS, Metric, of_function
-from carrylens.patching.pairs import Method, MetricName, TokenPair, Where, counted
-from carrylens.patching.sweep import Effects, exact_effects, sweep
-from carrylens.progress import Advance, meter, part_of
+from carrylens.patching.pairs import Method, MetricName, Where
 from carrylens.report.patches import patch_figure
-from carrylens.sums.opening import find_model
 
 OwnMetric = Callable[[Any, pd.DataFrame], Any]
 
@@ -66,7 +56,14 @@ def patch(
     name = _checked_metric(metric, texts)
     from carrylens.model.patching import Patching, patch_table
 
-    rows = patch_table(model, tokenizer, loading, texts, Patching(site, where, method, metric, named, together, by_position, frozen, candidates, bos), quiet)
+    rows = patch_table(
+        model,
+        tokenizer,
+        loading,
+        texts,
+        Patching(site, where, method, metric, named, together, by_position, frozen, candidates, bos),
+        quiet,
+    )
     if by_position and not named:
         rows = rows.assign(component="L" + rows["layer"].astype(str), head=None)
     if name == "logit-difference" and len(whole := rows.groupby("pair")["whole"].first()) > 1 and (whole < 0).all():
@@ -95,5 +92,3 @@ def _checked_metric(metric: str | OwnMetric, pairs: Sequence[TextPair]) -> str:
                 "that column, or use the metric kl, which needs no answers."
             )
     return metric
-
-

@@ -125,7 +125,7 @@ def explain(
     from carrylens.sums.opening import open_sums
     from carrylens.sums.tracing import Tracer
 
-    treatments = {"none": apply.Treatment()} | {"repaired": apply.Treatment(each) for each in plans}
+    treatments = {"none": apply.Treatment()} | ({"repaired": apply.Treatment(plans[0])} if plans else {})
     with open_sums(model, tokenizer, prompting, loading, [chosen]) as engine:
         solved = engine.budget.within(lambda: apply.solve(engine, [chosen], treatments))
         outputs = {name: decoded.output for name, (decoded,) in solved.items()}

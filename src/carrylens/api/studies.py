@@ -115,7 +115,9 @@ def _opening(
 
     prompting = find_model(model, tokenizer, prompting, loading)[1].settled(paper=design.study.preset == "paper")
     folder.require(prompting=asdict(prompting))
-    return Opening(model, tokenizer, prompting, loading or Loading(), checks=[partial(check_plan, plan) for plan in plans])
+    return Opening(
+        model, tokenizer, prompting, loading or Loading(), checks=[partial(check_plan, plan) for plan in plans]
+    )
 
 
 def _manifest_sections(design: Design, opening: Opening) -> dict[str, Any]:

@@ -53,7 +53,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # Python would complain again when it flushes at exit. A reader such as `head` has only seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if error.errno != errno.EPIPE:
-            print(f"Error: Cannot write the output: {error.strerror}. Free some space, then run it again.", file=sys.stderr)
+            print(
+                f"Error: Cannot write the output: {error.strerror}. Free some space, then run it again.",
+                file=sys.stderr,
+            )
             return 2
     finally:
         app.config = None

@@ -1,12 +1,10 @@
 """All that the engine assumes about a model's modules, and the context managers that borrow them."""
 
-import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from accelerate.utils import align_module_device
 from torch import nn
 
 from carrylens.engine.sites import SITES, Component

@@ -20,11 +20,11 @@ from carrylens.engine.attention import ACTIVE, IMPLEMENTATION, Pass
 from carrylens.engine.budget import Budget, Purpose
 from carrylens.engine.cache import Cache, Segment
 from carrylens.engine.edits import Edit, Patch
-from carrylens.engine.sites import PATTERN, SITES, Component
 from carrylens.engine.identify import fingerprint, identify
-from carrylens.identity import Identity
+from carrylens.engine.sites import PATTERN, SITES, Component
 from carrylens.errors import CarrylensError
 from carrylens.heads import Head
+from carrylens.identity import Identity
 
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
@@ -180,7 +180,9 @@ class Engine:
         if idle := [edit for edit in edits if id(edit) not in current.fired]:
             raise RuntimeError(f"An edit of layer {idle[0].layer} at position {idle[0].position} never fired.")
         if not logits.detach().amax(-1).isfinite().all():
-            raise CarrylensError(f"{self.name} gave non-finite logits in {self.dtype_name}. {self._non_finite_advice()}")
+            raise CarrylensError(
+                f"{self.name} gave non-finite logits in {self.dtype_name}. {self._non_finite_advice()}"
+            )
         own = Segment(rows, length, current.keys_and_values)
         return Run(tokens, cache.length, logits.float(), Cache((*cache.segments, own)), current.kept)
 

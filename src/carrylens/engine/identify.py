@@ -56,7 +56,9 @@ def fingerprint(model: nn.Module) -> str:
 
 def _weights(model: nn.Module, with_buffers: bool = True) -> Iterator[Tensor]:
     stored = model.state_dict().keys() if with_buffers else ()
-    names = [name for name, _ in model.named_parameters()] + [name for name, _ in model.named_buffers() if name in stored]
+    names = [name for name, _ in model.named_parameters()] + [
+        name for name, _ in model.named_buffers() if name in stored
+    ]
     for holder, _, own in (name.rpartition(".") for name in names):
         # An offloaded weight is only there while its module is.
         with align_module_device(module := model.get_submodule(holder)):

@@ -34,5 +34,5 @@ class Loading:
             raise CarrylensError(f"Unknown dtype {self.dtype!r}. Use auto, float32, bfloat16 or float16.")
         if self.memory is not None and not 0 < self.memory <= MOST_GIB:
             raise CarrylensError(
-                f"A memory budget of {self.memory} GiB cannot be used. Give a positive, finite number, up to {MOST_GIB}."
+                f"A memory budget of {self.memory} GiB cannot be used. Give a positive number, up to {MOST_GIB}."
             )

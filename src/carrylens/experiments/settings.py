@@ -1,17 +1,17 @@
 """What a user asks of a study, from which each experiment takes its sizes. No torch, and quick to import."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Any, Literal, TypeVar, get_args
+from dataclasses import dataclass, replace
+from typing import Literal, TypeVar, get_args
 
 from carrylens.arithmetic.problem import MAX_DIGITS, Op
 from carrylens.arithmetic.sampling import check_depth
 from carrylens.errors import CarrylensError
+from carrylens.limits import check_size
 from carrylens.patching.pairs import Method
 from carrylens.repair.plan import Plan
 from carrylens.repair.settings import Calibration, check_strength
 from carrylens.storage import validated
-from carrylens.limits import check_size
 
 Preset = Literal["quick", "standard", "paper"]
 Part = Literal["sites", "last-token", "states", "repairs", "fits", "controls", "subtraction", "confounds"]

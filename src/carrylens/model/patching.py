@@ -1,10 +1,8 @@
 """Patching a model on pairs of texts: their tokens, the sweep, and its table."""
 
-import inspect
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,19 +10,16 @@ import pandas as pd
 from carrylens.engine.core import Engine
 from carrylens.engine.loading import open_engine
 from carrylens.engine.settings import Loading
-from carrylens.engine.sites import SiteName, has_heads
+from carrylens.engine.sites import has_heads
 from carrylens.engine.texts import Encoder
-from carrylens.errors import CarrylensError, CarrylensWarning
-from carrylens.files.text_pairs import PairsLike, TextPair, as_text_pairs, columns_of
-from carrylens.model.edits import Names, as_components, as_positions
-from carrylens.patching.contrast import Group, Setup
+from carrylens.errors import CarrylensError
+from carrylens.files.text_pairs import TextPair, columns_of
+from carrylens.patching.contrast import Group, Setup, warn_of_idle_freezes
 from carrylens.patching.metrics import METRICS, Metric, of_function
-from carrylens.patching.pairs import Method, MetricName, TokenPair, Where, counted
+from carrylens.patching.pairs import Method, TokenPair, Where, counted
 from carrylens.patching.sweep import Effects, exact_effects, sweep
 from carrylens.progress import Advance, meter, part_of
 from carrylens.sums.opening import find_model
-
-from carrylens.patching.contrast import warn_of_idle_freezes
 
 
 @dataclass(frozen=True)
@@ -43,10 +38,15 @@ class Patching:
     bos: bool
 
 
-def patch_table(model: Any, tokenizer: Any, loading: Loading | None, texts: Sequence[TextPair], asked: Patching, quiet: bool) -> pd.DataFrame:
+def patch_table(
+    model: Any, tokenizer: Any, loading: Loading | None, texts: Sequence[TextPair], asked: Patching, quiet: bool
+) -> pd.DataFrame:
     source, _ = find_model(model, tokenizer, None, loading)
     encoder, named = Encoder(source.tokenizer, source.context, asked.bos), asked.named
-    tokens = [_token_pair(number, pair, encoder, asked.where, not callable(asked.metric)) for number, pair in enumerate(texts, 1)]
+    tokens = [
+        _token_pair(number, pair, encoder, asked.where, not callable(asked.metric))
+        for number, pair in enumerate(texts, 1)
+    ]
     answered = {token for pair in tokens for answer in pair.targets + pair.foils for token in answer}
     if max(answered, default=0) >= source.config.get_text_config().vocab_size:
         raise CarrylensError(f"An answer has a token that {source.name} lacks. Give the answers as text.")
@@ -60,10 +60,14 @@ def patch_table(model: Any, tokenizer: Any, loading: Loading | None, texts: Sequ
 
         def measured() -> pd.DataFrame:
             if asked.by_position:
-                return _by_position(engine, texts, tokens, setup, groups if named else layers, encoder, progress.advance)
+                return _by_position(
+                    engine, texts, tokens, setup, groups if named else layers, encoder, progress.advance
+                )
             if named:
                 return _rows(texts, exact_effects(engine, tokens, setup, groups, progress.advance))
-            return _rows(texts, sweep(engine, tokens, setup, every, asked.method, asked.candidates, True, progress.advance))
+            return _rows(
+                texts, sweep(engine, tokens, setup, every, asked.method, asked.candidates, True, progress.advance)
+            )
 
         return engine.budget.within(measured)
 

@@ -4,7 +4,6 @@ The base runs whole. The source runs only from its first changed token on, on th
 """
 
 import warnings
-from carrylens.errors import CarrylensWarning
 from bisect import bisect
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,6 +18,7 @@ from carrylens.batching import even_chunks, grouped, shared_length
 from carrylens.engine.core import Engine, Run
 from carrylens.engine.edits import Patch
 from carrylens.engine.sites import Component
+from carrylens.errors import CarrylensWarning
 from carrylens.patching.metrics import Answers, Metric, Output
 from carrylens.patching.pairs import Row, TokenPair, Where, rows_of
 
@@ -198,5 +198,3 @@ def warn_of_idle_freezes(patched: Sequence[Component], frozen: Sequence[Componen
             CarrylensWarning,
             stacklevel=4,
         )
-
-

@@ -12,7 +12,7 @@ from carrylens.arithmetic.prompting import Prompting
 from carrylens.errors import CarrylensError
 from carrylens.heads import Head
 from carrylens.identity import Identity
-from carrylens.repair.settings import REPAIRS, TOLD, Repair, check_strength
+from carrylens.repair.settings import TOLD, Repair, check_strength
 from carrylens.storage import read_versioned, validated, write_atomically
 
 FORMAT = 2
@@ -105,7 +105,8 @@ class Plan:
         found = validated(stored, _StoredPlan, name, "Run carrylens calibrate again")
         carry_heads = {depth: tuple(map(Head.parse, heads)) for depth, heads in found.carry_heads.items()}
         pointers = {role: {Head.parse(h): tuple(w) for h, w in heads.items()} for role, heads in found.pointers.items()}
-        return cls(**vars(found) | {"carry_heads": {int(depth): heads for depth, heads in carry_heads.items()}, "pointers": pointers})
+        depths = {int(depth): heads for depth, heads in carry_heads.items()}
+        return replace(cls(**vars(found)), carry_heads=depths, pointers=pointers)
 
 
 @dataclass(kw_only=True)
@@ -126,7 +127,9 @@ class _StoredPlan:
 
     def __post_init__(self) -> None:
         check_strength(self.strength)
-        if "1" not in self.carry_heads or not all(int(depth) > 0 and heads for depth, heads in self.carry_heads.items()):
+        if "1" not in self.carry_heads or not all(
+            int(depth) > 0 and heads for depth, heads in self.carry_heads.items()
+        ):
             raise ValueError("it needs carry heads at depth 1, and at each depth that it lists")
         roles = {"paper": (), "blind": ROLES}.get(self.repair, WRITING_ROLES)
         if set(self.pointers) != set(roles) or not all(self.pointers[role] for role in roles if role != "end"):

@@ -21,9 +21,7 @@ class Agenda:
     `total` is the cost of all the work that `progress` shows, if there is more than these units.
     """
 
-    def __init__(
-        self, units: Sequence[Unit], folder: RunFolder, progress: Meter, total: float | None = None
-    ) -> None:
+    def __init__(self, units: Sequence[Unit], folder: RunFolder, progress: Meter, total: float | None = None) -> None:
         self._units, self.folder, self.progress = units, folder, progress
         self._places = {(unit.table, unit.key): place for place, unit in enumerate(units)}
         self._rows = [folder.read_unit(unit.table, unit.key) for unit in units]

@@ -64,7 +64,7 @@ def _sizes_and_units(experiment: Experiment, study: Any) -> tuple[dict[str, Any]
         raise CarrylensError(
             f"The sizes of {name} cannot be stored: {error}. Return a dictionary of numbers, texts and lists."
         ) from error
-    listed = experiment.units(given, study)
+    listed: Any = experiment.units(given, study)
     units = [listed] if isinstance(listed, Unit) else list(listed or ())
     if not all(isinstance(unit, Unit) for unit in units):
         raise CarrylensError(f"The units of {name} must each be a carrylens.Unit. Yield Unit('table', function).")

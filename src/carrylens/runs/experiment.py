@@ -74,8 +74,8 @@ class Unit:
         check_name(self.key, "unit")
         if not callable(self.run) or isinstance(self.reads, str) or not self.cost > 0:
             raise CarrylensError(
-                f"A unit of {self.table} needs a function to run, a tuple of the tables that it reads, and a cost above "
-                "0. Write it as Unit('table', function, reads=('other',))."
+                f"A unit of {self.table} needs a function to run, a tuple of the tables that it reads, and a cost "
+                "above 0. Write it as Unit('table', function, reads=('other',))."
             )
 
     def __str__(self) -> str:

@@ -25,7 +25,7 @@ class RunFolder:
 
     def __init__(self, path: Path, kind: str | None = None) -> None:
         self.path, self.manifest = path, read_manifest(path) if (path / MANIFEST).exists() else {}
-        self.kind: str = self.manifest.get("kind", kind)
+        self.kind: str = self.manifest.get("kind", kind or STUDY)
         if kind not in (None, self.kind):
             raise CarrylensError(f"{path} is the folder of a {_COMMANDS[self.kind]} command. Choose another --out.")
 

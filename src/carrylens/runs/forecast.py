@@ -47,7 +47,9 @@ def _measured_rate(engine: SumEngine) -> float:
     while True:
         problems = both_kinds(4, count, "find")
         started = time.monotonic()
-        engine.budget.within(partial(engine.each, problems, lambda prompts: engine.run(prompts).logits.argmax(-1).tolist()))
+        engine.budget.within(
+            partial(engine.each, problems, lambda prompts: engine.run(prompts).logits.argmax(-1).tolist())
+        )
         if (seconds := time.monotonic() - started) > _LEAST_SECONDS or count == _MOST_COUNT:
             return len(problems) * tokens_in(problems[0]) / seconds
         count *= 4

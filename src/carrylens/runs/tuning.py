@@ -19,7 +19,13 @@ from carrylens.training.job import Job
 
 
 def train_and_measure(
-    job: Job, design: Design | None, settings: dict[str, Any], untuned: Opening, folder: RunFolder, ray: str | None, quiet: bool
+    job: Job,
+    design: Design | None,
+    settings: dict[str, Any],
+    untuned: Opening,
+    folder: RunFolder,
+    ray: str | None,
+    quiet: bool,
 ) -> Tables:
     """All the folder's tables, once the work is done. Without a `design`, only those of the training."""
     entries = {} if design is None else joined(folder, design.entries, STUDY_IT)
@@ -53,7 +59,12 @@ def _train(job: Job, folder: RunFolder, settings: dict[str, Any], quiet: bool) -
     with open_engine(own := find_source(weights, source.tokenizer)) as engine:
         here = provenance(SumEngine(engine, job.prompter, own))
     here["model"] |= {"name": source.name, "revision": source.revision, "device": job.device.type}
-    begin(folder, settings | {"steps": job.needs.steps, "tokens": job.needs.tokens}, here, not folder.manifest.get("tables"))
+    begin(
+        folder,
+        settings | {"steps": job.needs.steps, "tokens": job.needs.tokens},
+        here,
+        not folder.manifest.get("tables"),
+    )
     if not job.trained:
         started = time.monotonic()
         try:

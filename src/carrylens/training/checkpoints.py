@@ -92,7 +92,9 @@ class Checkpoints:
 
     def _read(self, step: int, name: str, shape: type[Shape]) -> Shape:
         file = self.path(step) / name
-        return validated(file.read_bytes() if file.exists() else b"", shape, file, f"Put it back, or remove {self.folder}")
+        return validated(
+            file.read_bytes() if file.exists() else b"", shape, file, f"Put it back, or remove {self.folder}"
+        )
 
     def publish(self, out: Path) -> None:
         """Put the last model in `out`. Its config comes last, so that a folder which loads is whole."""

@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from carrylens.errors import CarrylensError
 
-_ADDRESSES = "Give HOST:PORT or ray://HOST:PORT of a running head node, auto on one of its nodes, or local to start a cluster here."
+_ADDRESSES = "Give a head node's HOST:PORT or ray://HOST:PORT, auto on a node, or local to start a cluster here."
 _SECONDS_TO_ANSWER = 5
 _PRIVATE_SETTINGS: list[tuple[str, str, object]] = [
     ("ray._private.ray_constants", "ENABLE_RAY_CLUSTER", False),

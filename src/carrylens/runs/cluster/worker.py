@@ -1,7 +1,6 @@
 """A Ray actor that holds the model and does one unit at a time, and the form in which it is sent that model."""
 
 import hashlib
-import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -42,12 +41,16 @@ class RemoteModel:
         """Runs the checks that need neither weights nor a cluster."""
         source, _ = find_model(opening.model, opening.tokenizer, opening.prompting, opening.loading)
         if (loading := source.by_name) is None:
-            raise CarrylensError("A loaded model cannot be sent to Ray. Write it with save_pretrained; give the folder.")
+            raise CarrylensError(
+                "A loaded model cannot be sent to Ray. Write it with save_pretrained; give the folder."
+            )
         if ":" in loading.device:
             raise CarrylensError(f"Ray gives each worker its GPU, so {loading.device} cannot be chosen. Use cuda.")
         prompter_for(source, opening.prompting, opening.problems)
         tokenizer = source.tokenizer if source.is_shared else opening.tokenizer
-        by_name = replace(opening, model=source.name, tokenizer=tokenizer, loading=replace(loading, memory=source.memory))
+        by_name = replace(
+            opening, model=source.name, tokenizer=tokenizer, loading=replace(loading, memory=source.memory)
+        )
         return cls(by_name, _code_digest())
 
     def with_files(self) -> "RemoteModel":
