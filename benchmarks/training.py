@@ -23,7 +23,7 @@ from carrylens.arithmetic.prompts import Prompter
 from carrylens.engine.linear import quick_linears
 from carrylens.training.checkpoints import Checkpoints
 from carrylens.training.mixture import mixed_problem, step_problems
-from carrylens.training.packing import pack
+from carrylens.training.packing import pack_problems, solved
 from carrylens.training.trainer import train
 
 WARM_UP = 2
@@ -45,7 +45,7 @@ class Stopwatch:
 def equal_batches(prompter, recipe):
     waiting = {}
     for number in count():
-        packed = pack(prompter, [mixed_problem(recipe, number)])
+        packed = pack_problems(prompter, [mixed_problem(recipe, number)])
         rows = waiting.setdefault((packed["input_ids"].numel(), len(packed["targets"])), [])
         rows.append(packed)
         if len(rows) == recipe.batch:
@@ -73,8 +73,9 @@ def rate(tokens, ends):
 def finetune_rate(name, prompter, recipe, steps):
     model, watch = load(name)[0], Stopwatch()
     with TemporaryDirectory() as folder:
-        train(model, prompter, recipe, steps, model.device, Checkpoints(Path(folder)), watch)
-    sizes = [pack(prompter, step_problems(recipe, steps, step))["input_ids"].numel() for step in range(steps)]
+        train(model, prompter, recipe, steps, model.device, Checkpoints(Path(folder)), watch, load)
+    problems = (step_problems(recipe, steps, step) for step in range(steps))
+    sizes = [sum(len(solved(prompter, problem)[0]) for problem in each) for each in problems]
     return rate(sizes, watch.ends)
 
 
@@ -91,7 +92,10 @@ def main():
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     prompter = Prompter(AutoTokenizer.from_pretrained(arguments.model), Prompting())
-    steps, recipe = WARM_UP + arguments.steps, Training(checkpoints=1).recipe("laptop")
+    steps, recipe = (
+        WARM_UP + arguments.steps,
+        Training(checkpoints=1, batch=16, optimizer="adamw", trained_layers=0).recipe("laptop"),
+    )
     ways = {
         "finetune": finetune_rate,
         "bare loop": bare_rate,

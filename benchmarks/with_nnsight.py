@@ -1,14 +1,21 @@
 """The map in nnsight, as its docs show and tuned by hand, and cached decoding with edits to attention."""
 
+from contextlib import ExitStack
+
 import nnsight
 import torch
 from harness import load
 from transformers import DynamicCache
 
+from carrylens.engine.linear import quick_linears
+
 
 class EachHead:
     def __init__(self, name, batch):
         self.stock, tokenizer = load(name)
+        # Before nnsight wraps each module's forward, or the products would stay with the default library.
+        self.held = ExitStack()
+        self.held.enter_context(quick_linears(self.stock))
         self.model, self.batch = nnsight.TransformersModel(self.stock, tokenizer=tokenizer), batch
         self.size = self.stock.config.head_dim
 

@@ -62,14 +62,11 @@ def small_study(adder, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def whole_tuning(tmp_path_factory):
-    """A tiny random model, taught sums of up to four digits."""
-    return carrylens.finetune(
-        tiny.model(hidden_size=64, intermediate_size=128, num_hidden_layers=2, initializer_range=0.06),
-        tokenizer=tiny.tokenizer(),
+    """A small grown adder."""
+    return carrylens.grow(
         out=tmp_path_factory.mktemp("tuned") / "whole",
-        training=carrylens.Training(max_depth=1, max_digits=4, steps=800, learning_rate=4e-3, checkpoints=3),
+        growth=carrylens.Growth(layers=2, width=64, max_depth=1, max_digits=4, steps=500, checkpoints=3),
         analysis=carrylens.Analysis(problems=24, pairs=8),
-        prompting=carrylens.Prompting(template=tiny.ADDER_TEMPLATE),
     )
 
 

@@ -93,7 +93,7 @@ def test_the_planted_circuit_s_verdicts(found, noise):
     """It serves every depth alike, with one mechanism."""
     judged = outcomes(tuning(noise, found))
     assert [judged[name] for name in ("learns", "targets", "detection")] == ["supported"] * 3
-    assert [judged[name] for name in ("stops", "two-mechanisms")] == ["contradicted"] * 2
+    assert {judged[name] for name in ("stops", "two-mechanisms", "target-cut", "detection-cut")} == {"contradicted"}
     assert outcomes(tuning(found, found))["targets"] == "not enough data"
     assert outcomes(tuning(noise, found, followed_already=True))["targets"] != "supported"
 
@@ -108,6 +108,7 @@ def test_the_verdicts_turn_with_the_tables(found, noise):
         "confirmation": effects.assign(effect=effects["effect"].where(effects["depth"] <= 4, 0)),
         "circuit_ablation": cuts.assign(first_digit=cuts["first_digit"] | (cuts["depth"] == 1)),
         "staircase": stairs.assign(share=0.9),
+        "cut_controls": found.tables["cut_controls"].eval("first_digit = first_digit or depth == 1"),
     }
     assert set(outcomes(tuning(noise, found, **fading)).values()) == {"supported"}
     contrary = {

@@ -6,25 +6,26 @@ import carrylens
 from carrylens import Problem, Prompting
 from carrylens.arithmetic.prompts import Prompter
 from carrylens.engine.linear import quick_linears, quickens_training
-from carrylens.training.packing import answer_logits, check_packing, pack
+from carrylens.training.packing import answer_logits, check_packing, pack_problems
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_packed_problems_get_the_logits_that_each_gets_alone(family):
     model, prompter = tiny.model(family), Prompter(tiny.tokenizer(), Prompting())
-    problems = [Problem(999, 1), Problem(44, 28), Problem(3, 4)]
+    problems = [Problem(999, 1), Problem(44, 28), Problem(3, 4)] * 4
     texts = [prompter.tokenizer.encode(prompter.text(problem) + problem.answer) for problem in problems]
     alone = [model(torch.tensor([t])).logits[0, -len(p.answer) - 1 :] for t, p in zip(texts, problems, strict=True)]
-    packed = pack(prompter, problems)
+    packed = pack_problems(prompter, problems)
     torch.testing.assert_close(answer_logits(model, packed), torch.cat(alone), atol=1e-4, rtol=0)
-    assert prompter.tokenizer.decode(packed["targets"]) == "1000</s>72</s>7</s>"
-    assert packed["input_ids"].numel() == sum(map(len, texts))
+    assert prompter.tokenizer.decode(packed["targets"]) == "1000</s>72</s>7</s>" * 4
+    assert len(packed["input_ids"]) == 2
+    assert packed["input_ids"].numel() < 1.05 * sum(map(len, texts))
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_the_quick_matrix_products_give_every_weight_its_stock_gradient(family):
     model = tiny.model(family).requires_grad_()
-    packed = pack(Prompter(tiny.tokenizer(), Prompting()), [Problem(999, 1), Problem(44, 28)])
+    packed = pack_problems(Prompter(tiny.tokenizer(), Prompting()), [Problem(999, 1), Problem(44, 28)])
 
     def gradients():
         loss = torch.nn.functional.cross_entropy(answer_logits(model, packed), packed["targets"])

@@ -9,6 +9,7 @@ from pandas.testing import assert_frame_equal
 import carrylens
 from carrylens.arithmetic import sampling
 from carrylens.training.mixture import mixed_problem
+from carrylens.training.settings import first_laptop
 
 STORED, PINNED = Path(__file__).parent / "stored", Path(__file__).parent / "pinned"
 # Every part, on the stored tuned model. It has eight heads, so a screen of eight candidates patches them all.
@@ -28,7 +29,7 @@ def drawn():
         "uniform": sampling.uniform_problems(5, 3, "test"),
         "uniform, differences": sampling.uniform_problems(3, 3, "test", 2, op="-"),
         "close": sampling.close_calls(4, 2, 3, "tune"),
-        "mixture": [mixed_problem(carrylens.Training().recipe("laptop"), number) for number in range(4)],
+        "mixture": [mixed_problem(first_laptop(4), number) for number in range(4)],
     }
     return {
         name: [f"{item.base},{item.source}" if hasattr(item, "base") else str(item) for item in items]
@@ -53,6 +54,7 @@ def test_each_sampler_draws_what_it_drew():
 def test_a_stored_run_says_what_it_said(name):
     ours, theirs = json.loads(json.dumps(said(carrylens.open_study(STORED / name)))), pinned(name)
     assert sorted(ours.pop("findings")) == sorted(theirs.pop("findings"))
+    assert set(ours.pop("charts")) >= set(theirs.pop("charts"))
     assert ours == theirs
 
 

@@ -11,7 +11,7 @@ import pytest
 import tiny
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 import carrylens
 from carrylens import CarrylensWarning, Prompting
@@ -20,7 +20,7 @@ from carrylens.sums.opening import TUNED_PROMPT
 from carrylens.training import needs, trainer
 from carrylens.training.packing import answer_logits
 
-SHORT = ["--max-depth", 2, "--steps", 24, "--batch", 5, "--checkpoints", 6, "--no-analyse"]
+SHORT = ["--max-depth", 2, "--steps", 24, "--batch", 5, "--checkpoints", 6, "--optimizer", "adamw", "--no-analyse"]
 
 
 def weights(folder):
@@ -33,25 +33,11 @@ def command(*arguments, launcher=()):
 
 @pytest.fixture(scope="module")
 def unbroken(random_model, tmp_path_factory):
-    training = carrylens.Training(max_depth=2, steps=24, batch=5, checkpoints=6)
+    training = carrylens.Training(max_depth=2, steps=24, batch=5, checkpoints=6, optimizer="adamw")
     out = tmp_path_factory.mktemp("tuned") / "short"
     return carrylens.finetune(
         random_model, out=out, training=training, analysis=carrylens.Analysis(analyse=False)
     ).folder
-
-
-def test_the_tuned_folder_adds_in_plain_transformers(whole_tuning):
-    model, tokenizer = (auto.from_pretrained(whole_tuning.folder) for auto in (AutoModelForCausalLM, AutoTokenizer))
-    assert model.config.use_cache
-    problems = [f"{x}+{y}" for x, y in zip(range(11, 50, 2), range(40, 20, -1), strict=True)]
-    written = [
-        tokenizer.decode(model.generate(**tokenizer(f"{text}=", return_tensors="pt"), max_new_tokens=5)[0, 7:])
-        for text in problems
-    ]
-    solved = carrylens.solve(whole_tuning.folder, problems).frame
-    assert written == [f"{output}</s>" for output in solved["output"]]
-    assert solved["first_digit"].mean() > 0.7
-    assert not (whole_tuning.folder / "checkpoints").exists()
 
 
 def test_its_template_is_remembered_by_every_command(whole_tuning, tmp_path, cli):
@@ -70,9 +56,7 @@ def test_one_call_trains_and_analyses_both_models_and_the_checkpoints(whole_tuni
     tables, printed = whole_tuning.tables, json.loads(json.dumps(whole_tuning.to_json()))
     steps = whole_tuning.manifest["steps"]
     assert tables["loss"]["step"].tolist() == list(range(1, steps + 1))
-    assert (
-        set(tables["effects"]["step"]) == set(tables["circuit"]["step"]) == set(tables["prose"]["step"]) == {0, steps}
-    )
+    assert set(tables["effects"]["step"]) == set(tables["circuit"]["step"]) == {0, steps}
     assert set(tables["history"]["step"]) == {0, *tables["held_out"]["step"]}
     assert set(tables["behaviour"]["width"]) == {4}
     sums = tables["answers"].query("width == 3").groupby("step")["first_digit"].mean()
@@ -80,7 +64,7 @@ def test_one_call_trains_and_analyses_both_models_and_the_checkpoints(whole_tuni
     assert {(row["depth"], row["kind"]) for row in printed["accuracy"]} == {
         (d, k) for d in (1, 2, 3) for k in ("CC", "OC")
     }
-    assert len(printed["verdicts"]) == 7
+    assert len(printed["verdicts"]) == 9
 
 
 def test_a_tuned_model_of_format_version_1_still_opens(tmp_path, cli):
@@ -120,7 +104,7 @@ def half_trained(unbroken, random_model, tmp_path, cli, monkeypatch):
     return tmp_path / "run"
 
 
-@pytest.mark.parametrize("name", ["optimizer.pt", "scheduler.pt", "trainer_state.json", "model.safetensors"])
+@pytest.mark.parametrize("name", ["optimizer.pt", "trainer_state.json", "held_out.json", "model.safetensors"])
 def test_a_damaged_checkpoint_is_never_trained_on(name, half_trained, unbroken, random_model, cli):
     file = half_trained / "checkpoints" / "checkpoint-8" / name
     whole = file.read_bytes()

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from carrylens.api.samples import sample_pairs, sample_problems
     from carrylens.api.stored import open_study, write_report
     from carrylens.api.studies import forecast_study, run_study
-    from carrylens.api.tuning import finetune
+    from carrylens.api.tuning import finetune, grow, grow_several
     from carrylens.arithmetic.problem import Problem
     from carrylens.arithmetic.prompting import Prompting
     from carrylens.arithmetic.reader import read_problems
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from carrylens.repair.settings import Calibration
     from carrylens.report.drawing import Figure
     from carrylens.runs.experiment import Experiment, Unit
-    from carrylens.training.settings import Training
+    from carrylens.training.settings import Growth, Training
 
 _HOMES = {
     "api.analysis": ("ablate", "attention", "behaviour", "trace"),
@@ -40,7 +40,7 @@ _HOMES = {
     "api.samples": ("sample_pairs", "sample_problems"),
     "api.stored": ("open_study", "write_report"),
     "api.studies": ("forecast_study", "run_study"),
-    "api.tuning": ("finetune",),
+    "api.tuning": ("finetune", "grow", "grow_several"),
     "arithmetic.problem": ("Problem",),
     "arithmetic.prompting": ("Prompting",),
     "arithmetic.reader": ("read_problems",),
@@ -56,14 +56,14 @@ _HOMES = {
     "repair.settings": ("Calibration",),
     "report.drawing": ("Figure",),
     "runs.experiment": ("Experiment", "Unit"),
-    "training.settings": ("Training",),
+    "training.settings": ("Growth", "Training"),
 }
 __all__ = [
     "Analysis", "Calibration", "CarrylensError", "CarrylensWarning", "Check", "Claim", "Edit", "Estimate", "Experiment",
-    "Explanation", "Figure", "Loading", "Model", "Plan", "Problem", "Prompting", "Result", "Scope", "Study", "Training",
-    "Tuning", "Unit", "ablate", "attention", "behaviour", "calibrate", "explain", "finetune", "forecast_study",
-    "open_model", "open_study", "patch", "read_problems", "run_study", "sample_pairs", "sample_problems", "solve",
-    "trace", "write_report",
+    "Explanation", "Figure", "Growth", "Loading", "Model", "Plan", "Problem", "Prompting", "Result", "Scope", "Study",
+    "Training", "Tuning", "Unit", "ablate", "attention", "behaviour", "calibrate", "explain", "finetune",
+    "forecast_study", "grow", "grow_several", "open_model", "open_study", "patch", "read_problems", "run_study",
+    "sample_pairs", "sample_problems", "solve", "trace", "write_report",
 ]  # fmt: skip
 
 

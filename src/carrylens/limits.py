@@ -12,6 +12,10 @@ MOST = {
     "batch": 100_000,
     "steps": 10_000_000,
     "checkpoints": 1_000,
+    "trained_layers": 1_000,
+    "layers": 1_000,
+    "heads": 1_000,
+    "width": 65_536,
 }
 MOST_GIB = 4096
 

@@ -12,8 +12,9 @@ from carrylens.api.inputs import PathLike
 from carrylens.api.results import Study, Tuning
 from carrylens.errors import CarrylensError
 from carrylens.evidence.record import Record
-from carrylens.experiments.lists import KINDS
+from carrylens.experiments.lists import KINDS, NEW_IN_FORMAT_2
 from carrylens.report.export import export_all, export_each_way
+from carrylens.report.overview import overview
 from carrylens.report.page import labels, write_page
 from carrylens.report.write_up import RunReport, WriteUp
 from carrylens.runs.experiment import Experiment
@@ -60,6 +61,14 @@ def write_report(
     return page
 
 
+def write_overview(folders: Sequence[Path], page: Path) -> None:
+    """One short page for many runs: what they show together, and none of their own figures."""
+    records = [read_run(folder) for folder in folders]
+    reports, kind = list(map(_report, folders, records)), KINDS[records[0].manifest["kind"]]
+    joint = kind.joint_figure(records, [report.variant for report in reports])
+    write_page([overview(reports, [kind.group(record) for record in records], joint)], page)
+
+
 def finish(folder: RunFolder, own: Sequence[Experiment], tables: Mapping[str, pd.DataFrame], **sections: Any) -> Study:
     """Store the tables and what each experiment makes of them, then write the page."""
     folder.finish(tables, **sections)
@@ -81,6 +90,8 @@ def _report(path: Path, record: Record, own: Sequence[Experiment] = ()) -> RunRe
     """An experiment whose code is at hand speaks from the tables. For any other, the folder has what it said."""
     kind, entries = KINDS[record.manifest["kind"]], record.manifest.get("experiments", {})
     at_hand = [each for each in kind.experiments if "code" not in entries.get(each.name, {})] + list(own)
+    if record.manifest["format"] == 1:
+        at_hand = [each for each in at_hand if each.name not in NEW_IN_FORMAT_2]
     try:
         write_ups = {each.name: WriteUp.of(each, record) for each in at_hand}
     except KeyError as error:

@@ -1,25 +1,32 @@
-"""Fine-tuning, with its analysis and report."""
+"""Fine-tuning a model or growing one, with the analysis and the report."""
 
-from collections.abc import Iterable
-from dataclasses import asdict
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, replace
+from itertools import product
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from carrylens.api.inputs import PathLike
 from carrylens.api.results import Tuning
-from carrylens.api.stored import finish, open_study
-from carrylens.api.upgrade import store_upgrade, upgrade_tuning
+from carrylens.api.stored import finish, open_study, write_overview
+from carrylens.api.upgrade import recipe_for, store_upgrade, upgrade_tuning
 from carrylens.arithmetic.prompting import Prompting
 from carrylens.engine.settings import Loading
 from carrylens.errors import CarrylensError
 from carrylens.experiments.lists import TUNING_EXPERIMENTS
 from carrylens.experiments.tuning.settings import Analysis
-from carrylens.experiments.tuning.stages import TuningSettings
+from carrylens.experiments.tuning.stages import GROW, TuningSettings
+from carrylens.progress import meter
 from carrylens.runs.design import Design
 from carrylens.runs.folder import claim
-from carrylens.runs.manifest import TUNING
+from carrylens.runs.manifest import MANIFEST, TUNING
 from carrylens.runs.own_code import ExperimentLike, as_experiments
-from carrylens.training.settings import Training, TrainingPreset
+from carrylens.training.settings import Growth, Recipe, Training, TrainingPreset
+
+if TYPE_CHECKING:
+    from carrylens.runs.opening import Opening
+
+Experiments = ExperimentLike | Iterable[ExperimentLike]
 
 
 def finetune(
@@ -29,7 +36,7 @@ def finetune(
     preset: TrainingPreset = "laptop",
     training: Training | None = None,
     analysis: Analysis | None = None,
-    experiments: ExperimentLike | Iterable[ExperimentLike] = (),
+    experiments: Experiments = (),
     tokenizer: Any = None,
     prompting: Prompting | None = None,
     loading: Loading | None = None,
@@ -41,40 +48,113 @@ def finetune(
     `experiments` and `ray` are as in a study, and apply to the analysis.
     Under torchrun every process makes this call. The first keeps the folder and analyses; the others get None.
     """
-    analysis, loading, own = analysis or Analysis(), loading or Loading(), as_experiments(experiments)
+    analysis, recipe = analysis or Analysis(), recipe_for(Path(out), training or Training(), preset)
+    design = _design(preset, recipe, analysis, experiments, ray)
+    from carrylens.runs.opening import Opening
+    from carrylens.sums.opening import find_model
+
+    prompting = find_model(model, tokenizer, prompting, loading)[1].settled(paper=preset == "paper")
+    untuned = Opening(model, tokenizer, prompting, loading or Loading())
+    return _train(untuned, Path(out), recipe, {}, design, analysis, ray, quiet)
+
+
+def grow(
+    *,
+    out: PathLike,
+    growth: Growth | None = None,
+    analysis: Analysis | None = None,
+    experiments: Experiments = (),
+    device: str = "auto",
+    quiet: bool = False,
+) -> Tuning:
+    """Train a small adder from random weights into the folder `out`, and study it as `finetune` does."""
+    growth, analysis = growth or Growth(), analysis or Analysis()
+    if analysis.text is not None:
+        raise CarrylensError("A grown adder has never read ordinary text. Leave out --text.")
+    design = _design(GROW, growth.recipe(), analysis, experiments, None)
+    from carrylens.engine.devices import choose_device
+    from carrylens.runs.opening import Opening
+    from carrylens.training.adder import TEMPLATE, adder_tokenizer, random_adder
+    from carrylens.training.processes import Processes
+
+    if Processes.launched().count > 1:
+        raise CarrylensError("An adder is too small to share between processes. Run grow without a launcher.")
+    tokenizer = adder_tokenizer()
+    model = random_adder(growth, tokenizer).to(choose_device(device))
+    untrained = Opening(model, tokenizer, Prompting(template=TEMPLATE).settled(), Loading())
+    sections = {"growth": asdict(growth)}
+    return cast(Tuning, _train(untrained, Path(out), growth.recipe(), sections, design, analysis, None, quiet))
+
+
+def grow_several(
+    *,
+    out: PathLike,
+    seeds: Sequence[int] = (),
+    depths: Sequence[int] = (),
+    growth: Growth | None = None,
+    analysis: Analysis | None = None,
+    experiments: Experiments = (),
+    device: str = "auto",
+    quiet: bool = False,
+) -> list[Tuning]:
+    """Grow an adder for each seed and training depth, in folders under `out`. `out/report.html` compares them."""
+    growth, out, own = growth or Growth(), Path(out), as_experiments(experiments)
+    if (out / MANIFEST).exists():
+        raise CarrylensError(f"{out} is the folder of one run. Choose another --out for several.")
+    wanted = product(dict.fromkeys(depths or [growth.max_depth]), dict.fromkeys(seeds or [growth.seed]))
+    growths = [replace(growth, max_depth=depth, seed=seed) for depth, seed in wanted]
+    grown = []
+    for number, each in enumerate(growths, 1):
+        folder = out / f"depth-{each.max_depth}-seed-{each.seed}"
+        with meter("", quiet) as progress:
+            progress.say(f"Adder {number} of {len(growths)}: {folder}")
+        grown.append(grow(out=folder, growth=each, analysis=analysis, experiments=own, device=device, quiet=quiet))
+    write_overview([each.folder for each in grown], out / "report.html")
+    return grown
+
+
+def _design(preset: str, recipe: Recipe, analysis: Analysis, experiments: Experiments, ray: str | None) -> Design:
+    own, passages = as_experiments(experiments), [] if preset == GROW else analysis.passages()
     if (own or ray) and not analysis.analyse:
         raise CarrylensError("Experiments and Ray are for the analysis. Leave them out, or leave out --no-analyse.")
-    recipe = (training or Training()).recipe(preset)
-    asked = TuningSettings(
-        preset, recipe.max_depth, recipe.test_width, analysis.problems, analysis.pairs, analysis.passages()
-    )
+    asked = TuningSettings(preset, recipe.max_depth, recipe.test_width, analysis.problems, analysis.pairs, passages)
     design = Design(TUNING_EXPERIMENTS, own, asked)
     if analysis.analyse:
         # Listed now, so that a sample that does not exist is refused before the training.
         _ = design.entries
-    from carrylens.runs.opening import Opening
+    return design
+
+
+def _train(
+    untuned: "Opening",
+    out: Path,
+    recipe: Recipe,
+    sections: dict[str, Any],
+    design: Design,
+    analysis: Analysis,
+    ray: str | None,
+    quiet: bool,
+) -> Tuning | None:
     from carrylens.runs.tuning import train_and_measure
-    from carrylens.sums.opening import find_model
     from carrylens.training.job import Job
 
-    prompting = find_model(model, tokenizer, prompting, loading)[1].settled(paper=preset == "paper")
-    job = Job(model, tokenizer, prompting, loading, recipe, Path(out))
+    job = Job(untuned.model, untuned.tokenizer, untuned.prompting, untuned.loading, recipe, out)
     if job.processes.rank:
         if not job.trained:
             job.train(job.weights(), quiet=True)
         return None
-    settings = {"training": {"preset": preset, **asdict(recipe)}, "prompting": asdict(prompting)}
-    with claim(Path(out), TUNING) as folder:
-        folder.require(**settings)
+    training = {"preset": design.study.preset, **asdict(recipe)}
+    settings = {"training": training, "prompting": asdict(untuned.prompting)} | sections
+    with claim(out, TUNING) as folder:
         upgrade_tuning(folder, design)
+        folder.require(**settings)
         store_upgrade(folder)
-        untuned = Opening(model, tokenizer, prompting, loading)
         tables = train_and_measure(job, design if analysis.analyse else None, settings, untuned, folder, ray, quiet)
         if not analysis.analyse:
             return cast(Tuning, open_study(out) if folder.manifest.get("tables") else finish(folder, (), tables))
         kept = analysis.keep_checkpoints or folder.manifest.get("keep_checkpoints", False)
-        sizes = {name: size for each in design.built_in for name, size in each.sizes(asked).items()}
-        found = finish(folder, own, tables, analysis=sizes, keep_checkpoints=kept)
+        sizes = {name: size for each in design.built_in for name, size in each.sizes(design.study).items()}
+        found = finish(folder, design.own, tables, analysis=sizes, keep_checkpoints=kept)
         if not kept:
             job.checkpoints.discard()
     return cast(Tuning, found)

@@ -14,7 +14,7 @@ from carrylens.cli.text import print_json, print_lists, print_sentences, print_t
 from carrylens.sums.place import place_name
 
 if TYPE_CHECKING:
-    from carrylens import Explanation, Plan, Problem, Result, Study
+    from carrylens import Explanation, Plan, Problem, Result, Study, Tuning
     from carrylens.arithmetic.reader import Reading
     from carrylens.runs.forecast import Forecast
 
@@ -29,6 +29,21 @@ def study(found: Study, json: bool) -> None:
     print_sentences([*found.findings, f"The claims: {counts}."], "- ")
     print()
     report(found.report, json)
+
+
+def several(runs: list[Tuning], out: Path, json: bool) -> None:
+    if json:
+        print_json({"runs": [run.to_json() for run in runs], "report": str(out / "report.html")})
+        return
+    rows = []
+    for run in runs:
+        heads = (", ".join(found) or "none" for found in (run.target_heads, run.detection_heads))
+        rows.append(
+            (run.folder.name, *heads, f"{(run.verdicts['verdict'] == 'supported').sum()} of {len(run.verdicts)}")
+        )
+    print_table(("run", "Target heads", "Detection heads", "claims supported"), rows)
+    print()
+    report(out / "report.html", json)
 
 
 def forecast(found: Forecast, json: bool) -> None:

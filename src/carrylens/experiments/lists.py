@@ -16,7 +16,18 @@ from carrylens.experiments import (
     states,
     subtraction,
 )
-from carrylens.experiments.tuning import circuit, generalisation, history, maps, prose, staircase, training
+from carrylens.experiments.tuning import (
+    circuit,
+    controls,
+    cuts,
+    generalisation,
+    history,
+    maps,
+    patterns,
+    prose,
+    staircase,
+    training,
+)
 from carrylens.report.drawing import Figure
 from carrylens.runs.experiment import Experiment
 from carrylens.runs.manifest import STUDY, TUNING
@@ -45,16 +56,21 @@ TUNING_EXPERIMENTS = [
     maps.EXPERIMENT,
     staircase.EXPERIMENT,
     circuit.EXPERIMENT,
+    patterns.EXPERIMENT,
+    cuts.EXPERIMENT,
+    controls.EXPERIMENT,
     history.EXPERIMENT,
     prose.EXPERIMENT,
 ]
+# A folder of format 1 keeps the claims that it had.
+NEW_IN_FORMAT_2 = (controls.EXPERIMENT.name,)
 
 
 @dataclass(frozen=True)
 class RunKind:
     """`heading` has a place for the model's name. `variant` tells runs of one model apart, and `details` describe one.
 
-    `joint_figure` draws several runs, with their labels, in one chart.
+    `joint_figure` draws several runs, with their labels, in one chart. `group` is the same for seeds of one setting.
     """
 
     experiments: Sequence[Experiment]
@@ -62,6 +78,7 @@ class RunKind:
     variant: Callable[[Record], str]
     details: Callable[[Record], dict[str, str]]
     joint_figure: Callable[[Sequence[Record], Sequence[str]], Figure | None] = lambda _records, _labels: None
+    group: Callable[[Record], str] = lambda _record: "these settings"
 
 
 def _study_details(record: Record) -> dict[str, str]:
@@ -77,10 +94,12 @@ def _study_details(record: Record) -> dict[str, str]:
 
 def _tuning_details(record: Record) -> dict[str, str]:
     manifest, recipe = record.manifest, record.manifest["training"]
+    trained = f"the last {layers} layers" if (layers := recipe.get("trained_layers")) else "every weight"
     return {
         "Training": (
             f"{recipe['preset']} preset; depth up to {recipe['max_depth']}, up to {recipe['max_digits']} digits; "
-            f"{manifest['steps']} steps of {recipe['batch']} problems, about {manifest['tokens']:,} tokens; learning "
+            f"{manifest['steps']} steps of {recipe['batch']} problems, about {manifest['tokens']:,} tokens; "
+            f"{recipe['optimizer'].partition('_')[0]} on {trained}; learning "
             f"rate {recipe['learning_rate']}; {'bfloat16 arithmetic; ' * recipe['bf16']}seed {recipe['seed']}"
         ),
         "Problems": "The model is trained, heads are found and results are measured on three disjoint sets.",
@@ -93,9 +112,10 @@ KINDS = {
     ),
     TUNING: RunKind(
         TUNING_EXPERIMENTS,
-        "What fine-tuning teaches {} about carries",
+        "What training teaches {} about carries",
         lambda run: "depth {max_depth}, seed {seed}".format(**run.manifest["training"]),
         _tuning_details,
         generalisation.joint_figure,
+        lambda run: "training to depth {max_depth}".format(**run.manifest["training"]),
     ),
 }

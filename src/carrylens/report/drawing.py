@@ -143,9 +143,13 @@ def dots(
     unit: str = ".1~%",
     panel: str | None = None,
     fixed: dict[str, str] | None = None,
+    overlaid: bool = False,
 ) -> Any:
-    """A dot and a bar for each interval, with a row for each label and a panel for each value of `panel`."""
-    per_label = int(table.groupby([label] if panel is None else [panel, label]).size().max())
+    """A dot and a bar for each interval, with a row for each label and a panel for each value of `panel`.
+
+    The dots of a label are stacked, or if `overlaid` share a line, where they are drawn faintly.
+    """
+    per_label = 1 if overlaid else int(table.groupby([label] if panel is None else [panel, label]).size().max())
     scale = alt.Scale(domain=[0, 1], clamp=True) if shares else alt.Scale()
     x = alt.X("value:Q", title=title, scale=scale, axis=alt.Axis(format=unit, tickCount=5))
 
@@ -156,8 +160,10 @@ def dots(
         if per_label > 1:
             base = base.encode(yOffset=alt.YOffset(f"{series}:N", sort=list(table[series].unique())))
         layers = [
-            base.mark_rule(strokeWidth=2, opacity=0.55).encode(x=alt.X("low:Q", title=title), x2="high:Q"),
-            base.mark_circle(size=55, opacity=1).encode(x=x, tooltip=tooltip(rows)),
+            base.mark_rule(strokeWidth=2, opacity=0.2 if overlaid else 0.55).encode(
+                x=alt.X("low:Q", title=title), x2="high:Q"
+            ),
+            base.mark_circle(size=55, opacity=0.7 if overlaid else 1).encode(x=x, tooltip=tooltip(rows)),
             *([] if rule is None else [_rule().encode(x=alt.datum(rule))]),
         ]
         return alt.layer(*layers).properties(width=width, height=len(labels) * (16 + 8 * per_label))

@@ -86,6 +86,7 @@ class _Recipe:
     max_digits: int
     batch: int
     learning_rate: float
+    optimizer: str
     bf16: bool
     seed: int
 

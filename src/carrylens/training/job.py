@@ -60,18 +60,9 @@ class Job:
         return deepcopy(model).to("cpu", torch.float32) if self.source.is_shared else model
 
     def train(self, model: Any, quiet: bool) -> None:
-        if last := self.checkpoints.to_resume():
-            # Some families' weights have other names on disk, which the Trainer's own loading would pass over.
-            model.load_state_dict(find_source(last, self.source.tokenizer, _FOR_TRAINING).weights().state_dict())
+        def read(folder: Path) -> Any:
+            return find_source(folder, self.source.tokenizer, _FOR_TRAINING).weights()
+
         with torch.inference_mode(False), torch.enable_grad(), meter("Training", quiet) as progress:
             progress.say(str(self.needs))
-            train(
-                model,
-                self.prompter,
-                self.recipe,
-                self.needs.steps,
-                self.device,
-                self.checkpoints,
-                progress,
-                last,
-            )
+            train(model, self.prompter, self.recipe, self.needs.steps, self.device, self.checkpoints, progress, read)

@@ -14,6 +14,8 @@ from carrylens.training.settings import Recipe
 _CC, _OC = State.GENERATES, State.KILLS
 # What the first column's deciding column does, or None for a random problem. Spread, so that small batches mix too.
 _TURNS = (None, _CC, _OC, None, _CC, _OC, None, _CC, _OC, None)
+# A column that comes to 9 passes a carry on, and those that come to 8 or 10 are the easiest to mistake for one.
+_CLOSE_SUMS, _SHARES_CLOSE = (8, 9, 9, 9, 10), (0, 0.4, 0.8)
 
 
 def mixed_problem(recipe: Recipe, number: int, split: Split = "tune") -> Problem:
@@ -23,7 +25,8 @@ def mixed_problem(recipe: Recipe, number: int, split: Split = "tune") -> Problem
     width = rng.randint(1 if deciding is None else depth + 1, recipe.max_digits)
     while True:
         if deciding is None:
-            columns = [_any_column(rng, column) for column in range(width)]
+            share = rng.choice(_SHARES_CLOSE) if recipe.close_calls else 0
+            columns = [_any_column(rng, column, share) for column in range(width)]
         else:
             columns = draw_chain(rng, depth, width, deciding, "+")
         problem = join_columns(_no_deeper(columns, recipe.max_depth, rng), "+")
@@ -39,8 +42,12 @@ def step_problems(recipe: Recipe, steps: int, step: int) -> list[Problem]:
     return [mixed_problem(recipe, number) for number in numbers]
 
 
-def _any_column(rng: random.Random, column: int) -> Column:
+def _any_column(rng: random.Random, column: int, share_close: float = 0) -> Column:
     least = int(column == 0)
+    if share_close and rng.random() < share_close:
+        total = rng.choice(_CLOSE_SUMS)
+        x = rng.randint(max(least, total - 9), min(9, total - least))
+        return x, total - x
     return rng.randint(least, 9), rng.randint(least, 9)
 
 

@@ -1,6 +1,5 @@
 """What a training run will need, worked out before any weights load."""
 
-import os
 import shutil
 from copy import deepcopy
 from dataclasses import dataclass
@@ -16,9 +15,9 @@ from carrylens.engine.anatomy import Anatomy
 from carrylens.engine.devices import GIB, free_bytes
 from carrylens.errors import CarrylensError
 from carrylens.training.mixture import mixed_problem
-from carrylens.training.packing import pack
+from carrylens.training.packing import pack_problems
 from carrylens.training.processes import Processes
-from carrylens.training.settings import Recipe
+from carrylens.training.settings import Recipe, is_sharded
 
 _SAMPLE = 400
 _FLOAT = 4
@@ -40,7 +39,7 @@ class Needs:
 
     @classmethod
     def of(cls, config: Any, prompter: Prompter, recipe: Recipe, processes: Processes) -> "Needs":
-        sample = pack(prompter, [mixed_problem(recipe, number) for number in range(_SAMPLE)])
+        sample = pack_problems(prompter, [mixed_problem(recipe, number) for number in range(_SAMPLE)])
         tokens, answers = (recipe.batch * sample[name].numel() / _SAMPLE for name in ("input_ids", "targets"))
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(deepcopy(config))
@@ -51,8 +50,7 @@ class Needs:
         kept_in_a_layer = 4 * shape.mlp_size + 10 * shape.hidden_size + squares * row
         activations = _FLOAT * (row * len(shape.layers) * kept_in_a_layer + 3 * read * shape.vocabulary)
         # DDP keeps one more copy of the gradients, to send; FSDP splits everything between the processes.
-        sharded = os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
-        copies = _COPIES / processes.count if sharded else _COPIES + (processes.count > 1)
+        copies = _COPIES / processes.count if is_sharded() else _COPIES + (processes.count > 1)
         steps = recipe.steps or ceil((recipe.tokens or 0) / tokens)
         # The moments are on disk twice while a checkpoint replaces the one before.
         disk = weights * (min(recipe.checkpoints, steps) + 4)

@@ -1,20 +1,30 @@
-"""How a model is fine-tuned. No torch."""
+"""How a model is fine-tuned, or grown from random weights. No torch."""
 
+import os
 from dataclasses import asdict, dataclass, replace
 from math import ceil, isfinite
-from typing import Literal
+from typing import Literal, get_args
 
 from carrylens.arithmetic.problem import Problem
 from carrylens.arithmetic.sampling import MAX_DEPTH, check_depth
 from carrylens.errors import CarrylensError
 from carrylens.limits import check_size
 
-TrainingPreset = Literal["laptop", "paper"]
+TrainingPreset = Literal["laptop", "gentle", "paper"]
+Optimizer = Literal["muon", "adamw"]
+
+# The names are those of transformers, which has no Muon.
+MUON, _ADAMW = "muon", "adamw_torch_fused"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """Every choice of a training run. Without `steps`, it lasts as long as its `tokens` do."""
+    """Every choice of a training run. Without `steps`, it lasts as long as its `tokens` do.
+
+    The learning rate is `held` at its peak for that share of the steps. With `close_calls`, many columns of the random
+    problems come to 8, 9 or 10. Each step also shows so many `passages` of ordinary text. The defaults are what runs
+    of format 1 did.
+    """
 
     max_depth: int
     steps: int | None
@@ -29,6 +39,11 @@ class Recipe:
     bf16: bool
     checkpoints: int
     seed: int
+    held: float = 0.0
+    weight_decay: float = 0.0
+    trained_layers: int | None = None
+    close_calls: bool = False
+    passages: int = 0
 
     @property
     def test_width(self) -> int:
@@ -52,14 +67,13 @@ class Training:
     max_depth
         The deepest chain that training shows, in any column of any problem.
     steps
-        Optimizer steps: 800 on a laptop, and in the paper preset as many as its token budget lasts. If given, every
-        problem is fresh.
+        Optimizer steps. The paper preset takes as many as its token budget lasts. If given, every problem is fresh.
     batch
-        Problems in a step, over all processes together: 16.
+        Problems in a step, over all processes together.
     max_digits
-        The longest operands: 8 on a laptop, or four more than the depth, and 80 in the paper.
+        The longest operands: 8, or four more than the depth, and 80 in the paper preset.
     learning_rate
-        The peak of a linear schedule: 2e-4 on a laptop, and 5e-5 in the paper.
+        The peak of the schedule.
     bf16
         Compute in bfloat16, with the weights kept in float32, as the paper preset does.
     checkpoints
@@ -67,6 +81,10 @@ class Training:
         preset.
     seed
         Seeds the problems: 0, or 42 in the paper preset.
+    optimizer
+        muon trains the layers' matrices with Muon, and the rest with AdamW. adamw is for everything.
+    trained_layers
+        Train only so many layers, counted from the last, and not the embeddings. 0 trains every weight.
     """
 
     max_depth: int = 4
@@ -77,6 +95,8 @@ class Training:
     bf16: bool | None = None
     checkpoints: int | None = None
     seed: int | None = None
+    optimizer: Optimizer | None = None
+    trained_layers: int | None = None
 
     def __post_init__(self) -> None:
         check_depth(self.max_depth, self.max_digits)
@@ -86,17 +106,89 @@ class Training:
             raise CarrylensError(f"A learning rate of {self.learning_rate} cannot train. Try 2e-4.")
         if self.seed is not None and not 0 <= self.seed < 2**32:
             raise CarrylensError(f"The seed {self.seed} is out of range. Choose one from 0 to {2**32 - 1}.")
+        if self.optimizer not in (None, *get_args(Optimizer)):
+            raise CarrylensError(f"Unknown optimizer {self.optimizer!r}. Choose muon or adamw.")
+        check_size("trained_layers", self.trained_layers, least=0)
 
     def recipe(self, preset: TrainingPreset) -> Recipe:
         if preset not in _PRESETS:
-            raise CarrylensError(f"Unknown preset {preset!r}. Choose laptop or paper.")
+            raise CarrylensError(f"Unknown preset {preset!r}. Choose laptop, gentle or paper.")
+        return self.applied_to(_PRESETS[preset](self.max_depth))
+
+    def applied_to(self, recipe: Recipe) -> Recipe:
         changes = {name: value for name, value in asdict(self).items() if value is not None}
         if self.steps is not None:
             changes |= {"tokens": None, "epochs": 1}
-        return replace(_PRESETS[preset](self.max_depth), **changes)
+        # Muon works on whole matrices, which FSDP splits between the processes.
+        if is_sharded() and self.optimizer == "muon":
+            raise CarrylensError("Muon cannot train a model that FSDP has split. Use --optimizer adamw.")
+        if self.optimizer == "adamw" or is_sharded():
+            changes["optimizer"] = _ADAMW if recipe.optimizer == MUON else recipe.optimizer
+        if self.trained_layers == 0:
+            changes["trained_layers"] = None
+        return replace(recipe, **changes)
 
 
-def _laptop(depth: int) -> Recipe:
+@dataclass(frozen=True, kw_only=True)
+class Growth:
+    """The shape and the training of a small adder.
+
+    Parameters
+    ----------
+    layers
+        The model's layers.
+    heads
+        Attention heads in each layer.
+    width
+        The size of the residual stream. Each head gets an even share of it.
+    max_depth
+        The deepest chain that training shows, in any column of any problem.
+    max_digits
+        The longest operands. Training shows every length up to that.
+    steps
+        Optimizer steps, of 64 problems each.
+    checkpoints
+        How often, evenly spaced, to save the model and look for its heads.
+    seed
+        Seeds the first weights and the problems.
+    """
+
+    layers: int = 3
+    heads: int = 4
+    width: int = 96
+    max_depth: int = 5
+    max_digits: int = 8
+    steps: int = 5000
+    checkpoints: int = 20
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name in ("layers", "heads", "width"):
+            check_size(name, getattr(self, name))
+        if self.width % (2 * self.heads):
+            raise CarrylensError(
+                f"A width of {self.width} cannot be shared by {self.heads} heads, since each needs an even number for "
+                f"its rotary positions. Choose a multiple of {2 * self.heads}."
+            )
+        if self.max_depth >= self.max_digits:
+            raise CarrylensError(
+                f"A chain of depth {self.max_depth} needs {self.max_depth + 1} digits, and the longest operands have "
+                f"{self.max_digits}. Raise --max-digits, or lower --max-depth."
+            )
+        self.recipe()
+
+    def recipe(self) -> Recipe:
+        sizes = {name: getattr(self, name) for name in ("max_depth", "max_digits", "steps", "checkpoints", "seed")}
+        training = Training(batch=64, learning_rate=3e-3, trained_layers=0, **sizes)
+        return training.applied_to(replace(_laptop(self.max_depth), warmup=0.015, weight_decay=0.1))
+
+
+def is_sharded() -> bool:
+    return os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
+
+
+def first_laptop(depth: int) -> Recipe:
+    """What `laptop` stands for in a folder of format 1."""
     return Recipe(
         max_depth=depth,
         steps=800,
@@ -107,11 +199,19 @@ def _laptop(depth: int) -> Recipe:
         learning_rate=2e-4,
         warmup=0.03,
         adam_beta2=0.98,
-        optimizer="adamw_torch_fused",
+        optimizer=_ADAMW,
         bf16=False,
         checkpoints=5,
         seed=0,
     )
+
+
+def _laptop(depth: int) -> Recipe:
+    return replace(first_laptop(depth), optimizer=MUON, batch=32, learning_rate=5e-4, held=0.5, close_calls=True)
+
+
+def _gentle(depth: int) -> Recipe:
+    return replace(_laptop(depth), passages=2)
 
 
 def _paper(depth: int) -> Recipe:
@@ -133,4 +233,4 @@ def _paper(depth: int) -> Recipe:
     )
 
 
-_PRESETS = {"laptop": _laptop, "paper": _paper}
+_PRESETS = {"laptop": _laptop, "gentle": _gentle, "paper": _paper}

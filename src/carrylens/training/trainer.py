@@ -1,10 +1,10 @@
-"""Full-parameter training on transformers' Trainer.
+"""Training on transformers' Trainer.
 
 An item of the data set is one process's packed share of one step, and is made when it is asked for. The loss is the
-mean over all answer tokens of the step, so any number of processes trains the same model.
+mean over all scored tokens of the step, so any number of processes trains the same model.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
 from math import ceil, isfinite
@@ -25,8 +25,10 @@ from carrylens.progress import Meter
 from carrylens.sums.opening import TUNED_PROMPT
 from carrylens.training.checkpoints import Checkpoints
 from carrylens.training.mixture import mixed_problem, step_problems
-from carrylens.training.packing import Packed, answer_logits, check_packing, judge, pack
-from carrylens.training.settings import Recipe
+from carrylens.training.optimizer import MuonWithAdamW, choose_trained
+from carrylens.training.packing import Packed, Text, answer_logits, check_packing, judge, pack, solved
+from carrylens.training.rehearsal import own_passages
+from carrylens.training.settings import MUON, Recipe, is_sharded
 
 _HELD_OUT = 100
 
@@ -39,20 +41,28 @@ def train(
     device: torch.device,
     checkpoints: Checkpoints,
     progress: Meter,
-    resume: Path | None = None,
+    read_weights: Callable[[Path], Any],
 ) -> None:
-    """Train a float32 model, given on the CPU with the weights of checkpoint `resume`. The final one is the result."""
+    """Train the untuned float32 model, given on the CPU, from the last checkpoint on. The final one is the result."""
+    resume = checkpoints.to_resume()
     check_packing(model, prompter)
-    model.requires_grad_(True)
+    choose_trained(model, recipe)
     setattr(model.config, TUNED_PROMPT, asdict(prompter.prompting))
     _stop_at_the_end_token(model, prompter)
     was_connected = torch.distributed.is_available() and torch.distributed.is_initialized()
     arguments = _arguments(recipe, steps, device, checkpoints)
-    data = _Steps(prompter, recipe, steps, arguments.world_size)
-    trainer = _PackedTrainer(model, arguments, data_collator=itemgetter(0), train_dataset=data)
-    trainer.remove_callback(PrinterCallback)
-    trainer.add_callback(_Watch(trainer, prompter, recipe, checkpoints, progress))
     try:
+        model.to("cpu" if is_sharded() else arguments.device)
+        with quick_linears(model):
+            passages = own_passages(model, prompter.tokenizer, steps * recipe.passages, recipe.seed)
+        if resume:
+            # Some families' weights have other names on disk, which the Trainer's own loading would pass over.
+            model.load_state_dict(read_weights(resume).state_dict())
+        data = _Steps(prompter, recipe, steps, arguments.world_size, passages)
+        optimizer = MuonWithAdamW(model, recipe) if recipe.optimizer == MUON else None
+        trainer = _PackedTrainer(model, arguments, itemgetter(0), data, optimizers=(optimizer, None))
+        trainer.remove_callback(PrinterCallback)
+        trainer.add_callback(_Watch(trainer, prompter, recipe, checkpoints, progress))
         with quick_linears(model) if device.type == "cpu" and quickens_training() else nullcontext():
             trainer.train(resume_from_checkpoint=str(resume) if resume else None)
     except (MemoryError, RuntimeError) as error:
@@ -64,7 +74,10 @@ def train(
 
 
 class _Steps(torch.utils.data.Dataset[Packed]):
-    def __init__(self, prompter: Prompter, recipe: Recipe, steps: int, processes: int) -> None:
+    def __init__(
+        self, prompter: Prompter, recipe: Recipe, steps: int, processes: int, passages: Sequence[Text]
+    ) -> None:
+        self.passages = passages
         self.prompter, self.recipe, self.steps, self.processes = prompter, recipe, steps, processes
 
     def __len__(self) -> int:
@@ -72,10 +85,12 @@ class _Steps(torch.utils.data.Dataset[Packed]):
 
     def __getitem__(self, index: int) -> Packed:
         step, rank = divmod(index, self.processes)
-        problems = step_problems(self.recipe, self.steps, step)
-        # The processes' gradients are averaged, so each divides by its even share of the step's answer tokens.
-        share = sum(len(problem.answer) + 1 for problem in problems) / self.processes
-        return pack(self.prompter, problems[rank :: self.processes]) | {"share": torch.tensor(share)}
+        texts = [solved(self.prompter, problem) for problem in step_problems(self.recipe, self.steps, step)]
+        count = self.recipe.passages
+        texts += [self.passages[at % len(self.passages)] for at in range(step * count, (step + 1) * count)]
+        # The processes' gradients are averaged, so each divides by its even share of the step's scored tokens.
+        share = sum(len(targets) for _, targets in texts) / self.processes
+        return pack(texts[rank :: self.processes]) | {"share": torch.tensor(share)}
 
 
 class _PackedTrainer(Trainer):
@@ -98,7 +113,7 @@ class _PackedTrainer(Trainer):
 
 
 class _OneDeviceEach(TrainingArguments):
-    """Started without a launcher on several GPUs, the Trainer would split the packed row between them."""
+    """Started without a launcher on several GPUs, the Trainer would split the packed rows between them."""
 
     @property
     def n_gpu(self) -> int:
@@ -106,17 +121,20 @@ class _OneDeviceEach(TrainingArguments):
 
 
 def _arguments(recipe: Recipe, steps: int, device: torch.device, checkpoints: Checkpoints) -> TrainingArguments:
+    warmup = ceil(recipe.warmup * (steps - 1))
+    fall = {"num_decay_steps": max(1, min(steps - warmup, round(steps * (1 - recipe.held)))), "decay_type": "linear"}
     return _OneDeviceEach(
         output_dir=str(checkpoints.folder),
         max_steps=steps,
         learning_rate=recipe.learning_rate,
-        lr_scheduler_type="linear",
-        warmup_steps=ceil(recipe.warmup * (steps - 1)),
-        optim=recipe.optimizer,
+        lr_scheduler_type="warmup_stable_decay",
+        lr_scheduler_kwargs=fall,
+        warmup_steps=warmup,
+        optim="adamw_torch" if recipe.optimizer == MUON else recipe.optimizer,
         adam_beta1=0.9,
         adam_beta2=recipe.adam_beta2,
         adam_epsilon=1e-8,
-        weight_decay=0.0,
+        weight_decay=recipe.weight_decay,
         bf16=recipe.bf16,
         seed=recipe.seed,
         use_cpu=device.type == "cpu",

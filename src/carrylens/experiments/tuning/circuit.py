@@ -1,4 +1,4 @@
-"""Is there a circuit of Detection and Target heads? (The paper's section 5.2, Figure 9 and Table 3.)
+"""Is there a circuit of Detection and Target heads? (The paper's section 5.2.)
 
 A Detection head looks from a column's second digit back to its first. A Target head looks from the last token to the
 deciding column, wherever that is, and needs the Detection heads to find it.
@@ -7,7 +7,6 @@ deciding column, wherever that is, and needs the Detection heads to find it.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -17,15 +16,11 @@ from carrylens.arithmetic.problem import Problem
 from carrylens.arithmetic.prompts import Prompt, tokens_in
 from carrylens.arithmetic.rows import describe, describe_chain
 from carrylens.evidence.claims import Check, Claim, NoEvidence
-from carrylens.evidence.intervals import Estimate, difference, mean, paired, ratio
+from carrylens.evidence.intervals import Estimate, difference, mean, ratio
 from carrylens.evidence.record import Record
-from carrylens.experiments.attention import pattern_figure
 from carrylens.experiments.behaviour import (
-    BOTH,
     ablation_summary,
-    by_kind,
     can_carry,
-    percentages_by_kind,
 )
 from carrylens.experiments.heads import (
     SHORTLIST,
@@ -45,7 +40,6 @@ from carrylens.experiments.tuning.stages import (
 from carrylens.heads import Head, other_heads
 from carrylens.report.drawing import (
     Figure,
-    sample_sizes,
 )
 from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
 
@@ -62,13 +56,6 @@ DISRUPTS = 0.1
 # A head stays among the Detection heads if sparing it undoes this share of the harm that cutting them all does.
 _NEEDED = 0.05
 _PAIRING_SHORTLIST = 8
-_METHODS = {
-    "baseline": "untouched",
-    "detection": "Detection cut",
-    "target": "Target cut",
-    "combined": "both cut",
-    "random": "random heads cut",
-}
 
 
 def units(_: Sizes, tuning: TuningSettings) -> Iterator[Unit]:
@@ -93,8 +80,6 @@ def units(_: Sizes, tuning: TuningSettings) -> Iterator[Unit]:
     yield Unit("circuit", partial(_choose, tuning, finding[0]), label="Choosing the circuit", cost=10 * one_pass)
     yield Unit("following_confirmation", confirm_following, label="Confirming the Target heads", cost=4 * one_pass)
     yield Unit("target_confirmation", confirm_effect, label="Confirming the Target heads", cost=2 * one_pass)
-    example = tuning.chains(tuning.deep[-1], 1, "test")[0]
-    yield Unit("circuit_pattern", partial(_record_attention, example), label="Recording attention", cost=100)
     for depth in sorted({1, tuning.deep[0], tuning.deep[len(tuning.deep) // 2], tuning.deep[-1]}):
         problems = tuning.chains(depth, tuning.problems, "test")
         cost, run = 7 * len(problems) * tokens_in(problems[0]), partial(_cut, problems, tuning.seed)
@@ -211,16 +196,6 @@ def _cut(problems: Sequence[Problem], seed: int, work: Work) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
-def _record_attention(problem: Problem, work: Work) -> pd.DataFrame:
-    from carrylens.sums.attention import pattern
-    from carrylens.sums.cuts import cut_edges
-
-    engine, detection, target = work.engine, candidates(work.record, "detection"), candidates(work.record, "target")
-    cut = cut_edges(engine.prompter.prompt(problem).layout, [detection], engine.heads)
-    whole = pattern(engine, problem, detection + target).assign(cut=False)
-    return pd.concat([whole, pattern(engine, problem, target, cut).assign(cut=True)], ignore_index=True)
-
-
 def candidates(stage: Record, role: Role) -> list[Head]:
     """The best that the finding set gave, not yet confirmed."""
     rows = stage.rows("circuit", role=role)
@@ -280,12 +255,12 @@ def detection_heads(stage: Record) -> list[Head]:
 
 
 def figures(record: Record) -> Iterator[Figure]:
-    stage = after(record)
-    if not (can_carry(stage) and candidates(stage, "target")):
-        return
-    yield _search(record)
-    yield _patterns(stage)
-    yield from _ablation(stage)
+    if was_searched(after(record)):
+        yield _search(record)
+
+
+def was_searched(stage: Record) -> bool:
+    return can_carry(stage) and bool(candidates(stage, "target"))
 
 
 def _search(record: Record) -> Figure:
@@ -311,39 +286,7 @@ def _search(record: Record) -> Figure:
     return Figure("circuit", "Target and Detection heads", caption, table)
 
 
-def _patterns(stage: Record) -> Figure:
-    rows, targets = stage.rows("circuit_pattern"), candidates(stage, "target")
-    rows = rows.assign(group=rows["cut"].map({True: "Target, with Detection cut", False: None}))
-    groups = {"Detection": candidates(stage, "detection"), "Target": targets, "Target, with Detection cut": targets}
-    if not groups["Detection"]:
-        groups = {"Target": targets}
-    reading = "Detection heads draw a diagonal from y's digits to x's; Target heads light the deciding column."
-    figure = pattern_figure(rows, groups, f"{reading} The paper's Figure 9.{_doubt(stage)}")
-    return replace(figure, name="circuit-pattern", title="Where they look")
-
-
-def _ablation(stage: Record) -> Iterator[Figure]:
-    rows = stage.rows("circuit_ablation")
-    if not candidates(stage, "detection"):
-        rows = rows[~rows["method"].isin(["detection", "combined"])]
-    rows = rows.replace({"method": _METHODS})
-    table, chart = by_kind(rows.assign(depth="depth " + rows["depth"].astype(str)), "method", panel="depth")
-    caption = (
-        "A Detection head loses the edge within each column; a Target head's last row loses the deciding column. "
-        f"Random heads of the same layers get both cuts, in {rows['draw'].max() + 1} draws that the problems take by "
-        f"turns. {sample_sizes(table[table['kind'] != BOTH], 'problems')} of each kind.{_doubt(stage)}"
-    )
-    yield Figure("circuit-ablation", "Cutting the circuit", caption, table, chart)
-    table = pd.DataFrame(
-        {"depth": depth, "method": method}
-        | percentages_by_kind(part, "first_digit", "whole_answer")
-        | {"Target's weight on the deciding column": f"{part['target_attention'].mean():.2f}"}
-        for (depth, method), part in rows.groupby(["depth", "method"], sort=False)
-    )
-    yield Figure("circuit-table", "The same in figures", "The paper's Table 3.", table)
-
-
-def _doubt(stage: Record) -> str:
+def doubt(stage: Record) -> str:
     if detection_heads(stage):
         return ""
     role = "Detection" if target_heads(stage) else "Target and Detection"
@@ -390,7 +333,7 @@ def summary(record: Record) -> dict[str, Any]:
     }
 
 
-def _with_targets(record: Record) -> Record:
+def with_targets(record: Record) -> Record:
     if not target_heads(stage := tuned_and_able(record)):
         raise NoEvidence("No Target head was found.")
     return stage
@@ -412,24 +355,10 @@ def _targets(record: Record) -> list[Check]:
 
 
 def _detection(record: Record) -> list[Check]:
-    if (found := disruption(_with_targets(record))) is None:
+    if (found := disruption(with_targets(record))) is None:
         raise NoEvidence("No layer lies below the Target heads.")
     what = "Share of the Target heads' attention that goes when the Detection heads are cut, beyond a random cut"
     return [Check(what, found, DISRUPTS, is_share=True)]
-
-
-def _two_mechanisms(record: Record) -> list[Check]:
-    rows = _with_targets(record).rows("circuit_ablation")
-    deep, shallow = (
-        paired(*(part[part["method"] == method]["first_digit"] for method in ("random", "combined")))
-        for part in (rows[rows["depth"] >= TARGET_DEPTH], rows[rows["depth"] == 1])
-    )
-    return [
-        Check(
-            f"Loss of first-digit accuracy at depth {TARGET_DEPTH} and beyond: both cuts against random ones", deep, 0.1
-        ),
-        Check("The same loss at depth 1", shallow, 0.1, above=False),
-    ]
 
 
 EXPERIMENT = Experiment(
@@ -442,12 +371,6 @@ EXPERIMENT = Experiment(
     claims=(
         Claim("targets", "New Target heads look at the deciding column", _targets, "One example, without a score"),
         Claim("detection", "Detection heads steer the Target heads", _detection, "One example, without a score"),
-        Claim(
-            "two-mechanisms",
-            "Cutting the circuit harms deep chains and spares depth 1",
-            _two_mechanisms,
-            "Gemma2-2B: CC4 from 99.67% to 44.11%, CC1 stays at 100%",
-        ),
     ),
     summary=summary,
 )

@@ -27,6 +27,7 @@ from carrylens.experiments.heads import (
     traced_depths,
 )
 from carrylens.experiments.tuning.stages import (
+    GROW,
     STAGE_COLOURS,
     TuningSettings,
     after,
@@ -48,6 +49,8 @@ from carrylens.report.drawing import (
 from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
 
 _SHORT_SUMS = 3
+# The test set has no more.
+_ONE_DIGIT_SUMS = 20
 _EFFECT, _UNTUNED = "largest head effect", "untuned, CC and OC"
 _SHADES = KIND_COLOURS | {_EFFECT: GREEN, _UNTUNED: GREY}
 
@@ -57,8 +60,10 @@ def units(_: Sizes, tuning: TuningSettings) -> Iterator[Unit]:
         yield _decoding_unit(
             "behaviour", depth, f"Scoring depth {depth}", tuning.chains(depth, tuning.problems, "test")
         )
-    for length in sorted({min(_SHORT_SUMS, tuning.width), tuning.width}):
-        problems = uniform_problems(length, 2 * tuning.problems, "test", tuning.seed)
+    lengths = range(1, tuning.width + 1) if tuning.preset == GROW else {min(_SHORT_SUMS, tuning.width), tuning.width}
+    for length in sorted(lengths):
+        count = min(2 * tuning.problems, _ONE_DIGIT_SUMS) if length == 1 else 2 * tuning.problems
+        problems = uniform_problems(length, count, "test", tuning.seed)
         yield _decoding_unit("answers", length, f"Scoring {length}-digit sums", problems)
 
 
@@ -128,10 +133,19 @@ def findings(record: Record) -> list[str]:
 
 
 def _lengths(record: Record) -> Iterator[str]:
+    widths = dict(list(after(record).rows("answers").groupby("width")))
+    if len(widths) > 2:
+        worst = min(widths, key=lambda width: widths[width]["whole_answer"].mean())
+        yield (
+            f"On uniform sums of {min(widths)} to {max(widths)} digits, whose chains may be deeper, "
+            f"{proportion(after(record).rows('answers')['whole_answer']).percent()} of whole answers are right. The "
+            f"lowest is {proportion(widths[worst]['whole_answer']).percent()}, on {worst}-digit sums."
+        )
+        return
     changes = [
         f"at {width} digits from {before(record).rows('answers', width=width)['whole_answer'].mean():.0%} to "
         f"{proportion(rows['whole_answer']).percent()}"
-        for width, rows in after(record).rows("answers").groupby("width")
+        for width, rows in widths.items()
     ]
     yield f"On uniform sums, whose chains may be deeper, whole answers go {', and '.join(changes)}."
 

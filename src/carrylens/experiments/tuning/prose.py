@@ -36,6 +36,8 @@ def sizes(tuning: TuningSettings) -> dict[str, Any]:
 
 
 def units(_: Sizes, tuning: TuningSettings) -> Iterator[Unit]:
+    if not tuning.passages:
+        return
     cost = sum(len(passage) for passage in tuning.passages) / 2
     yield Unit(
         "prose", lambda work: measure(work.engine, tuning.passages), label="Reading ordinary text", cost=cost, reads=()
@@ -63,7 +65,9 @@ def figures(record: Record) -> Iterator[Figure]:
     if "prose" in record.tables:
         table = summarise(both_stages(record, "prose").assign(text="ordinary text"), ["text", "model"], "loss", mean)
         chart = dots(table, "text", "model", "loss in nats a token", shares=False, unit=".2~f", fixed=STAGE_COLOURS)
-        caption = f"Tuning shows the model nothing but sums. {sample_sizes(table, 'passages')}."
+        mixed = "sums, and text that the untuned model wrote, which is not this text"
+        shown = mixed if record.manifest["training"].get("passages") else "nothing but sums"
+        caption = f"Tuning shows the model {shown}. {sample_sizes(table, 'passages')}."
         yield Figure("prose", "Loss on ordinary text", caption, table, chart)
 
 

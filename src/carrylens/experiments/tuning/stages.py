@@ -28,6 +28,8 @@ from carrylens.report.drawing import (
 
 # Target heads are looked for at this depth and beyond, as in the paper.
 TARGET_DEPTH = 3
+# The preset of a model that is trained from random weights.
+GROW = "grow"
 STAGE_COLOURS = {"untuned": GREY, "tuned": BLUE}
 
 
@@ -51,7 +53,7 @@ class TuningSettings:
     parts: tuple[str, ...] = ()
 
     def by_preset(self, quick: Size, standard: Size, paper: Size) -> Size:
-        """The laptop preset takes a study's quick sizes."""
+        """All but the paper preset take a study's quick sizes."""
         return paper if self.preset == "paper" else quick
 
     def unit_key(self, *details: object) -> str:

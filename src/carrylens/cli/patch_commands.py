@@ -1,0 +1,163 @@
+"""The commands that patch."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import carrylens
+from carrylens.arithmetic.problem import Op
+from carrylens.cli import show
+from carrylens.cli.flags import Encoding, Json, Loads, Prompts, Quiet, Source, Switch
+from carrylens.defaults import DEFAULT_MODEL
+from carrylens.engine.sites import SiteName
+from carrylens.patching.pairs import Method, MetricName
+from carrylens.report.endings import check_ending
+from carrylens.sums.place import At
+
+
+def trace(
+    model: str = DEFAULT_MODEL,
+    *,
+    pairs: Source | None = None,
+    depth: int = 1,
+    count: int = 32,
+    width: int | None = None,
+    op: Op = "+",
+    site: SiteName = "value",
+    at: At = "digit",
+    method: Method = "screen",
+    candidates: int = 12,
+    heads: tuple[str, ...] = (),
+    digit: int = 1,
+    freeze: tuple[str, ...] = (),
+    seed: int = 0,
+    encoding: Encoding = None,
+    save: Path | None = None,
+    prompting: Prompts = None,
+    loading: Loads = None,
+    json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Patch each head or layer in turn, and show which ones move the carry.
+
+    Parameters
+    ----------
+    model
+        A hub id or a folder.
+    pairs
+        A file with the columns base,source, such as 44+23,44+28. Without it, pairs are sampled.
+    depth
+        The depth of the sampled pairs.
+    count
+        How many pairs to sample.
+    width
+        Their digits; by default twice the depth.
+    op
+        Sample sums (+) or differences (-).
+    site
+        The activation to patch.
+    at
+        Patch the changed digit, or the prompt's last token.
+    method
+        screen patches the leading heads of a gradient estimate; exact patches all.
+    candidates
+        How many heads a screen patches exactly.
+    heads
+        Patch only these, exactly: heads such as L24H0, or with --site mlp, MLPs such as L24MLP.
+    digit
+        The digit of the answer to trace, counted from 1. The base's digits before it are fed in.
+    freeze
+        Heads or MLPs, such as L24H0 or L24MLP, whose outputs stay the base's.
+    seed
+        Seeds the sample.
+    save
+        Also write the map (.svg, .png, .pdf) or its table (.csv, .tex).
+    """
+    if save:
+        check_ending(save)
+    sample: dict[str, Any] = {"pairs": pairs, "depth": depth, "count": count, "width": width, "op": op, "seed": seed}
+    how: dict[str, Any] = {"site": site, "at": at, "method": method, "candidates": candidates, "freeze": freeze}
+    result = carrylens.trace(
+        model,
+        **sample,
+        **how,
+        heads=heads,
+        digit=digit,
+        encoding=encoding,
+        prompting=prompting,
+        loading=loading,
+        quiet=quiet,
+    )
+    show.trace(result, "exact" if heads else method, json)
+    if save:
+        result.save(save)
+
+
+def patch(
+    model: str = DEFAULT_MODEL,
+    *,
+    pairs: Source,
+    site: SiteName = "head",
+    at: tuple[str, ...] = ("all",),
+    method: Method = "screen",
+    metric: MetricName = "logit-difference",
+    components: tuple[str, ...] = (),
+    together: Switch = False,
+    by_position: Switch = False,
+    freeze: tuple[str, ...] = (),
+    candidates: int = 24,
+    bos: Switch = False,
+    encoding: Encoding = None,
+    save: Path | None = None,
+    loading: Loads = None,
+    json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Patch each head or layer on pairs of any texts, and show which ones move the answer.
+
+    Parameters
+    ----------
+    model
+        A hub id or a folder.
+    pairs
+        A file with the columns base, source, target and foil, or clean, corrupted, answers and wrong_answers.
+    site
+        The activation to patch.
+    at
+        all, last, changed, or positions such as 3 or -2, counted from 0.
+    method
+        screen patches the largest of the gradient estimates; exact patches all.
+    metric
+        The target's logit minus the foil's, the target's probability, or the KL divergence from the source.
+    components
+        Patch only these, exactly, such as L9H9 L8MLP L8H6.v.
+    together
+        Patch those components all at once.
+    by_position
+        Patch each whole layer, or each of those components, at one position after another.
+    freeze
+        Components that keep the base's activations.
+    candidates
+        How many components a screen patches exactly.
+    bos
+        Put a start token before each text, if the tokenizer does not.
+    save
+        Also write the chart (.svg, .png, .pdf) or its table (.csv, .tex).
+    """
+    if save:
+        check_ending(save)
+    words = " ".join(at).replace(",", " ").split()
+    where: Any = (
+        [int(word) for word in words] if all(re.fullmatch("-?[0-9]+", word) for word in words) else " ".join(words)
+    )
+    how: dict[str, Any] = {"site": site, "at": where, "method": method, "metric": metric, "candidates": candidates}
+    which: dict[str, Any] = {
+        "components": components,
+        "together": together,
+        "by_position": by_position,
+        "freeze": freeze,
+    }
+    result = carrylens.patch(model, pairs, **how, **which, bos=bos, encoding=encoding, loading=loading, quiet=quiet)
+    show.patch(result, how | {"method": "exact" if components or by_position else method}, json)
+    if save:
+        result.save(save)

@@ -1,0 +1,140 @@
+"""The commands that write a run folder, or read one."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Group, Parameter
+
+import carrylens
+from carrylens.cli import show
+from carrylens.cli.flags import Experiments, Json, Loads, Prompts, Quiet, Switch
+from carrylens.defaults import DEFAULT_MODEL
+from carrylens.errors import CarrylensError
+from carrylens.experiments.settings import Preset, Scope
+from carrylens.experiments.tuning.settings import Analysis
+from carrylens.training.settings import Growth, Training, TrainingPreset
+
+
+def study(
+    model: str | None = None,
+    *,
+    out: Path | None = None,
+    preset: Preset = "quick",
+    plan: tuple[Path, ...] = (),
+    experiment: Experiments = (),
+    ray: str | None = None,
+    dry_run: Switch = False,
+    scope: Annotated[Scope | None, Parameter(name="*", group=Group("Changes to the preset", sort_key=1))] = None,
+    prompting: Prompts = None,
+    loading: Loads = None,
+    json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Find the carry heads, test the paper's claims, and write a report. Run it again to resume.
+
+    Parameters
+    ----------
+    model
+        A hub id or a folder; by default the first plan's, or else HuggingFaceTB/SmolLM2-360M.
+    out
+        The run folder; by default runs/MODEL-PRESET.
+    preset
+        quick takes minutes on two cores, standard about an hour, and paper needs a GPU.
+    plan
+        Plans from calibrate, to use instead of calibrating those repairs.
+    ray
+        Spread the work over a Ray cluster: HOST:PORT of its head, auto on one of its nodes, or local to start one.
+    dry_run
+        Only print the units of work, the memory needed, and the time estimated from a short measurement.
+    """
+    model = model or (carrylens.Plan.load(plan[0]).model if plan else DEFAULT_MODEL)
+    out = out or Path("runs") / f"{Path(model).name}-{preset}"
+    settings: dict[str, Any] = {"preset": preset, "scope": scope, "prompting": prompting, "loading": loading}
+    settings["experiments"] = experiment
+    if dry_run and ray:
+        raise CarrylensError("A dry run measures this machine alone. Leave out --ray.")
+    if dry_run:
+        show.forecast(carrylens.forecast_study(model, out=out, plans=plan, **settings), json)
+    else:
+        show.study(carrylens.run_study(model, out=out, plans=plan, ray=ray, quiet=quiet, **settings), json)
+
+
+def grow(
+    *,
+    out: Path,
+    growth: Annotated[Growth | None, Parameter(name="*", group=Group("The adder", sort_key=0))] = None,
+    seeds: tuple[int, ...] = (),
+    depths: tuple[int, ...] = (),
+    analysis: Annotated[Analysis | None, Parameter(name="*", group=Group("Analysis", sort_key=1))] = None,
+    experiment: Experiments = (),
+    device: str = "auto",
+    json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Train a small adder from random weights, and watch its circuit form. Downloads nothing. Run it again to resume.
+
+    Parameters
+    ----------
+    out
+        A new folder, for the model, its tables and its report.
+    seeds
+        Grow an adder for each of these seeds, and report how often each claim holds.
+    depths
+        Grow an adder for each of these training depths, and compare them.
+    device
+        A torch device such as cpu or cuda.
+    """
+    settings: dict[str, Any] = {"out": out, "growth": growth, "analysis": analysis, "device": device, "quiet": quiet}
+    if seeds or depths:
+        show.several(carrylens.grow_several(seeds=seeds, depths=depths, experiments=experiment, **settings), out, json)
+    else:
+        show.study(carrylens.grow(experiments=experiment, **settings), json)
+
+
+def finetune(
+    model: str,
+    *,
+    out: Path,
+    preset: TrainingPreset = "laptop",
+    training: Annotated[Training | None, Parameter(name="*", group=Group("Training", sort_key=0))] = None,
+    analysis: Annotated[Analysis | None, Parameter(name="*", group=Group("Analysis", sort_key=1))] = None,
+    experiment: Experiments = (),
+    ray: str | None = None,
+    prompting: Prompts = None,
+    loading: Loads = None,
+    json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Train a model on addition, look for the circuit that training builds, and write a report. Run it again to resume.
+
+    Parameters
+    ----------
+    model
+        A hub id or a folder. HuggingFaceTB/SmolLM2-135M suits a laptop.
+    out
+        A new folder, for the tuned model, its tables and its report.
+    preset
+        laptop suits a small model on a CPU, gentle also keeps its prose, and paper is the paper's Table 5, for a GPU.
+    ray
+        Spread the analysis over a Ray cluster, as a study's work is.
+    """
+    settings: dict[str, Any] = {"training": training, "analysis": analysis, "prompting": prompting, "loading": loading}
+    if found := carrylens.finetune(
+        model, out=out, preset=preset, experiments=experiment, ray=ray, quiet=quiet, **settings
+    ):
+        show.study(found, json)
+
+
+def report(*folders: Path, out: Path | None = None, export: Path | None = None, json: Json = False) -> None:
+    """Write a run's page again, or several runs side by side. Loads no model.
+
+    Parameters
+    ----------
+    folders
+        The run folders of finished studies, or of finished tunings.
+    out
+        The HTML file; by default the run's report.html, or comparison.html for several.
+    export
+        Also write every chart as SVG, PNG and PDF, and every table as CSV and LaTeX, into this folder.
+    """
+    show.report(carrylens.write_report(folders, out=out, export=export), json, export)
