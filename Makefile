@@ -8,7 +8,7 @@ study: .venv/installed
 	$(BIN)/carrylens study --preset quick
 
 test: .venv/installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

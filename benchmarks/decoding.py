@@ -19,7 +19,7 @@ from carrylens.repair.apply import Treatment, solve
 from carrylens.repair.calibration import Calibrator
 from carrylens.repair.paper import paper_steering
 from carrylens.repair.settings import Calibration
-from carrylens.sums.decoding import Step, most_tokens
+from carrylens.sums.decoding import Step, most_digits
 from carrylens.sums.opening import open_sums
 
 
@@ -42,7 +42,7 @@ def by_hand(start, prompter, heads, plan, problems):
     while rows := [
         row
         for row, text in enumerate(texts)
-        if not is_finished(text) and len(written[row]) < most_tokens(problems[row].answer)
+        if not is_finished(text) and len(written[row]) < most_digits(problems[row].answer)
     ]:
         position = len(prompts[rows[0]].tokens) + len(written[rows[0]]) - 1
         edits = steering.edits(Step(position, rows, [len(written_digits(texts[row])) for row in rows]))

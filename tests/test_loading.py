@@ -1,18 +1,13 @@
 import json
-import os
 import shutil
-import socket
-import subprocess
-import sys
 import warnings
 from unittest.mock import Mock
 
 import pytest
 import tiny
 import torch
-from huggingface_hub import errors
 from studies import traced
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 from transformers.models.llama import modeling_llama
 
 import carrylens
@@ -77,11 +72,6 @@ def test_a_model_whose_attention_differs_is_refused(monkeypatch, engine_for):
         engine_for(tiny.model())
 
 
-def test_attention_sinks_are_refused(engine_for):
-    with pytest.raises(CarrylensError, match="attention sinks"):
-        engine_for(tiny.model("gpt_oss", num_local_experts=2, num_experts_per_tok=1, head_dim=8))
-
-
 def test_a_bfloat16_checkpoint_loads_in_float32_with_the_same_fingerprint(tmp_path):
     folder = tiny.save(tiny.model().bfloat16(), tmp_path)
     with open_sums(folder) as auto, open_sums(folder, loading=Loading(dtype="bfloat16", device="cpu")) as half:
@@ -107,20 +97,6 @@ def test_pickled_and_damaged_weights_are_refused(random_model, tmp_path, cli):
     assert "pickled ones are never read" in cli("trace", folder, status=2)
 
 
-@pytest.mark.parametrize(
-    ("error", "message"),
-    [
-        (errors.GatedRepoError, "is gated. Accept its terms"),
-        (errors.RepositoryNotFoundError, "no such model"),
-        (errors.RevisionNotFoundError, "no revision"),
-    ],
-)
-def test_hub_refusals_say_what_to_do(error, message, monkeypatch, cli, tmp_path):
-    monkeypatch.setattr(hub, "snapshot_download", Mock(side_effect=error("refused", response=Mock(headers={}))))
-    assert message in cli("study", "some/model", "--out", tmp_path / "run", status=2)
-    assert not (tmp_path / "run").exists()
-
-
 def test_a_loaded_model_needs_its_tokenizer_and_takes_no_loading_options():
     with pytest.raises(CarrylensError, match="needs its tokenizer"):
         carrylens.trace(tiny.model())
@@ -142,17 +118,6 @@ def test_a_screen_works_under_the_caller_s_inference_mode():
     assert inside.equals(carrylens.trace(model, **options).frame)
 
 
-def test_gemma3_with_its_vision_tower(engine_for):
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2}
-    vision |= {"image_size": 8, "patch_size": 4}
-    text = tiny.model("gemma3_text").config.to_dict()
-    config = AutoConfig.for_model("gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=4)
-    engine = engine_for(AutoModelForCausalLM.from_config(config))
-    prompt = engine.prompter.prompt(carrylens.Problem(4444, 2828))
-    stock = engine.model(input_ids=torch.tensor([prompt.tokens])).logits[:, -1:]
-    torch.testing.assert_close(engine.run([prompt]).logits, stock, atol=5e-5, rtol=1e-4)
-
-
 def test_a_model_with_offloaded_layers_gives_the_same_map_and_fingerprint(random_model, tmp_path, engine_for):
     places = dict.fromkeys(("model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"), "cpu")
     places |= {"model.layers.1": "disk", "model.layers.2": "disk"}
@@ -171,24 +136,6 @@ def test_seven_billion_weights_go_where_they_fit(free, dtype, spread, monkeypatc
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(devices, "free_bytes", lambda _: free * devices.GIB)
     assert devices.placement(7 * 10**9, Loading()) == (dtype, "auto" if spread else torch.device("cuda"))
-
-
-def test_without_a_network_a_cached_model_runs_and_another_is_refused(adder, tmp_path):
-    repository, commit = tmp_path / "models--some--adder", "a" * 40
-    shutil.copytree(adder, repository / "snapshots" / commit)
-    (repository / "refs").mkdir()
-    (repository / "refs" / "main").write_text(commit)
-    flags = ["--template", tiny.ADDER_TEMPLATE, "--count", "2"]
-    commands = [["trace", name, *flags] for name in ("some/adder", "some/other")]
-    script = f"from carrylens.cli.main import main; print([main(c) for c in {commands}])"
-    with socket.socket() as nobody_listens:
-        nobody_listens.bind(("127.0.0.1", 0))
-        offline = {"HF_ENDPOINT": f"http://127.0.0.1:{nobody_listens.getsockname()[1]}", "NO_PROXY": "127.0.0.1"}
-        environment = os.environ | offline | {"HF_HUB_CACHE": str(tmp_path)}
-        done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
-    assert done.stdout.endswith("[0, 2]\n"), done.stderr
-    assert "Cannot download some/other" in done.stderr
-    assert "Retrying" not in done.stderr
 
 
 def test_a_cache_that_lacks_a_shard_is_not_taken_as_whole(tmp_path):

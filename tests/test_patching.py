@@ -118,7 +118,7 @@ def test_patching_a_run_with_itself_gives_zero(site, engine_for):
         1,
         position,
         run.kept[site, 1][:, position - run.start, None],
-        torch.ones(1, 1, engine.anatomy.width(site)),
+        torch.ones(1, 1, engine.anatomy.width(site, 0)),
     )
     assert_close(engine.resume(run, {1: 1}, position, [patch]), run.logits, atol=2e-5, rtol=0)
 

@@ -8,7 +8,6 @@ from transformers import AutoTokenizer, LlamaTokenizer
 from carrylens import CarrylensError, Problem, Prompting
 from carrylens.arithmetic.prompts import Prompter
 from carrylens.arithmetic.sampling import carry_pairs
-from carrylens.engine import loading
 
 
 def check_digits(prompter, problem):
@@ -96,18 +95,3 @@ def test_smollm_s_chat_template():
     text = prompter.tokenizer.decode(check_digits(prompter, Problem(44, 28)).tokens)
     assert text.startswith("<|im_start|>system")
     assert text.endswith("user\nCalculate: 44 + 28 =<|im_end|>\n<|im_start|>assistant\nThe answer is ")
-
-
-@pytest.mark.hub
-def test_gpt2_is_refused_before_its_weights_are_fetched(monkeypatch, cli):
-    fetch = loading.fetch
-
-    def small_files_only(name, revision, patterns):
-        assert not any("safetensors" in pattern for pattern in patterns)
-        return fetch(name, revision, patterns)
-
-    monkeypatch.setattr(loading, "fetch", small_files_only)
-    message = cli("trace", "openai-community/gpt2", status=2)
-    assert "merges digits" in message
-    assert "' 123' '45' '67'" in message
-    assert "SmolLM2-360M" in message

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 
 import carrylens
 from carrylens import CarrylensWarning, Prompting
-from carrylens.engine import loading
+from carrylens.engine.saved import SavedModel
 from carrylens.sums.opening import TUNED_PROMPT
 from carrylens.training import needs, trainer
 from carrylens.training.packing import answer_logits
@@ -177,7 +177,7 @@ def test_a_folder_that_holds_something_else_is_never_overwritten(unbroken, rando
 
 
 def test_what_cannot_fit_is_refused_before_the_weights_load(random_model, tmp_path, cli, monkeypatch):
-    monkeypatch.setattr(loading, "_load_weights", lambda *_: pytest.fail("the weights were loaded"))
+    monkeypatch.setattr(SavedModel, "load", lambda *_: pytest.fail("the weights were loaded"))
     assert "context holds 256" in cli("finetune", random_model, "--out", tmp_path / "a", "--max-digits", 90, status=2)
     monkeypatch.setattr(needs, "free_bytes", lambda _: 2**28)
     assert "0.2 GiB is free" in cli("finetune", random_model, "--out", tmp_path / "a", status=2)

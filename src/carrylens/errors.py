@@ -1,8 +1,12 @@
-"""The one exception and the one warning that users are meant to see."""
+"""The exception and the warning that users are meant to see."""
 
 
 class CarrylensError(Exception):
     """A mistake that the user can mend. The message gives the cause, then the fix."""
+
+
+class Unsupported(CarrylensError):
+    """This model or spelling cannot do one thing. A study leaves that out, with the reason, and goes on."""
 
 
 class CarrylensWarning(UserWarning):

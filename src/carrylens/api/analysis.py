@@ -1,5 +1,6 @@
 """Single experiments. `model` is a hub id, a folder, an opened model, or a loaded model with its `tokenizer`."""
 
+import os
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -17,11 +18,12 @@ from carrylens.api.inputs import (
     as_problems,
     check_choice,
     check_sweep,
+    pairs_in_groups,
 )
 from carrylens.api.results import Result
 from carrylens.arithmetic.problem import Op, Problem
 from carrylens.arithmetic.prompting import Prompting
-from carrylens.arithmetic.sampling import MAX_DEPTH, both_kinds, carry_pairs, uniform_problems
+from carrylens.arithmetic.sampling import MAX_DEPTH, both_kinds, carry_pairs, check_depth, uniform_problems
 from carrylens.batching import grouped
 from carrylens.engine.settings import Loading
 from carrylens.engine.sites import SiteName, has_heads
@@ -70,14 +72,15 @@ def trace(
     check_size("count", count)
     if digit < 1:
         raise CarrylensError(f"An answer has no digit {digit}. Count them from 1, from the left.")
-    chosen = (
-        carry_pairs(depth, count, "find", seed, width, op, digit=digit - 1)
-        if pairs is None
-        else as_pairs(pairs, digit - 1, encoding)
-    )
+    sample = partial(carry_pairs, depth, count, "find", seed, width, op, digit=digit - 1)
+    chosen = sample() if pairs is None else as_pairs(pairs, digit - 1, encoding)
     named, place = as_components(heads, site) if heads else (), Place(site, at, as_components(freeze) if freeze else ())
     if others := [component for component in named if component.site != site]:
         raise CarrylensError(f"{others[0]} is not at the {site} site. Add --site {others[0].site}, or leave it out.")
+    group = _group(model, tokenizer, prompting, loading)
+    chosen = (
+        sample(group=group) if pairs is None else pairs_in_groups(chosen, group, isinstance(pairs, str | os.PathLike))
+    )
     problems = [pair.base for pair in chosen]
     from carrylens.patching.contrast import warn_of_idle_freezes
     from carrylens.sums.opening import open_sums
@@ -113,11 +116,12 @@ def behaviour(
 ) -> Result:
     """The first digit's accuracy and probabilities on `count` CC and as many OC problems of each depth."""
     check_size("count", count)
-    groups = [
-        both_kinds(depth, count, "test", seed, width, op) for depth in ([depths] if isinstance(depths, int) else depths)
-    ]
-    if not groups:
+    if not (listed := [depths] if isinstance(depths, int) else list(depths)):
         raise CarrylensError("No depths were given. Give at least one.")
+    for depth in listed:
+        check_depth(depth, width)
+    group = _group(model, tokenizer, prompting, loading)
+    groups = [both_kinds(depth, count, "test", seed, width, op, group) for depth in listed]
     tables, widest = [], [problems[0] for problems in groups]
     from carrylens.sums.opening import open_sums
 
@@ -152,8 +156,12 @@ def ablate(
     check_strength(strength)
     check_size("count", count)
     named = as_heads(heads)
+    check_depth(depth, width)
+    given, digits = [] if problems is None else as_problems(problems), _group(model, tokenizer, prompting, loading)
     chosen = (
-        both_kinds(depth, count, "test", seed, width, op) if problems is None else _with_a_chain(as_problems(problems))
+        _with_a_chain([problem.in_groups(digits) for problem in given])
+        if given
+        else both_kinds(depth, count, "test", seed, width, op, digits)
     )
     alike = grouped(chosen, lambda problem: (problem.deciding(0), problem.width, problem.op)).values()
     groups = [([chosen[index] for index in group], ablation.donors_for(chosen[group[0]], seed)) for group in alike]
@@ -181,7 +189,8 @@ def attention(
 ) -> Result:
     """The staircase score: which columns `heads` look at, counted from the one being written."""
     check_size("count", count)
-    chosen, problems = as_heads(heads), uniform_problems(width, count, "test", seed, op=op)
+    chosen = as_heads(heads)
+    problems = uniform_problems(width, count, "test", seed, op, _group(model, tokenizer, prompting, loading))
     from carrylens.sums.opening import open_sums
 
     with open_sums(model, tokenizer, prompting, loading, problems) as engine:
@@ -189,12 +198,18 @@ def attention(
     return Result(rows, staircase_figure(rows))
 
 
+def _group(model: Any, tokenizer: Any, prompting: Prompting | None, loading: Loading | None) -> int:
+    from carrylens.sums.opening import group_for
+
+    return group_for(model, tokenizer, prompting, loading)
+
+
 def _with_a_chain(problems: Sequence[Problem]) -> list[Problem]:
     """Those whose first digit is their first column's, and is decided by a column within reach."""
     fit = [
         problem
         for problem in problems
-        if problem.kind != "none" and len(problem.answer) == problem.width and int(problem.kind[2:]) <= MAX_DEPTH
+        if problem.kind != "none" and len(problem.answer) == problem.digits and int(problem.kind[2:]) <= MAX_DEPTH
     ]
     why = f"an answer as long as its longer operand, whose first digit's carry is decided within {MAX_DEPTH} columns"
     if not fit:

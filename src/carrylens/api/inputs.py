@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
-from carrylens.arithmetic.problem import Pair, Problem, as_problem
+from carrylens.arithmetic.problem import Pair, Problem, as_pair, as_problem
 from carrylens.arithmetic.prompting import Prompting
 from carrylens.arithmetic.reader import Reading, read_pairs, read_problems
 from carrylens.defaults import DEFAULT_MODEL
@@ -39,7 +39,22 @@ def as_pairs(
 ) -> list[Pair]:
     if isinstance(pairs, str | os.PathLike):
         return _warned(read_pairs(pairs, digit, encoding))
-    return _not_empty([Pair(as_problem(base), as_problem(source), digit=digit) for base, source in pairs], "pairs")
+    return _not_empty([as_pair(as_problem(base), as_problem(source), digit) for base, source in pairs], "pairs")
+
+
+def pairs_in_groups(pairs: Sequence[Pair], group: int, skipping: bool) -> list[Pair]:
+    """As this tokenizer sees them. With `skipping`, as for a file, one that is then no pair is left out."""
+    kept, reasons = [], []
+    for pair in pairs:
+        try:
+            kept.append(pair.in_groups(group))
+        except CarrylensError as reason:
+            reasons.append(reason)
+    if reasons and not (skipping and kept):
+        raise reasons[0]
+    if reasons:
+        warnings.warn(f"Skipped {len(reasons)} of the pairs. {reasons[0]}", CarrylensWarning, stacklevel=3)
+    return kept
 
 
 def as_heads(heads: str | Sequence[str]) -> list[Head]:

@@ -58,8 +58,9 @@ def calibrate(
     work = None if out is None else _work_folder(Path(out))
     from carrylens.repair.calibration import Calibrator
     from carrylens.repair.checkpoints import discard
-    from carrylens.sums.opening import open_sums
+    from carrylens.sums.opening import group_for, open_sums
 
+    group_for(model, tokenizer, prompting, loading)
     with open_sums(model, tokenizer, prompting, loading, [settings.widest(repair)]) as engine:
         if work is not None:
             # A place that cannot be written to must fail now, not after the fit.
@@ -129,16 +130,18 @@ def explain(
     with open_sums(model, tokenizer, prompting, loading, [chosen]) as engine:
         solved = engine.budget.within(lambda: apply.solve(engine, [chosen], treatments))
         outputs = {name: decoded.output for name, (decoded,) in solved.items()}
-        if not shown:
+        chosen, has_columns = chosen.in_groups(engine.prompter.group), engine.prompter.has_columns(chosen)
+        if not has_columns:
+            message = f"The tokens {engine.prompter.pieces(chosen)} are not columns, so none is named for a head."
+            warnings.warn(message, CarrylensWarning, stacklevel=2)
+        if not shown and engine.prompter.spelling.regular:
             _warn_unless_it_carries(engine, Calibration(op=chosen.op))
             with meter("Finding the carry heads", quiet) as progress:
-                pairs = carry_pairs(1, _EXPLAIN_PAIRS, "find", op=chosen.op)
+                pairs = carry_pairs(1, _EXPLAIN_PAIRS, "find", op=chosen.op, group=chosen.group)
                 search = partial(Tracer(engine, pairs).top_heads, _EXPLAIN_CANDIDATES, progress.advance)
                 shown = engine.budget.within(search)[:TOP]
-        table, figure = (
-            _columns(engine, chosen, shown),
-            pattern_figure(pattern(engine, chosen, shown), {"heads": shown}),
-        )
+        table = _columns(engine, chosen, shown if has_columns else [])
+        figure = pattern_figure(pattern(engine, chosen, shown), {"heads": shown}) if shown else None
     mistake = find_mistake(chosen, outputs["none"])
     return Explanation(
         problem=chosen,
@@ -161,7 +164,7 @@ def _columns(engine: "SumEngine", problem: Problem, heads: Sequence[Head]) -> pd
     from carrylens.sums.attention import attention_by_column
 
     rows = []
-    for column, digit in zip(problem.answer_columns, problem.answer, strict=True):
+    for column, digit in zip(problem.answer_columns, problem.answer_digits, strict=True):
         x, y = ("", "") if column == OVERFLOW else problem.columns[column]
         deciding = problem.deciding(column)
         rows.append(
@@ -188,7 +191,7 @@ def _work_folder(out: Path) -> Path:
 
 
 def _warn_unless_it_carries(engine: "SumEngine", settings: Calibration) -> None:
-    problems = both_kinds(1, _SKILL_PROBLEMS, "find", settings.seed, op=settings.op)
+    problems = both_kinds(1, _SKILL_PROBLEMS, "find", settings.seed, op=settings.op, group=engine.prompter.group)
     rows = engine.budget.within(lambda: behaviour.measure(engine, problems))
     if not behaviour.can_carry(Record({}, {"behaviour": rows}).of(op=settings.op)):
         warnings.warn(

@@ -58,12 +58,12 @@ class Explanation:
     repair: str | None
     repaired: str | None
     frame: pd.DataFrame = field(repr=False)
-    _figure: Figure = field(repr=False)
+    _figure: Figure | None = field(repr=False)
 
     @property
     def chart(self) -> Any:
-        """The heads' attention, as an Altair chart."""
-        return self._figure.themed
+        """The heads' attention, as an Altair chart. None under a spelling in which no heads can be found."""
+        return self._figure and self._figure.themed
 
     @property
     def sentences(self) -> list[str]:

@@ -53,7 +53,7 @@ def run_study(
     design = _design(preset, scope, plans, calibration, experiments)
     with claim(Path(out)) as folder:
         design = _continuing(folder, design)
-        opening = _opening(folder, design, model, tokenizer, prompting, loading)
+        design, opening = _with_the_model(folder, design, model, tokenizer, prompting, loading)
         from carrylens.runs.study import measure
 
         store_upgrade(folder)
@@ -78,7 +78,7 @@ def forecast_study(
     """What `run_study` would still have to do, its memory, and its time from a short measurement. Writes nothing."""
     folder = RunFolder(Path(out), STUDY)
     design = _continuing(folder, _design(preset, scope, plans, calibration, experiments))
-    opening = _opening(folder, design, model, tokenizer, prompting, loading)
+    design, opening = _with_the_model(folder, design, model, tokenizer, prompting, loading)
     from carrylens.runs.study import dry_run
 
     return dry_run(design, opening, folder)
@@ -104,18 +104,22 @@ def _continuing(folder: RunFolder, design: Design) -> Design:
     return design
 
 
-def _opening(
+def _with_the_model(
     folder: RunFolder, design: Design, model: Any, tokenizer: Any, prompting: Prompting | None, loading: Loading | None
-) -> Opening:
+) -> tuple[Design, Opening]:
+    """The design in this tokenizer's columns, and how the model is opened."""
     plans = list(design.study.plans.values())
     (model, loading), prompting = model_for(plans, model, loading), prompting_for(plans, prompting)
     from carrylens.repair.apply import check_plan
     from carrylens.runs.opening import Opening
-    from carrylens.sums.opening import find_model
+    from carrylens.sums.opening import find_model, group_for
 
-    prompting = find_model(model, tokenizer, prompting, loading)[1].settled(paper=design.study.preset == "paper")
-    folder.require(prompting=asdict(prompting))
-    return Opening(
+    source, prompting = find_model(model, tokenizer, prompting, loading)
+    prompting = prompting.settled(paper=design.study.preset == "paper")
+    if (group := group_for(source, None, prompting, None)) > 1:
+        design = replace(design, study=replace(design.study, group=group))
+    folder.require(prompting=prompting.stored())
+    return design, Opening(
         model, tokenizer, prompting, loading or Loading(), checks=[partial(check_plan, plan) for plan in plans]
     )
 
@@ -128,6 +132,6 @@ def _manifest_sections(design: Design, opening: Opening) -> dict[str, Any]:
     return {
         "study": {"preset": study.preset, **asdict(study.scope), "plans": plans},
         "sizes": sizes | {"parts": study.parts},
-        "prompting": asdict(opening.prompting),
+        "prompting": opening.prompting.stored(),
         "calibration": asdict(study.calibration),
     }

@@ -48,12 +48,18 @@ def finetune(
     `experiments` and `ray` are as in a study, and apply to the analysis.
     Under torchrun every process makes this call. The first keeps the folder and analyses; the others get None.
     """
-    analysis, recipe = analysis or Analysis(), recipe_for(Path(out), training or Training(), preset)
-    design = _design(preset, recipe, analysis, experiments, ray)
+    analysis, training, own = analysis or Analysis(), training or Training(), as_experiments(experiments)
+    recipe = recipe_for(Path(out), training, preset)
+    design = _design(preset, recipe, analysis, own, ray)
     from carrylens.runs.opening import Opening
-    from carrylens.sums.opening import find_model
+    from carrylens.sums.opening import find_model, group_for, prompter_for
 
-    prompting = find_model(model, tokenizer, prompting, loading)[1].settled(paper=preset == "paper")
+    source, prompting = find_model(model, tokenizer, prompting, loading)
+    prompting = prompting.settled(paper=preset == "paper")
+    group = group_for(source, None, prompting, None) if analysis.analyse else prompter_for(source, prompting).group
+    if group > 1:
+        recipe = recipe.in_groups(group, keep_digits=training.max_digits is not None)
+        design = _design(preset, recipe, analysis, own, ray)
     untuned = Opening(model, tokenizer, prompting, loading or Loading())
     return _train(untuned, Path(out), recipe, {}, design, analysis, ray, quiet)
 
@@ -79,7 +85,7 @@ def grow(
 
     if Processes.launched().count > 1:
         raise CarrylensError("An adder is too small to share between processes. Run grow without a launcher.")
-    tokenizer = adder_tokenizer()
+    tokenizer = adder_tokenizer(growth.token_digits)
     model = random_adder(growth, tokenizer).to(choose_device(device))
     untrained = Opening(model, tokenizer, Prompting(template=TEMPLATE).settled(), Loading())
     sections = {"growth": asdict(growth)}
@@ -117,7 +123,9 @@ def _design(preset: str, recipe: Recipe, analysis: Analysis, experiments: Experi
     own, passages = as_experiments(experiments), [] if preset == GROW else analysis.passages()
     if (own or ray) and not analysis.analyse:
         raise CarrylensError("Experiments and Ray are for the analysis. Leave them out, or leave out --no-analyse.")
-    asked = TuningSettings(preset, recipe.max_depth, recipe.test_width, analysis.problems, analysis.pairs, passages)
+    asked = TuningSettings(
+        preset, recipe.max_depth, recipe.test_width, analysis.problems, analysis.pairs, passages, group=recipe.group
+    )
     design = Design(TUNING_EXPERIMENTS, own, asked)
     if analysis.analyse:
         # Listed now, so that a sample that does not exist is refused before the training.
@@ -144,7 +152,7 @@ def _train(
             job.train(job.weights(), quiet=True)
         return None
     training = {"preset": design.study.preset, **asdict(recipe)}
-    settings = {"training": training, "prompting": asdict(untuned.prompting)} | sections
+    settings = {"training": training, "prompting": untuned.prompting.stored()} | sections
     with claim(out, TUNING) as folder:
         upgrade_tuning(folder, design)
         folder.require(**settings)

@@ -22,8 +22,8 @@ class Mistake:
 
 
 def find_mistake(problem: Problem, output: str) -> Mistake | None:
-    """None if `output` is the answer."""
-    answer = problem.answer
+    """None if `output` is the answer. It is judged digit by digit, whatever a token holds."""
+    answer, problem = problem.answer, problem.in_groups(1)
     if output == answer:
         return None
     if not output:

@@ -1,9 +1,11 @@
 """A sum or difference seen as columns, and pairs of problems that differ in one digit.
 
 Columns count from the left, from zero, with the operands right-aligned. Column -1 is the overflow digit's.
+A column is what one token holds, so where a tokenizer has three digits to a token, the sum is one in base 1000.
 """
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
 from typing import Literal
@@ -26,14 +28,19 @@ class State(Enum):
     GENERATES = "generates"
 
 
-def column_state(x_digit: int, y_digit: int, op: Op = "+") -> State:
-    excess = x_digit + y_digit - 9 if checked_op(op) == "+" else y_digit - x_digit
+def column_state(x_digit: int, y_digit: int, op: Op = "+", base: int = 10) -> State:
+    excess = x_digit + y_digit - (base - 1) if checked_op(op) == "+" else y_digit - x_digit
     return State.PASSES if excess == 0 else State.GENERATES if excess > 0 else State.KILLS
 
 
 def next_deciding(passes: list[bool], column: int) -> int | None:
     """The first column to the right of `column` that does not pass."""
     return next((right for right in range(column + 1, len(passes)) if not passes[right]), None)
+
+
+def split_digits(digits: str, group: int) -> list[str]:
+    """Into columns. Only the first may be short."""
+    return [digits[max(0, end - group) : end] for end in range(len(digits), 0, -group)][::-1]
 
 
 def checked_op(op: Op) -> Op:
@@ -44,11 +51,12 @@ def checked_op(op: Op) -> Op:
 
 @dataclass(frozen=True)
 class Problem:
-    """Two whole numbers to add or subtract."""
+    """Two whole numbers to add or subtract, seen in columns of `group` digits."""
 
     x: int
     y: int
     op: Op = "+"
+    group: int = field(default=1, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
         checked_op(self.op)
@@ -77,19 +85,30 @@ class Problem:
     def answer(self) -> str:
         return answer_to(self)
 
+    def in_groups(self, group: int) -> "Problem":
+        return self if group == self.group else replace(self, group=group)
+
+    @property
+    def base(self) -> int:
+        return 10**self.group
+
+    @cached_property
+    def digits(self) -> int:
+        return len(str(max(self.x, self.y)))
+
     @cached_property
     def width(self) -> int:
-        return len(str(max(self.x, self.y)))
+        return -(-self.digits // self.group)
 
     @cached_property
     def columns(self) -> list[tuple[int, int]]:
         """The digit of x and of y in each column; the shorter operand is padded with zeros."""
-        x, y = (str(operand).zfill(self.width) for operand in (self.x, self.y))
+        x, y = (split_digits(str(each).zfill(self.digits), self.group) for each in (self.x, self.y))
         return [(int(x_digit), int(y_digit)) for x_digit, y_digit in zip(x, y, strict=True)]
 
     @cached_property
     def states(self) -> list[State]:
-        return [column_state(x, y, self.op) for x, y in self.columns]
+        return [column_state(x, y, self.op, self.base) for x, y in self.columns]
 
     @cached_property
     def passes(self) -> list[bool]:
@@ -102,7 +121,12 @@ class Problem:
     @property
     def answer_columns(self) -> range:
         """The column of each digit of a non-negative answer, in the order of writing."""
-        return range(self.width - len(self.answer), self.width)
+        return range(self.width - len(self.answer_digits), self.width)
+
+    @property
+    def answer_digits(self) -> list[str]:
+        """What a non-negative answer has in each of its columns."""
+        return split_digits(self.answer, self.group)
 
     def deciding(self, column: int) -> int | None:
         """The column that settles whether `column` gets a carry; None if all to its right pass."""
@@ -115,7 +139,7 @@ class Problem:
     def digit(self, column: int, carry: bool) -> int:
         """The digit that `column` shows if it does, or does not, get a carry."""
         x, y = (0, 0) if column == OVERFLOW else self.columns[column]
-        return (x + y + carry if self.op == "+" else x - y - carry) % 10
+        return (x + y + carry if self.op == "+" else x - y - carry) % self.base
 
     @property
     def kind(self) -> str:
@@ -158,31 +182,37 @@ class Pair:
 
     def __post_init__(self) -> None:
         base, source = str(self.base), str(self.source)
-        changed = [(a, b) for a, b in zip(base, source, strict=False) if a != b]
-        if len(base) != len(source) or len(changed) != 1 or not "".join(changed[0]).isdigit():
-            raise CarrylensError(f"{base} and {source} are no pair: they must differ in one digit, as 44+23 and 44+28.")
+        old, new = ([digit for column in each.columns for digit in column] for each in (self.base, self.source))
+        is_alike = len(base) == len(source) and base.find(self.base.op) == source.find(self.base.op)
+        if not is_alike or sum(a != b for a, b in zip(old, new, strict=True)) != 1:
+            one = "digit" if self.base.group == 1 else f"token of {self.base.group} digits"
+            raise CarrylensError(f"{base} and {source} are no pair: they must differ in one {one}, as 44+23 and 44+28.")
         if self.base.negative or self.source.negative:
             raise CarrylensError(f"The pair {base}, {source} has a negative answer. Put the larger number first.")
         if self.digit:
             self._check_later_digit()
-        elif self.base.answer[0] == self.source.answer[0] and not self.control:
+        elif self.base.answer_digits[0] == self.source.answer_digits[0] and not self.control:
             raise CarrylensError(
                 f"The answers of {base} and {source} start with the same digit, so a patch could show nothing. "
                 "Change a digit that decides the first column's carry, or trace a later digit of the answer."
             )
 
+    def in_groups(self, group: int) -> "Pair":
+        return replace(self, base=self.base.in_groups(group), source=self.source.in_groups(group))
+
     def _check_later_digit(self) -> None:
-        old, new, at = self.base.answer, self.source.answer, self.digit
+        old, new, at = self.base.answer_digits, self.source.answer_digits, self.digit
         if not 0 <= at < len(old) == len(new) or old[at] == new[at]:
             raise CarrylensError(
-                f"The answers {old} and {new}, of {self.base} and {self.source}, must be equally long and differ in "
+                f"The answers {self.base.answer} and {self.source.answer}, of {self.base} and {self.source}, must be "
+                f"equally long and differ in "
                 f"digit {at + 1}, or a patch could show nothing. Trace another digit, or change the pair."
             )
 
     @property
     def target(self) -> int:
         """The digit that a patch should bring out: the source's, or for a control the base's with a carry."""
-        return self.base.digit(0, carry=True) if self.control else int(self.source.answer[self.digit])
+        return self.base.digit(0, carry=True) if self.control else int(self.source.answer_digits[self.digit])
 
     @property
     def side(self) -> Side:
@@ -192,6 +222,14 @@ class Pair:
     def column(self) -> int:
         """The column of the changed digit. For a carry pair this is its depth plus the traced digit."""
         return [a != b for a, b in zip(self.base.columns, self.source.columns, strict=True)].index(True)
+
+
+def as_pair(base: Problem, source: Problem, digit: int) -> Pair:
+    """Before the tokenizer is known, a pair need only be one for some usual size of token."""
+    for group in (1, 3, 2):
+        with suppress(CarrylensError):
+            return Pair(base.in_groups(group), source.in_groups(group), digit=digit)
+    return Pair(base, source, digit=digit)
 
 
 def as_problem(problem: Problem | str) -> Problem:

@@ -1,9 +1,11 @@
 """The settings by which a problem is put to a model."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from string import Formatter
+from typing import Any, get_args
 
+from carrylens.arithmetic.spelling import SpellingName
 from carrylens.errors import CarrylensError
 
 # The prompts of the paper's Table 4.
@@ -38,8 +40,8 @@ class Prompting:
     Parameters
     ----------
     template
-        The prompt, with {x} and {y} once each, and {op} and {prefix} if wanted. The answer's first digit must be the
-        next token, so most templates end with a space.
+        The prompt, with {x} and {y} once each, and {op} and {prefix} if wanted. The answer must come
+        next, so most templates end with a space.
     prefix
         The text for {prefix}, by default Calculate: (and paper in the paper preset). The word paper gives each
         problem one of the paper's 18 prefixes.
@@ -49,6 +51,9 @@ class Prompting:
         Put the prompt in the tokenizer's chat template, as the user's turn.
     reply
         With chat, the start of the assistant's turn, up to the answer.
+    spelling
+        How numbers are written: written (356), spaced (3 5 6) or commas (1,356). auto is written, unless the
+        tokenizer merges digits irregularly, and then spaced.
     """
 
     template: str = "{prefix} {x} {op} {y} = "
@@ -56,10 +61,13 @@ class Prompting:
     shots: int = 0
     chat: bool = False
     reply: str = "The answer is "
+    spelling: SpellingName = "auto"
 
     def __post_init__(self) -> None:
         if not 0 <= self.shots <= 100:
             raise CarrylensError(f"Cannot use {self.shots} shots. Choose 0 to 100.")
+        if self.spelling not in get_args(SpellingName):
+            raise CarrylensError(f"Unknown spelling {self.spelling!r}. Choose auto, written, spaced or commas.")
         if fault := _template_fault(self.template):
             raise CarrylensError(
                 f"The template {self.template!r} {fault}. A good one is 'Calculate: {{x}} + {{y}} = '; "
@@ -72,6 +80,10 @@ class Prompting:
         if prefix != "paper":
             return [prefix]
         return [each for each in PAPER_PREFIXES if op == "+" or not re.search("sum|addition", each)]
+
+    def stored(self) -> dict[str, Any]:
+        """Without a spelling that was not chosen, as in format 1."""
+        return {name: value for name, value in asdict(self).items() if (name, value) != ("spelling", "auto")}
 
     def settled(self, paper: bool = False) -> "Prompting":
         """With the default prefix, or that of a `paper` preset, filled in, as it is stored and compared."""

@@ -7,25 +7,35 @@ other tokens. Tracing, decoding and calibration all use this one formatter.
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
 from string import Formatter
 from typing import Any
 
-from carrylens.arithmetic.problem import OPS, Pair, Problem, Side
+from carrylens.arithmetic.chat import chat_text
+from carrylens.arithmetic.problem import OPS, Pair, Problem, Side, split_digits
 from carrylens.arithmetic.prompting import Prompting
 from carrylens.arithmetic.sampling import stable_hash, uniform_problems
-from carrylens.defaults import DEFAULT_MODEL
-from carrylens.errors import CarrylensError
+from carrylens.arithmetic.spelling import Spelling
+from carrylens.errors import CarrylensError, Unsupported
 
-_SINGLE_DIGIT_MODELS = f"{DEFAULT_MODEL}, mistralai/Mistral-7B-v0.1, google/gemma-2-2b or Qwen/Qwen2.5-1.5B"
+Spans = Sequence[tuple[int, int]]
+_EXAMPLE = Problem(44, 28)
+# Long and varied enough that a tokenizer with irregular merges cannot pass for a regular one.
+_PROBES = (Problem(123456789012, 100099000007), Problem(200020193141, 555555867530))
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Where the operands' digits sit among a prompt's tokens. It says nothing of their values."""
+    """Where the operands' digits sit among a prompt's tokens. It says nothing of their values.
+
+    Unless it `has_columns`, the tokens cut across the columns, and the prompt can only be answered.
+    """
 
     length: int
     x: tuple[int, ...]
     y: tuple[int, ...]
+    has_columns: bool = True
 
     @property
     def width(self) -> int:
@@ -38,6 +48,8 @@ class Layout:
 
     def position(self, side: Side, column: int | None) -> int | None:
         """The token of one operand's digit in a column; None where it has no digit there."""
+        if not self.has_columns:
+            raise _no_columns("these operands")
         positions = self.x if side == "x" else self.y
         if column is None:
             return None
@@ -67,30 +79,57 @@ class Prompter:
         self.tokenizer, self.prompting, self.context = tokenizer, prompting.settled(), context
         shots = range(prompting.shots)
         self._examples = {op: [uniform_problems(2 + i % 3, i + 1, "tune", op=op)[-1] for i in shots] for op in OPS}
-        self.prompt(Problem(1234567, 1000990))
-        self.digit_tokens = self._find_digit_tokens()
+        self.spelling, self._joins_space = Spelling(), {False: False, True: False}
+        for name in ("written", "spaced") if prompting.spelling == "auto" else (prompting.spelling,):
+            if self._tries(name):
+                break
+        else:
+            if prompting.spelling == "auto":
+                raise CarrylensError(
+                    f"This tokenizer gives a digit no token of its own, even between spaces: {self.pieces()}. End the "
+                    "template with another character, such as '=', or give --spelling written, which only solves."
+                )
+
+    @property
+    def group(self) -> int:
+        return self.spelling.group
+
+    @cached_property
+    def digit_tokens(self) -> tuple[int, ...]:
+        """For each value of a column, the first token of an answer that starts with it."""
+        text = self.text(_EXAMPLE)
+        before = len(self._encode(text)[0])
+        return tuple(self._encode(text + self._answer_text(str(value)))[0][before] for value in range(10**self.group))
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether an answer is one token for each digit, and nothing else."""
+        answers = (self._answer(problem)[0] for problem in _PROBES)
+        wanted = ([self.digit_tokens[int(digit)] for digit in problem.answer] for problem in _PROBES)
+        return self.spelling.regular and self.group == 1 and list(answers) == list(wanted)
 
     def prompt(self, problem: Problem, like: Problem | None = None) -> Prompt:
         """The prompt of a problem, with the same prefix as `like` gets if that is given."""
         text, starts = self._text(problem, like or problem)
         tokens, spans = self._encode(text)
-        if self.context is not None and len(tokens) + len(problem.answer) + 1 > self.context:
+        if (
+            self.context is not None
+            and (needed := len(tokens) + len(self.spelling.spell(problem.answer)) + 1) > self.context
+        ):
             raise CarrylensError(
-                f"A {problem.width}-digit problem and its answer take {len(tokens) + len(problem.answer) + 1} tokens, "
-                f"and the model's context holds {self.context}. Use shorter problems or fewer shots."
+                f"A {problem.digits}-digit problem and its answer take {needed} tokens, and the model's context holds "
+                f"{self.context}. Use shorter problems or fewer shots."
             )
-        owner = {char: position for position, (start, end) in enumerate(spans) for char in range(start, end)}
-        x, y = (
-            tuple(owner.get(starts[side] + index, -1) for index in range(len(str(operand))))
-            for side, operand in (("x", problem.x), ("y", problem.y))
+        (x, x_fits), (y, y_fits) = (
+            self._tokens_of(str(operand), starts[side], spans) for side, operand in (("x", problem.x), ("y", problem.y))
         )
-        if -1 in x + y or len(set(x + y)) < len(x + y):
-            first = min(position for position in (*x, *y, len(spans)) if position >= 0)
-            raise CarrylensError(
-                f"This tokenizer merges digits: it splits {problem} as {_show(text, spans[first:])}. carrylens needs "
-                f"a token for each digit. Use a model such as {_SINGLE_DIGIT_MODELS}."
-            )
-        return Prompt(problem, tuple(tokens), Layout(len(tokens), x, y))
+        layout = Layout(len(tokens), x, y, x_fits and y_fits and not set(x) & set(y))
+        return Prompt(problem.in_groups(self.group), tuple(tokens), layout)
+
+    def pieces(self, problem: Problem = _PROBES[0]) -> list[str]:
+        """The tokens of a solved problem, from its first digit on."""
+        prompt = self.prompt(problem)
+        return [self.decode([token]) for token in (*prompt.tokens[prompt.layout.start :], *self._answer(problem)[0])]
 
     def check(self, problems: Sequence[Problem]) -> None:
         """Raise if the longest problem of either operation cannot be put to the model."""
@@ -107,11 +146,69 @@ class Prompter:
         return self._text(problem, problem)[0]
 
     def answer_tokens(self, problem: Problem) -> list[int]:
-        return [self.digit_tokens[int(digit)] for digit in problem.answer]
+        if self.is_plain and not problem.negative:
+            return [self.digit_tokens[int(digit)] for digit in problem.answer]
+        return self._answer(problem)[0]
+
+    def answer_places(self, problem: Problem) -> tuple[int, ...]:
+        """The index among the answer's tokens of each of its columns."""
+        if self.is_plain:
+            return tuple(range(len(problem.answer)))
+        _, places, fits = self._answer(problem)
+        if not fits:
+            raise _no_columns(f"the answer {problem.answer}")
+        return places
+
+    def has_columns(self, problem: Problem) -> bool:
+        return self.prompt(problem).layout.has_columns and self._answer(problem)[2]
 
     def decode(self, tokens: Sequence[int]) -> str:
         # After a digit, because SentencePiece drops the leading space of whatever it decodes first.
-        return self.tokenizer.decode([self.digit_tokens[0], *tokens], clean_up_tokenization_spaces=False)[1:]
+        text = self.tokenizer.decode([self._zero, *tokens], clean_up_tokenization_spaces=False)
+        return text.partition("0")[2]
+
+    @cached_property
+    def _zero(self) -> int:
+        return self.tokenizer.encode("0", add_special_tokens=False)[-1]
+
+    def _tries(self, name: str) -> bool:
+        """Take up this spelling, and say whether its tokens are columns."""
+        self.spelling, self._joins_space = Spelling(name), {False: False, True: False}
+        text = self.text(_EXAMPLE)
+        before = self._encode(text)[0]
+        for negative, start in ((False, "7"), (True, "-7")):
+            self._joins_space[negative] = text.endswith(" ") and self._encode(text + start)[0][: len(before)] != before
+        for group in (1, 2, 3):
+            self.spelling = Spelling(name, group)
+            context, self.context = self.context, None
+            is_regular = all(map(self.has_columns, _PROBES))
+            self.context = context
+            if is_regular and len(set(self.digit_tokens)) == 10**group:
+                return True
+            vars(self).pop("digit_tokens", None)
+        self.spelling = Spelling(name, regular=False)
+        return False
+
+    def _answer(self, problem: Problem) -> tuple[list[int], tuple[int, ...], bool]:
+        """Its tokens, the indices of those that hold digits, and whether those are its columns."""
+        text, written = self.text(problem), self._answer_text(problem.answer)
+        before, (tokens, spans) = self._encode(text)[0], self._encode(text + written)
+        if tokens[: len(before)] != before:
+            return list(self.tokenizer.encode(written, add_special_tokens=False)), (), False
+        digits = problem.answer.removeprefix("-")
+        start = len(text + written) - len(self.spelling.spell(digits))
+        return tokens[len(before) :], *self._tokens_of(digits, start, spans[len(before) :])
+
+    def _answer_text(self, answer: str) -> str:
+        return " " * self._joins_space[answer.startswith("-")] + self.spelling.spell(answer)
+
+    def _tokens_of(self, digits: str, start: int, spans: Spans) -> tuple[tuple[int, ...], bool]:
+        """The tokens that hold a number which is spelled from `start` on, and whether each is one of its columns."""
+        owner = {char: at for at, (first, end) in enumerate(spans) if end > start for char in range(first, end)}
+        owners = [owner.get(start + i, -1) for i, char in enumerate(self.spelling.spell(digits)) if char.isdigit()]
+        ends = pairwise(accumulate(map(len, split_digits(digits, self.group)), initial=0))
+        columns, tokens = [set(owners[first:end]) for first, end in ends], tuple(dict.fromkeys(owners))
+        return tokens, self.spelling.regular and -1 not in tokens and columns == [{token} for token in tokens]
 
     def _fill(self, problem: Problem, prefix: str) -> tuple[str, dict[str, int]]:
         template = self.prompting.template
@@ -119,7 +216,8 @@ class Prompter:
             raise CarrylensError(
                 f"The template {template!r} cannot show the subtraction {problem}. Put {{op}} between {{x}} and {{y}}."
             )
-        fields = {"x": str(problem.x), "y": str(problem.y), "op": problem.op, "prefix": prefix}
+        x, y = (self.spelling.spell(str(operand)) for operand in (problem.x, problem.y))
+        fields = {"x": x, "y": y, "op": problem.op, "prefix": prefix}
         text, starts = "", {}
         for literal, name, _, _ in Formatter().parse(template):
             # An empty prefix must not leave its space behind.
@@ -134,18 +232,19 @@ class Prompter:
         prefixes = prompting.prefixes(problem.op)
         prefix = prefixes[stable_hash(f"prefix {like}") % len(prefixes)]
         question, starts = self._fill(problem, prefix)
-        solved = [(self._fill(example, prefix)[0], example.answer) for example in self._examples[problem.op]]
+        solved = [
+            (self._fill(each, prefix)[0], self.spelling.spell(each.answer)) for each in self._examples[problem.op]
+        ]
         if not prompting.chat:
             text = "".join(f"{asked}{answer}\n" for asked, answer in solved) + question
             offset = len(text) - len(question)
         else:
             turns = [turn for asked, answer in solved for turn in (asked, prompting.reply + answer)] + [question]
-            messages = [{"role": ("user", "assistant")[i % 2], "content": turn.strip()} for i, turn in enumerate(turns)]
-            text = self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-            if question.strip() not in text:
-                raise CarrylensError("The chat template rewrites the user's text. Leave out --chat.")
+            text = chat_text(self.tokenizer, [turn.strip() for turn in turns])
             offset = text.rindex(question.strip()) - (len(question) - len(question.lstrip()))
             text += prompting.reply
+        # Where the tokenizer joins the closing space to what follows, it belongs to the answer's first token.
+        text = text.removesuffix(" ") if self._joins_space[problem.negative] else text
         return text, {name: offset + start for name, start in starts.items()}
 
     def _encode(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
@@ -158,24 +257,12 @@ class Prompter:
             del tokens[-1], spans[-1]
         return tokens, spans
 
-    def _find_digit_tokens(self) -> tuple[int, ...]:
-        text = self.text(Problem(44, 28))
-        before, _ = self._encode(text)
-        found = []
-        for digit in "0123456789":
-            tokens, spans = self._encode(text + digit * 2)
-            if tokens[:-2] != before or tokens[-1] != tokens[-2]:
-                raise CarrylensError(
-                    f"This tokenizer does not write an answer digit by digit after the prompt: it ends "
-                    f"{_show(text + digit * 2, spans[-4:])}. End the template with another character, such as '=', "
-                    f"or use a model such as {_SINGLE_DIGIT_MODELS}."
-                )
-            found.append(tokens[-1])
-        return tuple(found)
 
-
-def _show(text: str, spans: Sequence[tuple[int, int]]) -> str:
-    return " ".join(repr(text[start:end]) for start, end in spans)
+def _no_columns(what: str) -> Unsupported:
+    return Unsupported(
+        f"The tokens of {what} are not the sum's columns, so no column can be read or edited. Use numbers that fill "
+        "whole tokens, or --spelling spaced."
+    )
 
 
 def tokens_in(problem: Problem) -> int:

@@ -12,7 +12,7 @@ from typing import Generic, NamedTuple, TypeVar
 from carrylens.arithmetic.layouts import Fields, fields_of, is_header
 from carrylens.arithmetic.notation import agrees, read_number, read_problem, tidy
 from carrylens.arithmetic.operators import Operators
-from carrylens.arithmetic.problem import Op, Pair, Problem, answer_to, checked_op
+from carrylens.arithmetic.problem import Op, Pair, Problem, answer_to, as_pair, checked_op
 from carrylens.errors import CarrylensError
 from carrylens.files.entries import Cells, Document, Entry, Hints, Unreadable
 from carrylens.files.records import read_document
@@ -186,4 +186,4 @@ def _pair(digit: int, cells: Cells) -> Pair:
     texts = [cell for cell in cells if isinstance(cell, str) and cell.strip()]
     if len(texts) != 2:
         raise Unreadable("it does not hold a base and a source")
-    return Pair(read_problem(texts[0])[0], read_problem(texts[1])[0], digit=digit)
+    return as_pair(read_problem(texts[0])[0], read_problem(texts[1])[0], digit)

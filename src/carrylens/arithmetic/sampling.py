@@ -2,6 +2,8 @@
 
 A problem's split depends on the problem alone, not on the seed or the sampler, so nothing that was used for finding
 or tuning can turn up in a test. Asking for more problems extends a sample and leaves its start as it was.
+
+A width counts columns, each of `group` digits. Operands fill their columns, so each column is one token.
 """
 
 import hashlib
@@ -23,11 +25,8 @@ Column = tuple[int, int]
 
 # After this many draws in a row that bring nothing new, the space has run out.
 _PATIENCE = 20_000
-# With or without a carry, these neither overflow nor come to zero, so the first digit written is their own.
-_FIRST_COLUMNS = {
-    "+": [(x, y) for x, y in product(range(1, 10), repeat=2) if x + y <= 8],
-    "-": [(x, y) for x, y in product(range(1, 10), repeat=2) if x - y >= 2],
-}
+# What a column is drawn to be: one of the states, or fit to be the first.
+Role = State | Literal["first"]
 _CLOSE_COLUMNS = [(x, y) for x, y in product(range(10), repeat=2) if x + y in (8, 10)]
 _SHARE_CLOSE = 0.3
 _DIGITS_OF_BOTH_KINDS = "345678"
@@ -54,14 +53,21 @@ def check_depth(depth: int, width: int | None = None) -> int:
 
 
 def chain_problems(
-    depth: int, carry: bool, count: int, split: Split, seed: int = 0, width: int | None = None, op: Op = "+"
+    depth: int,
+    carry: bool,
+    count: int,
+    split: Split,
+    seed: int = 0,
+    width: int | None = None,
+    op: Op = "+",
+    group: int = 1,
 ) -> list[Problem]:
     """CC problems (`carry`) or OC problems of one depth."""
     digits = check_depth(depth, width)
     state = State.GENERATES if carry else State.KILLS
 
     def draw(rng: random.Random, _index: int) -> Problem | None:
-        problem = join_columns(draw_chain(rng, depth, digits, state, op), op)
+        problem = join_columns(draw_chain(rng, depth, digits, state, op, group), op, group)
         return problem if split_of(problem) == split else None
 
     kind = f"{'CC' if carry else 'OC'}{depth}"
@@ -70,20 +76,25 @@ def chain_problems(
 
 
 def both_kinds(
-    depth: int, count: int, split: Split, seed: int = 0, width: int | None = None, op: Op = "+"
+    depth: int, count: int, split: Split, seed: int = 0, width: int | None = None, op: Op = "+", group: int = 1
 ) -> list[Problem]:
     """`count` CC problems and as many OC problems, by turns."""
-    kinds = [chain_problems(depth, carry, count, split, seed, width, op) for carry in (True, False)]
+    kinds = [chain_problems(depth, carry, count, split, seed, width, op, group) for carry in (True, False)]
     return [problem for couple in zip(*kinds, strict=True) for problem in couple]
 
 
-def balanced_problems(count: int, split: Split, seed: int = 0, width: int = 3) -> list[Problem]:
+def balanced_problems(count: int, split: Split, seed: int = 0, width: int = 3, group: int = 1) -> list[Problem]:
     """CC1 and OC1 sums by turns, each couple with one first answer digit, which so tells nothing of the carry."""
 
     def draw(rng: random.Random, index: int) -> Problem | None:
-        problem = join_columns(draw_chain(rng, 1, width, State.KILLS if index % 2 else State.GENERATES, "+"), "+")
-        wanted = _DIGITS_OF_BOTH_KINDS[index // 2 % len(_DIGITS_OF_BOTH_KINDS)]
-        return problem if problem.answer[0] == wanted and split_of(problem) == split else None
+        columns = draw_chain(rng, 1, width, State.KILLS if index % 2 else State.GENERATES, "+", group)
+        wanted = _DIGITS_OF_BOTH_KINDS[index // 2 % len(_DIGITS_OF_BOTH_KINDS)] * group
+        if group > 1:
+            # Too few draws would come to the wanted token by chance.
+            total, least = int(wanted) - (index + 1) % 2, 10 ** (group - 1)
+            columns[0] = (x := rng.randint(least, total - least)), total - x
+        problem = join_columns(columns, "+", group)
+        return problem if problem.answer.startswith(wanted) and split_of(problem) == split else None
 
     return _distinct(draw, count, f"balanced sums of {width} digits", split, seed, f"{width}-digit sums for probes")
 
@@ -97,6 +108,7 @@ def carry_pairs(
     op: Op = "+",
     control: bool = False,
     digit: int = 0,
+    group: int = 1,
 ) -> list[Pair]:
     """An OC base and a CC source that differ in the deciding column, in x and in y by turns.
 
@@ -109,12 +121,12 @@ def carry_pairs(
             f"Digit {digit + 1} of an answer of {digits} has no carry of depth {depth}. Choose an earlier digit, "
             "counted from 1, or a larger width."
         )
-    allowed = _columns_that(State.KILLS if control else State.GENERATES, op)
+    role = State.KILLS if control else State.GENERATES
 
     def draw(rng: random.Random, index: int) -> Pair | None:
-        before = [rng.choice(_FIRST_COLUMNS[op]) for _ in range(digit)]
-        base = before + draw_chain(rng, depth, digits - digit, State.KILLS, op)
-        return _pair(rng, base, digit + depth, SIDES[index % 2], allowed, split, op, control, digit)
+        before = [draw_column(rng, "first", op, group) for _ in range(digit)]
+        base = before + draw_chain(rng, depth, digits - digit, State.KILLS, op, group)
+        return _pair(rng, base, digit + depth, SIDES[index % 2], role, split, op, control, digit, group)
 
     stream = f"pairs of depth-{depth} {_STREAMS[op]} of {digits} digits"
     return _distinct(draw, count, stream, split, seed, f"{digits}-digit pairs of depth {depth}")
@@ -124,23 +136,41 @@ def fetch_pairs(side: Side, count: int, split: Split, seed: int = 0, width: int 
     """Pairs that differ in the first column itself: patching them finds the heads that fetch a column's digits."""
 
     def draw(rng: random.Random, _index: int) -> Pair | None:
-        return _pair(rng, draw_chain(rng, 1, width, State.KILLS, "+"), 0, side, _FIRST_COLUMNS["+"], split, "+", False)
+        return _pair(rng, draw_chain(rng, 1, width, State.KILLS, "+"), 0, side, "first", split, "+", False)
 
     return _distinct(draw, count, f"{side}-side fetch pairs of {width} digits", split, seed, f"{width}-digit pairs")
 
 
-def uniform_problems(width: int, count: int, split: Split, seed: int = 0, op: Op = "+") -> list[Problem]:
-    """Two numbers drawn uniformly from those with `width` digits. A difference is never negative."""
-    if not 1 <= width <= MAX_DIGITS:
+def uniform_problems(
+    width: int, count: int, split: Split, seed: int = 0, op: Op = "+", group: int = 1
+) -> list[Problem]:
+    """Two numbers drawn uniformly from those of that width. A difference is never negative.
+
+    In groups, the answer is as long as the operands: one digit more or less would shift all the tokens of a tokenizer
+    that groups from the left.
+    """
+    if not 1 <= width * group <= MAX_DIGITS:
         raise CarrylensError(f"A length of {width} digits is out of range. Choose 1 to {MAX_DIGITS}.")
 
     def draw(rng: random.Random, _index: int) -> Problem | None:
-        x, y = (rng.randrange(10 ** (width - 1), 10**width) for _ in SIDES)
-        problem = Problem(x, y, op)
-        return problem if split_of(problem) == split and not problem.negative else None
+        x, y = (rng.randrange(10 ** (width * group - 1), 10 ** (width * group)) for _ in SIDES)
+        problem = Problem(x, y, op, group=group)
+        fits = group == 1 or len(problem.answer) == problem.digits
+        return problem if fits and split_of(problem) == split and not problem.negative else None
 
     stream = f"{_STREAMS[checked_op(op)]} of {width} digits"
     return _distinct(draw, count, stream, split, seed, f"{width}-digit problems")
+
+
+def single_carries(place: int | None, count: int, split: Split, seed: int, group: int) -> list[Problem]:
+    """Sums of two columns with one carry, which the digit at `place` generates, or with none."""
+
+    def draw(rng: random.Random, _index: int) -> Problem | None:
+        roles: list[Role] = [State.GENERATES if at == place else State.KILLS for at in range(1, 2 * group)]
+        problem = join_columns([draw_column(rng, role, "+") for role in ("first", *roles)], "+").in_groups(group)
+        return problem if split_of(problem) == split else None
+
+    return _distinct(draw, count, f"one carry at {place}", split, seed, "sums with one carry")
 
 
 def close_calls(x_width: int, y_width: int, count: int, split: Split, seed: int = 0) -> list[Problem]:
@@ -160,20 +190,38 @@ def close_calls(x_width: int, y_width: int, count: int, split: Split, seed: int 
     return _distinct(draw, count, stream, split, seed, "sums to fit on")
 
 
+def _suits(column: Column, role: Role, op: Op, base: int) -> bool:
+    """With or without a carry, a first column neither overflows nor shrinks, so the first token written is its own."""
+    if role != "first":
+        return column_state(*column, op, base) is role
+    x, y = column
+    return min(x, y) >= base // 10 and (x + y < base - 1 if op == "+" else x - y > base // 10)
+
+
 @cache
-def _columns_that(state: State, op: Op) -> list[Column]:
-    return [(x, y) for x, y in product(range(10), repeat=2) if column_state(x, y, op) is state]
+def _decimal_columns(role: Role, op: Op) -> list[Column]:
+    return [(x, y) for x, y in product(range(10), repeat=2) if _suits((x, y), role, op, 10)]
 
 
-def draw_chain(rng: random.Random, depth: int, width: int, deciding: State, op: Op) -> list[Column]:
-    passing = [rng.choice(_columns_that(State.PASSES, op)) for _ in range(depth - 1)]
-    tail = [(rng.randrange(10), rng.randrange(10)) for _ in range(width - depth - 1)]
-    return [rng.choice(_FIRST_COLUMNS[op]), *passing, rng.choice(_columns_that(deciding, op)), *tail]
+def draw_column(rng: random.Random, role: Role, op: Op, group: int = 1) -> Column:
+    if group == 1:
+        return rng.choice(_decimal_columns(role, op))
+    while True:
+        x, y = rng.randrange(base := 10**group), rng.randrange(base)
+        column = (x, y) if role is not State.PASSES else (x, base - 1 - x if op == "+" else x)
+        if _suits(column, role, op, base):
+            return column
 
 
-def join_columns(columns: list[Column], op: Op) -> Problem:
-    x, y = (int("".join(map(str, digits))) for digits in zip(*columns, strict=True))
-    return Problem(x, y, op)
+def draw_chain(rng: random.Random, depth: int, width: int, deciding: State, op: Op, group: int = 1) -> list[Column]:
+    passing = [draw_column(rng, State.PASSES, op, group) for _ in range(depth - 1)]
+    tail = [(rng.randrange(10**group), rng.randrange(10**group)) for _ in range(width - depth - 1)]
+    return [draw_column(rng, "first", op, group), *passing, draw_column(rng, deciding, op, group), *tail]
+
+
+def join_columns(columns: list[Column], op: Op, group: int = 1) -> Problem:
+    x, y = (int("".join(str(digit).zfill(group) for digit in digits)) for digits in zip(*columns, strict=True))
+    return Problem(x, y, op, group=group)
 
 
 def _pair(
@@ -181,18 +229,19 @@ def _pair(
     base: list[Column],
     column: int,
     side: Side,
-    allowed: list[Column],
+    role: Role,
     split: Split,
     op: Op,
     control: bool,
     digit: int = 0,
+    group: int = 1,
 ) -> Pair | None:
-    kept = 1 - SIDES.index(side)
-    options = [option for option in allowed if option[kept] == base[column][kept] and option != base[column]]
-    if not options:
+    x, y = base[column]
+    changed = ((other, y) if side == "x" else (x, other) for other in range(10**group))
+    if not (options := [option for option in changed if option != (x, y) and _suits(option, role, op, 10**group)]):
         return None
     source = [*base[:column], rng.choice(options), *base[column + 1 :]]
-    pair = Pair(join_columns(base, op), join_columns(source, op), control, digit)
+    pair = Pair(join_columns(base, op, group), join_columns(source, op, group), control, digit)
     return pair if split_of(pair.base) == split_of(pair.source) == split else None
 
 

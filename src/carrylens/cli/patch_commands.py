@@ -161,3 +161,21 @@ def patch(
     show.patch(result, how | {"method": "exact" if components or by_position else method}, json)
     if save:
         result.save(save)
+
+
+def check(
+    model: str = DEFAULT_MODEL,
+    *,
+    prompting: Prompts = None,
+    loading: Loads = None,
+    json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Tell what works for this model on this device. Its output is what a bug report needs.
+
+    Parameters
+    ----------
+    model
+        A hub id or a folder.
+    """
+    show.checkup(carrylens.check(model, prompting=prompting, loading=loading, quiet=quiet), json)

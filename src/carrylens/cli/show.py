@@ -6,6 +6,7 @@ import sys
 from collections import Counter
 from dataclasses import replace
 from datetime import timedelta
+from itertools import accumulate
 from math import isnan
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,7 @@ from carrylens.sums.place import place_name
 
 if TYPE_CHECKING:
     from carrylens import Explanation, Plan, Problem, Result, Study, Tuning
+    from carrylens.api.checkup import Checkup
     from carrylens.arithmetic.reader import Reading
     from carrylens.runs.forecast import Forecast
 
@@ -44,6 +46,30 @@ def several(runs: list[Tuning], out: Path, json: bool) -> None:
     print_table(("run", "Target heads", "Detection heads", "claims supported"), rows)
     print()
     report(out / "report.html", json)
+
+
+def checkup(found: Checkup, json: bool) -> None:
+    if json:
+        print_json(found.to_json())
+        return
+    model, skill = found.model, found.first_digit
+    lines = [
+        "{name}: a {family} of {layers} layers with {heads} heads each, in {dtype} on {device}.".format(**model),
+        f"Revision: {model['revision'] or 'unknown'}. " + ", ".join(" ".join(item) for item in found.system.items()),
+        f"Numbers are spelled {found.spelling['rule']}: {found.spelling['tokens']}",
+        f"The engine's shortcuts are {found.shortcuts}. Rounding alone moves the logits by {found.noise_floor:.2g}.",
+    ]
+    if skill is not None:
+        lines.append(
+            f"It {'can' if found.can_add else 'cannot'} add: {skill['value']:.0%} of {skill['n']} first digits are "
+            f"right on the easiest sums. It reads {found.tokens_per_second:,.0f} tokens a second."
+        )
+    print_sentences([*lines, f"A study needs up to about {found.memory_gib:.1f} GiB.", ""])
+    rows = [
+        (row["site"], row["status"], *(f"{row[name]:.2g}" if name in row else "" for name in ("gap", "effect")))
+        for row in found.sites
+    ]
+    print_table(("site", "beside plain hooks", "gap in logits", "on an effect of"), rows)
 
 
 def forecast(found: Forecast, json: bool) -> None:
@@ -151,6 +177,7 @@ def explanation(found: Explanation, json: bool) -> None:
         told = {name: getattr(found, name) for name in names}
         print_json(_problem(found.problem) | told | {"correct": found.mistake is None, "columns": digits})
         return
+    heads = [head for head in found.heads if f"{head}_column" in found.frame]
     rows = [
         (
             row["column"],
@@ -159,13 +186,13 @@ def explanation(found: Explanation, json: bool) -> None:
             row["deciding_column"] or "",
             "yes" if row["carry_in"] else "no",
             row["digit"],
-            found.output[index : index + 1],
-            *(f"{row[f'{head}_column']} ({row[f'{head}_weight']:.2f})" for head in found.heads),
+            found.output[start : start + len(row["digit"])],
+            *(f"{row[f'{head}_column']} ({row[f'{head}_weight']:.2f})" for head in heads),
         )
-        for index, row in enumerate(digits)
+        for start, row in zip(accumulate((len(row["digit"]) for row in digits), initial=0), digits, strict=False)
     ]
     print_sentences([*found.sentences, ""])
-    print_table(("col", "digits", "state", "decided\nin", "carry\nin", "right", "model", *found.heads), rows)
+    print_table(("col", "digits", "state", "decided\nin", "carry\nin", "right", "model", *heads), rows)
     print_sentences(["", "Under a head: the column it looks at most, and the weight, after the right digits so far."])
 
 

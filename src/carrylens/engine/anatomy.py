@@ -1,27 +1,41 @@
 """All that the engine assumes about a model's modules, and the context managers that borrow them."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from sys import maxsize
 from typing import Any
 
+import torch
 from torch import nn
 
 from carrylens.engine.sites import SITES, Component
-from carrylens.errors import CarrylensError
+from carrylens.errors import CarrylensError, Unsupported
 
-FAMILIES = "Llama, Mistral, Gemma, Gemma2, Gemma3, Qwen2, Qwen3 or Phi-3"
+FAMILIES = "Llama, Mistral, Gemma, Qwen or another family in the manual's table"
 
 
 @dataclass(frozen=True)
 class Anatomy:
+    """`of` reads the config, and `survey` corrects and completes that by running the model.
+
+    `kv_heads_in` lists the layers that have heads. `faults` say why a site cannot be used. A pass of `whole_from`
+    tokens or more takes no shortcut: it runs every layer on the whole text. A model that `rounds` gives logits that
+    depend on the batch.
+    """
+
     layers: list[nn.Module]
     heads: int
-    kv_heads: int
+    kv_heads_in: Mapping[int, int]
     head_size: int
     hidden_size: int
     mlp_size: int
     vocabulary: int
+    faults: Mapping[str, str] = field(default_factory=dict)
+    whole_from: int = maxsize
+    runs_whole_because: str = ""
+    trims_last_mlp: bool = False
+    rounds: bool = False
 
     @classmethod
     def of(cls, model: Any) -> "Anatomy":
@@ -33,50 +47,76 @@ class Anatomy:
         ]
         if not stacks or not hasattr(config, "num_attention_heads"):
             raise unsupported(model, "it has no stack of attention layers")
-        heads, hidden = config.num_attention_heads, config.hidden_size
+        # A setting that varies by layer cannot be read as an attribute.
+        heads, hidden, stored = config.num_attention_heads, config.hidden_size, config.to_dict()
+        mlp_size = stored.get("intermediate_size") or 4 * hidden
         return cls(
             layers=list(stacks[0]),
             heads=heads,
-            kv_heads=getattr(config, "num_key_value_heads", None) or heads,
-            head_size=getattr(config, "head_dim", None) or hidden // heads,
+            kv_heads_in=dict.fromkeys(range(len(stacks[0])), heads),
+            head_size=hidden // heads,
             hidden_size=hidden,
-            mlp_size=getattr(config, "intermediate_size", None) or 4 * hidden,
+            mlp_size=max(mlp_size) if isinstance(mlp_size, list) else mlp_size,
             vocabulary=config.vocab_size,
         )
 
-    def width(self, site: str) -> int:
-        """How many separate parts the site has in a layer."""
-        return 1 if (count := SITES[site].width) is None else getattr(self, count)
+    @property
+    def kv_heads(self) -> int:
+        return max(self.kv_heads_in.values())
+
+    def width(self, site: str, layer: int) -> int:
+        """How many separate parts the site has in that layer."""
+        if (count := SITES[site].width) is None:
+            return 1
+        return self.heads * (layer in self.kv_heads_in) if count == "heads" else self.kv_heads_in.get(layer, 0)
 
     def components(self, site: str) -> list[Component]:
-        return [Component(site, layer, head) for layer in range(len(self.layers)) for head in range(self.width(site))]
+        self.require(site)
+        layers = range(len(self.layers))
+        return [Component(site, layer, head) for layer in layers for head in range(self.width(site, layer))]
 
-    def module(self, site: str, layer: int) -> nn.Module:
+    def require(self, site: str) -> None:
+        if site in self.faults:
+            raise Unsupported(f"This model's {site} site cannot be used: {self.faults[site]}. Choose another site.")
+
+    def module(self, site: str, layer: int) -> tuple[nn.Module, str]:
+        """The module that has the site's activation, and at which end."""
+        self.require(site)
+        own = self.layers[layer]
+        if site == "mlp" and hasattr(own, "experts") and hasattr(own, "post_feedforward_layernorm"):
+            # Gemma 4 keeps its experts beside a dense branch, and the two are joined only here.
+            return own.get_submodule("post_feedforward_layernorm"), "input"
         for path in SITES[site].modules:
             with suppress(AttributeError):
-                return self.layers[layer].get_submodule(path)
-        raise CarrylensError(f"This model's layers have no {site} module that carrylens knows. Choose another site.")
+                return own.get_submodule(path), SITES[site].end
+        raise Unsupported(f"layer {layer} has no such module that carrylens knows")
 
 
 def unsupported(model: Any, reason: str) -> CarrylensError:
-    return CarrylensError(f"carrylens cannot run a {type(model).__name__}: {reason}. Use a {FAMILIES} model.")
+    return CarrylensError(f"carrylens cannot run a {type(model).__name__}: {reason}. Use {FAMILIES}.")
 
 
 @contextmanager
 def borrowed(model: Any) -> Iterator[None]:
-    """Freeze the model and put it in evaluation mode; hand it back as it was."""
+    """Freeze the model, and run it in evaluation mode and in its own precision; hand it back as it was."""
     modes = [(module, module.training) for module in model.modules()]
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    try:
-        model.eval()
-        for parameter in trainable:
-            parameter.requires_grad_(False)
-        yield
-    finally:
-        for module, training in modes:
-            module.training = training
-        for parameter in trainable:
-            parameter.requires_grad_(True)
+    with ExitStack() as stack:
+        for kind in {weight.device.type for weight in model.parameters()} - {"meta"}:
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        if hasattr(model, "_original_forward"):
+            # Training in mixed precision leaves accelerate's autocast around the forward pass.
+            stack.enter_context(forward_replaced(model, model._original_forward))
+        try:
+            model.eval()
+            for parameter in trainable:
+                parameter.requires_grad_(False)
+            yield
+        finally:
+            for module, training in modes:
+                module.training = training
+            for parameter in trainable:
+                parameter.requires_grad_(True)
 
 
 @contextmanager

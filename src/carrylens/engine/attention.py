@@ -1,6 +1,7 @@
 """The one attention function, registered with transformers, and the mask function that goes with it.
 
-1. Score the queries against the cache's keys and the pass's own: scale, cap, mask, softmax in float32.
+1. Score the queries against the cache's keys and the pass's own: scale, cap, mask, softmax in float32. A sink is one
+   more column of the softmax, with no value.
 2. Rewrite rows of the pattern.
 3. Mix the values.
 
@@ -18,13 +19,14 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from carrylens.batching import grouped
 from carrylens.engine.cache import Cache, KeysAndValues
 from carrylens.engine.edits import Edit, Patch, Rewrite
 from carrylens.engine.sites import PATTERN
 from carrylens.errors import CarrylensError
 
 IMPLEMENTATION = "carrylens"
-_UNSUPPORTED = {"s_aux": "attention sinks", "position_bias": "a position bias", "alibi": "ALiBi"}
+_UNSUPPORTED = {"position_bias": "a position bias", "alibi": "ALiBi"}
 
 
 @dataclass
@@ -35,6 +37,7 @@ class Pass:
     edits: Sequence[Edit]
     keep: Collection[tuple[str, int]]
     extends_cache: bool
+    tokens: int
     kept: dict[tuple[str, int], Tensor] = field(default_factory=dict)
     keys_and_values: dict[int, tuple[KeysAndValues, KeysAndValues]] = field(default_factory=dict)
     fired: set[int] = field(default_factory=set)
@@ -76,6 +79,7 @@ def attend(
     attention_mask: Annotated[Tensor, "1 1 tokens keys"] | None,
     scaling: float | None = None,
     softcap: float | None = None,
+    s_aux: Annotated[Tensor, "heads"] | None = None,
     **kwargs: Any,
 ) -> tuple[Annotated[Tensor, "rows tokens heads size"], None]:
     for name, feature in _UNSUPPORTED.items():
@@ -98,17 +102,21 @@ def attend(
 
     parts = [_shared_product(query, keys.mT) for keys, _ in blocks]
     scores = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
-    if patches := current.patches("key", layer, tokens):
+    for scope, patches in _by_scope(current.patches("key", layer, tokens)):
         first, change = _change_for_each_head(patches, [keys for keys, _ in blocks], rows, heads)
-        scores = scores + nn.functional.pad(query @ change.mT, (first, start + tokens - first - change.shape[2]))
+        added = _only(query @ change.mT, scope, start)
+        scores = scores + nn.functional.pad(added, (first, start + tokens - first - change.shape[2]))
     scores = scores * (size**-0.5 if scaling is None else scaling)
     if softcap is not None:
         scores = torch.tanh(scores / softcap) * softcap
-    pattern = torch.softmax(scores + attention_mask.to(scores.device), -1, dtype=torch.float32)
+    scores = scores + attention_mask.to(scores.device)
+    if s_aux is not None:
+        scores = torch.cat([scores, s_aux.to(scores).view(1, -1, 1, 1).expand(rows, -1, tokens, 1)], -1)
+    pattern, sink = torch.softmax(scores, -1, dtype=torch.float32).tensor_split([start + tokens], -1)
 
     for edit in current.edits:
         if isinstance(edit, Rewrite) and edit.layer == layer and start <= edit.first <= edit.position < start + tokens:
-            pattern = _rewritten(pattern, edit, start)
+            pattern = _rewritten(pattern, sink, edit, start)
             current.fired.add(id(edit))
     current.record(PATTERN, layer, pattern)
     pattern = pattern.to(value.dtype)
@@ -116,10 +124,23 @@ def attend(
     weights = pattern.split([values.shape[2] for _, values in blocks], -1)
     earliest, *rest = (_shared_product(part, values) for part, (_, values) in zip(weights, blocks, strict=True))
     output = sum(rest, earliest)
-    if patches := current.patches("value", layer, tokens):
+    for scope, patches in _by_scope(current.patches("value", layer, tokens)):
         first, change = _change_for_each_head(patches, [values for _, values in blocks], rows, heads)
-        output = output + pattern[..., first : first + change.shape[2]] @ change
+        output = output + _only(pattern[..., first : first + change.shape[2]] @ change, scope, start)
     return current.visit("head", layer, output.transpose(1, 2)).contiguous(), None
+
+
+def _by_scope(patches: Sequence[Patch]) -> list[tuple[range, list[Patch]]]:
+    return [(scope, [patches[i] for i in own]) for scope, own in grouped(patches, lambda patch: patch.scope).items()]
+
+
+def _only(change: Annotated[Tensor, "rows heads tokens size"], scope: range, start: int) -> Tensor:
+    """Zero for the queries outside `scope`."""
+    stop = start + change.shape[2]
+    if scope.start <= start and stop <= scope.stop:
+        return change
+    positions = torch.arange(start, stop, device=change.device)[:, None]
+    return change * ((positions >= scope.start) & (positions < scope.stop))
 
 
 def _joined(blocks: Sequence[KeysAndValues]) -> KeysAndValues:
@@ -158,7 +179,10 @@ def _shared_product(
 
 
 def _rewritten(
-    pattern: Annotated[Tensor, "rows heads tokens keys"], edit: Rewrite, start: int
+    pattern: Annotated[Tensor, "rows heads tokens keys"],
+    sink: Annotated[Tensor, "rows heads tokens none_or_one"],
+    edit: Rewrite,
+    start: int,
 ) -> Annotated[Tensor, "rows heads tokens keys"]:
     where = (..., slice(edit.first - start, edit.position + 1 - start), slice(edit.position + 1))
     part = pattern[where]
@@ -167,7 +191,8 @@ def _rewritten(
     if edit.add is not None:
         part = part + edit.add.to(part)
     if edit.renormalise:
-        part = part / part.sum(-1, keepdim=True).clamp_min(torch.finfo(part.dtype).tiny)
+        total = part.sum(-1, keepdim=True) + sink[:, :, where[1]].sum(-1, keepdim=True)
+        part = part / total.clamp_min(torch.finfo(part.dtype).tiny)
     if part.shape == pattern.shape:
         return part
     pattern = pattern.clone()

@@ -1,13 +1,17 @@
 """Keys and values of earlier tokens, shared between rows without copies.
 
 The library's caches drop old keys in sliding layers and copy a prefix for each row, so the engine keeps its own.
+For a model whose passes cannot be cut at a token, it holds the tokens and their edits instead, to be run again.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 import torch
 from torch import Tensor
+
+from carrylens.engine.devices import indices_for
+from carrylens.engine.edits import Edit, of_rows, with_tensors
 
 KeysAndValues = Annotated[Tensor, "rows kv_heads tokens size"]
 
@@ -16,15 +20,26 @@ KeysAndValues = Annotated[Tensor, "rows kv_heads tokens size"]
 class Segment:
     """A run of consecutive tokens. Each of its rows serves an equal block of a pass's rows."""
 
-    rows: int
-    length: int
+    tokens: Annotated[Tensor, "rows tokens"]
     layers: dict[int, tuple[KeysAndValues, KeysAndValues]]
+    edits: tuple[Edit, ...] = ()
+
+    @property
+    def rows(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def length(self) -> int:
+        return self.tokens.shape[1]
 
     def first(self, count: int) -> "Segment":
-        return Segment(self.rows, count, {i: (k[:, :, :count], v[:, :, :count]) for i, (k, v) in self.layers.items()})
+        layers = {i: (k[:, :, :count], v[:, :, :count]) for i, (k, v) in self.layers.items()}
+        return Segment(self.tokens[:, :count], layers, self.edits)
 
     def select(self, rows: list[int]) -> "Segment":
-        return Segment(len(rows), self.length, {i: (k[rows], v[rows]) for i, (k, v) in self.layers.items()})
+        chosen = indices_for(rows, (keys for keys, _ in self.layers.values()))
+        layers = {i: (k[chosen[k.device]], v[chosen[k.device]]) for i, (k, v) in self.layers.items()}
+        return Segment(self.tokens[rows], layers, tuple(of_rows(edit, rows) for edit in self.edits))
 
 
 @dataclass(frozen=True)
@@ -56,7 +71,7 @@ class Cache:
         """Without the layers below `first`, which a pass that resumes there never reads."""
         return Cache(
             tuple(
-                Segment(segment.rows, segment.length, {i: kv for i, kv in segment.layers.items() if i >= first})
+                replace(segment, layers={i: kv for i, kv in segment.layers.items() if i >= first})
                 for segment in self.segments
             )
         )
@@ -68,4 +83,19 @@ class Cache:
             layer: (torch.cat([left.layers[layer][0], keys], 2), torch.cat([left.layers[layer][1], values], 2))
             for layer, (keys, values) in right.layers.items()
         }
-        return Cache((*earlier, Segment(right.rows, left.length + right.length, layers)))
+        ended = (edit.within(0, self.length - right.length) for edit in left.edits)
+        edits = (*filter(None, ended), *right.edits)
+        return Cache((*earlier, Segment(torch.cat([left.tokens, right.tokens], 1), layers, edits)))
+
+    def history(self, rows: int) -> tuple[list[Annotated[Tensor, "rows tokens"]], list[Edit]]:
+        """The tokens of each segment, and the edits that they were run under, for a pass of so many rows."""
+
+        def spread(part: Tensor) -> Tensor:
+            return part if len(part) == 1 else part.repeat_interleave(rows // len(part), 0)
+
+        edits, start = [], 0
+        for segment in self.segments:
+            acted = (edit.within(start, start + segment.length) for edit in segment.edits)
+            edits += [with_tensors(edit, spread) for edit in acted if edit]
+            start += segment.length
+        return [spread(segment.tokens).expand(rows, -1) for segment in self.segments], edits

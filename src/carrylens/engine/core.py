@@ -3,25 +3,30 @@
 An edit at token p in layer l changes nothing before p or below l. So `run` records once, and `resume` feeds only the
 tokens from p on, with the layers below l stubbed out and the recorded input put into layer l. Copies that are edited
 in later layers join the batch there, so edits of many layers share one reading of the weights.
+
+Where that does not hold, as in a layer with a recurrent state, the same calls run the whole text through every layer.
 """
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
+from sys import maxsize
 from typing import Annotated, Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from carrylens.batching import even_chunks, grouped, shared_length
-from carrylens.engine.anatomy import Anatomy, attention_set_to, forward_replaced
+from carrylens.engine.anatomy import Anatomy, attention_set_to
 from carrylens.engine.attention import ACTIVE, IMPLEMENTATION, Pass
 from carrylens.engine.budget import Budget, Purpose
 from carrylens.engine.cache import Cache, Segment
-from carrylens.engine.edits import Edit, Patch
+from carrylens.engine.devices import indices_for, stacked
+from carrylens.engine.edits import Edit, tensors_of, uploaded
+from carrylens.engine.hooks import Entrances, hook_sites
 from carrylens.engine.identify import fingerprint, identify
-from carrylens.engine.sites import PATTERN, SITES, Component
+from carrylens.engine.sites import PATTERN, Component
 from carrylens.errors import CarrylensError
 from carrylens.heads import Head
 from carrylens.identity import Identity
@@ -29,8 +34,6 @@ from carrylens.identity import Identity
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
 Tokens = tuple[int, ...]
-# For a layer, the input of the copies that join the batch there.
-Entrances = Mapping[int, Annotated[Tensor, "rows copies tokens hidden"]]
 _REMEMBERED_PREFIXES = 32
 
 
@@ -53,23 +56,29 @@ class Run:
 
     def last_rows(self, heads: Sequence[Head]) -> Annotated[Tensor, "rows heads keys"]:
         """The last token's attention in heads whose patterns were kept."""
-        return torch.stack([self.kept[PATTERN, layer][:, head, -1].cpu() for layer, head in heads], 1)
+        return stacked([self.kept[PATTERN, layer][:, head, -1] for layer, head in heads], 1)
 
     def select(self, rows: list[int]) -> "Run":
         if len(rows) == len(self.tokens):
             return self
-        kept = {site: activation[rows] for site, activation in self.kept.items()}
-        return Run(self.tokens[rows], self.start, self.logits[rows], self.cache.select(rows), kept)
+        chosen = indices_for(rows, [self.logits, *self.kept.values()])
+        kept = {site: activation[chosen[activation.device]] for site, activation in self.kept.items()}
+        return Run(
+            self.tokens[rows], self.start, self.logits[chosen[self.logits.device]], self.cache.select(rows), kept
+        )
 
 
 class Engine:
     """Runs edited passes on a borrowed model. `loading.open_engine` makes one. It is not thread-safe."""
 
-    def __init__(self, model: Any, tokenizer: Any, name: str, revision: str | None, budget: Budget) -> None:
+    def __init__(
+        self, model: Any, tokenizer: Any, name: str, revision: str | None, budget: Budget, anatomy: Anatomy
+    ) -> None:
         self.model, self.tokenizer, self.name, self.revision, self.budget = model, tokenizer, name, revision, budget
-        self.anatomy = Anatomy.of(model)
+        self.anatomy = anatomy
         self.layers, self.heads = len(self.anatomy.layers), self.anatomy.heads
         self._prefixes: dict[Tokens, Cache] = {}
+        self._longest = 1
 
     @cached_property
     def fingerprint(self) -> str:
@@ -85,15 +94,27 @@ class Engine:
 
     def check_components(self, components: Iterable[Component]) -> None:
         for component in components:
-            last = Component(component.site, self.layers - 1, self.anatomy.width(component.site) - 1)
-            if component.layer > last.layer or component.head > last.head:
-                raise CarrylensError(f"{self.name} has no {component}. Its last is {last}.")
+            self.anatomy.require(component.site)
+            if component.layer >= self.layers or component.head >= self.anatomy.width(*component[:2]):
+                has_none = component.layer < self.layers and component.layer not in self.anatomy.kv_heads_in
+                block, last = Component("attention", component.layer), self.anatomy.components(component.site)[-1]
+                hint = f"That layer mixes tokens without heads; patch it whole, as {block}" * has_none
+                raise CarrylensError(f"{self.name} has no {component}. {hint or f'Its last is {last}'}.")
 
     def check_heads(self, heads: Iterable[Head]) -> None:
         self.check_components(Component("head", *head) for head in heads)
 
+    def runs_whole(self, length: int) -> bool:
+        return length >= self.anatomy.whole_from
+
+    def to_resume_at(self, layers: Iterable[int]) -> list[tuple[str, int]]:
+        """What a pass must keep to be resumed at these layers."""
+        return [] if self.runs_whole(1) else [("residual", layer) for layer in layers]
+
     def rows_that_fit(self, tokens: int, purpose: Purpose = "record") -> int:
         """How many rows of so many tokens stay within the memory budget."""
+        if self.runs_whole(self._longest):
+            tokens = max(tokens, self._longest)
         return self.budget.rows(self.row_size(tokens, purpose), tokens, purpose)
 
     def row_size(self, tokens: int, purpose: Purpose) -> int:
@@ -131,16 +152,19 @@ class Engine:
     def resume(
         self, run: Run, copies: Mapping[int, int], position: int, edits: Sequence[Edit], last_tokens: int = 1
     ) -> Annotated[Tensor, "rows*copies last_tokens vocabulary"]:
-        """The logits of doing `run` again from `position` on. It must have kept the residual of each layer in `copies`.
+        """The logits of doing `run` again from `position` on.
 
-        So many copies of each row start at that layer, and follow the row's earlier copies.
+        So many copies of each row start at each layer in `copies`, and follow the row's earlier copies. If the model
+        runs whole, they must all start at one.
         """
         suffix = slice(position - run.start, None)
+        tokens, cache = run.tokens[:, suffix].repeat_interleave(copies[min(copies)], 0), run.cache.before(position)
+        if self.runs_whole(run.cache.length):
+            return self.forward(tokens, cache, edits, last_tokens=last_tokens).logits
         enter = {
             layer: run.residual(layer)[:, None, suffix].expand(-1, count, -1, -1) for layer, count in copies.items()
         }
-        tokens = run.tokens[:, suffix].repeat_interleave(copies[min(copies)], 0)
-        return self.forward(tokens, run.cache.before(position), edits, enter=enter, last_tokens=last_tokens).logits
+        return self.forward(tokens, cache, edits, enter=enter, last_tokens=last_tokens).logits
 
     def forward(
         self,
@@ -158,93 +182,57 @@ class Engine:
         """
         if int(tokens.max()) >= self.anatomy.vocabulary:
             raise CarrylensError(f"The tokenizer has tokens that {self.name} lacks. Pass the model's own tokenizer.")
-        enter = enter or {}
-        current = Pass(cache, edits, keep, extends_cache=not enter)
-        rows, length = tokens.shape
-        self.budget.last_rows = sum(len(given) * given.shape[1] for given in enter.values()) or rows
-        if position_ids is None:
-            position_ids = torch.arange(cache.length, cache.length + length)[None]
-        with ExitStack() as stack:
-            stack.callback(ACTIVE.reset, ACTIVE.set(current))
-            stack.enter_context(attention_set_to(self.model, IMPLEMENTATION))
-            self._hook(stack, current, enter, last_tokens)
-            logits = self.model(
-                input_ids=tokens.to(self.model.device),
-                position_ids=position_ids.to(self.model.device),
-                # Without a mask, transformers takes a jump in the positions for the start of another text.
-                attention_mask=torch.ones_like(tokens, device=self.model.device),
-                use_cache=False,
-                logits_to_keep=last_tokens,
-                return_dict=True,
-            ).logits[:, -last_tokens:]
+        enter, start, stop = enter or {}, cache.length, cache.length + tokens.shape[1]
+        edits, fed, self._longest = uploaded(edits, self.model.device), tokens, stop
+        if self.anatomy.whole_from < maxsize:
+            edits = [edit.within(start, stop) or edit for edit in edits]
+        if is_whole := self.runs_whole(stop):
+            earlier, acted = cache.history(len(tokens))
+            fed = torch.cat([*earlier, tokens], 1)
+            current = Pass(Cache(), [*acted, *edits], keep, extends_cache=False, tokens=stop)
+        else:
+            current = Pass(cache, edits, keep, extends_cache=not enter, tokens=stop - start)
+        self.budget.last_rows = sum(len(given) * given.shape[1] for given in enter.values()) or len(tokens)
+        logits = self._call(fed, current, enter, last_tokens, position_ids)
         if idle := [edit for edit in edits if id(edit) not in current.fired]:
             raise RuntimeError(f"An edit of layer {idle[0].layer} at position {idle[0].position} never fired.")
         if not logits.detach().amax(-1).isfinite().all():
             raise CarrylensError(
                 f"{self.name} gave non-finite logits in {self.dtype_name}. {self._non_finite_advice()}"
             )
-        own = Segment(rows, length, current.keys_and_values)
-        return Run(tokens, cache.length, logits.float(), Cache((*cache.segments, own)), current.kept)
+        own = Segment(tokens, current.keys_and_values, tuple(edits) if self.anatomy.whole_from < maxsize else ())
+        kept = {
+            place: (found[:, :, start:] if place[0] == PATTERN else found[:, start:]) if is_whole else found
+            for place, found in current.kept.items()
+        }
+        return Run(tokens, start, logits.float(), Cache((*cache.segments, own)), kept)
+
+    def _call(
+        self, tokens: Tensor, current: Pass, enter: Entrances, last_tokens: int, position_ids: Tensor | None
+    ) -> Annotated[Tensor, "rows last_tokens vocabulary"]:
+        device, start = self.model.device, current.cache.length
+        if position_ids is None:
+            position_ids = torch.arange(start, start + current.tokens, device=device)[None]
+        # Gradient checkpointing makes the embeddings ask for a gradient, which only an edit may do.
+        has_gradient = any(part.requires_grad for edit in current.edits for part in tensors_of(edit).values())
+        with ExitStack() as stack, torch.set_grad_enabled(has_gradient):
+            stack.callback(ACTIVE.reset, ACTIVE.set(current))
+            stack.enter_context(attention_set_to(self.model, IMPLEMENTATION))
+            hook_sites(stack, self.anatomy, current, enter, last_tokens)
+            # Given `logits_to_keep`, Gemma 4 drops the other tokens from its last layers too.
+            head = self.model.get_output_embeddings()
+            stack.enter_context(head.register_forward_pre_hook(lambda _, inputs: inputs[0][:, -last_tokens:]))
+            return self.model(
+                input_ids=tokens.to(device),
+                position_ids=position_ids.to(device),
+                # Without a mask, transformers takes a jump in the positions for the start of another text.
+                attention_mask=torch.ones_like(tokens, device=device),
+                use_cache=False,
+                return_dict=True,
+            ).logits
 
     def _non_finite_advice(self) -> str:
         for name, weight in self.model.named_parameters():
             if not weight.is_meta and not weight.isfinite().all():
                 return f"Its weight {name} is not finite. Fetch the model again, or use an earlier checkpoint."
         return "Check the size of any edit." if self.model.dtype == torch.float32 else "Try --dtype float32."
-
-    def _hook(self, stack: ExitStack, current: Pass, enter: Entrances, last_tokens: int) -> None:
-        layers = self.anatomy.layers
-        patched = [(edit.site, edit.layer) for edit in current.edits if isinstance(edit, Patch)]
-        for module in layers[: min(enter, default=0)]:
-            stack.enter_context(forward_replaced(module, _skip))
-        hooked = set()
-        for site, layer in {*current.keep, *patched, *(("residual", layer) for layer in enter)}:
-            if site == PATTERN or not SITES[site].modules:
-                continue
-            # The residual one past the last layer is that layer's output.
-            module, width = self.anatomy.module(site, min(layer, len(layers) - 1)), self.anatomy.width(site)
-            visit = partial(_visit, current, site, layer, width)
-            if SITES[site].end == "output" or layer == len(layers):
-                stack.enter_context(module.register_forward_hook(partial(_at_output, visit)))
-            else:
-                # First among the hooks, so that a user's own acts on a resumed pass exactly as on a whole one.
-                joining = enter.get(layer) if site == "residual" else None
-                hook = partial(_at_input, visit, joining, layer == min(enter, default=None))
-                stack.enter_context(module.register_forward_pre_hook(hook, prepend=True))
-            hooked.add(layers[-1] if layer == len(layers) else None if site == "residual" else module)
-        last_mlp = getattr(layers[-1], "mlp", None)
-        if last_tokens == 1 and last_mlp is not None and not hooked & {layers[-1], *last_mlp.modules()}:
-            stack.enter_context(last_mlp.register_forward_pre_hook(_last_token_only))
-
-
-def _skip(hidden: Tensor, *_args: Any, **_kwargs: Any) -> Tensor:
-    return hidden
-
-
-def _last_token_only(_module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    """Nothing reads the other tokens after the last layer, so it is no matter that they get this one's output too."""
-    return (args[0][:, -1:],) if len(args) == 1 and args[0].dim() == 3 else args
-
-
-def _visit(
-    current: Pass, site: str, layer: int, width: int, activation: Annotated[Tensor, "rows tokens features"]
-) -> Annotated[Tensor, "rows tokens features"]:
-    return current.visit(site, layer, activation.unflatten(2, (width, -1))).flatten(2)
-
-
-def _at_input(
-    visit: Callable[[Tensor], Tensor],
-    joining: Annotated[Tensor, "rows copies tokens hidden"] | None,
-    is_first: bool,
-    _module: nn.Module,
-    args: tuple[Any, ...],
-) -> tuple[Any, ...]:
-    hidden = args[0]
-    if joining is not None:
-        earlier = [] if is_first else [hidden.unflatten(0, (len(joining), -1))]
-        hidden = torch.cat([*earlier, joining.to(hidden.device)], 1).flatten(0, 1)
-    return (visit(hidden), *args[1:])
-
-
-def _at_output(visit: Callable[[Tensor], Tensor], _module: nn.Module, _args: Any, output: Any) -> Any:
-    return (visit(output[0]), *output[1:]) if isinstance(output, tuple) else visit(output)

@@ -1,9 +1,11 @@
 """Choosing where, and in which precision, the weights go."""
 
 import gc
+from collections.abc import Iterable, Sequence
 
 import psutil
 import torch
+from torch import Tensor
 
 from carrylens.engine.settings import Loading
 from carrylens.errors import CarrylensError
@@ -22,12 +24,15 @@ def choose_device(wanted: str) -> torch.device:
         raise CarrylensError(f"The device {wanted!r} is not available here. Use auto or cpu.") from error
 
 
-def placement(parameters: int, loading: Loading) -> tuple[torch.dtype, torch.device | str]:
-    """The dtype and the `device_map`. What does not fit one GPU is spread over all of them, and then the CPU."""
+def placement(parameters: int, loading: Loading, packed_bytes: int = 0) -> tuple[torch.dtype, torch.device | str]:
+    """The dtype and the `device_map`. What does not fit one GPU is spread over all of them, and then the CPU.
+
+    Quantised weights take their `packed_bytes` in any dtype.
+    """
     device = choose_device(loading.device)
 
     def fits(dtype: torch.dtype) -> bool:
-        return _ROOM * parameters * dtype.itemsize < free_bytes(device)
+        return _ROOM * (parameters * dtype.itemsize + packed_bytes) < free_bytes(device)
 
     # bfloat16's rounding rivals a 2% effect, so it is the last resort.
     usual = torch.float32 if fits(torch.float32) else torch.bfloat16
@@ -47,3 +52,13 @@ def release_memory() -> None:
     gc.collect()
     if torch.cuda.is_available():
         torch.cuda.empty_cache()
+
+
+def indices_for(rows: list[int], tensors: Iterable[Tensor]) -> dict[torch.device, Tensor]:
+    """Once for each device, since indexing by a list would upload it for every layer."""
+    return {device: torch.tensor(rows, device=device) for device in {tensor.device for tensor in tensors}}
+
+
+def stacked(parts: Sequence[Tensor], axis: int) -> Tensor:
+    """On the CPU, with one download, from layers that may be on several devices."""
+    return torch.stack([part.to(parts[0].device) for part in parts], axis).cpu()

@@ -1,8 +1,9 @@
 """The two kinds of edit, as data. Positions are absolute, and gradients pass through every tensor here."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated
+from sys import maxsize
+from typing import Annotated, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ class Patch:
     `source - origin`, whatever the activation has become.
 
     A key or value patch changes the copy that each query head reads. It may be that of a cached token: only the
-    pass's own tokens then read the patched copy.
+    pass's own tokens then read the patched copy. It changes what is computed for the tokens in `scope` alone.
     """
 
     site: str
@@ -28,6 +29,7 @@ class Patch:
     source: Annotated[Tensor, "rows tokens heads size"]
     weight: Annotated[Tensor, "rows tokens heads"]
     origin: Annotated[Tensor, "rows tokens heads size"] | None = None
+    scope: range = range(maxsize)
 
     @property
     def stop(self) -> int:
@@ -37,14 +39,18 @@ class Patch:
         """Whether it acts on a pass over these tokens."""
         return self.position < stop and (self.site in ("key", "value") or start < self.stop)
 
-    def select(self, rows: list[int]) -> "Patch":
-        return self if len(self.source) == 1 else replace(self, source=self.source[rows])
+    def within(self, start: int, stop: int) -> "Patch | None":
+        """As it acted on a pass over these tokens, if at all."""
+        scope = range(max(start, self.scope.start), min(stop, self.scope.stop))
+        return replace(self, scope=scope) if scope and self.meets(scope.start, scope.stop) else None
 
     def applied(
         self, activation: Annotated[Tensor, "rows tokens heads size"], start: int
     ) -> Annotated[Tensor, "rows tokens heads size"]:
         """Out of place, on an activation whose first token stands at `start`."""
         first, stop = max(start, self.position), min(start + activation.shape[1], self.stop)
+        if self.site not in ("key", "value"):
+            first, stop = max(first, self.scope.start), min(stop, self.scope.stop)
         old = activation[:, first - start : stop - start]
 
         def fitted(part: Tensor) -> Tensor:
@@ -75,8 +81,41 @@ class Rewrite:
         """The position of the first query."""
         return self.position + 1 - max(part.shape[2] for part in (self.scale, self.add) if part is not None)
 
+    def within(self, start: int, stop: int) -> "Rewrite | None":
+        """As it acted on a pass over these tokens, if at all."""
+        if not start <= self.first < stop:
+            return None
+        cut = with_tensors(self, lambda part: part[:, :, : stop - self.first, :stop])
+        return replace(cut, position=min(self.position, stop - 1))
+
 
 Edit = Patch | Rewrite
+AnyEdit = TypeVar("AnyEdit", bound=Edit)
+
+
+def tensors_of(edit: Edit) -> dict[str, Tensor]:
+    return {name: part for name, part in vars(edit).items() if isinstance(part, Tensor)}
+
+
+def with_tensors(edit: AnyEdit, change: Callable[[Tensor], Tensor]) -> AnyEdit:
+    return replace(edit, **{name: change(part) for name, part in tensors_of(edit).items()})  # type: ignore[arg-type]
+
+
+def of_rows(edit: AnyEdit, rows: list[int]) -> AnyEdit:
+    return with_tensors(edit, lambda part: part if len(part) == 1 else part[rows])
+
+
+def uploaded(edits: Sequence[Edit], device: torch.device) -> Sequence[Edit]:
+    """In one transfer, since each one makes a GPU wait."""
+    parts = {id(part): part for edit in edits for part in tensors_of(edit).values() if part.device.type == "cpu"}
+    if device.type == "cpu" or not parts:
+        return edits
+    joined = torch.cat([part.float().flatten() for part in parts.values()]).to(device)
+    pieces = dict(zip(parts, joined.split([part.numel() for part in parts.values()]), strict=True))
+    return [
+        with_tensors(edit, lambda part: pieces[id(part)].view(part.shape) if id(part) in pieces else part)
+        for edit in edits
+    ]
 
 
 @dataclass(frozen=True)

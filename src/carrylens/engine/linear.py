@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from carrylens.engine.anatomy import forward_replaced
 
@@ -27,6 +28,16 @@ def quick_linears(model: nn.Module) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def forgetting_offloaded(model: nn.Module) -> Iterator[None]:
+    """A backward pass would keep every offloaded weight that it has met, so those are fetched again instead."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            if any(weight.is_meta and weight.dim() > 1 for weight in module.parameters(recurse=False)):
+                stack.enter_context(forward_replaced(module, partial(checkpoint, module.forward, use_reentrant=False)))
+        yield
+
+
 def quickens_training() -> bool:
     """Weight gradients are slower through oneDNN, except on AMD's processors with AVX-512, where MKL is far behind."""
     # An older torch cannot name the processor, and keeps its default.
@@ -35,7 +46,7 @@ def quickens_training() -> bool:
 
 
 def _linear(module: nn.Linear, x: Annotated[Tensor, "... inputs"]) -> Annotated[Tensor, "... outputs"]:
-    if not x.numel() or torch.is_autocast_enabled("cpu"):
+    if not x.numel() or not hasattr(torch.ops.mkldnn, "_linear_pointwise") or torch.is_autocast_enabled("cpu"):
         return nn.functional.linear(x, module.weight, module.bias)
     if x.requires_grad:
         # An input in oneDNN's layout is what sends the product, and its gradient, to oneDNN.

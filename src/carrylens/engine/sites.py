@@ -24,6 +24,8 @@ class Site:
     same_as: str | None = None
 
 
+# What mixes tokens in a layer: attention with heads, or a block without, such as a convolution.
+_MIXERS = ("self_attn", "attn", "attention", "self_attention", "linear_attn", "conv", "mamba")
 SITES = {
     "residual": Site(("",), "input", None, 0, "RES"),
     "query": Site((), "input", "heads", 1, "H{}.q"),
@@ -31,8 +33,8 @@ SITES = {
     "value": Site((), "input", "heads", 1, "H{}.v"),
     "value-group": Site((), "input", "kv_heads", 1, "KV{}", same_as="value"),
     "head": Site((), "output", "heads", 2, "H{}"),
-    "attention": Site(("self_attn", "attn", "attention"), "output", None, 3, "ATT"),
-    "mlp": Site(("mlp", "feed_forward"), "output", None, 4, "MLP"),
+    "attention": Site(_MIXERS, "output", None, 3, "ATT"),
+    "mlp": Site(("mlp", "feed_forward", "block_sparse_moe", "ffn", "fc2"), "output", None, 4, "MLP"),
 }
 # For type checkers and for --help.
 SiteName = Literal["value", "value-group", "query", "key", "head", "attention", "mlp", "residual"]

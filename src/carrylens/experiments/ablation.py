@@ -98,7 +98,7 @@ def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
         return measure(work.engine, problems, donors, heads, sizes.strength, sizes.renormalise, study.seed)
 
     for depth in sizes.ablation_depths:
-        every = both_kinds(depth, sizes.ablation, "test", study.seed, op=study.op)
+        every = both_kinds(depth, sizes.ablation, "test", study.seed, op=study.op, group=study.group)
         for number, problems in enumerate(even_chunks(every, 200)):
             key, cost = study.unit_key(depth, number), len(problems) * (2 * tokens_in(problems[0]) + 28)
             yield Unit(
@@ -114,7 +114,7 @@ def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
 
 def donors_for(problem: Problem, seed: int) -> list[Problem]:
     """Tuning problems of the same depth and width."""
-    return both_kinds(problem.deciding(0) or 0, _DONORS, "tune", seed, problem.width, problem.op)
+    return both_kinds(problem.deciding(0) or 0, _DONORS, "tune", seed, problem.width, problem.op, problem.group)
 
 
 def measure(
@@ -139,7 +139,7 @@ def measure(
     given = _deciding_values(engine, donors, sorted({head.layer for head in heads}))
 
     def ablated(prompts: list[Prompt]) -> Iterator[list[dict[str, Any]]]:
-        layout, run = prompts[0].layout, engine.run(prompts, keep=[("residual", min(given))])
+        layout, run = prompts[0].layout, engine.run(prompts, keep=engine.to_resume_at([min(given)]))
         rest, keys = rest_is_right(engine, prompts, run), [layout.position(side, depth) for side in SIDES]
         picks = [stable_hash(f"donor {prompt.problem} {seed}") % len(donors) for prompt in prompts]
         swaps = {
@@ -148,8 +148,9 @@ def measure(
         }
         outcomes = [*_nudged(engine, run, min(given), methods, layout.column(depth), renormalise)]
         outcomes += [(_Method(name, heads), _swapped(engine, run, heads, keys, swap)) for name, swap in swaps.items()]
+        by_method = [(method, engine.judge_first_digits(prompts, logits)) for method, logits in outcomes]
         for row, (prompt, finishes) in enumerate(zip(prompts, rest, strict=True)):
-            judged = [(method, engine.judge_first_digit(prompt.problem, logits[row])) for method, logits in outcomes]
+            judged = [(method, found[row]) for method, found in by_method]
             yield [
                 describe_chain(prompt.problem)
                 | {"method": method.name, "draw": method.draw, "heads": " ".join(map(str, method.heads))}
@@ -170,7 +171,7 @@ def _nudged(
     for chunk in even_chunks(methods, max(1, engine.rows_that_fit(1, "resume") // rows)):
         nudges = [Nudge(row, method.heads, keys, method.weight) for row, method in enumerate(chunk * rows)]
         edits = last_row_rewrites(nudges, len(nudges), engine.heads, last, renormalise)
-        logits = engine.resume(run, {layer: len(chunk)}, last, edits).cpu()
+        logits = engine.resume(run, {layer: len(chunk)}, last, edits)
         yield from zip(chunk, logits.view(rows, len(chunk), -1).unbind(1), strict=True)
 
 
@@ -186,7 +187,7 @@ def _swapped(engine: SumEngine, run: Run, heads: Sequence[Head], keys: Sequence[
         for side, key in enumerate(keys)
         if key is not None
     ]
-    return engine.resume(run, {min(values): 1}, run.cache.length - 1, patches)[:, 0].cpu()
+    return engine.resume(run, {min(values): 1}, run.cache.length - 1, patches)[:, 0]
 
 
 def _deciding_values(engine: SumEngine, donors: Sequence[Problem], layers: Sequence[int]) -> Values:

@@ -63,16 +63,18 @@ def units(sizes: Sizes, study: Any) -> Iterator[Unit]:
 
 
 def units_at(width: int, sizes: Sizes, study: Any) -> Iterator[Unit]:
-    problems, key = uniform_problems(width, sizes.staircase, "test", study.seed, op=study.op), study.unit_key()
+    problems, key = (
+        uniform_problems(width, sizes.staircase, "test", study.seed, study.op, study.group),
+        study.unit_key(),
+    )
 
     def score(work: Work) -> pd.DataFrame:
         heads = {*best_of_each_depth(work.record), *found_heads(work.record, 1)[:SHORTLIST]}
         return staircase(work.engine, problems, sorted(heads))
 
     yield Unit("staircase", score, key=key, label="Scoring staircases", cost=len(problems) * 4 * width, reads=MAPS)
-    yield Unit(
-        "pattern", partial(_record, _EXAMPLES[study.op]), key=key, label="Recording attention", cost=50, reads=MAPS
-    )
+    example = _EXAMPLES[study.op] if study.group == 1 else problems[0]
+    yield Unit("pattern", partial(_record, example), key=key, label="Recording attention", cost=50, reads=MAPS)
 
 
 def _record(problem: Problem, work: Work) -> pd.DataFrame:

@@ -64,7 +64,9 @@ def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
     for depth in sizes.behaviour_depths:
         count = max(sizes.behaviour, _LEAST_AT_DEPTH_1) if depth == 1 else sizes.behaviour
         yield behaviour_unit(
-            "behaviour", study.unit_key(depth), both_kinds(depth, count, "test", study.seed, op=study.op)
+            "behaviour",
+            study.unit_key(depth),
+            both_kinds(depth, count, "test", study.seed, op=study.op, group=study.group),
         )
 
 
@@ -85,8 +87,10 @@ def measure(engine: SumEngine, problems: Sequence[Problem]) -> pd.DataFrame:
     """A row for each CC or OC problem."""
 
     def judged(prompts: list[Prompt]) -> Iterator[dict[str, Any]]:
-        for prompt, logits in zip(prompts, engine.run(prompts).logits[:, 0], strict=True):
-            yield describe_chain(prompt.problem) | engine.judge_first_digit(prompt.problem, logits)
+        for prompt, found in zip(
+            prompts, engine.judge_first_digits(prompts, engine.run(prompts).logits[:, 0]), strict=True
+        ):
+            yield describe_chain(prompt.problem) | found
 
     return pd.DataFrame(engine.each(problems, judged))
 

@@ -65,9 +65,13 @@ def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
     for depth in _GRID_DEPTHS:
         for width in _GRID_WIDTHS:
             yield behaviour_unit(
-                "grid", f"{depth}-{width}", both_kinds(depth, sizes.behaviour, "test", study.seed, width)
+                "grid",
+                f"{depth}-{width}",
+                both_kinds(depth, sizes.behaviour, "test", study.seed, width, group=study.group),
             )
-    testing, controls = (carry_pairs(1, sizes.pairs, "test", study.seed, control=control) for control in (False, True))
+    testing, controls = (
+        carry_pairs(1, sizes.pairs, "test", study.seed, control=control, group=study.group) for control in (False, True)
+    )
 
     def control(work: Work) -> pd.DataFrame:
         return tracer(work, controls).each(found_heads(work.record, 1)[:SHORTLIST], work.advance)
@@ -78,7 +82,10 @@ def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
     cost = sizes.pairs * 16
     yield Unit("control_patch", control, label="Patching a digit that keeps the carry", cost=cost, reads=MAPS)
     yield Unit("looks", attend, label="Attention with and without a carry", cost=cost, reads=MAPS)
-    pairs, label = carry_pairs(1, sizes.prompt_pairs, "find", study.seed), "Searching under each of the 18 prompts"
+    pairs, label = (
+        carry_pairs(1, sizes.prompt_pairs, "find", study.seed, group=study.group),
+        "Searching under each of the 18 prompts",
+    )
     for number, prefix in enumerate(PAPER_PREFIXES):
         yield Unit(
             "prompts",
@@ -127,7 +134,7 @@ def stability(effects: pd.DataFrame) -> pd.DataFrame:
 def figures(record: Record) -> Iterator[Figure]:
     if (rows := record.rows("grid")).empty:
         return
-    table = summarise(rows.assign(width=rows["width"].astype(str) + " digits"), ["width", "depth"], "first_digit")
+    table = summarise(rows.assign(width=rows["x"].str.len().astype(str) + " digits"), ["width", "depth"], "first_digit")
     caption = (
         "The paper's problems grow longer as they grow deeper. Here each line keeps its width. "
         f"{sample_sizes(table, 'problems')} at each point, half of them CC."

@@ -68,7 +68,10 @@ def sizes(study: StudySettings) -> dict[str, Any]:
 def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
     yield from search_units(sizes, study)
     if study.op == "+":
-        pairs, label = carry_pairs(1, sizes.pairs, "test", study.seed), "Patching the top heads together"
+        pairs, label = (
+            carry_pairs(1, sizes.pairs, "test", study.seed, group=study.group),
+            "Patching the top heads together",
+        )
         yield Unit(
             "together",
             partial(_patch_jointly, pairs),
@@ -82,10 +85,10 @@ def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
 def search_units(sizes: Sizes, study: Any, width: int | None = None) -> Iterator[Unit]:
     """A map for each depth, then its leading heads on fresh pairs."""
     for depth in sizes.depths:
-        pairs = carry_pairs(depth, sizes.pairs, "find", study.seed, width, study.op)
+        pairs = carry_pairs(depth, sizes.pairs, "find", study.seed, width, study.op, group=study.group)
         yield from map_units("effects", study.unit_key(depth), pairs, VALUE, sizes.method, sizes.candidates)
     for depth in sizes.depths:
-        pairs = carry_pairs(depth, sizes.pairs, "test", study.seed, width, study.op)
+        pairs = carry_pairs(depth, sizes.pairs, "test", study.seed, width, study.op, group=study.group)
         label, cost = f"Confirming the heads of depth {depth}", len(pairs) * tokens_in(pairs[0].base) * 2.5
         yield Unit(
             "confirmation", partial(_confirm, pairs), key=study.unit_key(depth), label=label, cost=cost, reads=MAPS

@@ -15,6 +15,7 @@ from carrylens.experiments import (
     sites,
     states,
     subtraction,
+    tokens,
 )
 from carrylens.experiments.tuning import (
     circuit,
@@ -37,6 +38,7 @@ _FOR_EITHER_OPERATION = ("behaviour", "heads", "attention", "ablation", "repairs
 
 _ON_SUMS = [
     behaviour.EXPERIMENT,
+    tokens.EXPERIMENT,
     heads.EXPERIMENT,
     lean.EXPERIMENT,
     attention.EXPERIMENT,

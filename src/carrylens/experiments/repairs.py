@@ -99,7 +99,7 @@ def _digest(plan: Plan | None) -> str | None:
 
 @needs_carrying
 def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
-    repairs, seed, op = _repairs(study), study.seed, study.op
+    repairs, seed, op, group = _repairs(study), study.seed, study.op, study.group
     controls = [CONTROLS[0], *_SHORT_FITS] * ("controls" in study.parts and op == "+")
     recording, steps = study.calibration.problems * 35, study.calibration.steps * 170
     costs = {"redirect": 1500, "guided": recording + steps, "blind": steps / 4}
@@ -109,17 +109,18 @@ def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
         reads = ("plans", *MAPS) if name in ("blind", "shuffled carries") else MAPS
         run, key = partial(_calibrate, name, study, sizes.control_share), study.unit_key(name.replace(" ", "-"))
         yield Unit("plans", run, key=key, label=f"Calibrating {name}", cost=cost, reads=reads)
-    for length, count in sizes.lengths.items():
-        problems = uniform_problems(length, count, "test", seed, op=op)
+    # Lengths are in digits, and are rounded up to whole columns.
+    for length, count in {-(-digits // group): count for digits, count in sizes.lengths.items()}.items():
+        problems = uniform_problems(length, count, "test", seed, op, group)
         yield from _answer_units("answers", study.unit_key(length), problems, ["none", *repairs[:2]])
         # In units of their own, so that a folder can gain them.
         for name in repairs[2:]:
             yield from _answer_units("answers", study.unit_key(name, length), problems, [name])
     if op == "+":
-        problems = both_kinds(_CHAIN_DEPTH, sizes.side_problems, "test", seed, _CHAIN_WIDTH)
+        problems = both_kinds(_CHAIN_DEPTH, sizes.side_problems, "test", seed, _CHAIN_WIDTH, group=group)
         yield from _answer_units("chains", "add", problems, ["none", "paper", "redirect"])
     if controls:
-        problems = uniform_problems(_CONTROL_LENGTH, 2 * sizes.side_problems, "test", seed)
+        problems = uniform_problems(_CONTROL_LENGTH, 2 * sizes.side_problems, "test", seed, group=group)
         yield from _answer_units("controls", "add", problems, ["none", "paper", *controls])
 
 
@@ -132,6 +133,8 @@ def _control(name: str) -> Control | None:
 
 
 def _calibrate(name: str, study: StudySettings, control_share: float, work: Work) -> pd.DataFrame:
+    if name in (*_FITTED, *_SHORT_FITS):
+        work.engine.require_fitting()
     if name in study.plans and study.plans[name].op == study.op:
         plan = study.plans[name]
     elif name == "shuffled carries":
@@ -164,6 +167,8 @@ def _answer_units(table: str, key: str, problems: Sequence[Problem], names: Sequ
         from carrylens.repair.answers import answers
         from carrylens.repair.apply import Treatment
 
+        if {*_FITTED, *_SHORT_FITS}.intersection(names):
+            work.engine.require_fitting()
         plans = _stored_plans(work.record)
         treatments = {name: Treatment(plans.get(name), _control(name)) for name in names}
         return answers(work.engine, chunk, treatments, stop_early=True, advance=work.advance)
@@ -176,7 +181,7 @@ def _answer_units(table: str, key: str, problems: Sequence[Problem], names: Sequ
             table,
             partial(run, chunk),
             key=f"{key}-{number}",
-            label=f"Decoding {width}-digit problems",
+            label=f"Decoding {problems[0].digits}-digit problems",
             cost=len(chunk) * cost,
             longest=problems[0],
             reads=("plans",),

@@ -83,7 +83,7 @@ class Scope:
 
 @dataclass(frozen=True)
 class StudySettings:
-    """`plans` are the user's, by repair. `op` is the operation that is being measured."""
+    """`plans` are the user's, by repair. `op` is the operation that is being measured, in columns of `group` digits."""
 
     preset: Preset
     scope: Scope
@@ -91,6 +91,7 @@ class StudySettings:
     calibration: Calibration
     plans: Mapping[str, Plan]
     op: Op = "+"
+    group: int = 1
 
     @classmethod
     def of(

@@ -59,8 +59,8 @@ def sizes(study: StudySettings) -> dict[str, Any]:
 @needs_carrying
 def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
     finding, testing = (
-        carry_pairs(1, sizes.site_pairs, "find", study.seed),
-        carry_pairs(1, sizes.pairs, "test", study.seed),
+        carry_pairs(1, sizes.site_pairs, "find", study.seed, group=study.group),
+        carry_pairs(1, sizes.pairs, "test", study.seed, group=study.group),
     )
     # A curve over the layers needs every value exact. Its units have keys of their own, since a folder may gain it.
     exact = "-exact" * ("last-token" in study.parts and sizes.method != "exact")

@@ -54,8 +54,8 @@ def sizes(study: StudySettings) -> dict[str, Any]:
 @needs_carrying
 def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
     train, test = (
-        balanced_problems(sizes.states, "tune", study.seed),
-        balanced_problems(sizes.states, "test", study.seed),
+        balanced_problems(sizes.states, "tune", study.seed, group=study.group),
+        balanced_problems(sizes.states, "test", study.seed, group=study.group),
     )
     label, cost = "Probing the last token", sizes.states * 45
     yield Unit("states", lambda work: measure(work.engine, train, test, study.seed), label=label, cost=cost, reads=())
@@ -73,7 +73,10 @@ def measure(engine: SumEngine, train: Sequence[Problem], test: Sequence[Problem]
     rng = np.random.default_rng(seed)
     labels = {
         "carry": [np.array([problem.carries_into(0) for problem in part]) for part in (train, test)],
-        "column_sum": [np.array([problem.digit(0, False) for problem in part]) for part in (train, test)],
+        # Of a column of several digits, the first: a probe could not learn a thousand classes.
+        "column_sum": [
+            np.array([10 * problem.digit(0, False) // problem.base for problem in part]) for part in (train, test)
+        ],
     }
     labels |= {f"{name}_shuffled": [rng.permutation(seen), truth] for name, (seen, truth) in labels.items()}
     about = pd.DataFrame(describe(p) | {"kind": p.kind[:2], "answer_digit": p.answer[0]} for p in test)
@@ -88,11 +91,13 @@ def measure(engine: SumEngine, train: Sequence[Problem], test: Sequence[Problem]
 
 
 def _last_states(engine: SumEngine, problems: Sequence[Problem]) -> States:
+    from carrylens.engine.devices import stacked
+
     outputs = range(1, engine.layers + 1)
 
     def read(prompts: list[Prompt]) -> Annotated[np.ndarray, "problems layers hidden"]:
         run = engine.run(prompts, keep=[("residual", layer) for layer in outputs])
-        return np.stack([run.residual(layer)[:, -1].cpu().double().numpy() for layer in outputs], 1)
+        return stacked([run.residual(layer)[:, -1] for layer in outputs], 1).double().numpy()
 
     return np.stack(engine.each(problems, read), 1)
 

@@ -10,6 +10,7 @@ from carrylens.arithmetic.prompting import Prompting
 from carrylens.arithmetic.prompts import Prompter
 from carrylens.engine.core import Engine, Outcome, Run, Tokens
 from carrylens.engine.decode import greedy
+from carrylens.engine.edits import of_rows
 from carrylens.engine.loading import open_engine
 from carrylens.engine.settings import Loading
 from carrylens.engine.sites import PATTERN, Component
@@ -96,7 +97,7 @@ class Model(Opened):
 
                 def edits_at(position: int, rows: list[int]) -> list[Any]:
                     start = 0 if position < feed.shape[1] else position
-                    return [patch.select(rows) for patch in patches if patch.meets(start, position + 1)]
+                    return [of_rows(patch, rows) for patch in patches if patch.meets(start, position + 1)]
 
                 written = greedy(
                     engine, cache, feed, lambda _, own: own[-1] not in ends and len(own) < max_tokens, edits_at

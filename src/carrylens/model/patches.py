@@ -21,7 +21,7 @@ Activation = Annotated[Tensor, "tokens size"]
 def activation_in(engine: Engine, run: Run, component: Component) -> Annotated[Tensor, "rows tokens size"]:
     """A query head's key or value is that of its KV head."""
     kept = run.kept[component.activation]
-    return kept[:, :, component.head * kept.shape[2] // engine.anatomy.width(component.site)]
+    return kept[:, :, component.head * kept.shape[2] // engine.anatomy.width(*component[:2])]
 
 
 class Patcher:
@@ -41,7 +41,7 @@ class Patcher:
                 values = self._values(edit, number, texts, len(positions or texts[0]))
                 # Only a value that is the same at every position can serve the tokens that are yet to come.
                 places = positions or list(range(length + further * (values.shape[1] == 1)))
-                weight = torch.zeros(1, max(places) + 1, self._engine.anatomy.width(component.site))
+                weight = torch.zeros(1, max(places) + 1, self._engine.anatomy.width(*component[:2]))
                 weight[:, places, component.head] = 1 - edit._given if edit._kind == "scale" else 1
                 if values.shape[1] > 1:
                     spread = values.new_zeros(len(values), weight.shape[1], values.shape[2])

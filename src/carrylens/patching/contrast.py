@@ -63,8 +63,8 @@ class Contrast:
 
     @property
     def needs_unpatched_copy(self) -> bool:
-        """In half precision the batch's shape moves the logits, so a patch is compared with a row of its own batch."""
-        return self.engine.model.dtype != torch.float32
+        """Where a batch's shape moves the logits, a patch is compared with a row of its own batch."""
+        return self.engine.anatomy.rounds
 
     @cached_property
     def answers(self) -> Answers:
@@ -104,9 +104,12 @@ class Contrast:
         The groups come in the order of their lowest layers. A group's copy joins the pass at that layer.
         """
         lowest, no_op = [lowest_layer(group) for group in groups], self.needs_unpatched_copy
+        all_start = no_op or self.engine.runs_whole(self.base.cache.length)
         weights = {
             (site, layer): torch.zeros(
-                len(self.rows), len(groups) + 1 if no_op else bisect(lowest, layer), self.engine.anatomy.width(site)
+                len(self.rows),
+                len(groups) + no_op if all_start else bisect(lowest, layer),
+                self.engine.anatomy.width(site, layer),
             )
             for site, layer in {component[:2] for group in groups for component in group}
         }
@@ -147,7 +150,7 @@ class Contrast:
         patches = []
         for frozen in self.setup.frozen:
             if counts := [weight.shape[1] for (_, layer), weight in weights.items() if layer <= frozen.layer]:
-                only = torch.eye(self.engine.anatomy.width(frozen.site))[frozen.head].expand(1, self.suffix, -1)
+                only = torch.eye(self.engine.anatomy.width(*frozen[:2]))[frozen.head].expand(1, self.suffix, -1)
                 held = self._kept(self.base, frozen.activation, self.suffix, max(counts))
                 patches.append(Patch(*frozen.activation, self.position, held, only))
         return patches
@@ -168,7 +171,7 @@ def contrasts(
     """Batches in which any of `groups` can be patched, and with `for_slopes` also estimated."""
     rows = rows_of(pairs)
     patched = {component.activation for group in groups for component in group}
-    of_base = {("residual", lowest_layer(group)) for group in groups} | {each.activation for each in setup.frozen}
+    of_base = {*engine.to_resume_at(map(lowest_layer, groups))} | {each.activation for each in setup.frozen}
     of_base |= patched if for_slopes else set()
 
     def first_patched(row: Row) -> int:

@@ -46,7 +46,7 @@ def _first_order(
     # A probability is too flat where it is small, so its slope is taken in log-odds.
     measure = _log_odds if metric is probability else metric
     places = sorted({component[:2] for component in components}, key=lambda place: place[1])
-    shapes = {place: (len(contrast.rows), len(points), engine.anatomy.width(place[0])) for place in places}
+    shapes = {place: (len(contrast.rows), len(points), engine.anatomy.width(*place)) for place in places}
     # The residual holds all that follows it, so moving it once moves every later one.
     moved = [place for place in places if any(points) and (place[0] != "residual" or place == places[0])]
     path = {place: torch.tensor(points)[:, None].expand(shapes[place]) for place in moved}

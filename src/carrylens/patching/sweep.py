@@ -127,7 +127,7 @@ def _passes(
     groups are, so that many groups share that copy.
     """
     fit, no_op = contrast.engine.rows_that_fit(contrast.suffix, "resume"), contrast.needs_unpatched_copy
-    width = contrast.engine.anatomy.width(groups[0][0].site)
+    width = contrast.engine.anatomy.width(*groups[0][0][:2])
     runs = [list(run) for _, run in groupby(order, lambda at: no_op and lowest_layer(groups[at]))]
     most_rows = fit // (1 + max(map(len, runs))) if no_op else len(contrast.rows)
     for rows in even_chunks(range(len(contrast.rows)), max(1, most_rows)):

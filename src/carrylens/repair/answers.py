@@ -24,7 +24,7 @@ def answers(
 
     With `stop_early`, a wrong output is cut once there are enough digits to judge its mistake.
     """
-    rows = []
+    rows, problems = [], [problem.in_groups(engine.prompter.group) for problem in problems]
     for name, outputs in solve(engine, problems, treatments, EVIDENCE - 1 if stop_early else None, advance).items():
         plan = treatments[name].plan
         nulls = shuffled_kinds(problems, [decoded.output for decoded in outputs])
@@ -32,9 +32,9 @@ def answers(
             mistake = find_mistake(problem, decoded.output)
             rows.append(
                 describe(problem)
-                | {"answer": problem.answer, "length": problem.width, "kind": problem.kind}
+                | {"answer": problem.answer, "length": problem.digits, "kind": problem.kind}
                 | {"deepest_chain": problem.deepest_chain, "repair": name, "output": decoded.output, "cut": decoded.cut}
-                | {"correct": mistake is None, "first_digit": decoded.output[:1] == problem.answer[0]}
+                | {"correct": mistake is None, "first_digit": decoded.output.startswith(problem.answer_digits[0])}
                 | {"mistake": mistake.kind if mistake else "", "shuffled_mistake": null}
                 | {"fallbacks": fallbacks(plan, problem) if plan and plan.repair == "paper" else 0}
             )

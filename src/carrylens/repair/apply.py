@@ -43,7 +43,7 @@ def check_plan(plan: Plan, engine: SumEngine) -> None:
 
 def told_aims(problem: Problem, control: Control | None = None) -> list[Aim]:
     """The aims of `redirect` and `guided`, which are told which columns pass and how long the answer is."""
-    aims = answer_aims(problem.passes, len(problem.answer))
+    aims = answer_aims(problem.passes, len(problem.answer_digits))
     if control == "no pointers":
         return [Aim(aim.role) for aim in aims]
     if control == "wrong columns":
@@ -92,6 +92,9 @@ def _steering(engine: SumEngine, start: Prefill, treatment: Treatment) -> Steeri
     plan, layout = treatment.plan, start.prompts[0].layout
     if plan is None:
         return Steering()
+    for prompt in start.prompts:
+        # It raises unless each token of the answer is a column, which every repair counts on.
+        engine.prompter.answer_places(prompt.problem)
     if plan.repair == "paper":
         return paper_steering(plan, start.prompts, engine.heads, shuffle=treatment.control == "shuffled carries")
     pointing = Pointing.of(plan, engine)

@@ -1,7 +1,7 @@
 """The problems that pointers are fitted on, recorded once up to the lowest pointed layer."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from carrylens.arithmetic.problem import Problem
 from carrylens.arithmetic.prompts import Layout
 from carrylens.arithmetic.sampling import close_calls
-from carrylens.batching import grouped
+from carrylens.batching import even_chunks, grouped
 from carrylens.engine.cache import Cache
 from carrylens.repair.pointers import Pointing
 from carrylens.repair.settings import LONGEST_FITTED, Calibration
@@ -51,6 +51,19 @@ class Batches:
         if order[place] not in self._recorded:
             self._recorded[order[place]] = self._record(self._problems[order[place]])
         return self._recorded[order[place]]
+
+    def parts_of(self, batch: Batch) -> Iterator[tuple[Batch, float]]:
+        """Each with its share of the rows. There are several once the memory has run out."""
+        for rows in even_chunks(range(len(batch.problems)), self._engine.budget.most_rows):
+            if len(rows) == len(batch.problems):
+                yield batch, 1.0
+                continue
+            parts = (part[rows] for part in (batch.tokens, batch.position_ids, batch.hidden))
+            problems = [batch.problems[row] for row in rows]
+            yield (
+                Batch(problems, batch.layout, batch.layer, batch.cache.select(rows), *parts),
+                len(rows) / len(batch.problems),
+            )
 
     def is_new(self, step: int) -> bool:
         return step < len(self._problems)

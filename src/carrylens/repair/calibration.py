@@ -58,6 +58,7 @@ class Calibrator:
     def guided(self, advance: Advance, control: Control | None = None) -> Plan:
         """`guided`, or the same fit as one of its controls."""
         engine, settings = self._engine, self._settings
+        engine.require_fitting()
         carry = self._carry_heads(1, part_of(advance, 0.03))
         fetch = {
             side: self._search(side, fetch_pairs(side, settings.pairs, "find", settings.seed), part_of(advance, 0.04))
@@ -115,10 +116,13 @@ class Calibrator:
         """The probability of the right first digit, summed over as many CC as OC problems: a bias gains nothing."""
         engine, settings, layers = self._engine, self._settings, sorted({head.layer for head in heads})
         count = -(-settings.pairs // 3)
-        groups = [both_kinds(depth, count, "tune", settings.seed, TUNING_WIDTH) for depth in _TUNING_DEPTHS]
+        groups = [
+            both_kinds(depth, count, "tune", settings.seed, TUNING_WIDTH, group=engine.prompter.group)
+            for depth in _TUNING_DEPTHS
+        ]
 
         def scores(prompts: list[Prompt]) -> Annotated[Tensor, "rows options"]:
-            layout, run = prompts[0].layout, engine.run(prompts, keep=[("residual", layers[0])])
+            layout, run = prompts[0].layout, engine.run(prompts, keep=engine.to_resume_at(layers[:1]))
             aims = [told_aims(prompt.problem)[:1] for prompt in prompts]
             right = [engine.prompter.answer_tokens(prompt.problem)[0] for prompt in prompts]
             found = []
@@ -134,7 +138,8 @@ class Calibrator:
         if depth in self._known:
             advance(1.0)
             return tuple(self._known[depth][:TOP])
-        pairs = carry_pairs(depth, self._settings.pairs, "find", self._settings.seed, op=self._settings.op)
+        settings, group = self._settings, self._engine.prompter.group
+        pairs = carry_pairs(depth, settings.pairs, "find", settings.seed, op=settings.op, group=group)
         return self._search(f"depth {depth}", pairs, advance)
 
     def _search(self, name: str, pairs: Sequence[Pair], advance: Advance) -> tuple[Head, ...]:

@@ -54,7 +54,9 @@ def fit(
         batch = batches.for_step(step)
         with torch.enable_grad():
             pointing = replace(start, strengths=strengths.detach().requires_grad_())
-            strengths.grad = torch.autograd.grad(loss(batch, pointing), pointing.strengths)[0] * free[..., None]
+            parts = (loss(part, pointing) * share for part, share in batches.parts_of(batch))
+            strengths.grad = torch.stack([torch.autograd.grad(part, pointing.strengths)[0] for part in parts]).sum(0)
+        strengths.grad *= free[..., None]
         if not torch.nn.utils.clip_grad_norm_([strengths], 1.0).isfinite():
             raise CarrylensError("The fit's gradient is not finite. Use another --seed, and float32 if you do not.")
         optimizer.param_groups[0]["lr"] = _RATE * min(1.0, 1.5 * (1 - step / steps))

@@ -36,7 +36,11 @@ def fallbacks(plan: Plan, problem: Problem) -> int:
 
 
 def _carries(problem: Problem, shuffle: bool) -> list[bool]:
-    source = uniform_problems(problem.width, 1, "tune", stable_hash(str(problem)))[0] if shuffle else problem
+    source = (
+        uniform_problems(problem.width, 1, "tune", stable_hash(str(problem)), group=problem.group)[0]
+        if shuffle
+        else problem
+    )
     return [source.carries_into(column) for column in problem.answer_columns[:-1]]
 
 

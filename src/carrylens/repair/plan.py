@@ -89,6 +89,7 @@ class Plan:
             "told": self.told,
             "fitted": self.fitted,
             **{name: value for name, value in asdict(self).items() if name != "identity" or value},
+            "prompting": self.prompting.stored(),
             "carry_heads": {str(depth): [str(head) for head in heads] for depth, heads in self.carry_heads.items()},
             "pointers": {role: {str(h): list(w) for h, w in heads.items()} for role, heads in self.pointers.items()},
         }

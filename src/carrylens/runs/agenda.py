@@ -1,10 +1,11 @@
 """Which units of a run are left, which of them can start, and the tables that each is given."""
 
+import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import pandas as pd
 
-from carrylens.errors import CarrylensError
+from carrylens.errors import CarrylensError, CarrylensWarning
 from carrylens.evidence.record import Record
 from carrylens.progress import Meter
 from carrylens.runs.experiment import Unit
@@ -60,10 +61,16 @@ class Agenda:
     def put_back(self, unit: Unit) -> None:
         self._taken.remove(self._places[unit.table, unit.key])
 
-    def finish(self, unit: Unit, rows: pd.DataFrame, seconds: float) -> None:
-        self.folder.write_unit(unit.table, unit.key, rows)
-        self.folder.add_seconds(seconds)
-        self._rows[place := self._places[unit.table, unit.key]] = rows
+    def finish(self, unit: Unit, rows: pd.DataFrame | str, seconds: float) -> None:
+        """In place of rows, a unit may give the reason why it is left out."""
+        place, reasons = self._places[unit.table, unit.key], self.folder.manifest.get("left_out", [])
+        if not isinstance(rows, str):
+            self.folder.write_unit(unit.table, unit.key, rows)
+            self.folder.add_seconds(seconds)
+            self._rows[place] = rows
+        elif rows not in reasons:
+            warnings.warn(f"A part is left out. {rows}", CarrylensWarning, stacklevel=2)
+            self.folder.update(left_out=[*reasons, rows])
         self._unfinished.remove(place)
 
     def _before(self, place: int, tables: Collection[str] | None) -> dict[str, pd.DataFrame]:

@@ -32,20 +32,24 @@ class Forecast:
 
 
 def forecast(engine: SumEngine, units: Sequence[Unit]) -> Forecast:
-    rate, heads = _measured_rate(engine), engine.layers * engine.heads
+    rate, heads = measured_rate(engine), engine.layers * engine.heads
     rows = [
         (unit.table, unit.key, str(unit), unit.cost * (heads / USUAL_HEADS if unit.every_head else 1) / rate)
         for unit in units
     ]
-    memory = (engine.model.get_memory_footprint() + engine.budget.size) / GIB + _OVERHEAD_GIB
-    return Forecast(pd.DataFrame(rows, columns=["table", "key", "label", "seconds"]), memory, rate)
+    return Forecast(pd.DataFrame(rows, columns=["table", "key", "label", "seconds"]), memory_needed(engine), rate)
 
 
-def _measured_rate(engine: SumEngine) -> float:
+def memory_needed(engine: SumEngine) -> float:
+    """In GiB, for the weights and a full batch."""
+    return (engine.model.get_memory_footprint() + engine.budget.size) / GIB + _OVERHEAD_GIB
+
+
+def measured_rate(engine: SumEngine) -> float:
     """Tokens a second, on ever more problems until a clock can be trusted with them."""
     count = _FIRST_COUNT
     while True:
-        problems = both_kinds(4, count, "find")
+        problems = both_kinds(4, count, "find", group=engine.prompter.group)
         started = time.monotonic()
         engine.budget.within(
             partial(engine.each, problems, lambda prompts: engine.run(prompts).logits.argmax(-1).tolist())

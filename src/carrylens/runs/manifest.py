@@ -33,6 +33,12 @@ class _Model:
 
 
 @dataclass
+class _Spelling:
+    rule: str
+    tokens: list[str]
+
+
+@dataclass
 class _Entry:
     """Of one experiment. Only a user's has a digest of its `code`."""
 
@@ -50,6 +56,8 @@ class _OfAnyRun:
     seconds: float
     id: str = ""
     identity: Identity | None = None
+    spelling: _Spelling | None = None
+    left_out: list[str] = field(default_factory=list)
     tables: list[str] = field(default_factory=list)
     experiments: dict[str, _Entry] = field(default_factory=dict)
     resumed_with: list[dict[str, str]] = field(default_factory=list)

@@ -12,7 +12,7 @@ import pandas as pd
 from carrylens.arithmetic.problem import Problem
 from carrylens.arithmetic.prompting import Prompting
 from carrylens.engine.settings import Loading
-from carrylens.errors import CarrylensError
+from carrylens.errors import CarrylensError, Unsupported
 from carrylens.evidence.record import Record
 from carrylens.model.model import Model
 from carrylens.progress import Advance
@@ -40,10 +40,13 @@ class Opening:
             yield Work(Model(engine.source, self.prompting), engine)
 
 
-def do(work: Work, unit: Unit, record: Record, advance: Advance) -> tuple[pd.DataFrame, float]:
-    """The unit's rows, and the seconds that they took."""
+def do(work: Work, unit: Unit, record: Record, advance: Advance) -> tuple[pd.DataFrame | str, float]:
+    """The unit's rows, or why this model cannot give them, and the seconds that they took."""
     started = time.monotonic()
-    rows = work.engine.budget.within(partial(unit.run, replace(work, record=record, advance=advance)))
+    try:
+        rows = work.engine.budget.within(partial(unit.run, replace(work, record=record, advance=advance)))
+    except Unsupported as reason:
+        return str(reason), 0.0
     if not isinstance(rows, pd.DataFrame):
         raise CarrylensError(f"A unit of {unit.table} gave a {type(rows).__name__}. Return a data frame of pandas.")
     # A named index holds data, such as the keys of a group.

@@ -29,7 +29,14 @@ def provenance(engine: SumEngine) -> dict[str, Any]:
     }
     versions = {library: version(library) for library in _LIBRARIES}
     example = engine.prompter.text(Problem(44, 28))
-    return {"model": model, "identity": asdict(engine.identity), "example_prompt": example, "versions": versions}
+    spelling = {"rule": str(engine.prompter.spelling), "tokens": engine.prompter.pieces(Problem(356123, 247911))}
+    return {
+        "model": model,
+        "spelling": spelling,
+        "identity": asdict(engine.identity),
+        "example_prompt": example,
+        "versions": versions,
+    }
 
 
 def require_same(folder: RunFolder, here: Mapping[str, Any]) -> None:

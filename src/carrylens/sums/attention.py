@@ -11,6 +11,7 @@ from carrylens.arithmetic.problem import Problem
 from carrylens.arithmetic.prompts import Layout, Prompt
 from carrylens.arithmetic.rows import describe
 from carrylens.engine.core import Outcome
+from carrylens.engine.devices import stacked
 from carrylens.engine.edits import Edit
 from carrylens.engine.sites import PATTERN
 from carrylens.heads import Head
@@ -43,7 +44,8 @@ def attention_by_column(
     """For each problem, the weight on each column as each answer digit is written, with the right answer fed in."""
 
     def read(prompt: Prompt, patterns: Tensor) -> Tensor:
-        return by_column(patterns[:, -len(prompt.problem.answer) :], prompt.layout)
+        writing = patterns[:, -len(engine.prompter.answer_tokens(prompt.problem)) :]
+        return by_column(writing[:, list(engine.prompter.answer_places(prompt.problem))], prompt.layout)
 
     return _with_answers(engine, problems, heads, read)
 
@@ -55,9 +57,10 @@ def pattern(engine: SumEngine, problem: Problem, heads: Sequence[Head], edits: S
     """
     ((prompt, patterns),) = _with_answers(engine, [problem], heads, lambda *both: both, edits)
     start = prompt.layout.start
-    tokens = [*prompt.tokens, *engine.prompter.answer_tokens(problem)[:-1]]
+    answer = engine.prompter.answer_tokens(problem)
+    tokens = [*prompt.tokens, *answer[:-1]]
     labels = [engine.prompter.decode([token]) for token in tokens]
-    writes = dict(enumerate(problem.answer, prompt.layout.length - 1))
+    writes = {at: engine.prompter.decode([token]).strip() for at, token in enumerate(answer, prompt.layout.length - 1)}
     weights = patterns[:, start - len(tokens) :].tolist()
     return pd.DataFrame(
         describe(problem)
@@ -82,11 +85,12 @@ def _with_answers(
     def work(prompts: list[Prompt]) -> list[Outcome]:
         (tokens, cache), layout = engine.start(prompts), prompts[0].layout
         # A shorter answer is filled up with tokens that come too late to be read.
-        answers = [[*engine.prompter.answer_tokens(prompt.problem), *[0] * layout.width] for prompt in prompts]
-        tokens = torch.cat([tokens, torch.tensor([answer[: layout.width] for answer in answers])], 1)
+        answers = [engine.prompter.answer_tokens(prompt.problem)[:-1] for prompt in prompts]
+        longest = max(map(len, answers))
+        tokens = torch.cat([tokens, torch.tensor([[*own, *[0] * (longest - len(own))] for own in answers]).long()], 1)
         kept = engine.forward(tokens, cache, edits, patterns_of(heads)).kept
-        patterns = torch.stack([kept[PATTERN, layer][:, head].cpu() for layer, head in heads], 1)
-        ends = [layout.length + len(prompt.problem.answer) - 1 for prompt in prompts]
+        patterns = stacked([kept[PATTERN, layer][:, head] for layer, head in heads], 1)
+        ends = [layout.length + len(answer) for answer in answers]
         return [
             read(prompt, own[:, : end - cache.length, :end])
             for prompt, own, end in zip(prompts, patterns, ends, strict=True)

@@ -10,6 +10,7 @@ from torch import Tensor
 from carrylens.arithmetic.problem import Problem
 from carrylens.arithmetic.prompts import Layout, Prompt
 from carrylens.engine.core import Outcome, Run
+from carrylens.engine.devices import stacked
 from carrylens.engine.edits import Edit, Nudge, Rewrite, last_row_rewrites
 from carrylens.engine.sites import PATTERN
 from carrylens.heads import Head
@@ -47,10 +48,13 @@ def weight_within_columns(engine: SumEngine, problems: Sequence[Problem]) -> lis
     """For each problem, every head's mean attention from a column's second digit to its first."""
 
     def read(prompts: list[Prompt]) -> Tensor:
-        run = engine.run(prompts, keep=[(PATTERN, layer) for layer in range(engine.layers)])
+        layers = sorted(engine.anatomy.kv_heads_in)
+        run = engine.run(prompts, keep=[(PATTERN, layer) for layer in layers])
         keys, queries = _edges(prompts[0].layout)
-        weights = [run.kept[PATTERN, layer][:, :, queries - run.start, keys].cpu() for layer in range(engine.layers)]
-        return torch.stack(weights, 1).mean(-1)
+        weights = [run.kept[PATTERN, layer][:, :, queries - run.start, keys] for layer in layers]
+        found = torch.zeros(len(prompts), engine.layers, engine.heads)
+        found[:, layers] = stacked(weights, 1).mean(-1)
+        return found
 
     return engine.each(problems, read, "gradient")
 

@@ -7,6 +7,7 @@ from typing import Annotated
 from torch import Tensor
 
 from carrylens.arithmetic.output import cannot_become, is_finished, read_output, written_digits
+from carrylens.arithmetic.problem import Problem
 from carrylens.arithmetic.prompts import Prompt
 from carrylens.engine.cache import Cache
 from carrylens.engine.core import Run
@@ -17,7 +18,7 @@ from carrylens.sums.engine import SumEngine
 
 @dataclass(frozen=True)
 class Step:
-    """The query at `position` is about to write a token for these rows, which have `written` so many digits each."""
+    """The query at `position` is about to write a token for these rows, which have `written` so many columns each."""
 
     position: int
     rows: list[int]
@@ -68,14 +69,17 @@ def decode(
     """
     steering = steering or Steering()
     answers = [prompt.problem.answer for prompt in start.prompts]
-    texts = [""] * len(answers)
+    texts, context = [""] * len(answers), engine.prompter.context
 
     def edits(position: int, rows: list[int]) -> Sequence[Edit]:
-        return steering.edits(Step(position, rows, [len(written_digits(texts[row])) for row in rows]))
+        return steering.edits(
+            Step(position, rows, [_columns_written(texts[row], start.prompts[row].problem) for row in rows])
+        )
 
     def goes_on(row: int, tokens: list[int]) -> bool:
-        texts[row] = engine.prompter.decode(tokens)
-        return not (is_finished(texts[row]) or _gives_up(texts[row], tokens, answers[row], patience))
+        texts[row] = engine.prompter.spelling.read(engine.prompter.decode(tokens))
+        is_full = context is not None and start.cache.length + len(tokens) >= context
+        return not (is_full or is_finished(texts[row]) or _gives_up(texts[row], tokens, answers[row], patience))
 
     greedy(engine, start.cache, start.last, goes_on, edits, steering.persist, first)
     return [Decoded(text, read_output(text), not is_finished(text)) for text in texts]
@@ -89,12 +93,16 @@ def rest_is_right(engine: SumEngine, prompts: Sequence[Prompt], run: Run) -> lis
     return [each.output == prompt.problem.answer for each, prompt in zip(written, prompts, strict=True)]
 
 
-def most_tokens(answer: str) -> int:
-    """Room for thousands separators, and for a number too long to be right to show that it is."""
+def _columns_written(text: str, problem: Problem) -> int:
+    return (len(written_digits(text)) + -len(problem.answer) % problem.group) // problem.group
+
+
+def most_digits(answer: str) -> int:
+    """Room for a number too long to be right to show that it is."""
     return len(answer) * 4 // 3 + 6
 
 
 def _gives_up(text: str, tokens: list[int], answer: str, patience: int | None) -> bool:
-    if len(tokens) >= most_tokens(answer):
+    if max(len(written_digits(text)), len(tokens) // 3) >= most_digits(answer):
         return True
     return patience is not None and cannot_become(text[: max(0, len(text) - patience)], answer)

@@ -1,8 +1,9 @@
 """An engine that is asked sums: it formats them, and batches those whose digits sit alike."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
+import torch
 from torch import Tensor
 
 from carrylens.arithmetic.problem import Problem
@@ -13,13 +14,14 @@ from carrylens.engine.cache import Cache
 from carrylens.engine.core import Engine, Item, Outcome, Run
 from carrylens.engine.edits import Edit
 from carrylens.engine.loading import Source
+from carrylens.errors import Unsupported
 
 
 class SumEngine(Engine):
     """`source` opens the same weights again, without loading them."""
 
     def __init__(self, engine: Engine, prompter: Prompter, source: Source) -> None:
-        super().__init__(engine.model, engine.tokenizer, engine.name, engine.revision, engine.budget)
+        super().__init__(engine.model, engine.tokenizer, engine.name, engine.revision, engine.budget, engine.anatomy)
         self.prompter, self.source = prompter, source
 
     def with_prompting(self, prompting: Prompting) -> "SumEngine":
@@ -60,15 +62,30 @@ class SumEngine(Engine):
         """A pass over prompts of one layout."""
         return self.forward(*self.start(prompts), edits, keep)
 
-    def judge_first_digit(self, problem: Problem, logits: Annotated[Tensor, "vocabulary"]) -> dict[str, float | bool]:
+    def judge_first_digits(
+        self, prompts: Sequence[Prompt], logits: Annotated[Tensor, "rows vocabulary"]
+    ) -> list[dict[str, Any]]:
         """`flipped` is the digit with the carry the other way: left out for CC, put in for OC."""
-        digits, carry = self.prompter.digit_tokens, problem.carries_into(0)
-        right, flipped = digits[problem.digit(0, carry)], digits[problem.digit(0, not carry)]
-        probability, top = logits.cpu().softmax(-1), int(logits.argmax())
-        return {
-            "first_digit": top == right,
-            "flipped": top == flipped,
-            "p_right": float(probability[right]),
-            "p_flipped": float(probability[flipped]),
-            "p_digits": float(probability[list(digits)].sum()),
-        }
+        digits, problems = self.prompter.digit_tokens, [prompt.problem for prompt in prompts]
+        wanted = [[each.digit(0, each.carries_into(0) != flip) for flip in (False, True)] for each in problems]
+        tokens = torch.tensor(digits, device=logits.device)
+        chosen, probability = tokens[torch.tensor(wanted, device=logits.device)], logits.softmax(-1)
+        parts = [chosen == logits.argmax(1, True), probability.gather(1, chosen), probability[:, tokens].sum(1, True)]
+        return [
+            {"first_digit": bool(right), "flipped": bool(flipped)}
+            | dict(zip(("p_right", "p_flipped", "p_digits"), shares, strict=True))
+            for right, flipped, *shares in torch.cat(parts, 1).tolist()
+        ]
+
+    def require_fitting(self) -> None:
+        """The fitted repairs point at single digits, and hide them from all else through attention alone."""
+        if not self.prompter.is_plain:
+            raise Unsupported(
+                f"The guided and blind repairs need an answer of one token for each digit, and here it is spelled "
+                f"{self.prompter.spelling}. Use the paper or the redirect repair."
+            )
+        if reason := self.anatomy.runs_whole_because:
+            raise Unsupported(
+                f"The guided and blind repairs cannot be fitted on {self.name}, since {reason}. Use the paper or the "
+                "redirect repair."
+            )

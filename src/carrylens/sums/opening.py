@@ -46,6 +46,17 @@ def prompter_for(source: Source, prompting: Prompting, problems: Sequence[Proble
     return prompter
 
 
+def group_for(model: Any, tokenizer: Any, prompting: Prompting | None, loading: Loading | None) -> int:
+    """How many digits make a column. Work that samples by columns cannot be done under a spelling without them."""
+    prompter = prompter_for(*find_model(model, tokenizer, prompting, loading))
+    if not prompter.spelling.regular:
+        raise CarrylensError(
+            f"Spelled like this, a sum's tokens are not its columns: {prompter.pieces()}. Only solve, explain and "
+            "finetune --no-analyse can do without those. Use --spelling spaced."
+        )
+    return prompter.group
+
+
 @contextmanager
 def open_sums(
     model: Any,
@@ -84,5 +95,7 @@ def _try_the_prompt(engine: SumEngine) -> None:
     if max(digits) >= engine.anatomy.vocabulary:
         raise CarrylensError(f"The tokenizer has tokens that {engine.name} lacks. Pass the model's own tokenizer.")
     on_digits = float(engine.run([prompt]).logits[0, 0].softmax(-1)[digits].sum())
-    if advice := template_advice(on_digits, repr(engine.prompter.text(prompt.problem)[-60:])):
+    if engine.prompter.spelling.regular and (
+        advice := template_advice(on_digits, repr(engine.prompter.text(prompt.problem)[-60:]))
+    ):
         warnings.warn(advice, CarrylensWarning, stacklevel=7)

@@ -9,6 +9,7 @@ import pandas as pd
 from carrylens.arithmetic.problem import Pair
 from carrylens.arithmetic.rows import describe_pair
 from carrylens.engine.sites import Component
+from carrylens.errors import CarrylensError
 from carrylens.heads import Head
 from carrylens.patching.contrast import Setup
 from carrylens.patching.metrics import logit_difference, probability
@@ -47,6 +48,7 @@ class Tracer:
 
     def joint(self, groups: Iterable[Iterable[Head]], advance: Advance = ignore) -> Effects:
         """Patch the heads of each group together."""
+        self.engine.anatomy.require(self.place.site)
         named = [tuple(Component(self.place.site, *head) for head in group) for group in groups]
         return exact_effects(self.engine, self.tokens, self.setup, named, advance)
 
@@ -76,10 +78,17 @@ class Tracer:
     @property
     def tokens(self) -> list[TokenPair]:
         """The base's own digits before the traced one follow both prompts."""
-        found, digits = [], self.engine.prompter.digit_tokens
+        found, prompter = [], self.engine.prompter
         for pair in self.pairs:
-            base, source = self.engine.prompter.pair(pair)
-            *written, foil = self.engine.prompter.answer_tokens(pair.base)[: pair.digit + 1]
-            old, new = ((*prompt.tokens, *written) for prompt in (base, source))
-            found.append(TokenPair(old, new, targets=((digits[pair.target],),), foils=((foil,),)))
+            base, source = prompter.pair(pair)
+            answer = prompter.answer_tokens(pair.base)
+            at = prompter.answer_places(pair.base)[pair.digit] if pair.digit else 0
+            target = prompter.digit_tokens[pair.target] if pair.control else prompter.answer_tokens(pair.source)[at]
+            if target == answer[at]:
+                raise CarrylensError(
+                    f"The answers of {pair.base} and {pair.source} start with the same token, so a patch could show "
+                    "nothing. Use operands that fill whole tokens."
+                )
+            old, new = ((*prompt.tokens, *answer[:at]) for prompt in (base, source))
+            found.append(TokenPair(old, new, targets=((target,),), foils=((answer[at],),)))
         return found

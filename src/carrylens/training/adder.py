@@ -1,4 +1,4 @@
-"""A small Llama with random weights, and a tokenizer with a token for each character. Nothing is downloaded."""
+"""A small Llama with random weights, and a tokenizer of single characters and groups of digits."""
 
 import string
 from typing import Any
@@ -15,11 +15,16 @@ _START, _END, _UNKNOWN = "<s>", "</s>", "<unk>"
 _ROPE = {"rope_type": "default", "rope_theta": 100.0}
 
 
-def adder_tokenizer() -> Any:
+def adder_tokenizer(group: int) -> Any:
     """Letters are never trained, and are there so that any prompt can be put to the model."""
-    tokens = [_START, _END, _UNKNOWN, *string.digits, *string.ascii_letters, *string.punctuation, " ", "\n"]
+    numbers = [f"{number:0{size}}" for size in range(1, group + 1) for number in range(10**size)]
+    from_the_right = rf"[0-9]{{1,{group}}}(?=(?:[0-9]{{{group}}})*(?![0-9]))"
+    tokens = [_START, _END, _UNKNOWN, *numbers, *string.ascii_letters, *string.punctuation, " ", "\n"]
     core = Tokenizer(models.WordLevel({token: index for index, token in enumerate(tokens)}, unk_token=_UNKNOWN))
-    core.pre_tokenizer, core.decoder = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated"), decoders.Fuse()
+    core.pre_tokenizer, core.decoder = (
+        pre_tokenizers.Split(Regex(rf"{from_the_right}|[\s\S]"), "isolated"),
+        decoders.Fuse(),
+    )
     core.post_processor = processors.TemplateProcessing(f"{_START} $A", special_tokens=[(_START, 0)])
     return PreTrainedTokenizerFast(tokenizer_object=core, bos_token=_START, eos_token=_END, unk_token=_UNKNOWN)
 

@@ -57,7 +57,14 @@ class Job:
     def weights(self) -> Any:
         """A model of the job's own, so that a loaded one stays as it was."""
         model = self.source.weights()
-        return deepcopy(model).to("cpu", torch.float32) if self.source.is_shared else model
+        if getattr(model, "is_quantized", False):
+            raise CarrylensError("Quantised weights cannot be trained. Give the model that they were made from.")
+        model = deepcopy(model).to("cpu", torch.float32) if self.source.is_shared else model
+        if not hasattr(model, "merge_and_unload"):
+            return model
+        # Its adapters become part of the weights, so that the tuned folder is a whole model.
+        is_off = any(getattr(module, "disable_adapters", None) is True for module in model.modules())
+        return model.unload() if is_off else model.merge_and_unload()
 
     def train(self, model: Any, quiet: bool) -> None:
         def read(folder: Path) -> Any:

@@ -15,21 +15,21 @@ _CC, _OC = State.GENERATES, State.KILLS
 # What the first column's deciding column does, or None for a random problem. Spread, so that small batches mix too.
 _TURNS = (None, _CC, _OC, None, _CC, _OC, None, _CC, _OC, None)
 # A column that comes to 9 passes a carry on, and those that come to 8 or 10 are the easiest to mistake for one.
-_CLOSE_SUMS, _SHARES_CLOSE = (8, 9, 9, 9, 10), (0, 0.4, 0.8)
+_OFF_BY, _SHARES_CLOSE = (-1, 0, 0, 0, 1), (0, 0.4, 0.8)
 
 
 def mixed_problem(recipe: Recipe, number: int, split: Split = "tune") -> Problem:
     """Training takes the tuning set alone, so heads are found, and results measured, on problems that it never saw."""
     rng = random.Random(f"mixture/{split}/{recipe.seed}/{number}")
     deciding, depth = _TURNS[number % len(_TURNS)], rng.randint(1, recipe.max_depth)
-    width = rng.randint(1 if deciding is None else depth + 1, recipe.max_digits)
+    width = rng.randint(1 if deciding is None else depth + 1, recipe.columns)
     while True:
         if deciding is None:
             share = rng.choice(_SHARES_CLOSE) if recipe.close_calls else 0
-            columns = [_any_column(rng, column, share) for column in range(width)]
+            columns = [_any_column(rng, column, recipe.group, share) for column in range(width)]
         else:
-            columns = draw_chain(rng, depth, width, deciding, "+")
-        problem = join_columns(_no_deeper(columns, recipe.max_depth, rng), "+")
+            columns = draw_chain(rng, depth, width, deciding, "+", recipe.group)
+        problem = join_columns(_no_deeper(columns, recipe.max_depth, recipe.group, rng), "+", recipe.group)
         if split_of(problem) == split:
             return problem
 
@@ -42,25 +42,25 @@ def step_problems(recipe: Recipe, steps: int, step: int) -> list[Problem]:
     return [mixed_problem(recipe, number) for number in numbers]
 
 
-def _any_column(rng: random.Random, column: int, share_close: float = 0) -> Column:
-    least = int(column == 0)
+def _any_column(rng: random.Random, column: int, group: int, share_close: float = 0) -> Column:
+    least, most = 10 ** (group - 1) * (column == 0), 10**group - 1
     if share_close and rng.random() < share_close:
-        total = rng.choice(_CLOSE_SUMS)
-        x = rng.randint(max(least, total - 9), min(9, total - least))
+        total = most + rng.choice(_OFF_BY)
+        x = rng.randint(max(least, total - most), min(most, total - least))
         return x, total - x
-    return rng.randint(least, 9), rng.randint(least, 9)
+    return rng.randint(least, most), rng.randint(least, most)
 
 
-def _no_deeper(columns: list[Column], depth: int, rng: random.Random) -> list[Column]:
+def _no_deeper(columns: list[Column], depth: int, group: int, rng: random.Random) -> list[Column]:
     """Random digits hold deeper chains by chance, which would leak into the test of generalisation.
 
     Only the column at fault is drawn again: at 80 digits and depth 1, nearly every whole problem has one.
     """
     kept, passing = [], 0
     for index, column in enumerate(columns):
-        while passing == depth - 1 and column_state(*column) is State.PASSES:
-            column = _any_column(rng, index)
-        passing = passing + 1 if column_state(*column) is State.PASSES else 0
+        while passing == depth - 1 and column_state(*column, "+", 10**group) is State.PASSES:
+            column = _any_column(rng, index, group)
+        passing = passing + 1 if column_state(*column, "+", 10**group) is State.PASSES else 0
         kept.append(column)
     return kept
 

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
 
 from carrylens.arithmetic.prompts import Prompter
 from carrylens.engine.anatomy import Anatomy
 from carrylens.engine.devices import GIB, free_bytes
+from carrylens.engine.saved import model_class
 from carrylens.errors import CarrylensError
 from carrylens.training.mixture import mixed_problem
 from carrylens.training.packing import pack_problems
@@ -42,7 +42,7 @@ class Needs:
         sample = pack_problems(prompter, [mixed_problem(recipe, number) for number in range(_SAMPLE)])
         tokens, answers = (recipe.batch * sample[name].numel() / _SAMPLE for name in ("input_ids", "targets"))
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(deepcopy(config))
+            model = model_class(config).from_config(deepcopy(config))
         weights, shape = _FLOAT * model.num_parameters(), Anatomy.of(model)
         row, read = (_LONG_STEP * count / processes.count for count in (tokens, answers))
         # Attention over the packed row keeps a mask, or every head's scores and weights where it cannot be fused.

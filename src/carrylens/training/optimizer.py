@@ -10,9 +10,11 @@ from carrylens.training.settings import Recipe
 
 
 def choose_trained(model: Any, recipe: Recipe) -> None:
-    model.requires_grad_(recipe.trained_layers is None)
-    for layer in Anatomy.of(model).layers[-recipe.trained_layers :] if recipe.trained_layers else ():
-        layer.requires_grad_(True)
+    """Never a vision tower: sums give it no gradient, and DDP would wait for one."""
+    whole = [model.get_decoder(), model.get_output_embeddings()]
+    model.requires_grad_(False)
+    for module in Anatomy.of(model).layers[-recipe.trained_layers :] if recipe.trained_layers else whole:
+        module.requires_grad_(True)
 
 
 def muon_matrices(model: Any) -> list[nn.Parameter]:

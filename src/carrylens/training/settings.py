@@ -22,8 +22,8 @@ class Recipe:
     """Every choice of a training run. Without `steps`, it lasts as long as its `tokens` do.
 
     The learning rate is `held` at its peak for that share of the steps. With `close_calls`, many columns of the random
-    problems come to 8, 9 or 10. Each step also shows so many `passages` of ordinary text. The defaults are what runs
-    of format 1 did.
+    problems come to 8, 9 or 10. Each step also shows so many `passages` of ordinary text. A column has `group`
+    digits. The defaults are what runs of format 1 did.
     """
 
     max_depth: int
@@ -44,11 +44,26 @@ class Recipe:
     trained_layers: int | None = None
     close_calls: bool = False
     passages: int = 0
+    group: int = 1
+
+    @property
+    def columns(self) -> int:
+        return self.max_digits // self.group
+
+    def in_groups(self, group: int, keep_digits: bool) -> "Recipe":
+        """Unless the digits were chosen, they grow until there are columns enough for the depth and one beyond."""
+        digits = self.max_digits if keep_digits else max(self.max_digits, group * (self.max_depth + 2))
+        if digits // group <= self.max_depth:
+            raise CarrylensError(
+                f"A chain of depth {self.max_depth} needs {group * (self.max_depth + 1)} digits, and the longest "
+                f"operands have {digits}. Raise --max-digits, or lower --max-depth."
+            )
+        return replace(self, max_digits=digits, group=group)
 
     @property
     def test_width(self) -> int:
         """One width for every tested depth, so that a problem's length says nothing of its depth."""
-        return min(self.max_digits, MAX_DEPTH + 1)
+        return min(self.columns, MAX_DEPTH + 1)
 
     def saved_steps(self, steps: int) -> list[int]:
         return sorted({ceil(steps * part / self.checkpoints) for part in range(1, self.checkpoints + 1)})
@@ -151,6 +166,8 @@ class Growth:
         How often, evenly spaced, to save the model and look for its heads.
     seed
         Seeds the first weights and the problems.
+    token_digits
+        The digits in a token, counted from a number's right end: 1, 2 or 3.
     """
 
     layers: int = 3
@@ -161,6 +178,7 @@ class Growth:
     steps: int = 5000
     checkpoints: int = 20
     seed: int = 0
+    token_digits: int = 1
 
     def __post_init__(self) -> None:
         for name in ("layers", "heads", "width"):
@@ -170,17 +188,15 @@ class Growth:
                 f"A width of {self.width} cannot be shared by {self.heads} heads, since each needs an even number for "
                 f"its rotary positions. Choose a multiple of {2 * self.heads}."
             )
-        if self.max_depth >= self.max_digits:
-            raise CarrylensError(
-                f"A chain of depth {self.max_depth} needs {self.max_depth + 1} digits, and the longest operands have "
-                f"{self.max_digits}. Raise --max-digits, or lower --max-depth."
-            )
+        if self.token_digits not in (1, 2, 3):
+            raise CarrylensError(f"A token cannot hold {self.token_digits} digits. Choose 1, 2 or 3.")
         self.recipe()
 
     def recipe(self) -> Recipe:
-        sizes = {name: getattr(self, name) for name in ("max_depth", "max_digits", "steps", "checkpoints", "seed")}
+        sizes = {name: getattr(self, name) for name in ("max_depth", "steps", "checkpoints", "seed")}
         training = Training(batch=64, learning_rate=3e-3, trained_layers=0, **sizes)
-        return training.applied_to(replace(_laptop(self.max_depth), warmup=0.015, weight_decay=0.1))
+        usual = replace(_laptop(self.max_depth), warmup=0.015, weight_decay=0.1, max_digits=self.max_digits)
+        return training.applied_to(usual).in_groups(self.token_digits, keep_digits=True)
 
 
 def is_sharded() -> bool:

@@ -6,7 +6,6 @@ mean over all scored tokens of the step, so any number of processes trains the s
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import asdict
 from math import ceil, isfinite
 from operator import itemgetter
 from pathlib import Path
@@ -47,7 +46,7 @@ def train(
     resume = checkpoints.to_resume()
     check_packing(model, prompter)
     choose_trained(model, recipe)
-    setattr(model.config, TUNED_PROMPT, asdict(prompter.prompting))
+    setattr(model.config, TUNED_PROMPT, prompter.prompting.stored())
     _stop_at_the_end_token(model, prompter)
     was_connected = torch.distributed.is_available() and torch.distributed.is_initialized()
     arguments = _arguments(recipe, steps, device, checkpoints)

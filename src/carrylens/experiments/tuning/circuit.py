@@ -132,6 +132,7 @@ def _choose(tuning: TuningSettings, problems: Sequence[Problem], work: Work) -> 
     targets = [head for head in leaders if scores[str(head)] > FOLLOWS][:SHORTLIST] or [Head.parse(scores.idxmax())]
     weights = record.rows("pairing").groupby(["layer", "head"])["weight"].mean().sort_values(ascending=False)
     earlier = [Head(*map(int, at)) for at in weights.index if at[0] < max(targets).layer and at not in targets]
+    earlier = [head for head in earlier if head.layer in work.engine.anatomy.kv_heads_in]
     detectors = _needed_heads(work.engine, problems, earlier[:_PAIRING_SHORTLIST], targets)
     chosen = [("target", head) for head in targets] + [("detection", head) for head in detectors]
     return pd.DataFrame({"op": "+", "role": role, "head": str(head), "pairing": weights[head]} for role, head in chosen)
@@ -180,8 +181,8 @@ def _cut(problems: Sequence[Problem], seed: int, work: Work) -> pd.DataFrame:
 
     def judged(prompts: list[Prompt], run: Run, weights: list[float]) -> Iterator[dict[str, Any]]:
         rest = rest_is_right(engine, prompts, run)
-        for prompt, logits, finishes, weight in zip(prompts, run.logits[:, 0], rest, weights, strict=True):
-            first = engine.judge_first_digit(prompt.problem, logits)
+        firsts = engine.judge_first_digits(prompts, run.logits[:, 0])
+        for first, finishes, weight in zip(firsts, rest, weights, strict=True):
             yield first | {"whole_answer": first["first_digit"] and finishes, "target_attention": weight}
 
     rows = []

@@ -49,7 +49,7 @@ def measure(problems: Sequence[Problem], seed: int, work: Work) -> pd.DataFrame:
                 engine,
                 [(problem, Cut(**{role: cut})) for problem in problems],
                 found["target"],
-                lambda prompts, run, _: map(engine.judge_first_digit, (p.problem for p in prompts), run.logits[:, 0]),
+                lambda prompts, run, _: engine.judge_first_digits(prompts, run.logits[:, 0]),
             )
             how = {"cut": role, "method": method, "heads": " ".join(map(str, cut))}
             rows += [describe_chain(problem) | how | own for problem, own in zip(problems, outcomes, strict=True)]

@@ -62,9 +62,9 @@ def units(_: Sizes, tuning: TuningSettings) -> Iterator[Unit]:
         )
     lengths = range(1, tuning.width + 1) if tuning.preset == GROW else {min(_SHORT_SUMS, tuning.width), tuning.width}
     for length in sorted(lengths):
-        count = min(2 * tuning.problems, _ONE_DIGIT_SUMS) if length == 1 else 2 * tuning.problems
-        problems = uniform_problems(length, count, "test", tuning.seed)
-        yield _decoding_unit("answers", length, f"Scoring {length}-digit sums", problems)
+        count = min(2 * tuning.problems, _ONE_DIGIT_SUMS) if length * tuning.group == 1 else 2 * tuning.problems
+        problems = uniform_problems(length, count, "test", tuning.seed, group=tuning.group)
+        yield _decoding_unit("answers", length, f"Scoring {problems[0].digits}-digit sums", problems)
 
 
 def _decoding_unit(table: str, key: int, label: str, problems: Sequence[Problem]) -> Unit:
@@ -95,7 +95,7 @@ def figures(record: Record) -> Iterator[Figure]:
         for table, title in ((first, "first digit right, and effect"), (whole, "whole answer right"))
     ]
     caption = (
-        f"Every problem has {rows['width'].iloc[0]} digits, so its length says nothing of its depth. Depths to the "
+        f"Every problem has {len(rows['x'].iloc[0])} digits, so its length says nothing of its depth. Depths to the "
         "right of the dashed line were never trained. The effect is that of each depth's best head, on "
         f"{effect['n'].max()} fresh pairs. {sample_sizes(whole[whole['kind'] != _UNTUNED], 'problems')} of each kind "
         "at each depth. The later columns are random, so a whole answer may need a deeper chain than the first digit "
@@ -104,7 +104,7 @@ def figures(record: Record) -> Iterator[Figure]:
     table = pd.concat([first.assign(measure="first digit"), whole.assign(measure="whole answer")])
     yield Figure("generalisation", "Accuracy by depth", caption, table, alt.hconcat(*panels, spacing=30))
     sums = both_stages(record, "answers")
-    table = summarise(sums.assign(sums=sums["width"].astype(str) + " digits"), ["sums", "model"], "whole_answer")
+    table = summarise(sums.assign(sums=sums["x"].str.len().astype(str) + " digits"), ["sums", "model"], "whole_answer")
     caption = f"Free greedy decoding on uniform sums, whose chains may be of any depth. {sample_sizes(table, 'sums')}."
     chart = dots(table, "sums", "model", "whole answers right", fixed=STAGE_COLOURS)
     yield Figure("sums", "Whole answers, before and after", caption, table, chart)
@@ -133,17 +133,18 @@ def findings(record: Record) -> list[str]:
 
 
 def _lengths(record: Record) -> Iterator[str]:
-    widths = dict(list(after(record).rows("answers").groupby("width")))
+    tuned, untuned = (stage.rows("answers") for stage in (after(record), before(record)))
+    widths, earlier = (dict(list(rows.groupby(rows["x"].str.len()))) for rows in (tuned, untuned))
     if len(widths) > 2:
         worst = min(widths, key=lambda width: widths[width]["whole_answer"].mean())
         yield (
             f"On uniform sums of {min(widths)} to {max(widths)} digits, whose chains may be deeper, "
-            f"{proportion(after(record).rows('answers')['whole_answer']).percent()} of whole answers are right. The "
+            f"{proportion(tuned['whole_answer']).percent()} of whole answers are right. The "
             f"lowest is {proportion(widths[worst]['whole_answer']).percent()}, on {worst}-digit sums."
         )
         return
     changes = [
-        f"at {width} digits from {before(record).rows('answers', width=width)['whole_answer'].mean():.0%} to "
+        f"at {width} digits from {earlier[width]['whole_answer'].mean():.0%} to "
         f"{proportion(rows['whole_answer']).percent()}"
         for width, rows in widths.items()
     ]
@@ -156,8 +157,8 @@ def _depths(record: Record) -> Iterator[str]:
     cells = {f"{kind}{at}": proportion(part) for (kind, at), part in seen.groupby(["kind", "depth"])["first_digit"]}
     worst = min(cells, key=cells.__getitem__)
     sentence = (
-        f"At {rows['width'].iloc[0]} digits the first digit is right in {proportion(seen['first_digit']).percent()} of "
-        f"problems of the trained depths; the lowest is {worst}, at {cells[worst].percent()}."
+        f"At {len(rows['x'].iloc[0])} digits the first digit is right in {proportion(seen['first_digit']).percent()} "
+        f"of problems of the trained depths; the lowest is {worst}, at {cells[worst].percent()}."
     )
     if not unseen.empty:
         sentence += f" Beyond them it is {proportion(unseen['first_digit']).percent()}, where a guess gets 50%."

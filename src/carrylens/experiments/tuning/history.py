@@ -8,8 +8,7 @@ from typing import Any
 import altair as alt
 import pandas as pd
 
-from carrylens.arithmetic.prompts import Prompt, tokens_in
-from carrylens.arithmetic.rows import describe_chain
+from carrylens.arithmetic.prompts import tokens_in
 from carrylens.arithmetic.sampling import (
     carry_pairs,
 )
@@ -17,6 +16,7 @@ from carrylens.evidence.intervals import mean, summarise
 from carrylens.evidence.record import Record
 from carrylens.experiments.behaviour import (
     can_carry,
+    measure,
 )
 from carrylens.experiments.heads import (
     found_heads,
@@ -51,7 +51,7 @@ _LEARNT = 0.9
 
 
 def units(_: Sizes, tuning: TuningSettings) -> Iterator[Unit]:
-    shallow = carry_pairs(1, tuning.pairs, "test", tuning.seed, tuning.width)
+    shallow = carry_pairs(1, tuning.pairs, "test", tuning.seed, tuning.width, group=tuning.group)
     deep = tuning.deep_pairs() if tuning.deep else []
     chains = [problem for depth in tuning.depths for problem in tuning.chains(depth, tuning.pairs, "test")]
 
@@ -70,15 +70,6 @@ def units(_: Sizes, tuning: TuningSettings) -> Iterator[Unit]:
             work.engine, *tuning.twinned("test"), candidates(tuning.tuned or work.record, "target")
         )
 
-    def score(work: Work) -> pd.DataFrame:
-        engine = work.engine
-
-        def judged(prompts: list[Prompt]) -> Iterator[dict[str, Any]]:
-            for prompt, logits in zip(prompts, engine.run(prompts).logits[:, 0], strict=True):
-                yield describe_chain(prompt.problem) | engine.judge_first_digit(prompt.problem, logits)
-
-        return pd.DataFrame(engine.each(chains, judged))
-
     def pair_up(work: Work) -> pd.DataFrame:
         from carrylens.sums.cuts import weight_within_columns
 
@@ -88,7 +79,13 @@ def units(_: Sizes, tuning: TuningSettings) -> Iterator[Unit]:
         return pd.DataFrame(rows, columns=["problem", "head", "weight"]).astype({"weight": float})
 
     tokens = tokens_in(shallow[0].base)
-    yield Unit("accuracy_history", score, label="Scoring each depth", cost=len(chains) * tokens, reads=())
+    yield Unit(
+        "accuracy_history",
+        lambda work: measure(work.engine, chains),
+        label="Scoring each depth",
+        cost=len(chains) * tokens,
+        reads=(),
+    )
     yield Unit("history", effects, label="Patching over checkpoints", cost=2 * len(shallow + deep) * tokens)
     if deep:
         yield Unit("following_history", follow, label="Attention over checkpoints", cost=4 * len(deep) * tokens)

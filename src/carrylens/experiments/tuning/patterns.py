@@ -48,6 +48,7 @@ def _on_the_digits(stage: Record) -> Figure:
     rows = rows[rows["query"] <= last]
     tokens = rows.drop_duplicates("key")[["key", "key_token"]]
     digits = tokens[tokens["key_token"].str.contains("[0-9]")]["key"].tolist()
+    problem = problem.in_groups(2 * problem.digits // len(digits))
     deciding = digits[problem.deciding(0) :: problem.width]
     tokens = tokens.assign(decides=tokens["key"].isin(deciding))
     looking: dict[Role, list[int]] = {"detection": digits[problem.width :], "target": [last]}

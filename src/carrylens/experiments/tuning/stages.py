@@ -35,7 +35,7 @@ STAGE_COLOURS = {"untuned": GREY, "tuned": BLUE}
 
 @dataclass(frozen=True)
 class TuningSettings:
-    """The problems that every model of a tuning is given. All CC and OC problems are `width` digits wide.
+    """The problems that every model of a tuning is given. All CC and OC problems are `width` columns wide.
 
     While an earlier model is measured, `tuned` holds the tables of the tuned one.
     """
@@ -51,6 +51,7 @@ class TuningSettings:
     seed: int = 0
     op: Op = "+"
     parts: tuple[str, ...] = ()
+    group: int = 1
 
     def by_preset(self, quick: Size, standard: Size, paper: Size) -> Size:
         """All but the paper preset take a study's quick sizes."""
@@ -72,11 +73,15 @@ class TuningSettings:
         return range(TARGET_DEPTH, min(max(TARGET_DEPTH, self.trained_depth) + 1, self.width))
 
     def chains(self, depth: int, count: int, split: Split) -> list[Problem]:
-        return both_kinds(depth, count, split, self.seed, self.width)
+        return both_kinds(depth, count, split, self.seed, self.width, group=self.group)
 
     def deep_pairs(self) -> list[Pair]:
         each = 2 * ceil(self.pairs / len(self.deep))
-        return [pair for depth in self.deep for pair in carry_pairs(depth, each, "test", self.seed, self.width)]
+        return [
+            pair
+            for depth in self.deep
+            for pair in carry_pairs(depth, each, "test", self.seed, self.width, group=self.group)
+        ]
 
     def twinned(self, split: Split) -> tuple[list[Problem], list[Problem]]:
         """Deep problems, and for each one of the same kind and another depth."""

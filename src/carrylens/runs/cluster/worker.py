@@ -12,7 +12,7 @@ from typing import Any
 
 import ray
 
-from carrylens.engine.hub import SMALL_FILES, WEIGHT_FILES
+from carrylens.engine.hub import ADAPTER_FILE, SMALL_FILES, WEIGHT_FILES
 from carrylens.engine.loading import find_source
 from carrylens.engine.settings import Loading
 from carrylens.errors import CarrylensError, CarrylensWarning
@@ -57,7 +57,12 @@ class RemoteModel:
         if not (folder := Path(self.opening.model).expanduser()).is_dir():
             return self
         files = {}
-        for path in (path for pattern in SMALL_FILES + WEIGHT_FILES for path in folder.glob(pattern) if path.is_file()):
+        for path in (
+            path
+            for pattern in [*SMALL_FILES, *WEIGHT_FILES, ADAPTER_FILE]
+            for path in folder.glob(pattern)
+            if path.is_file()
+        ):
             with path.open("rb") as file:
                 files[path.name] = [ray.put(piece) for piece in iter(partial(file.read, _PIECE_BYTES), b"")]
         return replace(self, files=files)

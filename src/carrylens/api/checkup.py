@@ -1,0 +1,89 @@
+"""What works for one model on one device."""
+
+import platform
+import warnings
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from carrylens.arithmetic.problem import Problem
+from carrylens.arithmetic.prompting import Prompting
+from carrylens.arithmetic.sampling import both_kinds
+from carrylens.engine.settings import Loading
+from carrylens.errors import CarrylensWarning
+from carrylens.evidence.record import Record
+from carrylens.experiments import behaviour
+from carrylens.progress import meter
+
+_PROBLEMS = 32
+
+
+@dataclass(frozen=True)
+class Checkup:
+    """`sites` has each site's `status`, and its `gap` to plain hooks beside the `effect` on which that was seen.
+
+    `noise_floor` is how far a patch of nothing moves the logits. `first_digit` is the accuracy on the easiest sums,
+    with its interval; it and the speed are None under a spelling without columns.
+    """
+
+    model: dict[str, Any]
+    system: dict[str, str]
+    spelling: dict[str, Any]
+    shortcuts: str
+    sites: list[dict[str, Any]]
+    noise_floor: float
+    can_add: bool | None
+    first_digit: dict[str, float] | None
+    tokens_per_second: float | None
+    memory_gib: float
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def check(
+    model: Any,
+    *,
+    tokenizer: Any = None,
+    prompting: Prompting | None = None,
+    loading: Loading | None = None,
+    quiet: bool = False,
+) -> Checkup:
+    """Try the spelling, each site against plain hooks, the easiest sums, and the speed."""
+    import torch
+
+    from carrylens.patching.agreement import agreement
+    from carrylens.runs.forecast import measured_rate, memory_needed
+    from carrylens.runs.provenance import provenance
+    from carrylens.sums.opening import open_sums
+
+    with open_sums(model, tokenizer, prompting, loading) as engine, meter("Checking", quiet) as progress:
+        prompter, device, here = engine.prompter, engine.model.device, provenance(engine)
+        base = prompter.prompt(Problem(356, 241))
+        # Another token in the place of the first digit serves under any spelling.
+        source = list(base.tokens)
+        source[base.layout.start] = base.tokens[base.layout.y[0]]
+        sites = []
+        for row in agreement(engine, base.tokens, tuple(source)):
+            sites.append(row)
+            progress.advance(0.08)
+        record, rate = Record({}, {}), None
+        if prompter.spelling.regular:
+            rows = behaviour.measure(engine, both_kinds(1, _PROBLEMS, "find", group=prompter.group))
+            record, rate = Record({}, {"behaviour": rows}), measured_rate(engine)
+        reason, skill = engine.anatomy.runs_whole_because, behaviour.skill(record)
+        if differing := [row["site"] for row in sites if row["status"] == "DIFFERS"]:
+            message = f"Do not trust patches at {', '.join(differing)} on this model. Please report this output."
+            warnings.warn(message, CarrylensWarning, stacklevel=2)
+        processor = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
+        return Checkup(
+            model=here["model"] | {"family": engine.model.config.model_type},
+            system=here["versions"] | {"python": platform.python_version(), "os": platform.system(), "on": processor},
+            spelling=here["spelling"] | {"name": prompter.spelling.name, "digits_in_a_token": prompter.group},
+            shortcuts=f"off, since {reason}" if reason else "on",
+            sites=sites,
+            noise_floor=max(row.get("noise", 0.0) for row in sites),
+            can_add=None if skill is None else behaviour.can_carry(record),
+            first_digit=None if skill is None else skill._asdict(),
+            tokens_per_second=rate,
+            memory_gib=memory_needed(engine),
+        )

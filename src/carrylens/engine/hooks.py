@@ -1,0 +1,78 @@
+"""The hooks through which one pass reads and edits modules, skips layers, and lets copies join the batch."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Annotated, Any
+
+import torch
+from torch import Tensor, nn
+
+from carrylens.engine.anatomy import Anatomy, forward_replaced
+from carrylens.engine.attention import Pass
+from carrylens.engine.edits import Patch
+from carrylens.engine.sites import PATTERN, SITES
+from carrylens.errors import Unsupported
+
+# For a layer, the input of the copies that join the batch there.
+Entrances = Mapping[int, Annotated[Tensor, "rows copies tokens hidden"]]
+
+
+def hook_sites(stack: ExitStack, anatomy: Anatomy, current: Pass, enter: Entrances, last_tokens: int) -> None:
+    layers, last = anatomy.layers, len(anatomy.layers) - 1
+    patched = [(edit.site, edit.layer) for edit in current.edits if isinstance(edit, Patch)]
+    places = {*current.keep, *patched, *(("residual", layer) for layer in enter)}
+    places = {(site, layer) for site, layer in places if site != PATTERN and SITES[site].modules}
+    for module in layers[: min(enter, default=0)]:
+        stack.enter_context(forward_replaced(module, _skip))
+    for site, layer in places:
+        # The residual one past the last layer is that layer's output.
+        module, end = anatomy.module(site, min(layer, last))
+        visit = partial(_visit, current, site, layer, anatomy.width(site, layer))
+        if end == "output" or layer > last:
+            stack.enter_context(module.register_forward_hook(partial(at_output, visit)))
+        else:
+            # First among the hooks, so that a user's own acts on a resumed pass exactly as on a whole one.
+            joining = enter.get(layer) if site == "residual" else None
+            hook = partial(at_input, visit, joining, layer == min(enter, default=None))
+            stack.enter_context(module.register_forward_pre_hook(hook, prepend=True))
+    is_read = any((layer, SITES[site].stage) > (last, SITES["attention"].stage) for site, layer in places)
+    if anatomy.trims_last_mlp and last_tokens == 1 and not is_read:
+        stack.enter_context(layers[last].get_submodule("mlp").register_forward_pre_hook(_last_token_only))
+
+
+def _skip(hidden: Tensor, *_args: Any, **_kwargs: Any) -> Tensor:
+    return hidden
+
+
+def _last_token_only(_module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """Nothing reads the other tokens after the last layer, so it is no matter that they get this one's output too."""
+    return (args[0][:, -1:],) if len(args) == 1 and args[0].dim() == 3 else args
+
+
+def _visit(current: Pass, site: str, layer: int, width: int, activation: Tensor) -> Tensor:
+    """Some families run their rows and tokens together as one axis."""
+    if activation.dim() != 2 and activation.shape[1:-1] != (current.tokens,):
+        raise Unsupported("it is not one vector for each token")
+    parts = activation.reshape(-1, current.tokens, width, activation.shape[-1] // width)
+    visited = current.visit(site, layer, parts).reshape(activation.shape)
+    # Some layers add to a block's output in place, which must not reach what was kept.
+    return visited.clone() if (site, layer) in current.keep else visited
+
+
+def at_input(
+    visit: Callable[[Tensor], Tensor],
+    joining: Annotated[Tensor, "rows copies tokens hidden"] | None,
+    is_first: bool,
+    _module: nn.Module,
+    args: tuple[Any, ...],
+) -> tuple[Any, ...]:
+    hidden = args[0]
+    if joining is not None:
+        earlier = [] if is_first else [hidden.unflatten(0, (len(joining), -1))]
+        hidden = torch.cat([*earlier, joining.to(hidden.device)], 1).flatten(0, 1)
+    return (visit(hidden), *args[1:])
+
+
+def at_output(visit: Callable[[Tensor], Tensor], _module: nn.Module, _args: Any, output: Any) -> Any:
+    return (visit(output[0]), *output[1:]) if isinstance(output, tuple) else visit(output)

@@ -1,0 +1,177 @@
+"""Finding out, by running it, how a model can be driven. Most ways of failing are silent, so nothing is assumed.
+
+1. Run the slow way, and compare with the model's stock attention. That also shows which layers have heads.
+2. Try each site that is a module, and make sure that no branch of a layer goes around its MLP.
+3. Try the shortcuts, and keep those that give the same logits.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from sys import maxsize
+from typing import Annotated, Any
+
+import torch
+from torch import Tensor, nn
+
+from carrylens.engine.anatomy import Anatomy, attention_set_to, unsupported
+from carrylens.engine.budget import is_out_of_memory
+from carrylens.engine.cache import Cache
+from carrylens.engine.core import Engine
+from carrylens.engine.edits import Patch, Rewrite
+from carrylens.engine.hooks import at_output
+from carrylens.engine.sites import SITES
+from carrylens.errors import CarrylensError, Unsupported
+
+_TOKENS = 8
+# Branches of Gemma 3n and 4 that are neither attention nor an MLP, and belong to no site.
+_OTHER_BRANCHES = ("per_layer", "laurel", "altup")
+_FAILURES = (RuntimeError, TypeError, IndexError, KeyError, ValueError, AttributeError, Unsupported)
+
+
+def survey(engine: Engine, context: int | None) -> Anatomy:
+    """It leaves the result in the engine too."""
+    model, count = engine.model, min(_TOKENS, context or _TOKENS)
+    if model.get_output_embeddings() is None:
+        raise unsupported(model, "it has no language-model head; load it with AutoModelForCausalLM")
+    # Spread over the lower half of the vocabulary, since tokens that stand for images come at its end.
+    tokens = torch.linspace(0, engine.anatomy.vocabulary // 2, count).long().repeat(2, 1)
+    tokens[1, count // 2 :] = tokens[1, count // 2 :].flip(0)
+    engine.anatomy = replace(Anatomy.of(model), whole_from=0, rounds=_rounds(model))
+    stock = _stock_logits(model, tokens)
+    tolerance = (0.1 if engine.anatomy.rounds else 1e-3) * float(stock.abs().max())
+
+    def agrees(logits: Annotated[Tensor, "rows*copies 1 vocabulary"]) -> bool:
+        return float((logits.view(2, -1, stock.shape[1]) - stock[:, None]).abs().max()) <= tolerance
+
+    try:
+        _find_heads(engine, tokens, agrees)
+    except _FAILURES as error:
+        if is_out_of_memory(error):
+            raise
+        raise unsupported(model, f"its forward pass cannot be edited ({error})") from error
+    if model.device.type == "mps":
+        with _on_the_cpu(model):
+            if not agrees(_stock_logits(model, tokens).to(stock.device)):
+                raise CarrylensError(f"{engine.name} gives other logits on MPS than on the CPU. Use --device cpu.")
+    for site in (site for site, row in SITES.items() if row.modules):
+        if fault := _failure(partial(_try_site, engine, tokens[:1], site)):
+            engine.anatomy = replace(engine.anatomy, faults={**engine.anatomy.faults, site: fault})
+    slow, reason = engine.anatomy, _against_shortcuts(engine.anatomy)
+    for trims in () if reason else dict.fromkeys([hasattr(slow.layers[-1], "mlp"), False]):
+        engine.anatomy = replace(slow, whole_from=maxsize, trims_last_mlp=trims)
+        if not _failure(partial(_try_shortcuts, engine, tokens, agrees)):
+            engine.anatomy = replace(engine.anatomy, whole_from=_positions_switch(model.config.get_text_config()))
+            return engine.anatomy
+    engine.anatomy = replace(slow, runs_whole_because=reason or "its layers read more than the layer before them")
+    return engine.anatomy
+
+
+def _rounds(model: Any) -> bool:
+    is_quantised = getattr(model, "is_quantized", False) or any(
+        "quant" in type(module).__module__ for module in model.modules()
+    )
+    return is_quantised or any(weight.dtype != torch.float32 for weight in model.parameters())
+
+
+@torch.no_grad()
+def _stock_logits(model: Any, tokens: Tensor) -> Annotated[Tensor, "rows vocabulary"]:
+    with attention_set_to(model, "eager"):
+        fed = tokens.to(model.device)
+        return model(input_ids=fed, attention_mask=torch.ones_like(fed), use_cache=False).logits[:, -1].float()
+
+
+@contextmanager
+def _on_the_cpu(model: Any) -> Iterator[None]:
+    device = model.device
+    try:
+        model.to("cpu")
+        yield
+    finally:
+        model.to(device)
+
+
+def _failure(attempt: Callable[[], None]) -> str | None:
+    try:
+        attempt()
+    except _FAILURES as error:
+        if is_out_of_memory(error):
+            raise
+        return str(error).partition("\n")[0][:200]
+    return None
+
+
+def _find_heads(engine: Engine, tokens: Tensor, agrees: Callable[[Tensor], bool]) -> None:
+    model, layers = engine.model, range(engine.layers)
+    run = engine.forward(tokens, Cache(), keep=[(site, layer) for site in ("query", "key") for layer in layers])
+    keys = {layer: run.kept["key", layer].shape for layer in layers if ("key", layer) in run.kept}
+    if not keys:
+        raise unsupported(model, "none of its layers uses transformers' attention interface")
+    if any(run.kept["query", layer].shape[2] != engine.heads for layer in keys):
+        raise unsupported(model, "its layers differ in their number of heads")
+    if not agrees(run.logits):
+        raise unsupported(model, "its logits differ from those of its stock attention")
+    # One head, since a norm after the attention would undo the same change to all of them.
+    without_one = 1 - torch.eye(engine.heads)[0].view(1, -1, 1, 1)
+    edits = [Rewrite(layer, tokens.shape[1] - 1, without_one) for layer in keys]
+    if torch.equal(run.logits, engine.forward(tokens, Cache(), edits).logits):
+        raise unsupported(model, "an edit to its attention does not move its logits")
+    counts, size = {layer: shape[2] for layer, shape in keys.items()}, max(shape[3] for shape in keys.values())
+    engine.anatomy = replace(engine.anatomy, kv_heads_in=counts, head_size=size)
+
+
+def _try_site(engine: Engine, tokens: Tensor, site: str) -> None:
+    anatomy, places = engine.anatomy, [(site, layer) for layer in range(engine.layers)]
+    run = engine.forward(tokens, Cache(), keep=places)
+    if any(place not in run.kept or run.kept[place].shape[2:].numel() != anatomy.hidden_size for place in places):
+        raise Unsupported("it is not one vector of the residual stream's size for each token")
+    if site != "mlp":
+        return
+    others = [module for layer in range(engine.layers) for module in _beside_the_sites(anatomy, layer)]
+    if others:
+        held = [Patch(*place, 0, run.kept[place], torch.ones(1, tokens.shape[1], 1)) for place in places]
+        plain = engine.forward(tokens, Cache(), held).logits
+        with ExitStack() as stack:
+            for module in others:
+                stack.enter_context(module.register_forward_hook(partial(at_output, torch.zeros_like)))
+            moved = engine.forward(tokens, Cache(), held).logits
+        if (moved - plain).abs().max() > (0.02 if anatomy.rounds else 1e-4) * plain.abs().max():
+            raise Unsupported(f"a branch of the layer, a {type(others[0]).__name__}, goes around it")
+
+
+def _beside_the_sites(anatomy: Anatomy, layer: int) -> list[nn.Module]:
+    """The layer's modules with matrices, apart from its attention and its MLP."""
+    sites = {anatomy.module(site, layer)[0] for site in ("attention", "mlp") if site not in anatomy.faults}
+    return [
+        module
+        for name, module in anatomy.layers[layer].named_children()
+        if module not in sites and not name.startswith(_OTHER_BRANCHES)
+        if any(weight.dim() > 1 for weight in module.parameters())
+    ]
+
+
+def _against_shortcuts(anatomy: Anatomy) -> str:
+    """Rounding could hide these from a comparison of logits."""
+    mixes = any(isinstance(module, nn.Conv1d) for layer in anatomy.layers for module in layer.modules())
+    if mixes or len(anatomy.kv_heads_in) < len(anatomy.layers):
+        return "some of its layers pass a state from token to token without attention"
+    return "its layers do not hand on one residual stream" if "residual" in anatomy.faults else ""
+
+
+def _try_shortcuts(engine: Engine, tokens: Tensor, agrees: Callable[[Tensor], bool]) -> None:
+    shared, starts = tokens.shape[1] // 2, sorted({engine.layers // 2, engine.layers - 1})
+    prefix = engine.forward(tokens[:1, :shared], Cache()).cache
+    run = engine.forward(tokens[:, shared:], prefix, keep=engine.to_resume_at(starts))
+    resumed = engine.resume(run, dict.fromkeys(starts, 1), max(shared, tokens.shape[1] - 2), [])
+    if not (agrees(run.logits) and agrees(resumed)):
+        raise Unsupported("the logits differ")
+
+
+def _positions_switch(config: Any) -> int:
+    """From this length on, a text's length changes how its earlier tokens are computed, so no cache of them holds."""
+    stored = config.to_dict()
+    rope = stored.get("rope_parameters") or {}
+    if rope.get("rope_type") == "longrope" or "llama_4_scaling_beta" in rope:
+        return 1 + (rope.get("original_max_position_embeddings") or stored["original_max_position_embeddings"])
+    return stored["floor_scale"] if stored.get("attn_temperature_tuning") else maxsize
