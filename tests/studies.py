@@ -10,7 +10,7 @@ from carrylens.sums.place import VALUE
 from carrylens.sums.tracing import Tracer
 
 SMALL = ["--template", tiny.ADDER_TEMPLATE, "--depths", 1, 2, "--pairs", 12, "--problems", 8]
-SMALL += ["--lengths", 2, "--sums", 8, "--skip", "sites", "states"]
+SMALL += ["--lengths", 2, "--sums", 8, "--skip", "circuit", "sites", "states"]
 WHOLE = {
     "scope": carrylens.Scope(depths=(1, 2, 4), pairs=16, problems=12, lengths=(2, 10), sums=12, add=tuple(PARTS)),
     "calibration": carrylens.Calibration(pairs=6, problems=16, steps=8, heads=5),

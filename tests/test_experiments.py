@@ -17,7 +17,7 @@ from carrylens.experiments.lists import STUDY_EXPERIMENTS
 
 STORED = Path(__file__).parent / "stored"
 EXAMPLE = Path(__file__).parent.parent / "examples" / "three_operands.py"
-LEAST = {"depths": (1,), "pairs": 2, "problems": 2, "skip": ("sites", "states", "repairs")}
+LEAST = {"depths": (1,), "pairs": 2, "problems": 2, "skip": ("circuit", "sites", "states", "repairs")}
 
 
 @pytest.fixture
@@ -86,7 +86,9 @@ def test_edited_words_are_written_again_and_an_edited_measurement_is_refused(fol
 
 def test_parts_added_one_by_one_give_the_tables_of_one_run(adder, tmp_path):
     def study(out, *add, skip=()):
-        scope = carrylens.Scope(depths=(1,), pairs=4, problems=2, lengths=(2,), sums=4, add=add, skip=("states", *skip))
+        scope = carrylens.Scope(
+            depths=(1,), pairs=4, problems=2, lengths=(2,), sums=4, add=add, skip=("circuit", "states", *skip)
+        )
         prompting = carrylens.Prompting(template=tiny.ADDER_TEMPLATE)
         carrylens.run_study(adder, out=tmp_path / out, scope=scope, prompting=prompting, calibration=CALIBRATION)
 
@@ -112,7 +114,7 @@ def test_sizes_are_compared_for_each_experiment_and_a_new_one_stops_nothing(fold
 
 def test_a_folder_of_format_1_resumes_and_gains_a_part_without_repeating_work(tmp_path):
     out = shutil.copytree(STORED / "run-1-with-units", tmp_path / "run")
-    sizes = {"depths": (1,), "pairs": 4, "problems": 2, "lengths": (2,), "sums": 4}
+    sizes = {"depths": (1,), "pairs": 4, "problems": 2, "lengths": (2,), "sums": 4, "skip": ("circuit",)}
 
     def study(call, **scope):
         return call(STORED / "tuning-1", out=out, scope=carrylens.Scope(**sizes | scope), calibration=CALIBRATION)
@@ -121,7 +123,7 @@ def test_a_folder_of_format_1_resumes_and_gains_a_part_without_repeating_work(tm
         study(carrylens.run_study, pairs=6)
     assert carrylens.open_study(out).manifest["format"] == 1
     seconds = carrylens.open_study(out).manifest["seconds"]
-    assert study(carrylens.run_study, skip=("states",)).manifest["seconds"] == seconds
+    assert study(carrylens.run_study, skip=("circuit", "states")).manifest["seconds"] == seconds
     assert_same_tables(out, STORED / "run-1-with-units")
     assert list(study(carrylens.forecast_study).units["table"]) == ["states"]
 

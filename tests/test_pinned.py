@@ -59,7 +59,9 @@ def test_a_stored_run_says_what_it_said(name):
 
 
 def test_a_small_study_gives_the_stored_tables_and_findings(tmp_path):
-    scope = carrylens.Scope(**SCOPE, add=("last-token", "subtraction", "confounds"), method="exact", force=True)
+    scope = carrylens.Scope(
+        **SCOPE, add=("last-token", "subtraction", "confounds"), skip=("circuit",), method="exact", force=True
+    )
     found = carrylens.run_study(STORED / "tuning-1", out=tmp_path, scope=scope, calibration=CALIBRATION)
     assert found.findings == pinned("study")["findings"]
     assert dict(said(found)["verdicts"]) == dict(pinned("study")["verdicts"])

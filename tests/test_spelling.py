@@ -149,7 +149,8 @@ def test_each_command_works_under_a_chosen_spelling(spelling, random_model, tmp_
     assert carrylens.ablate(model, "L1H0", problems=both_kinds(2, 2, "test")).frame["whole_answer"].dtype == bool
 
 
-TURNS = "{% for m in messages %}[{{ m.role }}]THOUGHT{{ m.content }}\n{% endfor %}{% if add_generation_prompt %}[assistant]OPEN{% endif %}"
+TURNS = "{% for m in messages %}[{{ m.role }}]THOUGHT{{ m.content }}\n{% endfor %}"
+TURNS += "{% if add_generation_prompt %}[assistant]OPEN{% endif %}"
 
 
 @pytest.mark.parametrize(

@@ -47,16 +47,16 @@ def test_the_json_that_scripts_rely_on(small_study):
 
 def test_heads_are_found_and_measured_on_different_problems(whole_study):
     for name, table in whole_study.tables.items():
-        if "base" in table:
+        if "side" in table:
             problems = {Problem.parse(text) for text in (*table["base"], *table["source"])}
-        elif name not in ("plans", "pattern"):
+        elif name not in ("plans", "pattern", "neuron_grid", "edges"):
             problems = {
                 Problem(int(x), int(y), op) for x, op, y in set(zip(table["x"], table["op"], table["y"], strict=True))
             }
         else:
             continue
         assert {split_of(problem) for problem in problems} == {
-            "find" if name in ("effects", "sites", "prompts") else "test"
+            "find" if name in ("effects", "neurons", "sites", "prompts") else "test"
         }
 
 

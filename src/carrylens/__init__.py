@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from carrylens.api.analysis import ablate, attention, behaviour, trace
     from carrylens.api.checkup import check
+    from carrylens.api.circuits import Circuit, circuit
     from carrylens.api.patching import patch
     from carrylens.api.repairs import calibrate, explain, solve
     from carrylens.api.results import Explanation, Result, Study, Tuning
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "api.analysis": ("ablate", "attention", "behaviour", "trace"),
     "api.checkup": ("check",),
+    "api.circuits": ("Circuit", "circuit"),
     "api.patching": ("patch",),
     "api.repairs": ("calibrate", "explain", "solve"),
     "api.results": ("Explanation", "Result", "Study", "Tuning"),
@@ -61,11 +63,11 @@ _HOMES = {
     "training.settings": ("Growth", "Training"),
 }
 __all__ = [
-    "Analysis", "Calibration", "CarrylensError", "CarrylensWarning", "Check", "Claim", "Edit", "Estimate", "Experiment",
-    "Explanation", "Figure", "Growth", "Loading", "Model", "Plan", "Problem", "Prompting", "Result", "Scope", "Study",
-    "Training", "Tuning", "Unit", "ablate", "attention", "behaviour", "calibrate", "check", "explain", "finetune",
-    "forecast_study", "grow", "grow_several", "open_model", "open_study", "patch", "read_problems", "run_study",
-    "sample_pairs", "sample_problems", "solve", "trace", "write_report",
+    "Analysis", "Calibration", "CarrylensError", "CarrylensWarning", "Check", "Circuit", "Claim", "Edit", "Estimate",
+    "Experiment", "Explanation", "Figure", "Growth", "Loading", "Model", "Plan", "Problem", "Prompting", "Result",
+    "Scope", "Study", "Training", "Tuning", "Unit", "ablate", "attention", "behaviour", "calibrate", "check", "circuit",
+    "explain", "finetune", "forecast_study", "grow", "grow_several", "open_model", "open_study", "patch",
+    "read_problems", "run_study", "sample_pairs", "sample_problems", "solve", "trace", "write_report",
 ]  # fmt: skip
 
 

@@ -10,6 +10,8 @@ MOST = {
     "problems": 100_000,
     "sums": 100_000,
     "batch": 100_000,
+    "candidates": 100_000,
+    "size": 10_000_000,
     "steps": 10_000_000,
     "checkpoints": 1_000,
     "trained_layers": 1_000,

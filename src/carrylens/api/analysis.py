@@ -37,7 +37,8 @@ from carrylens.model.edits import Names, as_components
 from carrylens.patching.pairs import Method
 from carrylens.progress import meter
 from carrylens.repair.settings import check_strength
-from carrylens.sums.place import At, Place
+from carrylens.report.drawing import Figure
+from carrylens.sums.place import At, Place, place_name
 
 
 def trace(
@@ -98,7 +99,14 @@ def trace(
     summary = map_table(rows, []).sort_values(["exact", "value"], ascending=False, ignore_index=True)
     if not has_heads(site):
         summary["head"] = None
-    return Result(rows, replace(map_figure(rows), table=summary))
+    if site != "neuron":
+        return Result(rows, replace(map_figure(rows), table=summary))
+    named_rows = rows.assign(leader=[place_name(site, *at) for at in zip(rows["layer"], rows["head"], strict=True)])
+    figure = Figure.of_means(
+        "neurons", "The leading neurons", "Exact patches.", named_rows, by="leader", column="effect"
+    )
+    rows, summary = (table.rename(columns={"head": "neuron"}) for table in (rows, summary))
+    return Result(rows, replace(figure, table=summary))
 
 
 def behaviour(

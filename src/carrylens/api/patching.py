@@ -1,6 +1,7 @@
 """Patching on pairs of any texts."""
 
 import inspect
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, get_args
@@ -32,6 +33,7 @@ def patch(
     together: bool = False,
     by_position: bool = False,
     freeze: Names = (),
+    path: Names = (),
     candidates: int = 24,
     bos: bool = False,
     encoding: str | None = None,
@@ -43,6 +45,7 @@ def patch(
 
     Without `components`, they are all those of the `site`. Named ones are always patched exactly: each alone, or all
     `together`. `by_position` patches each whole layer, or each named component, at one position after another.
+    A `path`, such as `L8H6 L9H9.q logits`, is a sender and the receivers through which alone its change is passed on.
     The summary lists the exact values first, largest in size first.
     """
     check_sweep(site, method, candidates)
@@ -52,8 +55,16 @@ def patch(
         raise CarrylensError("There is nothing to patch together. Name the components, such as L9H9 L9H6.")
     if by_position and where != "all":
         raise CarrylensError("A map by position patches every position in turn. Leave out --at.")
+    steps = tuple(re.findall(r"[\w.]+", path if isinstance(path, str) else " ".join(path)))
+    if len(steps) == 1 or (steps and (named or frozen or by_position or where != "all")):
+        raise CarrylensError(
+            "A path is a sender and at least one receiver, such as L8H6 L9H9.q, and is patched at all positions. Give "
+            "it without --components, --freeze, --at and --by-position."
+        )
+    if by_position and site == "neuron" and not named:
+        raise CarrylensError("All the neurons of a layer are its MLP. Use --site mlp, or name some neurons.")
     texts = as_text_pairs(pairs, encoding)
-    name = _checked_metric(metric, texts)
+    name = checked_metric(metric, texts)
     from carrylens.model.patching import Patching, patch_table
 
     rows = patch_table(
@@ -61,7 +72,7 @@ def patch(
         tokenizer,
         loading,
         texts,
-        Patching(site, where, method, metric, named, together, by_position, frozen, candidates, bos),
+        Patching(site, where, method, metric, named, together, by_position, frozen, candidates, bos, steps),
         quiet,
     )
     if by_position and not named:
@@ -73,10 +84,12 @@ def patch(
             CarrylensWarning,
             stacklevel=2,
         )
-    return Result(rows.assign(metric=name), patch_figure(rows, name, is_map=not named))
+    if site == "neuron":
+        rows = rows.rename(columns={"head": "neuron"})
+    return Result(rows.assign(metric=name), patch_figure(rows, name, is_map=not (named or steps or site == "neuron")))
 
 
-def _checked_metric(metric: str | OwnMetric, pairs: Sequence[TextPair]) -> str:
+def checked_metric(metric: str | OwnMetric, pairs: Sequence[TextPair]) -> str:
     """Its name."""
     if callable(metric):
         try:

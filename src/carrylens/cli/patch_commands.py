@@ -6,6 +6,7 @@ from typing import Any
 
 import carrylens
 from carrylens.arithmetic.problem import Op
+from carrylens.circuits.settings import Level, Scoring
 from carrylens.cli import show
 from carrylens.cli.flags import Encoding, Json, Loads, Prompts, Quiet, Source, Switch
 from carrylens.defaults import DEFAULT_MODEL
@@ -105,6 +106,7 @@ def patch(
     together: Switch = False,
     by_position: Switch = False,
     freeze: tuple[str, ...] = (),
+    path: tuple[str, ...] = (),
     candidates: int = 24,
     bos: Switch = False,
     encoding: Encoding = None,
@@ -137,6 +139,8 @@ def patch(
         Patch each whole layer, or each of those components, at one position after another.
     freeze
         Components that keep the base's activations.
+    path
+        Patch one path exactly: a sender, then the receivers through which its change goes, such as L8H6 L9H9.q.
     candidates
         How many components a screen patches exactly.
     bos
@@ -156,11 +160,92 @@ def patch(
         "together": together,
         "by_position": by_position,
         "freeze": freeze,
+        "path": path,
     }
     result = carrylens.patch(model, pairs, **how, **which, bos=bos, encoding=encoding, loading=loading, quiet=quiet)
-    show.patch(result, how | {"method": "exact" if components or by_position else method}, json)
+    show.patch(result, how | {"method": "exact" if components or by_position or path else method}, json)
     if save:
         result.save(save)
+
+
+def circuit(
+    model: str = DEFAULT_MODEL,
+    *,
+    pairs: Source | None = None,
+    level: Level = "edges",
+    method: Scoring = "integrated",
+    metric: MetricName = "logit-difference",
+    size: int | None = None,
+    keep: float = 0.8,
+    steps: int = 80,
+    candidates: int = 20,
+    edges: tuple[str, ...] = (),
+    nodes: tuple[str, ...] = (),
+    depth: int = 1,
+    count: int = 32,
+    width: int | None = None,
+    seed: int = 0,
+    bos: Switch = False,
+    encoding: Encoding = None,
+    out: Path | None = None,
+    save: Path | None = None,
+    prompting: Prompts = None,
+    loading: Loads = None,
+    json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Score every edge, patch the leaders exactly, and find the smallest circuit that does the model's work.
+
+    Parameters
+    ----------
+    model
+        A hub id or a folder.
+    pairs
+        A file of text pairs, as for patch. Without it, the carry's circuit is found.
+    level
+        Build the circuit from edges, or from whole heads and MLPs.
+    method
+        integrated averages five gradients between the two texts; gradient takes one, at the base.
+    metric
+        As for patch.
+    size
+        The circuit's size; by default the smallest that keeps enough.
+    keep
+        The share of the change from the base to the source that is enough.
+    steps
+        Steps of a learnt mask that refines the circuit. 0 takes the ranking as it is.
+    candidates
+        So many of the largest effects are exact.
+    edges
+        Test this circuit: edges such as "L9H9>logits", or a graph file of MIB.
+    nodes
+        Test the circuit of these heads and MLPs.
+    depth
+        For the carry, the depth of the sampled pairs.
+    count
+        For the carry, pairs to find the circuit on, and as many to test it on.
+    width
+        For the carry, their columns; by default twice the depth.
+    seed
+        Seeds that sample.
+    bos
+        Put a start token before each text, if the tokenizer does not.
+    out
+        A folder for the drawing, the tables and the graph file. Run the command again to resume.
+    save
+        Also write the drawing (.svg, .png, .pdf), its table (.csv, .tex) or the graph file (.json).
+    """
+    if save and save.suffix.lower() != ".json":
+        check_ending(save)
+    search: dict[str, Any] = {"level": level, "method": method, "size": size, "keep": keep, "steps": steps}
+    search |= {"metric": metric, "candidates": candidates, "edges": edges, "nodes": nodes, "out": out}
+    sample: dict[str, Any] = {"depth": depth, "count": count, "width": width, "seed": seed, "bos": bos}
+    found = carrylens.circuit(
+        model, pairs, **search, **sample, encoding=encoding, prompting=prompting, loading=loading, quiet=quiet
+    )
+    show.circuit(found, json)
+    if save:
+        found.save(save)
 
 
 def check(

@@ -15,7 +15,7 @@ from carrylens.cli.text import print_json, print_lists, print_sentences, print_t
 from carrylens.sums.place import place_name
 
 if TYPE_CHECKING:
-    from carrylens import Explanation, Plan, Problem, Result, Study, Tuning
+    from carrylens import Circuit, Explanation, Plan, Problem, Result, Study, Tuning
     from carrylens.api.checkup import Checkup
     from carrylens.arithmetic.reader import Reading
     from carrylens.runs.forecast import Forecast
@@ -97,12 +97,13 @@ def report(page: Path, json: bool, export: Path | None = None) -> None:
 
 def trace(result: Result, method: str, json: bool) -> None:
     table, (site, at) = result.summary.rename(columns={"value": "effect"}), result.frame.loc[0, ["site", "at"]]
+    part = "neuron" if site == "neuron" else "head"
     if json:
-        print_json({"site": site, "at": at, "method": method, "effects": records(table.sort_values(["layer", "head"]))})
+        print_json({"site": site, "at": at, "method": method, "effects": records(table.sort_values(["layer", part]))})
         return
     rows = [
         (
-            place_name(site, row.layer, row.head),
+            place_name(site, row.layer, getattr(row, part)),
             f"{row.effect:+.4f}",
             f"[{row.low:+.4f}, {row.high:+.4f}]",
             *("" if isnan(value) else f"{value:+.4f}" for value in (row.x_side, row.y_side, row.logit_difference)),
@@ -116,7 +117,9 @@ def trace(result: Result, method: str, json: bool) -> None:
 def patch(result: Result, settings: dict[str, Any], json: bool) -> None:
     table, whole = result.summary.rename(columns={"value": "effect"}), result.frame.groupby("pair")["whole"].first()
     if json:
-        ordered = table.sort_values([name for name in ("layer", "head", "position") if name in table], kind="stable")
+        ordered = table.sort_values(
+            [name for name in ("layer", "head", "neuron", "position") if name in table], kind="stable"
+        )
         print_json(settings | {"pairs": len(whole), "whole": float(whole.mean()), "effects": records(ordered)})
         return
     rows = [
@@ -131,6 +134,29 @@ def patch(result: Result, settings: dict[str, Any], json: bool) -> None:
     print_table(("patched", "effect", "95% interval", "share"), rows)
     change = f"The source itself changes the {settings['metric'].replace('-', ' ')} by {whole.mean():+.4f}"
     print_sentences(["", f"The largest exact patches, on {len(whole)} pairs. {change}; a share is a part of that."])
+
+
+def circuit(found: Circuit, json: bool) -> None:
+    level, curve = found.summary["level"], found.faithfulness.rename(columns={"size": found.summary["level"]})
+    if json:
+        kinds = {"faithfulness": "largest", "random": "random", "most_helpful": "most helpful"}
+        curves = {name: records(curve[curve["kind"] == kind].drop(columns="kind")) for name, kind in kinds.items()}
+        print_json({level: records(found.parts), **curves, "circuit": found.summary})
+        return
+    rows = [
+        (
+            f"{row.sender} > {row.receiver}" if level == "edges" else row.node,
+            f"{row.effect:+.4f}",
+            f"[{row.low:+.4f}, {row.high:+.4f}]" if row.n > 1 else "",
+            "yes" if row.in_circuit else "no",
+        )
+        for row in found.parts[found.parts["exact"]].head(_PATCHES_SHOWN).itertuples()
+    ]
+    print_table((level[:-1], "exact effect", "95% interval", "in the circuit"), rows)
+    areas = [
+        f"{name.upper()} is {found.summary[name]:.3g}" for name in ("cpr", "cmd") if found.summary[name] is not None
+    ]
+    print_sentences(["", repr(found), *[f"Over all sizes, {' and '.join(areas)}."] * bool(areas)])
 
 
 def problems(reading: Reading[Problem], json: bool) -> None:

@@ -68,6 +68,9 @@ class Anatomy:
         """How many separate parts the site has in that layer."""
         if (count := SITES[site].width) is None:
             return 1
+        if count == "neurons":
+            module: Any = self.module(site, layer)[0]
+            return getattr(module, "in_features", None) or module.nx
         return self.heads * (layer in self.kv_heads_in) if count == "heads" else self.kv_heads_in.get(layer, 0)
 
     def components(self, site: str) -> list[Component]:
@@ -86,6 +89,8 @@ class Anatomy:
         if site == "mlp" and hasattr(own, "experts") and hasattr(own, "post_feedforward_layernorm"):
             # Gemma 4 keeps its experts beside a dense branch, and the two are joined only here.
             return own.get_submodule("post_feedforward_layernorm"), "input"
+        if site == "neuron" and hasattr(own, "experts"):
+            raise Unsupported("some of its neurons are in experts")
         for path in SITES[site].modules:
             with suppress(AttributeError):
                 return own.get_submodule(path), SITES[site].end

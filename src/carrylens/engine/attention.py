@@ -97,7 +97,8 @@ def attend(
     query = current.visit("query", layer, query.transpose(1, 2)).transpose(1, 2)
     blocks = [*(segment.layers[layer] for segment in current.cache.segments), (key, value)]
     # Each block costs a copy of the queries and of the output, which is more than copying a short cache for each row.
-    if len(blocks) > 1 and start * key.shape[1] <= 2 * tokens * heads:
+    is_alike = key.shape[1] == value.shape[1] == blocks[0][0].shape[1]
+    if len(blocks) > 1 and is_alike and start * key.shape[1] <= 2 * tokens * heads:
         blocks = [(_joined([keys for keys, _ in blocks]), _joined([values for _, values in blocks]))]
 
     parts = [_shared_product(query, keys.mT) for keys, _ in blocks]

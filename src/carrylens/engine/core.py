@@ -215,6 +215,7 @@ class Engine:
             position_ids = torch.arange(start, start + current.tokens, device=device)[None]
         # Gradient checkpointing makes the embeddings ask for a gradient, which only an edit may do.
         has_gradient = any(part.requires_grad for edit in current.edits for part in tensors_of(edit).values())
+        has_gradient |= any(given.requires_grad for given in enter.values())
         with ExitStack() as stack, torch.set_grad_enabled(has_gradient):
             stack.callback(ACTIVE.reset, ACTIVE.set(current))
             stack.enter_context(attention_set_to(self.model, IMPLEMENTATION))

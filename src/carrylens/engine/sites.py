@@ -26,6 +26,10 @@ class Site:
 
 # What mixes tokens in a layer: attention with heads, or a block without, such as a convolution.
 _MIXERS = ("self_attn", "attn", "attention", "self_attention", "linear_attn", "conv", "mamba")
+_AFTER_THE_NEURONS = (
+    *(f"mlp.{name}" for name in ("down_proj", "c_proj", "dense_4h_to_h", "fc_out", "fc2")),
+    *("feed_forward.down_proj", "feed_forward.w2", "fc2"),
+)
 SITES = {
     "residual": Site(("",), "input", None, 0, "RES"),
     "query": Site((), "input", "heads", 1, "H{}.q"),
@@ -34,10 +38,11 @@ SITES = {
     "value-group": Site((), "input", "kv_heads", 1, "KV{}", same_as="value"),
     "head": Site((), "output", "heads", 2, "H{}"),
     "attention": Site(_MIXERS, "output", None, 3, "ATT"),
-    "mlp": Site(("mlp", "feed_forward", "block_sparse_moe", "ffn", "fc2"), "output", None, 4, "MLP"),
+    "neuron": Site(_AFTER_THE_NEURONS, "input", "neurons", 4, "N{}"),
+    "mlp": Site(("mlp", "feed_forward", "block_sparse_moe", "ffn", "fc2"), "output", None, 5, "MLP"),
 }
 # For type checkers and for --help.
-SiteName = Literal["value", "value-group", "query", "key", "head", "attention", "mlp", "residual"]
+SiteName = Literal["value", "value-group", "query", "key", "head", "attention", "neuron", "mlp", "residual"]
 # A head's attention, after any rewrite. It is only read.
 PATTERN = "pattern"
 

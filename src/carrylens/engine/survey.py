@@ -124,8 +124,9 @@ def _find_heads(engine: Engine, tokens: Tensor, agrees: Callable[[Tensor], bool]
 def _try_site(engine: Engine, tokens: Tensor, site: str) -> None:
     anatomy, places = engine.anatomy, [(site, layer) for layer in range(engine.layers)]
     run = engine.forward(tokens, Cache(), keep=places)
-    if any(place not in run.kept or run.kept[place].shape[2:].numel() != anatomy.hidden_size for place in places):
-        raise Unsupported("it is not one vector of the residual stream's size for each token")
+    sizes = {run.kept[place].shape[3] if place in run.kept else 0 for place in places}
+    if sizes != {1 if site == "neuron" else anatomy.hidden_size}:
+        raise Unsupported("it is not one vector of the usual size for each token")
     if site != "mlp":
         return
     others = [module for layer in range(engine.layers) for module in _beside_the_sites(anatomy, layer)]

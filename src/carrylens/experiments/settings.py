@@ -14,12 +14,12 @@ from carrylens.repair.settings import Calibration, check_strength
 from carrylens.storage import validated
 
 Preset = Literal["quick", "standard", "paper"]
-Part = Literal["sites", "last-token", "states", "repairs", "fits", "controls", "subtraction", "confounds"]
+Part = Literal["circuit", "sites", "last-token", "states", "repairs", "fits", "controls", "subtraction", "confounds"]
 PRESETS: tuple[Preset, ...] = get_args(Preset)
 PARTS: tuple[Part, ...] = get_args(Part)
 Size = TypeVar("Size")
 
-_QUICK_PARTS = ("sites", "states", "repairs")
+_QUICK_PARTS = ("circuit", "sites", "states", "repairs")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,8 +1,9 @@
 """A model that is opened once, and then read, edited and decoded on any texts."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
+import pandas as pd
 from torch import Tensor
 
 from carrylens.arithmetic.problem import Problem, as_problem
@@ -19,6 +20,7 @@ from carrylens.errors import CarrylensError
 from carrylens.heads import Head
 from carrylens.model.edits import Edit, as_texts
 from carrylens.model.patches import Patcher, activation_in, read
+from carrylens.model.readout import direct_effects, lens
 from carrylens.sums.opening import Opened, find_model, prompter_for
 
 Texts = str | Iterable[str]
@@ -108,6 +110,19 @@ class Model(Opened):
             return engine.in_batches(encoded, work, len, lambda text: len(text) + max_tokens, "decode")
 
         return self._on(texts, edits, encoder, max_tokens - 1, write)
+
+    def logit_lens(self, texts: Texts, *, bos: bool = False) -> Any:
+        """`[layers+1 vocabulary]`: the next token's logits as read from the embedding, and after each layer."""
+        return self._on(texts, (), self._encoder(bos), 0, lambda engine, _, each: [lens(engine, one) for one in each])
+
+    def attribution(self, text: str, target: str, foil: str | None = None, *, bos: bool = False) -> pd.Series:
+        """By component, what it writes straight into the logit of the target's first token, minus the foil's."""
+        encoder = self._encoder(bos)
+        wanted, other = (None if each is None else encoder.answer(text, each)[0] for each in (target, foil))
+        with open_engine(self._source) as engine:
+            return pd.Series(
+                dict(direct_effects(engine, encoder.encode(text), cast(int, wanted), other)), name="logits"
+            )
 
     def __repr__(self) -> str:
         return f"<carrylens.Model {self._source.name}: {self.layers} layers of {self.heads} heads>"

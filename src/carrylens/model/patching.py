@@ -2,13 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
+from carrylens.circuits.edges import EdgeModel
+from carrylens.circuits.search import Search, ends
 from carrylens.engine.core import Engine
-from carrylens.engine.loading import open_engine
+from carrylens.engine.loading import Source, open_engine
 from carrylens.engine.settings import Loading
 from carrylens.engine.sites import has_heads
 from carrylens.engine.texts import Encoder
@@ -36,6 +40,7 @@ class Patching:
     frozen: Group
     candidates: int
     bos: bool
+    path: tuple[str, ...]
 
 
 def patch_table(
@@ -43,20 +48,17 @@ def patch_table(
 ) -> pd.DataFrame:
     source, _ = find_model(model, tokenizer, None, loading)
     encoder, named = Encoder(source.tokenizer, source.context, asked.bos), asked.named
-    tokens = [
-        _token_pair(number, pair, encoder, asked.where, not callable(asked.metric))
-        for number, pair in enumerate(texts, 1)
-    ]
-    answered = {token for pair in tokens for answer in pair.targets + pair.foils for token in answer}
-    if max(answered, default=0) >= source.config.get_text_config().vocab_size:
-        raise CarrylensError(f"An answer has a token that {source.name} lacks. Give the answers as text.")
-    setup = Setup((_metric(asked.metric, texts),), asked.where, asked.frozen)
+    tokens = token_pairs(source, texts, asked.where, asked.metric, asked.bos)
+    setup = Setup((as_metric(asked.metric, texts),), asked.where, asked.frozen)
     with open_engine(source) as engine, meter("Patching", quiet) as progress:
+        if asked.path:
+            return engine.budget.within(lambda: _path_rows(engine, texts, tokens, setup, asked.path))
         every = named or tuple(engine.anatomy.components(asked.site))
-        engine.check_components(every + asked.frozen)
+        engine.check_components(named + asked.frozen)
         warn_of_idle_freezes(every, asked.frozen)
         groups = [named] if asked.together else [(component,) for component in every]
         layers = [tuple(each for each in every if each.layer == layer) for layer in range(engine.layers)]
+        layers = [layer for layer in layers if layer]
 
         def measured() -> pd.DataFrame:
             if asked.by_position:
@@ -72,7 +74,34 @@ def patch_table(
         return engine.budget.within(measured)
 
 
-def _metric(metric: str | Callable[[Any, pd.DataFrame], Any], pairs: Sequence[TextPair]) -> Metric:
+def token_pairs(source: Source, texts: Sequence[TextPair], where: Where, metric: object, bos: bool) -> list[TokenPair]:
+    encoder = Encoder(source.tokenizer, source.context, bos)
+    tokens = [_token_pair(number, pair, encoder, where, not callable(metric)) for number, pair in enumerate(texts, 1)]
+    answered = {token for pair in tokens for answer in pair.targets + pair.foils for token in answer}
+    if max(answered, default=0) >= source.config.get_text_config().vocab_size:
+        raise CarrylensError(f"An answer has a token that {source.name} lacks. Give the answers as text.")
+    return tokens
+
+
+def _path_rows(
+    engine: Engine, texts: Sequence[TextPair], tokens: Sequence[TokenPair], setup: Setup, path: Sequence[str]
+) -> pd.DataFrame:
+    model = EdgeModel(engine, setup)
+    steps = [model.graph.edge(sender.partition(".")[0], receiver) for sender, receiver in pairwise(path)]
+    model.verify(tokens[0])
+    base, source, effect = (
+        Search(model, (), tokens)
+        .on_test_pairs(
+            "path", lambda contrast: torch.cat([ends(contrast), model.path_effect(contrast, steps)[:, None]], 1)
+        )
+        .T
+    )
+    rows = pd.DataFrame({"pair": number, "base": pair.base, "source": pair.source} for number, pair in enumerate(texts))
+    about = {"component": " > ".join(path), "site": "path", "layer": None, "head": None, "exact": True}
+    return rows.assign(whole=source - base, noise=0.0, **about, effect=effect)
+
+
+def as_metric(metric: str | Callable[[Any, pd.DataFrame], Any], pairs: Sequence[TextPair]) -> Metric:
     if not callable(metric):
         return METRICS[metric]
     columns = columns_of(pairs)
@@ -96,7 +125,7 @@ def _token_pair(number: int, pair: TextPair, encoder: Encoder, where: Where, rea
     )
     if targets and set(targets) == set(foils):
         raise CarrylensError(f"In pair {number} the target and the foil are the same tokens. Change one of them.")
-    return TokenPair(base, source, targets, foils) if reads_answers else TokenPair(base, source)
+    return TokenPair(base, source, targets * reads_answers, foils * reads_answers, number - 1)
 
 
 def _by_position(

@@ -150,7 +150,8 @@ class Contrast:
         patches = []
         for frozen in self.setup.frozen:
             if counts := [weight.shape[1] for (_, layer), weight in weights.items() if layer <= frozen.layer]:
-                only = torch.eye(self.engine.anatomy.width(*frozen[:2]))[frozen.head].expand(1, self.suffix, -1)
+                is_it = torch.arange(self.engine.anatomy.width(*frozen[:2])) == frozen.head
+                only = is_it.float().expand(1, self.suffix, -1)
                 held = self._kept(self.base, frozen.activation, self.suffix, max(counts))
                 patches.append(Patch(*frozen.activation, self.position, held, only))
         return patches
@@ -173,6 +174,8 @@ def contrasts(
     patched = {component.activation for group in groups for component in group}
     of_base = {*engine.to_resume_at(map(lowest_layer, groups))} | {each.activation for each in setup.frozen}
     of_base |= patched if for_slopes else set()
+    # A circuit resumes the source's pass too.
+    patched |= of_base if for_slopes and setup.where == "all" else set()
 
     def first_patched(row: Row) -> int:
         return next(iter(row.positions(setup.where)), len(row.pair.base) - 1)

@@ -80,11 +80,11 @@ def kl(output: Output, every_row: bool = False) -> Scores:
 
 
 def of_function(function: Callable[[Annotated[Tensor, "texts vocabulary"], list[int]], object]) -> Metric:
-    """A caller's metric. It gets next-token logits and the index of each one's pair, and gives a number for each."""
+    """A caller's metric. It gets next-token logits and the number of each one's pair, and gives a number for each."""
 
     def metric(output: Output) -> Scores:
         rows, copies = output.logits.shape[:2]
-        indices = [row.index for row in output.answers.rows for _ in range(copies)]
+        indices = [row.pair.number for row in output.answers.rows for _ in range(copies)]
         found = function(output.logits[:, :, 0].flatten(0, 1), indices)
         if not isinstance(found, Tensor) or found.shape != (rows * copies,):
             given = f"a tensor of shape {list(found.shape)}" if isinstance(found, Tensor) else type(found).__name__

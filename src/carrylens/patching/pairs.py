@@ -16,12 +16,16 @@ Where = Literal["all", "last", "changed"] | tuple[int, ...]
 
 @dataclass(frozen=True)
 class TokenPair:
-    """A base and a source of one length. Any of the `targets` is the source's answer, and the `foils` the base's."""
+    """A base and a source of one length. Any of the `targets` is the source's answer, and the `foils` the base's.
+
+    A user's metric knows the pair by its `number`.
+    """
 
     base: Tokens
     source: Tokens
     targets: tuple[Tokens, ...] = ()
     foils: tuple[Tokens, ...] = ()
+    number: int = 0
 
     @cached_property
     def changed(self) -> list[int]:

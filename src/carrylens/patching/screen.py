@@ -8,6 +8,7 @@ averaged.
 """
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Annotated
 
 import torch
@@ -31,15 +32,24 @@ def estimates(contrast: Contrast, components: Sequence[Component]) -> Annotated[
     is_far = (kl(contrast.output(contrast.base.logits), every_row=True)[:, 0] > _FAR).tolist()
     for far, points in ((False, _AT_THE_BASE), (True, _ALONG_THE_PATH)):
         rows = [row for row, own in enumerate(is_far) if own == far]
-        most = max(1, contrast.engine.rows_that_fit(contrast.suffix, "gradient") // len(points))
-        for chunk in even_chunks(rows, most):
-            found[chunk] = _first_order(contrast.select(chunk), components, points)
+        if rows:
+            found[rows] = first_order(contrast.select(rows), components, points)
+    return found
+
+
+def first_order(
+    contrast: Contrast, components: Sequence[Component], points: Sequence[float]
+) -> Annotated[Tensor, "rows components"]:
+    """With the slopes averaged over these points, from 0 at the base to 1 at the source."""
+    most = max(1, contrast.engine.rows_that_fit(contrast.suffix, "gradient") // len(points))
+    chunks = even_chunks(range(len(contrast.rows)), most)
+    found = torch.cat([_in_one_pass(contrast.select(chunk), components, points) for chunk in chunks])
     if not found.isfinite().all():
         raise CarrylensError("A gradient was not finite, so nothing can be ranked. Use the exact method.")
     return found
 
 
-def _first_order(
+def _in_one_pass(
     contrast: Contrast, components: Sequence[Component], points: Sequence[float]
 ) -> Annotated[Tensor, "rows components"]:
     engine, metric = contrast.engine, contrast.setup.metrics[0]
@@ -57,7 +67,8 @@ def _first_order(
         if not value.requires_grad:
             raise CarrylensError("The metric has no gradient. Write it in torch's operations, or use the exact method.")
         slopes = dict(zip(places, torch.autograd.grad(value.sum(), list(weights.values())), strict=True))
-    slope = torch.stack([slopes[site, layer][..., head] for site, layer, head in components], 2).mean(1)
+    starts = dict(zip(places, accumulate((shapes[place][2] for place in places), initial=0), strict=False))
+    slope = torch.cat(list(slopes.values()), 2).mean(1)[:, [starts[site, layer] + at for site, layer, at in components]]
     if metric is not probability:
         return slope
     before = _log_odds(contrast.output(contrast.base.logits)).cpu()

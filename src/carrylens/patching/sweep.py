@@ -60,23 +60,28 @@ def sweep(
 ) -> Effects:
     """Patch each component alone. `screen` patches only the `candidates` largest estimates; the rest keep theirs.
 
-    With `either_way`, an estimate counts by its size, whatever its sign.
+    With `either_way`, an estimate counts by its size, whatever its sign. Of neurons, only the leaders are returned.
     """
     groups: list[Group] = [(component,) for component in components]
+    leaders_only = components[0].site == "neuron" and len(components) > engine.anatomy.width(*components[0][:2])
+    if leaders_only and method == "exact":
+        raise CarrylensError(f"There are {len(groups):,} neurons, too many to patch one by one. Use --method screen.")
     if method == "exact" or candidates >= len(groups):
         return exact_effects(engine, pairs, setup, groups, advance)
     # Recordings serve both stages where they are small, and are made again where they would let memory grow.
     rows = rows_of(pairs)
     size = sum(engine.row_size(len(row.pair.base) - row.pair.changed[0], "record") for row in rows)
     recorded = list(contrasts(engine, pairs, setup, groups, True)) if size < _KEPT_SHARE * engine.budget.size else None
-    estimate = torch.zeros(len(pairs), len(groups))
+    estimate = torch.zeros(1 if leaders_only else len(pairs), len(groups))
     for contrast in recorded or contrasts(engine, pairs, setup, groups, for_slopes=True):
-        estimate.index_add_(0, contrast.indices, estimates(contrast, components))
+        estimate.index_add_(0, contrast.indices * (not leaders_only), estimates(contrast, components))
         advance(len(contrast.rows) / len(rows) / 2)
     score = estimate.mean(0).abs() if either_way else estimate.mean(0)
     leading = score.argsort(descending=True, stable=True)[:candidates]
     chosen = [groups[index] for index in leading.tolist()]
     found = exact_effects(engine, pairs, setup, chosen, part_of(advance, 0.5), recorded)
+    if leaders_only:
+        return found
     _warn_if_much_is_missed(engine, pairs, setup, found, tuple(components), recorded)
     change = torch.full((len(setup.metrics), *estimate.shape), torch.nan)
     change[0] = estimate
@@ -100,22 +105,30 @@ def exact_effects(
         torch.zeros(len(setup.metrics), len(pairs)),
     )
     noise, on_task = torch.zeros(len(pairs)), torch.zeros(len(pairs), dtype=torch.bool)
-    order, work = sorted(range(len(groups)), key=lambda at: lowest_layer(groups[at])), len(rows_of(pairs)) * len(groups)
+    count = len(rows_of(pairs))
     for contrast in recorded or contrasts(engine, pairs, setup, groups):
         whole.index_add_(1, contrast.indices, (contrast.measure(contrast.source.logits) - contrast.unpatched)[..., 0])
         for row, likeliest in zip(contrast.rows, contrast.base.logits[:, 0].argmax(1).tolist(), strict=True):
             on_task[row.index] = any(answer[0] == likeliest for answer in row.pair.targets + row.pair.foils)
-        found = torch.empty(len(setup.metrics), len(contrast.rows), len(groups))
-        for rows, part, chunk in _passes(contrast, groups, order):
-            found[:, torch.tensor(rows)[:, None], torch.tensor(chunk)], floor = part.changes(
-                [groups[at] for at in chunk]
-            )
-            noise.scatter_reduce_(0, part.indices, floor, "amax")
-            advance(len(rows) * len(chunk) / work)
+        found, floor = changes_in(contrast, groups, part_of(advance, len(contrast.rows) / count))
         change.index_add_(1, contrast.indices, found)
+        noise.scatter_reduce_(0, contrast.indices, floor, "amax")
     if not (change.isfinite().all() and whole.isfinite().all()):
         raise CarrylensError("The metric was not finite for some pair, so nothing can be ranked. Check the metric.")
     return Effects(list(groups), change, torch.ones(len(groups), dtype=torch.bool), whole, noise, on_task)
+
+
+def changes_in(
+    contrast: Contrast, groups: Sequence[Group], advance: Advance = ignore
+) -> tuple[Annotated[Tensor, "metrics rows groups"], Annotated[Tensor, "rows"]]:
+    """As `Contrast.changes`, for any number of groups in any order."""
+    found = torch.empty(len(contrast.setup.metrics), len(contrast.rows), len(groups))
+    noise, order = torch.zeros(len(contrast.rows)), sorted(range(len(groups)), key=lambda at: lowest_layer(groups[at]))
+    for rows, part, chunk in _passes(contrast, groups, order):
+        found[:, torch.tensor(rows)[:, None], torch.tensor(chunk)], floor = part.changes([groups[at] for at in chunk])
+        noise[rows] = noise[rows].maximum(floor)
+        advance(len(rows) * len(chunk) / found[0].numel())
+    return found, noise
 
 
 def _passes(

@@ -19,7 +19,7 @@ def patch_summary(rows: pd.DataFrame) -> pd.DataFrame:
     """For each component, and position if there are any: the mean effect, and its share of the whole change."""
     keys = [name for name in ("component", "position") if name in rows]
     groups = rows.groupby(keys, sort=False)
-    about = groups[[name for name in ("site", "layer", "head", "token", "exact") if name in rows]].first()
+    about = groups[[name for name in ("site", "layer", "head", "neuron", "token", "exact") if name in rows]].first()
     shares = []
     for _, part in groups:
         # A share is the same whichever way the metric runs.

@@ -38,7 +38,7 @@ class Design:
 
     @cached_property
     def entries(self) -> Entries:
-        codes = {each.name: {"code": code_digest(each)} for each in self.own}
+        codes = {each.name: {"code": code_digest(each.units)} for each in self.own}
         entries = {
             name: {"sizes": sizes, "tables": list(dict.fromkeys(unit.table for unit in units)), **codes.get(name, {})}
             for name, (sizes, units) in self._listed.items()

@@ -38,9 +38,9 @@ def _in_file(path: Path) -> list[Experiment]:
     return list(found.values())
 
 
-def code_digest(experiment: Experiment) -> str:
-    """Of `units`, and the functions and plain values of its file that it uses. Comments and findings are free."""
-    return hashlib.sha256(repr(list(_contents(experiment.units, {}))).encode()).hexdigest()[:16]
+def code_digest(function: object) -> str:
+    """Of a function, and the functions and plain values of its file that it uses. Comments do not count."""
+    return hashlib.sha256(repr(list(_contents(function, {}))).encode()).hexdigest()[:16]
 
 
 def _contents(value: Any, seen: dict[int, Any]) -> Iterator[Any]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from carrylens.arithmetic.problem import Pair
+from carrylens.arithmetic.problem import Pair, Problem
 from carrylens.arithmetic.rows import describe_pair
 from carrylens.engine.sites import Component
 from carrylens.errors import CarrylensError
@@ -92,3 +92,13 @@ class Tracer:
             old, new = ((*prompt.tokens, *answer[:at]) for prompt in (base, source))
             found.append(TokenPair(old, new, targets=((target,),), foils=((answer[at],),)))
         return found
+
+
+def last_tokens(engine: SumEngine, problem: Problem) -> list[str]:
+    """What stands at each position of a prompt like this one, for a drawing. A digit is named, as `x2` is."""
+    prompt = engine.prompter.prompt(problem)
+    names = [engine.prompter.decode([token]).strip() or "␣" for token in prompt.tokens]
+    for side, positions in (("x", prompt.layout.x), ("y", prompt.layout.y)):
+        for column, position in enumerate(positions, 1):
+            names[position] = f"{side}{column}"
+    return [*names[:-1], "last"]

@@ -1,0 +1,244 @@
+"""The three things that are done with edges, on one batch of pairs.
+
+- `scores` estimates every edge at once: the gradient at each receiver, times what the source changes in each sender.
+- `effects` patches single edges exactly: one receiver reads one sender from the source, and the rest is run again.
+- `kept` runs the source with only some edges: along the others, a receiver reads what the sender wrote in the base.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Annotated
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from carrylens.batching import even_chunks
+from carrylens.circuits.graph import Edges, Graph
+from carrylens.circuits.rewiring import Reading, Rewiring
+from carrylens.circuits.wiring import Stream, Wiring, inseparable
+from carrylens.engine.budget import is_out_of_memory
+from carrylens.engine.core import Engine, Run
+from carrylens.engine.sites import Component
+from carrylens.errors import CarrylensError
+from carrylens.patching.contrast import Contrast, Setup, contrasts
+from carrylens.patching.pairs import TokenPair
+
+# A receiver and a sender.
+Edge = tuple[int, int]
+Values = Annotated[Tensor, "rows"]
+
+
+class EdgeModel:
+    def __init__(self, engine: Engine, setup: Setup) -> None:
+        self.engine, self.setup = engine, setup
+        self.wirings = [Wiring.of(engine, layer) for layer in range(engine.layers)]
+        self.graph = Graph(engine.layers, engine.heads, engine.anatomy.hidden_size, self.wirings[0].parallel)
+        self.every = self.graph.every
+
+    def batches(self, pairs: Sequence[TokenPair], copies: int = 1) -> Iterator[Contrast]:
+        """Small enough for a backward pass over so many copies, and for what every sender writes."""
+        engine, sites = self.engine, ("residual", "head", "attention", "mlp")
+        groups = [(Component(site, layer),) for layer in range(engine.layers) for site in sites]
+        for contrast in contrasts(engine, pairs, self.setup, groups, for_slopes=True):
+            if engine.runs_whole(contrast.base.cache.length):
+                raise inseparable("texts of this length change its positions")
+            written = 3 * len(self.graph.senders) * contrast.suffix * self.graph.hidden_size * 4
+            fit = engine.budget.size // (copies * engine.row_size(contrast.suffix, "gradient") + written)
+            most = max(1, min(fit, engine.rows_that_fit(contrast.suffix) // copies))
+            yield from map(contrast.select, even_chunks(range(len(contrast.rows)), most))
+
+    def verify(self, pair: TokenPair) -> None:
+        """With every edge the model must be itself, and with none it must be the base."""
+        contrast = next(self.batches([pair]))
+        everything = torch.tensor(self.every).float()
+        try:
+            found = [self._rewired(contrast, everything), self._rewired(contrast, everything, cut=True)]
+        except (RuntimeError, TypeError, ValueError) as error:
+            if is_out_of_memory(error):
+                raise
+            raise inseparable("its query heads cannot each be given an input of their own") from error
+        tolerance = (0.1 if self.engine.anatomy.rounds else 1e-3) * float(contrast.base.logits.abs().max())
+        for logits, run in zip(found, (contrast.source, contrast.base), strict=True):
+            if (logits - run.logits).abs().max() > tolerance:
+                raise inseparable("what its heads and MLPs write does not add up to the residual stream")
+
+    def scores(self, contrast: Contrast, points: Sequence[float]) -> Annotated[Tensor, "tokens receivers senders"]:
+        """Summed over the rows. Gradients are averaged over `points` between the base's embeddings and the source's."""
+        graph, taps = self.graph, dict[tuple[int, int | str], Tensor]()
+        start, end = (
+            self._kept(contrast, run, "residual", 0)[:, None, :, 0] for run in (contrast.base, contrast.source)
+        )
+        inputs = torch.lerp(start, end, torch.tensor(points).to(start)[:, None, None]).requires_grad_()
+        with torch.enable_grad():
+            logits = self._run(contrast, Rewiring(graph, self.wirings, taps=taps), 0, inputs)
+            value = self.setup.metrics[0](contrast.output(logits))
+            if not value.requires_grad:
+                raise CarrylensError("The metric has no gradient. Write it in torch's operations.")
+            places = [place for place in taps if "stream" not in str(place[1]) or place[0] == graph.layers]
+            slopes = dict(
+                zip(places, torch.autograd.grad(value.mean(1).sum(), [taps[at] for at in places]), strict=True)
+            )
+        changes = torch.cat(list(self._changes(contrast))).float().permute(2, 0, 1, 3).flatten(2)
+        found = changes.new_zeros(contrast.suffix, *self.every.shape)
+        for layer in range(graph.layers + 1):
+            slope = slopes[layer, "stream"][None] if layer == graph.layers else self._slopes(layer, taps, slopes)
+            slope = slope.unflatten(1, (len(contrast.rows), -1)).sum(2).to(changes).permute(2, 0, 1, 3).flatten(2)
+            receivers, reach = graph.receivers_of(layer), graph.senders_of(layer).stop - 1
+            found[:, receivers.start : receivers.stop, :reach] = slope @ changes[:, :reach].mT
+        return found.cpu() * torch.tensor(self.every)
+
+    def effects(self, contrast: Contrast, edges: Sequence[Edge]) -> Annotated[Tensor, "rows edges"]:
+        found, by_layer = torch.empty(len(contrast.rows), len(edges)), defaultdict(list)
+        for index, (receiver, _) in enumerate(edges):
+            by_layer[min(self.graph.layer_of(receiver), self.graph.layers - 1)].append(index)
+        fit = max(1, self.engine.rows_that_fit(contrast.suffix, "resume") // len(contrast.rows))
+        for chunk in (chunk for indices in by_layer.values() for chunk in even_chunks(indices, fit)):
+            additions = [(edges[index][0], self._change(contrast, edges[index][1])) for index in chunk]
+            found[:, chunk] = self._added(contrast, additions)
+        return found
+
+    def path_effect(self, contrast: Contrast, path: Sequence[Edge]) -> Values:
+        """Each step's receiver is given only the change that the step before made in its sender."""
+        change = self._change(contrast, path[0][1])
+        written: dict[tuple[int, bool], Tensor] = {}
+
+        def wrote(layer: int, is_mlp: bool, new: Tensor) -> None:
+            written[layer, is_mlp] = new
+
+        for receiver, _ in path[:-1]:
+            self._added(contrast, [(receiver, change)], wrote)
+            sender = int(self.graph.owners[receiver])
+            layer, head = divmod(sender - 1, self.graph.heads + 1)
+            new = written[layer, head == self.graph.heads].unflatten(0, (len(contrast.rows), -1))[:, 0]
+            change = self._since_the_base(contrast, layer, [head], new)[0]
+        return self._added(contrast, [(path[-1][0], change)])[:, 0]
+
+    def kept(self, contrast: Contrast, edges: Edges | Tensor, cut: bool = False) -> Values:
+        """The metric with these edges alone, or if `cut` with all but these. A tensor may keep an edge in part."""
+        if isinstance(edges, np.ndarray):
+            if not (edges := edges if cut else self.graph.connected(edges)).any():
+                return contrast.measure((contrast.source if cut else contrast.base).logits)[0, :, 0]
+            edges = torch.tensor(edges).float()
+        return contrast.measure(self._rewired(contrast, edges, cut))[0, :, 0]
+
+    def _rewired(
+        self, contrast: Contrast, weights: Annotated[Tensor, "receivers senders"], cut: bool = False
+    ) -> Tensor:
+        graph, used = self.graph, weights.detach().ne(0).numpy()
+        start, end = (self._kept(contrast, run, "residual", 0)[:, :, 0] for run in (contrast.base, contrast.source))
+        changes, weights, is_read = {0: end - start}, weights.to(end), set(used.nonzero()[1].tolist())
+
+        def wrote(layer: int, is_mlp: bool, new: Tensor) -> None:
+            first, parts = graph.senders_of(layer).start, [graph.heads] if is_mlp else range(graph.heads)
+            if wanted := [part for part in parts if first + part in is_read]:
+                found = self._since_the_base(contrast, layer, wanted, new)
+                changes.update((first + part, change) for part, change in zip(wanted, found, strict=True))
+
+        def read(receivers: range, live: Stream) -> Reading:
+            stream, block = live if cut else self._base_stream(contrast, receivers), used[receivers]
+            if not (chosen := np.flatnonzero(block.any(1)).tolist()):
+                return stream, [], None
+            senders = np.flatnonzero(block.any(0)).tolist()
+            mixing = weights[receivers.start : receivers.stop][chosen][:, senders].to(live)
+            added = torch.tensordot(mixing, torch.stack([changes[sender].to(live) for sender in senders]), 1)
+            return stream, chosen, -added if cut else added
+
+        inputs = end[:, None].clone().requires_grad_(weights.requires_grad)
+        return self._run(contrast, Rewiring(graph, self.wirings, read, wrote), 0, inputs)
+
+    def _added(
+        self,
+        contrast: Contrast,
+        additions: Sequence[tuple[int, Stream]],
+        wrote: Callable[[int, bool, Tensor], None] | None = None,
+    ) -> Annotated[Tensor, "rows additions"]:
+        """The change in the metric when, in a copy of the base for each, a receiver's input gets that addition."""
+        copies = len(additions) + contrast.needs_unpatched_copy
+
+        def read(receivers: range, live: Stream) -> Reading:
+            if not (chosen := sorted({receiver for receiver, _ in additions if receiver in receivers})):
+                return live, [], None
+            added = live.new_zeros(len(chosen), len(contrast.rows), copies, *live.shape[1:])
+            for copy, (receiver, change) in enumerate(additions):
+                if receiver in receivers:
+                    added[chosen.index(receiver), :, copy] = change
+            return live, [receiver - receivers.start for receiver in chosen], added.flatten(1, 2)
+
+        layer = min(self.graph.layer_of(min(receiver for receiver, _ in additions)), self.graph.layers - 1)
+        inputs = self._kept(contrast, contrast.base, "residual", layer)[:, None, :, 0].expand(-1, copies, -1, -1)
+        found = contrast.measure(self._run(contrast, Rewiring(self.graph, self.wirings, read, wrote), layer, inputs))[0]
+        return found[:, : len(additions)] - (found[:, -1:] if contrast.needs_unpatched_copy else contrast.unpatched[0])
+
+    def _run(
+        self, contrast: Contrast, rewiring: Rewiring, layer: int, inputs: Annotated[Tensor, "rows copies tokens hidden"]
+    ) -> Annotated[Tensor, "rows*copies length vocabulary"]:
+        base, position = contrast.base, contrast.position
+        tokens = base.tokens[:, position - base.start :].repeat_interleave(inputs.shape[1], 0)
+        with rewiring.installed(self.engine.anatomy.layers[-1], layer):
+            cache, length = base.cache.before(position), base.logits.shape[1]
+            return self.engine.forward(tokens, cache, enter={layer: inputs}, last_tokens=length).logits
+
+    def _slopes(
+        self, layer: int, taps: dict[tuple[int, int | str], Tensor], slopes: dict[tuple[int, int | str], Tensor]
+    ) -> Annotated[Tensor, "receivers rows tokens hidden"]:
+        """Each receiver's gradient, taken back through its slice of the projection and through the norm."""
+        wiring, normed = self.wirings[layer], []
+        for projection in wiring.projections:
+            for role, weight in zip(projection.roles, projection.weights(), strict=True):
+                by_group = slopes[layer, role].unflatten(2, (len(weight), -1))
+                normed.append(torch.einsum("rtkgs,ksd->kgrtd", by_group, weight).flatten(0, 1))
+        heads = _through(wiring.attention_norm, taps[layer, "stream"], torch.cat(normed))
+        return torch.cat([heads, _through(wiring.mlp_norm, taps[layer, "mlp stream"], slopes[layer, "mlp"][None])])
+
+    def _changes(self, contrast: Contrast) -> Iterator[Annotated[Tensor, "some_senders rows tokens hidden"]]:
+        yield (first := self._change(contrast, 0))[None]
+        for layer in range(self.graph.layers):
+            for site, parts in (("head", list(range(self.graph.heads))), ("mlp", [self.graph.heads])):
+                new = self._kept(contrast, contrast.source, site, layer)
+                yield self._since_the_base(contrast, layer, parts, new).to(first.device)
+
+    def _change(self, contrast: Contrast, sender: int) -> Stream:
+        """What the sender writes in the source, minus in the base."""
+        if sender == 0:
+            start, end = (self._kept(contrast, run, "residual", 0) for run in (contrast.base, contrast.source))
+            return (end - start)[:, :, 0]
+        layer, part = divmod(sender - 1, self.graph.heads + 1)
+        new = self._kept(contrast, contrast.source, "mlp" if part == self.graph.heads else "head", layer)
+        return self._since_the_base(contrast, layer, [part], new)[0]
+
+    def _since_the_base(
+        self, contrast: Contrast, layer: int, parts: list[int], new: Tensor
+    ) -> Annotated[Tensor, "parts rows tokens hidden"]:
+        """`parts` are heads, with their mixed values as `new`, or the MLP, with its output."""
+        wiring, is_mlp = self.wirings[layer], parts[0] == self.graph.heads
+        old = self._kept(contrast, contrast.base, "mlp" if is_mlp else "head", layer)
+        if is_mlp:
+            return (wiring.written_by_mlp(new.flatten(2)) - wiring.written_by_mlp(old.flatten(2)))[None]
+        heads = slice(None) if len(parts) == self.graph.heads else parts
+        if wiring.after_attention is None:
+            return wiring.written_by_heads(new - old, heads)
+        return wiring.written_by_heads(new, heads) - wiring.written_by_heads(old, heads)
+
+    def _base_stream(self, contrast: Contrast, receivers: range) -> Stream:
+        """What these receivers read in the base."""
+        layer, last = self.graph.layer_of(receivers.start), self.graph.layers - 1
+        wiring, is_mlp = self.wirings[min(layer, last)], receivers.start == self.graph.receivers_of(layer)[-1]
+        stream, attention, mlp = (
+            self._kept(contrast, contrast.base, site, min(layer, last))[:, :, 0]
+            for site in ("residual", "attention", "mlp")
+        )
+        if layer > last:
+            stream = stream + wiring.written_by_attention(attention) + wiring.written_by_mlp(mlp)
+        elif is_mlp and not wiring.parallel:
+            stream = stream + wiring.written_by_attention(attention)
+        return stream
+
+    def _kept(self, contrast: Contrast, run: Run, site: str, layer: int) -> Annotated[Tensor, "rows tokens heads size"]:
+        return run.kept[site, layer][:, contrast.position - run.start :]
+
+
+def _through(norm: nn.Module, stream: Stream, slopes: Annotated[Tensor, "receivers rows tokens hidden"]) -> Tensor:
+    with torch.enable_grad():
+        inputs = stream.detach().expand_as(slopes).requires_grad_()
+        return torch.autograd.grad(norm.forward(inputs), inputs, slopes)[0]

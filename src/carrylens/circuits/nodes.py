@@ -1,0 +1,44 @@
+"""Heads and MLPs as a circuit's parts, with the same calls as edges have. Every model that runs has these."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Annotated
+
+import numpy as np
+from torch import Tensor
+
+from carrylens.engine.core import Engine
+from carrylens.engine.sites import Component
+from carrylens.patching.contrast import Contrast, Setup, contrasts
+from carrylens.patching.pairs import TokenPair
+from carrylens.patching.screen import first_order
+from carrylens.patching.sweep import changes_in
+
+Nodes = Annotated[np.ndarray, "1 nodes"]
+
+
+class NodeModel:
+    def __init__(self, engine: Engine, setup: Setup) -> None:
+        self.engine, self.setup, anatomy = engine, setup, engine.anatomy
+        blocks = [Component("attention", layer) for layer in range(engine.layers) if layer not in anatomy.kv_heads_in]
+        mlps = [] if "mlp" in anatomy.faults else anatomy.components("mlp")
+        self.nodes = sorted([*anatomy.components("head"), *blocks, *mlps], key=lambda node: node.layer)
+        self.every = np.ones((1, len(self.nodes)), bool)
+
+    def batches(self, pairs: Sequence[TokenPair], copies: int = 1) -> Iterator[Contrast]:
+        yield from contrasts(self.engine, pairs, self.setup, [(node,) for node in self.nodes], for_slopes=True)
+
+    def scores(self, contrast: Contrast, points: Sequence[float]) -> Annotated[Tensor, "1 1 nodes"]:
+        return first_order(contrast, self.nodes, points).sum(0)[None, None]
+
+    def effects(self, contrast: Contrast, nodes: Sequence[tuple[int, int]]) -> Annotated[Tensor, "rows nodes"]:
+        return changes_in(contrast, [(self.nodes[index],) for _, index in nodes])[0][0]
+
+    def kept(self, contrast: Contrast, nodes: Nodes | Tensor, cut: bool = False) -> Annotated[Tensor, "rows"]:
+        """The source's metric when all other nodes, or if `cut` these, write what they wrote in the base."""
+        # The source's pass is the one that is patched, so the two change places. Their answers stay.
+        swapped = replace(contrast, base=contrast.source, source=contrast.base)
+        vars(swapped)["answers"] = contrast.answers
+        others = tuple(node for node, is_in in zip(self.nodes, nodes[0].tolist(), strict=True) if is_in == cut)
+        whole = swapped.unpatched[0, :, 0]
+        return whole + swapped.changes([others])[0][0, :, 0] if others else whole

@@ -1,0 +1,195 @@
+"""Finding a circuit on some pairs, and measuring on others how much of the model's behaviour it keeps.
+
+1. Score every part, and patch the leaders exactly.
+2. Take the fewest leaders that keep the wanted share of the change from the base to the source.
+3. Refine that set with a learnt mask, and keep the result if it does better on pairs that the mask never saw.
+4. On the test pairs, run that circuit, the model without it, and circuits of many sizes beside random ones.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import ceil
+from typing import Annotated
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from carrylens.circuits.edges import Edge, EdgeModel
+from carrylens.circuits.nodes import NodeModel
+from carrylens.errors import CarrylensError
+from carrylens.patching.contrast import Contrast
+from carrylens.patching.pairs import TokenPair, rows_of
+from carrylens.progress import Advance, ignore
+
+Parts = Annotated[np.ndarray, "receivers senders"]
+# It gives what was stored under a name, or works it out and stores it.
+Remember = Callable[[str, Callable[[], Tensor]], Tensor]
+POINTS = {"gradient": (0.0,), "integrated": (0.1, 0.3, 0.5, 0.7, 0.9)}
+_MOST_IN_MEMORY, _CANDIDATES_EACH, _RATE, _ROWS_IN_A_STEP = 160, 6, 0.25, 16
+
+
+def afresh(_name: str, compute: Callable[[], Tensor]) -> Tensor:
+    return compute()
+
+
+@dataclass(frozen=True)
+class Search:
+    model: EdgeModel | NodeModel
+    finding: Sequence[TokenPair]
+    testing: Sequence[TokenPair]
+    remember: Remember = afresh
+
+    def scores(self, method: str, advance: Advance = ignore) -> Annotated[Tensor, "tokens receivers senders"]:
+        """Mean estimates. Texts are lined up at their ends, and only a short one's tokens are kept apart."""
+
+        def compute() -> Tensor:
+            length = max(len(row.pair.base + row.continuation) - row.pair.changed[0] for row in rows_of(self.finding))
+            apart = length if length * self.model.every.size < 2**24 else 1
+            total, count = torch.zeros(apart, *self.model.every.shape), len(rows_of(self.finding))
+            for contrast in self.model.batches(self.finding, len(POINTS[method])):
+                found = self.model.scores(contrast, POINTS[method])
+                total[-len(found) :] += found if apart > 1 else found.sum(0)
+                advance(len(contrast.rows) / count)
+            if not total.isfinite().all():
+                raise CarrylensError("A gradient was not finite, so nothing can be ranked. Check the metric.")
+            return total / len(self.finding)
+
+        return self.remember("scores", compute)
+
+    def on_test_pairs(self, name: str, measure: Callable[[Contrast], Tensor], advance: Advance = ignore) -> np.ndarray:
+        """`measure` gives `[rows figures]`, and the result is `[pairs figures]`."""
+        return (
+            self.remember(name, lambda: _summed(self.model.batches(self.testing), self.testing, measure, advance))
+            .double()
+            .numpy()
+        )
+
+    def exact(self, scores: Parts, count: int, advance: Advance = ignore) -> dict[Edge, Annotated[np.ndarray, "pairs"]]:
+        """The leaders' effects. More are patched for as long as an estimate would stand among the `count` largest."""
+        sizes, found = np.where(self.model.every, np.abs(scores), -1), dict[Edge, np.ndarray]()
+        count = min(count, int(self.model.every.sum()))
+        while wanted := [place for place in _places(sizes, count) if place not in found]:
+            # A few more than are needed, since an exact effect is often smaller than its estimate.
+            wanted += [place for place in _places(sizes, count + count // 4)[count:] if place not in found]
+            measure = lambda contrast, wanted=wanted: self.model.effects(contrast, wanted)  # noqa: E731
+            effects = self.on_test_pairs(f"exact {wanted}", measure, ignore if found else advance)
+            for place, values in zip(wanted, effects.T, strict=True):
+                found[place], sizes[place] = values, abs(values.mean())
+        return found
+
+    def leaders(self, ranking: Parts, size: int) -> Parts:
+        chosen = np.zeros_like(self.model.every)
+        chosen.flat[np.argsort(-np.where(self.model.every, ranking, -np.inf), None, "stable")[:size]] = True
+        return chosen & self.model.every
+
+    def random(self, size: int, seed: int) -> Parts:
+        return self.leaders(np.random.default_rng(seed).random(self.model.every.shape), size)
+
+    def smallest(self, scores: Parts, keep: float) -> int:
+        """By doubling, then three halvings. Faithfulness need not rise with size, so a smaller one may exist."""
+
+        def is_enough(size: int) -> bool:
+            return self._share(self._recorded, self.leaders(np.abs(scores), size)) >= keep
+
+        def compute() -> Tensor:
+            low, high, most = 0, 4, int(self.model.every.sum())
+            while high < most and not is_enough(high):
+                low, high = high, 2 * high
+            high = min(high, most)
+            for _ in range(3):
+                middle = ceil((low + high) / 2)
+                low, high = (low, middle) if middle == high or is_enough(middle) else (middle, high)
+            return torch.tensor(high)
+
+        return int(self.remember(f"smallest {keep}", compute))
+
+    def refined(self, scores: Parts, size: int, steps: int, advance: Advance = ignore) -> Parts | None:
+        """None unless the learnt set comes closer to the whole model than the ranking's does, on pairs set aside."""
+        ranked, candidates = (self.leaders(np.abs(scores), count) for count in (size, _CANDIDATES_EACH * size))
+        learning, judging = (
+            [part for each in self._recorded if (part := _part(each, fourth))] for fourth in (False, True)
+        )
+        if not (learning and judging and steps and isinstance(self.model, EdgeModel) and candidates.sum() > size):
+            return None
+        order = self.remember(
+            f"mask {size} {steps}", lambda: self._learn(learning, scores, candidates, size, steps, advance)
+        )
+        learnt = self.leaders(order.numpy(), size)
+        gaps = [abs(1 - self._share(judging, each)) for each in (learnt, ranked)]
+        return learnt if gaps[0] < gaps[1] else None
+
+    def _learn(
+        self, batches: Sequence[Contrast], scores: Parts, candidates: Parts, size: int, steps: int, advance: Advance
+    ) -> Tensor:
+        """Each candidate has a weight between 0 and 1. They always add up to `size`, and are pushed to either end."""
+        where, generator = torch.tensor(candidates), np.random.default_rng(0)
+        logits = torch.tensor(np.abs(scores)[candidates]).float().clamp_min(1e-12).log().requires_grad_()
+        optimizer = torch.optim.Adam([logits], _RATE)
+        for step in range(steps):
+            batch = batches[step % len(batches)]
+            pairs = generator.permutation(sorted({row.index for row in batch.rows}))[:_ROWS_IN_A_STEP]
+            batch = batch.select([at for at, row in enumerate(batch.rows) if row.index in pairs])
+            with torch.enable_grad():
+                weights = torch.zeros(where.shape).masked_scatter(
+                    where, _soft_top(logits, size, 0.15 ** (step / steps))
+                )
+                gap = self.model.kept(batch, weights) - batch.measure(batch.source.logits)[0, :, 0]
+                logits.grad = torch.autograd.grad(gap.square().mean(), logits)[0]
+            logits.grad /= logits.grad.norm().clamp_min(1e-30)
+            optimizer.step()
+            advance(1 / steps)
+        return torch.full(where.shape, -torch.inf).masked_scatter(where, logits.detach())
+
+    @cached_property
+    def _recorded(self) -> list[Contrast]:
+        """As many finding pairs as the budget holds, recorded once for the many circuits that are tried on them."""
+        engine, pair = self.model.engine, self.finding[0]
+        fit = engine.budget.size // (4 * engine.row_size(len(pair.base), "record"))
+        return list(self.model.batches(self.finding[: max(8, min(fit, _MOST_IN_MEMORY))]))
+
+    def _share(self, batches: Sequence[Contrast], parts: Parts) -> float:
+        kept, empty, whole = sum(
+            torch.stack([self.model.kept(each, parts), *ends(each).T]).sum(1).double() for each in batches
+        )  # type: ignore[misc]
+        return float((kept - empty) / (whole - empty))
+
+
+def ends(contrast: Contrast) -> Annotated[Tensor, "rows base_and_source"]:
+    return torch.cat([contrast.unpatched[0], contrast.measure(contrast.source.logits)[0]], 1)
+
+
+def _summed(
+    batches: Iterable[Contrast], pairs: Sequence[TokenPair], measure: Callable[[Contrast], Tensor], advance: Advance
+) -> Annotated[Tensor, "pairs figures"]:
+    total, count = None, len(rows_of(pairs))
+    for contrast in batches:
+        found = measure(contrast)
+        total = found.new_zeros(len(pairs), found.shape[1]) if total is None else total
+        total.index_add_(0, contrast.indices, found)
+        advance(len(contrast.rows) / count)
+    assert total is not None
+    return total
+
+
+def _places(sizes: Parts, count: int) -> list[Edge]:
+    order = [int(at) for at in np.argsort(-sizes, None, "stable")[:count] if sizes.flat[at] >= 0]
+    return [divmod(at, sizes.shape[1]) for at in order]
+
+
+def _part(contrast: Contrast, fourth: bool) -> Contrast | None:
+    """Every fourth couple of pairs, or all the others."""
+    rows = [at for at, row in enumerate(contrast.rows) if (row.index // 2 % 4 == 3) == fourth]
+    return contrast.select(rows) if rows else None
+
+
+def _soft_top(logits: Annotated[Tensor, "candidates"], size: int, temperature: float) -> Tensor:
+    low, high = float(logits.detach().min()) - 10, float(logits.detach().max()) + 10
+    for _ in range(30):
+        bar = (low + high) / 2
+        low, high = (bar, high) if ((logits.detach() - bar) / temperature).sigmoid().sum() > size else (low, bar)
+    # The bar moves with the logits, so that one edge gains weight only at the others' cost.
+    slope = (weights := ((logits.detach() - bar) / temperature).sigmoid()) * (1 - weights)
+    shift = (slope * (logits - logits.detach())).sum() / slope.sum().clamp_min(1e-12)
+    return ((logits - bar - shift) / temperature).sigmoid()

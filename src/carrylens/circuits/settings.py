@@ -1,0 +1,36 @@
+"""What is asked of a search for a circuit. No torch."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from carrylens.errors import CarrylensError
+from carrylens.limits import check_size
+
+Level = Literal["edges", "nodes"]
+Scoring = Literal["integrated", "gradient"]
+# The sizes of the MIB benchmark, as shares of all parts.
+MIB_SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wanted:
+    """`named` parts are the circuit, in place of one that is found. The curve has a point for each of `shares`."""
+
+    level: Level = "edges"
+    method: Scoring = "integrated"
+    size: int | None = None
+    keep: float = 0.8
+    steps: int = 80
+    candidates: int = 20
+    named: tuple[tuple[str, str] | str, ...] = ()
+    shares: tuple[float, ...] = MIB_SHARES
+
+    def __post_init__(self) -> None:
+        for value, choices in ((self.level, get_args(Level)), (self.method, get_args(Scoring))):
+            if value not in choices:
+                raise CarrylensError(f"{value!r} is not a choice here. Choose {' or '.join(choices)}.")
+        if not 0 < self.keep <= 1:
+            raise CarrylensError(f"A circuit cannot keep {self.keep} of the change. Give a share above 0, up to 1.")
+        check_size("size", self.size)
+        check_size("steps", self.steps, least=0)
+        check_size("candidates", self.candidates)

@@ -1,0 +1,121 @@
+"""A whole search for a circuit, as two tables: its parts, and what each circuit kept of each test pair."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import torch
+
+from carrylens.circuits.edges import EdgeModel
+from carrylens.circuits.graph import Graph
+from carrylens.circuits.nodes import NodeModel
+from carrylens.circuits.search import Parts, Remember, Search, afresh, ends
+from carrylens.circuits.settings import MIB_SHARES, Wanted
+from carrylens.engine.core import Engine
+from carrylens.errors import CarrylensError
+from carrylens.patching.contrast import Contrast, Setup
+from carrylens.patching.pairs import TokenPair
+from carrylens.progress import Advance, ignore, part_of
+
+_LISTED, _RANDOM_DRAWS = 200, 2
+
+
+@dataclass(frozen=True)
+class Found:
+    """`parts` has a row for each leader and each part of the circuit, and for an exact one, for each test pair.
+
+    `runs` has, for each test pair and circuit of a `kind` and `size`, its metric beside the `base` and the `source`.
+    """
+
+    parts: pd.DataFrame
+    runs: pd.DataFrame
+    graph: Graph | None
+    scores: Parts
+    circuit: Parts
+
+
+def find_circuit(
+    engine: Engine,
+    finding: Sequence[TokenPair],
+    testing: Sequence[TokenPair],
+    setup: Setup,
+    wanted: Wanted,
+    advance: Advance = ignore,
+    remember: Remember = afresh,
+) -> Found:
+    model = EdgeModel(engine, setup) if wanted.level == "edges" else NodeModel(engine, setup)
+    if isinstance(model, EdgeModel):
+        model.verify(finding[0])
+    search, named = Search(model, finding, testing, remember), _named(model, wanted)
+    by_token = search.scores(wanted.method, part_of(advance, 0.25)).double().numpy()
+    scores, total = by_token.sum(0), int(model.every.sum())
+    exact = search.exact(scores, wanted.candidates, part_of(advance, 0.15))
+    if named is None:
+        size = min(total, wanted.size or search.smallest(scores, wanted.keep))
+        ranked, refined = (
+            search.leaders(np.abs(scores), size),
+            search.refined(scores, size, wanted.steps, part_of(advance, 0.2)),
+        )
+        circuit, how = (ranked, "ranked") if refined is None else (refined, "refined")
+    else:
+        circuit, how = named, "named"
+    size = int(circuit.sum())
+    sizes = sorted({size, *(max(1, int(share * total)) for share in wanted.shares)})
+    circuits = [(how, size, circuit), ("cut", size, circuit)]
+    circuits += [("largest", each, search.leaders(np.abs(scores), each)) for each in sizes]
+    circuits += [("random", each, search.random(each, draw)) for each in sizes for draw in range(_RANDOM_DRAWS)]
+    # Where the source lowers the metric, as with a divergence, an edge helps by lowering it too.
+    base, source = search.on_test_pairs("ends", ends).T
+    helpful = scores * (np.sign((source - base).mean()) or 1)
+    if wanted.shares == MIB_SHARES:
+        circuits += [("most helpful", each, search.leaders(helpful, each)) for each in sizes]
+
+    def run_all(contrast: Contrast) -> torch.Tensor:
+        whole = ends(contrast)[:, 1]
+        found = [
+            whole if parts.sum() == total and kind != "cut" else model.kept(contrast, parts, kind == "cut")
+            for kind, _, parts in circuits
+        ]
+        return torch.stack(found, 1)
+
+    values = search.on_test_pairs(f"circuits {how} {sizes}", run_all, part_of(advance, 0.4))
+    about = {"pair": range(len(testing)), "base": base, "source": source, "total": total}
+    runs = pd.concat(
+        pd.DataFrame(about | {"kind": kind, "size": count, "metric": own})
+        for (kind, count, _), own in zip(circuits, values.T, strict=True)
+    )
+    runs = runs.groupby(["kind", "size", "total", "pair"], sort=False).mean().reset_index()
+    graph = model.graph if isinstance(model, EdgeModel) else None
+    circuit = graph.connected(circuit) if graph and named is None else circuit
+    listed = search.leaders(np.abs(scores), _LISTED) | circuit
+    for place in exact:
+        listed[place] = True
+    rows = []
+    for receiver, sender in zip(*listed.nonzero(), strict=True):
+        place, tokens = (int(receiver), int(sender)), np.abs(by_token[:, receiver, sender])
+        own = _names(model, *place) | {"score": scores[place], "in_circuit": circuit[place], "exact": place in exact}
+        own["tokens"] = " ".join(str(at - len(tokens)) for at in (tokens > tokens.max() / 3).nonzero()[0])
+        rows += [
+            own | {"pair": pair, "effect": effect} for pair, effect in enumerate(exact.get(place, [scores[place]]))
+        ]
+    return Found(pd.DataFrame(rows), runs, graph, helpful, circuit)
+
+
+def _names(model: EdgeModel | NodeModel, receiver: int, sender: int) -> dict[str, object]:
+    if isinstance(model, NodeModel):
+        return {"node": str(model.nodes[sender])}
+    return {"sender": model.graph.senders[sender], "receiver": model.graph.receivers[receiver]}
+
+
+def _named(model: EdgeModel | NodeModel, wanted: Wanted) -> Parts | None:
+    if not wanted.named:
+        return None
+    if isinstance(model, EdgeModel):
+        return model.graph.named(each for each in wanted.named if isinstance(each, tuple))
+    names = [str(node) for node in model.nodes]
+    if unknown := [name for name in wanted.named if name not in names]:
+        raise CarrylensError(
+            f"This model has no node {unknown[0]}. Name heads and MLPs, such as {names[0]} {names[-1]}."
+        )
+    return np.array([[name in wanted.named for name in names]])

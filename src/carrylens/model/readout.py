@@ -1,0 +1,56 @@
+"""What the last token's state says before the end: after each layer, and in what each part wrote."""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+import torch
+from torch import Tensor, nn
+
+from carrylens.circuits.wiring import Wiring, inseparable
+from carrylens.engine.cache import Cache
+from carrylens.engine.core import Engine, Tokens
+from carrylens.engine.edits import Patch
+
+
+def lens(engine: Engine, text: Tokens) -> Annotated[Tensor, "layers+1 vocabulary"]:
+    """Each state is put in the place of the last layer's output, so that the model's own norm and head read it."""
+    end, last = engine.layers, len(text) - 1
+    run = engine.forward(torch.tensor([text]), Cache(), keep=[("residual", layer) for layer in range(end + 1)])
+    states = torch.cat([run.kept["residual", layer][:, -1:].to(run.logits.device) for layer in range(end + 1)])
+    patch = Patch("residual", end, last, states, torch.ones(1, 1, 1))
+    return engine.resume(run, {end - 1: len(states)}, last, [patch])[:, 0].cpu()
+
+
+def direct_effects(engine: Engine, text: Tokens, target: int, foil: int | None) -> Iterator[tuple[str, float]]:
+    """What each part adds to the target's logit minus the foil's, with the last norm's scale held as it is.
+
+    They add up to the whole, before any cap or scale on the logits. `biases` is what no part wrote.
+    """
+    layers, wirings = range(engine.layers), [Wiring.of(engine, layer) for layer in range(engine.layers)]
+    places = [("residual", 0), ("residual", engine.layers), *((site, at) for at in layers for site in ("head", "mlp"))]
+    kept = {
+        place: found[:, -1:] for place, found in engine.forward(torch.tensor([text]), Cache(), keep=places).kept.items()
+    }
+    written = {"embed": kept["residual", 0]}
+    for layer, wiring in zip(layers, wirings, strict=True):
+        written |= {f"L{layer}H{head}": own for head, own in enumerate(wiring.written_by_heads(kept["head", layer]))}
+        written[f"L{layer}MLP"] = wiring.written_by_mlp(kept["mlp", layer].flatten(2))
+    state = kept["residual", engine.layers].flatten()
+    parts = torch.stack([part.flatten().to(state) for part in written.values()])
+    norms = [module for module in engine.model.get_decoder().children() if "Norm" in type(module).__name__]
+    if not norms:
+        raise inseparable("it has no last norm that carrylens knows")
+    norm, head = norms[-1], engine.model.get_output_embeddings()
+
+    def lead(normed: Tensor) -> Tensor:
+        logits = head(normed.to(state)).float()
+        return logits[..., target] - (0 if foil is None else logits[..., foil])
+
+    def spread(vectors: Tensor) -> Tensor:
+        is_centred = isinstance(norm, nn.LayerNorm) or "LayerNorm" in type(norm).__name__
+        return (vectors.float() - is_centred * vectors.float().mean(-1, keepdim=True)).norm(dim=-1, keepdim=True)
+
+    # A norm keeps only a part's direction, so its size is put back as a share of the whole state's.
+    shown = (norm((parts * spread(state) / spread(parts).clamp_min(1e-30)).to(state)) - norm(0 * state)).float()
+    effects = lead(shown * spread(parts) / spread(state)) - lead(0 * state)
+    yield from zip([*written, "biases"], [*effects.tolist(), float(lead(norm(state)) - effects.sum())], strict=True)

@@ -1,0 +1,154 @@
+"""The summaries of a circuit's two tables, its drawing, and its curve of faithfulness."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import altair as alt
+import numpy as np
+import pandas as pd
+
+from carrylens.circuits.graph import EMBED, LOGITS
+from carrylens.circuits.settings import MIB_SHARES
+from carrylens.evidence.intervals import Estimate, mean, ratio, summarise
+from carrylens.report.drawing import BLUE, GREEN, GREY, RED, Figure, curves, data, sample_sizes
+
+_DRAWN = 40
+_CHOSEN = ("named", "refined", "ranked")
+
+
+def parts_summary(rows: pd.DataFrame, runs: pd.DataFrame) -> pd.DataFrame:
+    """Largest first. An estimate has no interval."""
+    keys = [name for name in ("sender", "receiver", "node") if name in rows]
+    about = rows.groupby(keys, sort=False)[["exact", "score", "in_circuit", "tokens"]].first()
+    table = summarise(rows, keys, "effect", mean).join(about, on=keys).rename(columns={"value": "effect"})
+    table.loc[~table["exact"], ["low", "high", "n"]] = np.nan
+    table["helps"] = table["effect"] * (runs["source"] - runs["base"]).mean() >= 0
+    return table.sort_values("effect", key=abs, ascending=False, kind="stable", ignore_index=True)
+
+
+def faithfulness(runs: pd.DataFrame) -> pd.DataFrame:
+    """For each circuit, the share of the change from the base to the source that it keeps, and its mean metric."""
+    rows = []
+    for (kind, size), part in runs.groupby(["kind", "size"], sort=False):
+        kept, whole = part["metric"] - part["base"], part["source"] - part["base"]
+        sign = np.sign(whole.mean())
+        unsure = Estimate(kept.mean() / whole.mean() if sign else np.nan, np.nan, np.nan, len(part))
+        found = ratio(sign * kept, sign * whole) or unsure
+        rows.append({"kind": kind, "size": int(size), **found._asdict(), "metric": part["metric"].mean()})
+    return pd.DataFrame(rows)
+
+
+def circuit_summary(runs: pd.DataFrame) -> dict[str, Any]:
+    table, total = faithfulness(runs), int(runs["total"].iloc[0])
+    chosen, cut = table[table["kind"].isin(_CHOSEN)].iloc[0], table[table["kind"] == "cut"].iloc[0]
+    found = {"how": chosen["kind"], "size": int(chosen["size"]), "total": total, "pairs": int(chosen["n"])}
+    found |= {"kept": chosen["value"], "kept_low": chosen["low"], "kept_high": chosen["high"], "lost": 1 - cut["value"]}
+    found |= {"metric": chosen["metric"], "base": runs["base"].mean(), "source": runs["source"].mean()}
+    if (table["kind"] == "most helpful").any():
+        values = table.set_index(["kind", "size"])["value"]
+        helpful, largest = (
+            np.array([values[kind, max(1, int(share * total))] for share in MIB_SHARES])
+            for kind in ("most helpful", "largest")
+        )
+        found |= {"cpr": np.trapezoid(helpful, MIB_SHARES), "cmd": np.trapezoid(np.abs(1 - largest), MIB_SHARES)}
+    return {
+        name: (float(each) if np.isfinite(each) else None) if isinstance(each, float) else each
+        for name, each in found.items()
+    }
+
+
+def circuit_sentence(found: dict[str, Any], noun: str) -> str:
+    if found["kept_low"] is None:
+        return f"On {found['pairs']} pairs the source does not clearly change the metric, so no share of that is kept."
+    kept = Estimate(found["kept"], found["kept_low"], found["kept_high"], found["pairs"])
+    return (
+        f"A circuit of {found['size']:,} of the {found['total']:,} {noun} ({found['size'] / found['total']:.2%}) keeps "
+        f"{kept.percent()} of the change from the base to the source, on {found['pairs']} pairs. Cutting it out of the "
+        f"whole model loses {found['lost']:.0%}."
+    )
+
+
+def faithfulness_figure(runs: pd.DataFrame, noun: str) -> Figure:
+    table = faithfulness(runs)
+    names = {"largest": "largest scores", "most helpful": "most helpful scores"} | dict.fromkeys(_CHOSEN, "the circuit")
+    shown = table[table["kind"] != "cut"].replace({"kind": names}).rename(columns={"size": noun})
+    shades = {"the circuit": RED, "largest scores": BLUE, "most helpful scores": GREEN, "random": GREY}
+    chart = curves(shown, noun, "kind", "share of the change kept", shares=False, rule=1, log_x=True, fixed=shades)
+    caption = (
+        f"The source is run with only so many {noun}; all others carry what they carried in the base. At 100% the "
+        f"circuit does what the whole model does, and at 0% what the base does. {sample_sizes(table, 'pairs')}."
+    )
+    return Figure("faithfulness", "How much a circuit keeps", caption, table, chart)
+
+
+def circuit_figure(table: pd.DataFrame, layers: int, tokens: Sequence[str] = ()) -> Figure:
+    """With the last `tokens` of the texts, each part is drawn above the token at which it acts."""
+    shown = table[table["in_circuit"]].head(_DRAWN) if table["in_circuit"].any() else table.head(_DRAWN)
+    edges = pd.DataFrame(_ends(shown, bool(tokens)))
+    places = pd.concat(
+        edges[[end, f"{end}_token"]].set_axis(["part", "token"], axis=1) for end in ("sender", "target")
+    ).drop_duplicates()
+    places["height"] = [_height(part, layers) for part in places["part"]]
+    levels = sorted(places["height"].unique())
+    places["y"] = places["height"].map(levels.index)
+    crowd = places.groupby(["y", "token"])["part"]
+    places["x"] = places["token"] + (crowd.cumcount() + 0.5) / crowd.transform("size") - 0.5
+    if not tokens:
+        # Parts that stand alone in their layers take turns to each side, so that edges do not hide each other.
+        places["x"] += (places["y"] * 0.618 % 1 - 0.5) / crowd.transform("size") * 0.8
+    columns = sorted(places["token"].unique())
+    places["x"] += places["token"].map(columns.index) - places["token"]
+    for end, suffix in (("sender", ""), ("target", "2")):
+        at = places.set_index(["part", "token"])[["x", "y"]].add_suffix(suffix)
+        edges = edges.join(at, on=[end, f"{end}_token"])
+    for name, end in (("effect out", "sender"), ("effect in", "target")):
+        places[name] = places["part"].map(edges.drop_duplicates("edge").groupby(end)["effect"].sum()).fillna(0.0)
+    labels = json.dumps([tokens[at] for at in columns] if tokens else [])
+    axis = (
+        alt.Axis(values=list(range(len(columns))), labelExpr=f"{labels}[datum.value]", grid=False) if tokens else None
+    )
+    x = alt.X("x:Q", scale=alt.Scale(domain=[-0.6, len(columns) - 0.4], nice=False), axis=axis, title="token")
+    y = alt.Y("y:Q", scale=alt.Scale(domain=[-0.5, len(levels) - 0.5], nice=False), axis=None)
+    signs = alt.Scale(domain=["towards the source", "away from it"], range=[RED, BLUE])
+    lines = (
+        alt.Chart(data(edges))
+        .mark_rule(opacity=0.55, strokeCap="round")
+        .encode(x=x, y=y, x2="x2:Q", y2="y2:Q", color=alt.Color("sign:N", scale=signs, title=None))
+        .encode(strokeWidth=alt.StrokeWidth("size:Q", scale=alt.Scale(range=[0.6, 9]), legend=None))
+        .encode(tooltip=["edge", alt.Tooltip("effect", format="+.3g"), "measured"])
+    )
+    figures = [alt.Tooltip(name, format="+.3g") for name in ("effect in", "effect out")]
+    nodes = alt.Chart(data(places)).encode(x=x, y=y, tooltip=["part", *figures])
+    boxes = nodes.mark_rect(width=50, height=16, cornerRadius=5, opacity=1, stroke=GREY)
+    boxes = boxes.encode(fill=alt.condition("test(/MLP/, datum.part)", alt.value("#fdf0d5"), alt.value("#ffffff")))
+    names = nodes.mark_text(fontSize=11, color="#1c2430").encode(text="part:N")
+    chart = alt.layer(lines, boxes, names).properties(width=620, height=max(160, 27 * len(levels)))
+    caption = (
+        f"The {len(shown)} largest edges of the circuit, from the embedding at the bottom to the logits at the top. A "
+        "thicker line has a larger effect: what changes when that receiver alone reads that sender from the source. "
+        "Point at an edge or a part for its figures."
+    )
+    return Figure("circuit", "The circuit", caption, table.drop(columns="tokens"), chart)
+
+
+def _ends(table: pd.DataFrame, by_token: bool) -> list[dict[str, Any]]:
+    """A key or a value is read at one token, by a head that writes at the token of its strongest edge."""
+    tokens = [[int(at) for at in text.split()] or [-1] if by_token else [0] for text in table["tokens"]]
+    writes = {sender: own[-1] for sender, own in reversed(list(zip(table["sender"], tokens, strict=True)))}
+    return [
+        {"edge": f"{row.sender} → {row.receiver}", "effect": row.effect, "size": abs(row.effect)}
+        | {"sign": "towards the source" if row.helps else "away from it"}
+        | {"measured": "exactly" if row.exact else "by gradients", "sender": row.sender, "sender_token": at}
+        | {"target": (target := row.receiver.partition(".")[0])}
+        | {"target_token": max(at, writes.get(target, -by_token)) if row.receiver[-2:] in (".k", ".v") else at}
+        for row, own in zip(table.itertuples(), tokens, strict=True)
+        for at in own
+    ]
+
+
+def _height(part: str, layers: int) -> float:
+    if part in (EMBED, LOGITS):
+        return -1 if part == EMBED else layers
+    return int(re.findall("[0-9]+", part)[0]) + part.endswith("MLP") / 2

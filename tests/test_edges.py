@@ -1,0 +1,275 @@
+"""Edges, neurons and circuits, against plain hooks."""
+
+import json
+from contextlib import ExitStack
+from pathlib import Path
+
+import families
+import pandas as pd
+import pytest
+import slow
+import tiny
+import torch
+from pandas.testing import assert_frame_equal
+from torch.testing import assert_close
+
+import carrylens
+from carrylens import CarrylensError, CarrylensWarning
+from carrylens.circuits.edges import EdgeModel
+from carrylens.circuits.graph import Graph
+
+NAMES = ("Ann", "Sue", "Tom", "Bob", "Joe", "Kim", "Eve", "Max", "Ida")
+PAIRS = [(f"So {a} met us", f"So {b} met us", b[0], a[0]) for a, b in zip(NAMES, NAMES[1:], strict=False)]
+KINDS = ["llama", "gemma2", "qwen3", "gpt2"]
+ADDER = Path(__file__).parent / "adders" / "seed-5"
+
+
+def opened(stock):
+    return carrylens.open_model(stock, tokenizer=tiny.tokenizer())
+
+
+class Plain:
+    """One pair, with whole passes of the stock model."""
+
+    def __init__(self, stock, pair):
+        self.stock, self.is_gpt2 = stock, stock.config.model_type == "gpt2"
+        self.layers = stock.transformer.h if self.is_gpt2 else stock.model.layers
+        self.base, self.source = (tiny.tokenizer().encode(text) for text in pair[:2])
+        self.target, self.foil = map(tiny.VOCABULARY.index, pair[2:])
+
+    def lead(self, logits):
+        return float(logits[self.target] - logits[self.foil])
+
+    @torch.no_grad()
+    def written(self, seen, sender):
+        if sender == "embed":
+            return seen["residual", 0]
+        index = int(sender[1])
+        layer = self.layers[index]
+        if sender.endswith("MLP"):
+            return getattr(layer, "post_feedforward_layernorm", lambda same: same)(seen["mlp", index])
+        alone = seen["head", index] * (torch.arange(4) == int(sender[3]))[:, None, None]
+        share = (layer.attn.c_proj if self.is_gpt2 else layer.self_attn.o_proj)(alone.transpose(0, 1).flatten(1))
+        whole = seen["attention", index]
+        return (
+            share * layer.post_attention_layernorm(whole) / whole
+            if hasattr(layer, "pre_feedforward_layernorm")
+            else share
+        )
+
+    def reading(self, receiver, change):
+        """The base's logits and activations when the receiver alone reads so much more."""
+        if receiver == "logits":
+            norm = self.stock.transformer.ln_f if self.is_gpt2 else self.stock.model.norm
+        else:
+            names = ("pre_feedforward_layernorm", "post_attention_layernorm", "ln_2")
+            layer, names = self.layers[int(receiver[1])], names if "MLP" in receiver else ("input_layernorm", "ln_1")
+            norm = next(getattr(layer, name) for name in names if hasattr(layer, name))
+        seen = {}
+
+        def visit(site, index, activation):
+            if "." in receiver and (site[0], index) == (receiver[-1], int(receiver[1])):
+                activation[int(receiver[3])] = changed[site, index][int(receiver[3])]
+            seen[site, index] = activation
+
+        with ExitStack() as stack:
+            stack.enter_context(norm.register_forward_pre_hook(lambda _, inputs: inputs[0] + change))
+            changed = slow.activations(self.stock, self.base)
+            if "." in receiver:
+                stack.close()
+            return slow.logits(self.stock, self.base, visit), seen
+
+    def effect(self, sender, *receivers):
+        old, new = slow.activations(self.stock, self.base), slow.activations(self.stock, self.source)
+        for receiver in receivers:
+            logits, new = self.reading(receiver, self.written(new, sender) - self.written(old, sender))
+            sender = receiver.partition(".")[0]
+        return self.lead(logits) - self.lead(slow.logits(self.stock, self.base))
+
+
+@pytest.mark.parametrize("family", KINDS)
+def test_exact_edges_equal_plain_hooks(family):
+    stock = tiny.model(family)
+    with pytest.warns(CarrylensWarning, match="tested on those that it was found on"):
+        found = carrylens.circuit(opened(stock), PAIRS[:1], candidates=1000, size=5).parts
+    assert found["exact"].all()
+    assert len(found) == Graph(3, 4, 32, False).every.sum() == 262
+    plain, tried = Plain(stock, PAIRS[0]), found[::7]
+    assert set(tried["receiver"].str[-1]) >= set("qkvP")
+    assert list(tried["effect"]) == pytest.approx(
+        [plain.effect(*edge) for edge in tried[["sender", "receiver"]].values], abs=1e-4
+    )
+
+
+@pytest.mark.parametrize("family", KINDS)
+@pytest.mark.parametrize("path", ["L0H1 L1H2.v L2H3.k logits", "embed L0MLP L2H0.q", "L0MLP L1H3.v L2MLP"])
+def test_a_named_path_equals_plain_hooks(family, path):
+    found = carrylens.patch(opened(stock := tiny.model(family)), PAIRS[:2], path=path).frame["effect"]
+    assert list(found) == pytest.approx([Plain(stock, pair).effect(*path.split()) for pair in PAIRS[:2]], abs=2e-5)
+    assert found.abs().max() > 2e-4
+
+
+@pytest.mark.parametrize("family", KINDS)
+def test_one_gradient_is_the_slope_of_the_exact_effect(family):
+    stock = tiny.model(family)
+    with torch.no_grad():
+        # A source this close to the base leaves little but the first order.
+        rows = stock.get_input_embeddings().weight
+        old, new = (tiny.VOCABULARY.index(letter) for letter in "AB")
+        rows[new] = torch.lerp(rows[old], rows[new], 0.02)
+    pairs = [("So A met us", "So B met us", "x", "y")] * 8
+    leaders = carrylens.circuit(opened(stock), pairs, method="gradient", size=5, steps=0).parts[:20]
+    assert leaders["exact"].all()
+    assert list(leaders["score"]) == pytest.approx(list(leaders["effect"]), abs=0.1 * leaders["effect"].abs().max())
+
+
+@pytest.mark.parametrize("family", KINDS)
+def test_a_circuit_of_all_edges_among_some_nodes_is_the_circuit_of_those_nodes(family):
+    model, graph = opened(tiny.model(family)), Graph(3, 4, 32, False)
+    nodes = ["L0H1", "L0MLP", "L1H0", "L1H3", "L2H2", "L2MLP"]
+    ends = ((graph.senders[s], graph.receivers[r]) for r, s in zip(*graph.every.nonzero(), strict=True))
+    edges = [f"{s}>{r}" for s, r in ends if {s, r.partition(".")[0]} <= {*nodes, "embed", "logits"}]
+    by_edges, by_nodes = (
+        carrylens.circuit(model, PAIRS, **named).summary for named in ({"edges": edges}, {"nodes": nodes})
+    )
+    assert by_edges["metric"] == pytest.approx(by_nodes["metric"], abs=1e-4)
+    assert min(abs(by_edges["metric"] - by_edges[end]) for end in ("base", "source")) > 1e-3
+
+
+def test_all_edges_are_the_model_and_none_is_the_base(engine_for):
+    from carrylens.patching.contrast import Setup
+    from carrylens.patching.metrics import logit_difference
+    from carrylens.patching.pairs import TokenPair
+
+    stock = tiny.model("gemma2")
+    plain, model = Plain(stock, PAIRS[0]), EdgeModel(engine_for(stock), Setup((logit_difference,)))
+    (batch,) = model.batches([TokenPair(tuple(plain.base), tuple(plain.source), ((plain.target,),), ((plain.foil,),))])
+    every = torch.tensor(model.every).float()
+    found = [float(model.kept(batch, weights)) for weights in (every, 0 * every)]
+    assert found == pytest.approx(
+        [plain.lead(slow.logits(stock, text)) for text in (plain.source, plain.base)], abs=1e-4
+    )
+
+
+def test_the_carry_s_circuit_beats_random_ones_resumes_and_goes_through_mib_s_file(tmp_path, cli, monkeypatch):
+    flags = [ADDER, "--width", 5, "--count", 16, "--steps", 30, "--json"]
+    printed = cli("circuit", *flags, "--out", tmp_path / "out")
+    found = printed["circuit"]
+    assert found["kept"] > 0.7 and found["size"] < 60 and found["lost"] > 0.5
+    assert all(edge["exact"] for edge in sorted(printed["edges"], key=lambda edge: -abs(edge["effect"]))[:20])
+    at_size = [
+        next(row["value"] for row in printed[kind] if row["edges"] == found["size"])
+        for kind in ("faithfulness", "random")
+    ]
+    assert at_size[0] > 0.5 > at_size[1]
+    assert (printed["faithfulness"][-1]["edges"], printed["faithfulness"][-1]["value"]) == (262, pytest.approx(1))
+    stored = json.loads((tmp_path / "out" / "graph.json").read_text())
+    assert stored["cfg"] == {"n_layers": 3, "n_heads": 4, "d_model": 96, "parallel_attn_mlp": False}
+    assert {"input->a0.h1<v>", "a1.h2->m1", "m2->logits"} < stored["edges"].keys()
+    assert cli("circuit", *flags, "--edges", tmp_path / "out" / "graph.json")["circuit"]["kept"] == pytest.approx(
+        found["kept"], abs=1e-4
+    )
+    assert (tmp_path / "out" / "circuit.pdf").read_bytes().startswith(b"%PDF")
+    for name in ("scores", "effects"):
+        monkeypatch.setattr(EdgeModel, name, lambda *_: pytest.fail("finished work was done again"))
+    assert cli("circuit", *flags, "--out", tmp_path / "out") == printed
+    assert "not a circuit's" in cli("circuit", *flags, "--out", tmp_path, status=2)
+
+
+def test_a_learnt_mask_keeps_more_than_the_ranking_at_a_small_size():
+    found = carrylens.circuit(ADDER, width=5, count=32, size=12)
+    ranked = found.faithfulness.query("kind == 'largest' and size == 12")["value"].item()
+    assert found.summary["how"] == "refined"
+    assert abs(1 - found.summary["kept"]) < abs(1 - ranked)
+
+
+def test_a_small_budget_gives_the_same_circuit():
+    whole, parts = (
+        carrylens.circuit(ADDER, width=5, count=8, size=20, steps=0, loading=carrylens.Loading(memory=gib))
+        for gib in (None, 1e-4)
+    )
+    assert_frame_equal(whole.faithfulness, parts.faithfulness, atol=1e-3)
+
+
+def test_a_metric_of_one_s_own_finds_its_pair_in_either_half():
+    def lead(logits, pairs):
+        target, foil = (
+            torch.tensor([tiny.VOCABULARY.index(each) for each in pairs[name]]) for name in ("target", "foil")
+        )
+        return (
+            logits.gather(1, target[:, None].to(logits.device)) - logits.gather(1, foil[:, None].to(logits.device))
+        )[:, 0]
+
+    model = opened(tiny.model())
+    own, usual = (
+        carrylens.circuit(model, PAIRS, metric=metric, size=9, steps=0) for metric in (lead, "logit-difference")
+    )
+    assert_frame_equal(own.faithfulness, usual.faithfulness, atol=1e-3)
+
+
+@pytest.mark.parametrize(("name", "reason"), [("OLMo 2", "one norm"), ("LFM2", "pass a state")])
+def test_a_family_without_edges_is_told_why_and_gets_nodes(name, reason):
+    model = opened(families.model(name))
+    with pytest.raises(CarrylensError, match=reason):
+        carrylens.circuit(model, PAIRS)
+    found = carrylens.circuit(model, PAIRS, level="nodes")
+    leader = found.parts.iloc[0]
+    assert leader["effect"] == pytest.approx(
+        carrylens.patch(model, PAIRS[1::2], components=leader["node"]).summary["value"][0], abs=1e-4
+    )
+
+
+@pytest.mark.parametrize("family", KINDS)
+def test_the_leading_neurons_are_exact_and_alone_are_kept(family):
+    stock = tiny.model(family)
+    found, plain = carrylens.patch(opened(stock), PAIRS[:1], site="neuron", candidates=6), Plain(stock, PAIRS[0])
+    assert len(found.frame) == 6 and found.frame["exact"].all()
+    for row in found.summary.itertuples():
+        mlp, seen = plain.layers[row.layer].mlp, []
+
+        def swap(_, inputs, row=row, seen=seen):
+            seen.append(inputs[0].clone())
+            inputs[0][..., row.neuron] = seen[0][..., row.neuron]
+
+        with (mlp.c_proj if plain.is_gpt2 else mlp.down_proj).register_forward_pre_hook(swap):
+            patched = [slow.logits(stock, text) for text in (plain.source, plain.base)][1]
+        assert row.value == pytest.approx(plain.lead(patched) - plain.lead(slow.logits(stock, plain.base)), abs=1e-4)
+
+
+def test_trace_names_neurons(cli):
+    rows = pd.DataFrame(cli("trace", ADDER, "--width", 5, "--site", "neuron", "--at", "last", "--json")["effects"])
+    assert (len(rows), rows["exact"].all(), "head" in rows) == (12, True, False)
+    best = rows.loc[rows["effect"].idxmax()]
+    again = carrylens.trace(ADDER, width=5, site="neuron", at="last", heads=f"L{best['layer']}N{best['neuron']}")
+    assert again.summary["value"][0] == pytest.approx(best["effect"], abs=1e-5)
+    assert "too many" in cli("trace", ADDER, "--site", "neuron", "--method", "exact", status=2)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3_text"])
+def test_the_lens_and_direct_attribution(family):
+    stock = tiny.model(family)
+    model, plain = opened(stock), Plain(stock, PAIRS[0])
+    norm, seen = stock.transformer.ln_f if plain.is_gpt2 else stock.model.norm, slow.activations(stock, plain.base)
+    lens = model.logit_lens(PAIRS[0][0])
+    assert_close(
+        lens[:3],
+        torch.stack([stock.lm_head(norm(seen["residual", layer][0, -1])) for layer in range(3)]).detach(),
+        atol=1e-4,
+        rtol=0,
+    )
+    parts = model.attribution(PAIRS[0][0], *PAIRS[0][2:])
+    assert parts.sum() == pytest.approx(plain.lead(lens[-1]), abs=1e-4)
+    assert abs(parts["biases"]) < 1e-4
+    last = seen["residual", 2] + sum(plain.written(seen, part) for part in ("L2H0", "L2H1", "L2H2", "L2H3", "L2MLP"))
+    head, spread = plain.written(seen, "L1H2")[..., -1, :].flatten(), torch.std if plain.is_gpt2 else torch.norm
+    expected = plain.lead(stock.lm_head(norm(1e3 * head)).detach()) * spread(head) / spread(last[0, -1])
+    assert parts["L1H2"] == pytest.approx(float(expected), abs=1e-4)
+
+
+def test_the_study_s_neurons_hold_up_on_fresh_pairs(whole_study):
+    tests, grid = whole_study.tables["neuron_tests"], whole_study.tables["neuron_grid"]
+    assert set(tests["pairs"]) == {"carry", "borrow", "second digit"}
+    assert tests.query("pairs == 'carry'").groupby(["layer", "head"])["logit_difference"].mean().max() > 0.1
+    assert grid.groupby("neuron").size().tolist() == [100] * 3
+    assert any(sentence.startswith(f"Head {whole_study.top_heads[1][0]} ") for sentence in whole_study.findings)
+    assert {"circuit", "faithfulness", "neuron-grid"} < whole_study.charts.keys()
