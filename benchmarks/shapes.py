@@ -6,13 +6,13 @@ from functools import partial
 import plain
 import torch
 from batch import Batch
-from harness import SMALL, apart, measure
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from harness import apart, measure
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from carrylens.arithmetic.prompting import Prompting
 from carrylens.arithmetic.sampling import carry_pairs
 from carrylens.sums.opening import open_sums
 from carrylens.sums.tracing import Tracer
+from carrylens.training.adder import adder_tokenizer
 
 FIELDS = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim", "vocab_size")
 # The family, its number of layers, and those fields.
@@ -24,8 +24,6 @@ SHAPES = {
 }
 # Of the largest effect. A random model's probabilities are so small that any absolute bound would pass.
 TOLERANCE = 1e-3
-# The tokenizer is SmolLM2's, where the default prefix has an id beyond the smaller vocabularies.
-PROMPTING = Prompting(prefix="Add:")
 
 
 def run(name, layers, count, device, dtype, repeats):
@@ -35,7 +33,7 @@ def run(name, layers, count, device, dtype, repeats):
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype)).eval().requires_grad_(False)
     pairs = carry_pairs(1, count, "find")
-    with open_sums(model, AutoTokenizer.from_pretrained(SMALL), PROMPTING) as engine:
+    with open_sums(model, adder_tokenizer(1)) as engine:
         screen, screen_timing = measure(partial(Tracer(engine, pairs).map, "screen", 4 if layers else 12), repeats)
         exact, exact_timing = measure(partial(Tracer(engine, pairs).map, "exact"), repeats)
     effect = exact.change[0].unflatten(1, (engine.layers, -1))

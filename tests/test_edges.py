@@ -2,6 +2,7 @@
 
 import json
 from contextlib import ExitStack
+from itertools import pairwise
 from pathlib import Path
 
 import families
@@ -19,7 +20,7 @@ from carrylens.circuits.edges import EdgeModel
 from carrylens.circuits.graph import Graph
 
 NAMES = ("Ann", "Sue", "Tom", "Bob", "Joe", "Kim", "Eve", "Max", "Ida")
-PAIRS = [(f"So {a} met us", f"So {b} met us", b[0], a[0]) for a, b in zip(NAMES, NAMES[1:], strict=False)]
+PAIRS = [(f"So {a} met us", f"So {b} met us", b[0], a[0]) for a, b in pairwise(NAMES)]
 KINDS = ["llama", "gemma2", "qwen3", "gpt2"]
 ADDER = Path(__file__).parent / "adders" / "seed-5"
 
@@ -102,7 +103,7 @@ def test_exact_edges_equal_plain_hooks(family):
 
 
 @pytest.mark.parametrize("family", KINDS)
-@pytest.mark.parametrize("path", ["L0H1 L1H2.v L2H3.k logits", "embed L0MLP L2H0.q", "L0MLP L1H3.v L2MLP"])
+@pytest.mark.parametrize("path", ["L0H1 L1H2.v L2H3.k logits", "embed L0MLP L1H0.q", "L0MLP L1H3.v L2MLP"])
 def test_a_named_path_equals_plain_hooks(family, path):
     found = carrylens.patch(opened(stock := tiny.model(family)), PAIRS[:2], path=path).frame["effect"]
     assert list(found) == pytest.approx([Plain(stock, pair).effect(*path.split()) for pair in PAIRS[:2]], abs=2e-5)
@@ -123,8 +124,9 @@ def test_one_gradient_is_the_slope_of_the_exact_effect(family):
     assert list(leaders["score"]) == pytest.approx(list(leaders["effect"]), abs=0.1 * leaders["effect"].abs().max())
 
 
-@pytest.mark.parametrize("family", KINDS)
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2"])
 def test_a_circuit_of_all_edges_among_some_nodes_is_the_circuit_of_those_nodes(family):
+    """Not in Gemma 2, where the norm after the attention ties a layer's heads together."""
     model, graph = opened(tiny.model(family)), Graph(3, 4, 32, False)
     nodes = ["L0H1", "L0MLP", "L1H0", "L1H3", "L2H2", "L2MLP"]
     ends = ((graph.senders[s], graph.receivers[r]) for r, s in zip(*graph.every.nonzero(), strict=True))

@@ -102,7 +102,7 @@ class Graph:
 
 
 def split_edge(text: str) -> tuple[str, str]:
-    if len(ends := re.split(r"\s*-?>\s*", str(text).strip())) != 2:
+    if len(ends := re.split(r"\s*-?>\s*(?=\w)", str(text).strip())) != 2:
         raise CarrylensError(f"Cannot read {text!r} as an edge. {_EXAMPLE}")
     return _from_mib(ends[0]), _from_mib(ends[1])
 
