@@ -80,7 +80,8 @@ def test_a_model_is_fetched_and_its_cache_serves_offline_without_the_licence(hub
 
 
 def test_a_loaded_model_keeps_its_revision(hub):
-    model = AutoModelForCausalLM.from_pretrained("some/adder")
+    model = carrylens.open_model("some/adder")._source.weights()
+    model.name_or_path = "some/adder"
     assert carrylens.check(model, tokenizer=tiny.tokenizer()).model["revision"] == COMMIT
 
 

@@ -31,13 +31,13 @@ from carrylens.errors import CarrylensError, CarrylensWarning
 from carrylens.experiments import ablation
 from carrylens.experiments import behaviour as first_digits
 from carrylens.experiments.attention import staircase, staircase_figure
-from carrylens.experiments.heads import map_figure, map_table
 from carrylens.limits import check_size
 from carrylens.model.edits import Names, as_components
 from carrylens.patching.pairs import Method
 from carrylens.progress import meter
 from carrylens.repair.settings import check_strength
 from carrylens.report.drawing import Figure
+from carrylens.report.maps import map_figure, map_table
 from carrylens.sums.place import At, Place, place_name
 
 

@@ -29,10 +29,13 @@ from carrylens.evidence.record import Record
 from carrylens.experiments import behaviour
 from carrylens.experiments.attention import pattern_figure
 from carrylens.experiments.repairs import lengths_figure
+from carrylens.experiments.worked import on_the_digits
 from carrylens.heads import Head
 from carrylens.progress import meter
 from carrylens.repair.plan import Plan
 from carrylens.repair.settings import TOP, Calibration, Repair
+from carrylens.report.drawing import Figure
+from carrylens.report.sums import sum_picture
 from carrylens.storage import write_atomically
 
 if TYPE_CHECKING:
@@ -142,6 +145,8 @@ def explain(
                 shown = engine.budget.within(search)[:TOP]
         table = _columns(engine, chosen, shown if has_columns else [])
         figure = pattern_figure(pattern(engine, chosen, shown), {"heads": shown}) if shown else None
+        rows = on_the_digits(engine, chosen, shown) if shown and has_columns else None
+    picture = None if rows is None else Figure("worked-sum", "Where the heads look", "", rows, sum_picture(rows))
     mistake = find_mistake(chosen, outputs["none"])
     return Explanation(
         problem=chosen,
@@ -153,6 +158,7 @@ def explain(
         repaired=outputs.get("repaired"),
         frame=table,
         _figure=figure,
+        _sum=picture,
     )
 
 

@@ -12,6 +12,7 @@ import pandas as pd
 import vl_convert
 
 from carrylens.arithmetic.problem import Problem
+from carrylens.errors import CarrylensError
 from carrylens.evidence.record import Record
 from carrylens.report.drawing import Figure
 from carrylens.report.export import export, export_all
@@ -59,6 +60,18 @@ class Explanation:
     repaired: str | None
     frame: pd.DataFrame = field(repr=False)
     _figure: Figure | None = field(repr=False)
+    _sum: Figure | None = field(default=None, repr=False)
+
+    @property
+    def picture(self) -> Any:
+        """The sum with each head's attention on its digits, as an Altair chart. None if its tokens are no columns."""
+        return self._sum and self._sum.themed
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write that picture (.svg, .png, .pdf) or its table (.csv, .tex)."""
+        if self._sum is None:
+            raise CarrylensError("This sum's tokens are not its columns, so it has no picture. Use --spelling spaced.")
+        export(self._sum, Path(path))
 
     @property
     def chart(self) -> Any:
@@ -85,7 +98,8 @@ class Explanation:
         return lines
 
     def _repr_html_(self) -> str:
-        return f"<p>{escape(' '.join(self.sentences))}</p>{self.frame.to_html(index=False)}"
+        picture = vl_convert.vegalite_to_svg(self._sum.spec) if self._sum else ""
+        return f"<p>{escape(' '.join(self.sentences))}</p>{picture}{self.frame.to_html(index=False)}"
 
 
 class Study:
@@ -111,6 +125,11 @@ class Study:
         return dict(self._record.tables)
 
     @property
+    def answer(self) -> str:
+        """One plain sentence on how this model carries."""
+        return self._said.answer
+
+    @property
     def findings(self) -> list[str]:
         return self._said.findings
 
@@ -128,12 +147,12 @@ class Study:
         """The report's Altair charts, by name."""
         return {figure.name: figure.themed for figure in self._said.figures if figure.chart is not None}
 
-    def export(self, folder: str | os.PathLike[str]) -> None:
+    def export(self, folder: str | os.PathLike[str], *, column_width: float | None = None) -> None:
         """Write every chart as SVG, PNG and PDF, and every table as CSV and LaTeX."""
-        export_all(self._said, Path(folder))
+        export_all(self._said, Path(folder), column_width)
 
     def to_json(self) -> dict[str, Any]:
-        said = {"findings": self.findings, "verdicts": self.verdicts.to_dict("records")}
+        said = {"answer": self.answer, "findings": self.findings, "verdicts": self.verdicts.to_dict("records")}
         return {"model": self.manifest["model"], "report": str(self.report)} | self._said.summary | said
 
     def __repr__(self) -> str:

@@ -32,32 +32,43 @@ def open_study(folder: PathLike) -> Study:
 
 
 def write_report(
-    folders: PathLike | Sequence[PathLike], *, out: PathLike | None = None, export: PathLike | None = None
+    folders: PathLike | Sequence[PathLike],
+    *,
+    out: PathLike | None = None,
+    export: PathLike | None = None,
+    column_width: float | None = None,
 ) -> Path:
-    """Write one run's page again, or several runs side by side, and return its path.
+    """Write one run's page again, or several runs in the same charts, and return its path.
 
     The page goes to `out`: by default the run's own report.html, or comparison.html for several. With `export`, every
-    chart and table is also written to that folder, in a numbered subfolder for each of several runs.
+    chart and table is also written to that folder, in a numbered subfolder for each of several runs. With
+    a `column_width` in millimetres, the charts are laid out so that their text is legible at that width.
     """
     paths = [Path(folders)] if isinstance(folders, str | os.PathLike) else [Path(folder) for folder in folders]
     if not paths:
         raise CarrylensError("There is no run to report on. Give the --out folder of a study.")
     if out is not None and Path(out).suffix.lower() not in (".html", ".htm"):
         raise CarrylensError(f"The report is a web page, so it is not written to {out}. End the name with .html.")
+    if column_width is not None and (export is None or not 50 <= column_width <= 400):
+        raise CarrylensError(
+            "A column's width is for --export, and is given in millimetres, from 50 to 400, such as 84."
+        )
     records = [read_run(path) for path in paths]
     if len(kinds := {record.manifest["kind"] for record in records}) > 1:
         raise CarrylensError(
             "A study and a tuning have no figures in common. To compare a tuned model with another, study each of them."
         )
     reports = list(map(_report, paths, records))
-    joint = KINDS[kinds.pop()].joint_figure(records, labels(reports))
+    joint = list(KINDS[kinds.pop()].joint_figures(records, labels(reports))) if len(paths) > 1 else []
     page = Path(out) if out is not None else paths[0] / "report.html" if len(paths) == 1 else Path("comparison.html")
     write_page(reports, page, joint)
     if export is not None:
         for number, (path, report) in enumerate(zip(paths, reports, strict=True), 1):
-            export_all(report, Path(export) / ("" if len(paths) == 1 else f"{number}-{path.resolve().name}"))
-        if joint:
-            export_each_way(joint, Path(export))
+            export_all(
+                report, Path(export) / ("" if len(paths) == 1 else f"{number}-{path.resolve().name}"), column_width
+            )
+        for figure in joint:
+            export_each_way(figure, Path(export), column_width)
     return page
 
 
@@ -65,7 +76,7 @@ def write_overview(folders: Sequence[Path], page: Path) -> None:
     """One short page for many runs: what they show together, and none of their own figures."""
     records = [read_run(folder) for folder in folders]
     reports, kind = list(map(_report, folders, records)), KINDS[records[0].manifest["kind"]]
-    joint = kind.joint_figure(records, [report.variant for report in reports])
+    joint = list(kind.joint_figures(records, [report.variant for report in reports]))
     write_page([overview(reports, [kind.group(record) for record in records], joint)], page)
 
 
@@ -104,7 +115,8 @@ def _report(path: Path, record: Record, own: Sequence[Experiment] = ()) -> RunRe
         if name not in write_ups and is_finished and (stored := _write_up_path(path, name)).exists():
             write_ups[name] = WriteUp.load(stored)
     heading = kind.heading.format(record.manifest["model"]["name"])
-    return RunReport(heading, kind.variant(record), kind.details(record), dict(record.manifest), write_ups)
+    about = kind.opening, kind.command(record), kind.methods(record)
+    return RunReport(heading, kind.variant(record), kind.details(record), dict(record.manifest), write_ups, *about)
 
 
 def _write_up_path(folder: Path, name: str) -> Path:

@@ -8,7 +8,7 @@ from typing import Any
 from carrylens.errors import CarrylensError
 
 # Some templates hold today's date. With a fixed one, a run can go on tomorrow.
-_DAY = date(2025, 1, 1)
+_TODAY, _DAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)"""), date(2025, 1, 1)
 _MARK = "ANSWERMARK"
 
 
@@ -19,7 +19,8 @@ def chat_text(tokenizer: Any, turns: Sequence[str]) -> str:
     thought or a channel's name, so where that differs from the usual opening of a turn, it is used.
     """
     messages = [{"role": ("user", "assistant")[i % 2], "content": turn} for i, turn in enumerate([*turns, _MARK])]
-    options = {"tokenize": False, "enable_thinking": False, "strftime_now": _DAY.strftime}
+    template = _TODAY.sub(lambda found: repr(_DAY.strftime(found[2])), tokenizer.get_chat_template())
+    options = {"tokenize": False, "enable_thinking": False, "chat_template": template}
     opened = tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True, **options)
     answered, mark, _ = tokenizer.apply_chat_template(messages, **options).rpartition(_MARK)
     text = answered if mark and answered.strip() != opened.strip() and not _closes_a_thought(opened) else opened

@@ -136,7 +136,7 @@ class EdgeModel:
                 changes.update((first + part, change) for part, change in zip(wanted, found, strict=True))
 
         def read(receivers: range, live: Stream) -> Reading:
-            stream, block = live if cut else self._base_stream(contrast, receivers), used[receivers]
+            stream, block = live if cut else self._base_stream(contrast, receivers).to(live), used[receivers]
             if not (chosen := np.flatnonzero(block.any(1)).tolist()):
                 return stream, [], None
             senders = np.flatnonzero(block.any(0)).tolist()
@@ -162,7 +162,7 @@ class EdgeModel:
             added = live.new_zeros(len(chosen), len(contrast.rows), copies, *live.shape[1:])
             for copy, (receiver, change) in enumerate(additions):
                 if receiver in receivers:
-                    added[chosen.index(receiver), :, copy] = change
+                    added[chosen.index(receiver), :, copy] = change.to(live)
             return live, [receiver - receivers.start for receiver in chosen], added.flatten(1, 2)
 
         layer = min(self.graph.layer_of(min(receiver for receiver, _ in additions)), self.graph.layers - 1)
@@ -228,6 +228,7 @@ class EdgeModel:
             self._kept(contrast, contrast.base, site, min(layer, last))[:, :, 0]
             for site in ("residual", "attention", "mlp")
         )
+        stream = stream.to(attention)
         if layer > last:
             stream = stream + wiring.written_by_attention(attention) + wiring.written_by_mlp(mlp)
         elif is_mlp and not wiring.parallel:

@@ -125,8 +125,14 @@ def finetune(
         show.study(found, json)
 
 
-def report(*folders: Path, out: Path | None = None, export: Path | None = None, json: Json = False) -> None:
-    """Write a run's page again, or several runs side by side. Loads no model.
+def report(
+    *folders: Path,
+    out: Path | None = None,
+    export: Path | None = None,
+    column_width: float | None = None,
+    json: Json = False,
+) -> None:
+    """Write a run's page again, or several runs in the same charts. Loads no model.
 
     Parameters
     ----------
@@ -135,6 +141,9 @@ def report(*folders: Path, out: Path | None = None, export: Path | None = None, 
     out
         The HTML file; by default the run's report.html, or comparison.html for several.
     export
-        Also write every chart as SVG, PNG and PDF, and every table as CSV and LaTeX, into this folder.
+        Also write every chart as SVG, PNG and PDF, and every table as CSV and LaTeX, into this folder, with
+        captions, a methods paragraph and references.
+    column_width
+        Lay the exported charts out for a column of so many millimetres, such as 84.
     """
-    show.report(carrylens.write_report(folders, out=out, export=export), json, export)
+    show.report(carrylens.write_report(folders, out=out, export=export, column_width=column_width), json, export)

@@ -28,7 +28,9 @@ def study(found: Study, json: bool) -> None:
         print_json(found.to_json())
         return
     counts = ", ".join(f"{count} {verdict}" for verdict, count in Counter(found.verdicts["verdict"]).most_common())
-    print_sentences([*found.findings, f"The claims: {counts}."], "- ")
+    print_sentences([found.answer, ""])
+    rest = [sentence.removeprefix(found.answer).strip() for sentence in found.findings]
+    print_sentences([*filter(None, rest), f"The claims: {counts}."], "- ")
     print()
     report(found.report, json)
 
@@ -187,12 +189,12 @@ def plan(found: Plan, path: Path, json: bool) -> None:
 def answers(result: Result, json: bool) -> None:
     rows = result.frame
     if json:
-        shown = rows[["x", "op", "y", "output", "correct", "answer", "mistake"]]
+        shown = rows[["x", "op", "y", "output", "correct", "answer", "mistake", "wrote"]]
         print_json({"answers": records(shown), "accuracy": float(rows["correct"].mean())})
         return
     for row in rows.itertuples():
         note = "" if row.correct else f"  ({row.mistake}; it is {row.answer})"
-        print(f"{row.x} {row.op} {row.y} = {row.output or '?'}{note}")
+        print(f"{row.x} {row.op} {row.y} = {row.output or repr(row.wrote)}{note}")
     print(f"{rows['correct'].sum()} of {len(rows)} right.")
 
 
@@ -218,6 +220,13 @@ def explanation(found: Explanation, json: bool) -> None:
         for start, row in zip(accumulate((len(row["digit"]) for row in digits), initial=0), digits, strict=False)
     ]
     print_sentences([*found.sentences, ""])
+    for head, cells in found._sum.table.groupby("head", sort=False) if found._sum else ():
+        print(f"Where {head} looks as the first digit is written:")
+        texts = cells["digit"] + cells["attention"].map(lambda share: f" ({share:.0%})" if share >= 0.05 else "")
+        grid = cells.assign(text=texts).pivot(index="line", columns="column", values="text").fillna("")
+        for line in ("x", "y", "answer"):
+            print("".join(f"  {text:<{texts.str.len().max()}}" for text in grid.loc[line]).rstrip())
+        print()
     print_table(("col", "digits", "state", "decided\nin", "carry\nin", "right", "model", *heads), rows)
     print_sentences(["", "Under a head: the column it looks at most, and the weight, after the right digits so far."])
 

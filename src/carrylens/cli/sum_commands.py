@@ -12,6 +12,7 @@ from carrylens.cli.flags import Columns, Encoding, Json, Loads, Operator, Prompt
 from carrylens.defaults import DEFAULT_MODEL
 from carrylens.errors import CarrylensError
 from carrylens.repair.settings import Calibration, Repair
+from carrylens.report.endings import check_ending
 
 
 def problems(
@@ -89,6 +90,7 @@ def explain(
     *,
     plan: Path | None = None,
     heads: tuple[str, ...] = (),
+    save: Path | None = None,
     prompting: Prompts = None,
     loading: Loads = None,
     json: Json = False,
@@ -106,8 +108,14 @@ def explain(
         Also answer with this repair.
     heads
         The heads to show, such as L24H0; by default the plan's, or those that a short search finds.
+    save
+        Also write the sum with their attention on its digits (.svg, .png, .pdf).
     """
     if model and re.fullmatch(r"[0-9 +=-]+", model) and not Path(model).is_dir():
         raise CarrylensError('Give the problem first and in quotes, then the model: explain "44 + 28" my/model.')
+    if save:
+        check_ending(save)
     found = carrylens.explain(problem, model, plan=plan, heads=heads, prompting=prompting, loading=loading, quiet=quiet)
     show.explanation(found, json)
+    if save:
+        found.save(save)

@@ -30,12 +30,16 @@ class Check:
 
 @dataclass(frozen=True)
 class Claim:
-    """`paper` is what the claim's source reports, if anything. With no checks, there is not enough data."""
+    """`paper` is what the claim's source reports, if anything. With no checks, there is not enough data.
+
+    The page links it to the `figure` of that name, or else to its experiment's first.
+    """
 
     name: str
     statement: str
     checks: Callable[[Record], Iterable[Check]]
     paper: str = ""
+    figure: str = ""
 
 
 def some(rows: pd.DataFrame, what: str) -> pd.DataFrame:

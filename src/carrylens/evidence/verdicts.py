@@ -4,13 +4,26 @@ A check holds if its whole 95% interval is on the claim's side of its bar, and f
 other side. A claim is contradicted if any check fails, supported if all hold, and otherwise has not enough data.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from math import isfinite
 from typing import Literal
 
 from carrylens.evidence.claims import Check, Claim, NoEvidence
 from carrylens.evidence.record import Record
 
 Outcome = Literal["supported", "contradicted", "not enough data"]
+
+
+@dataclass(frozen=True)
+class Judged:
+    """One check's figures. An end of its interval is None if there is none."""
+
+    value: float | None
+    low: float | None
+    high: float | None
+    bar: float
+    above: bool
+    outcome: Outcome
 
 
 @dataclass(frozen=True)
@@ -22,6 +35,8 @@ class Verdict:
     verdict: Outcome
     evidence: list[str]
     paper: str
+    figure: str = ""
+    checks: list[Judged] = field(default_factory=list)
 
 
 def verdict(claim: Claim, record: Record) -> Verdict:
@@ -29,10 +44,16 @@ def verdict(claim: Claim, record: Record) -> Verdict:
         if not (checks := list(claim.checks(record))):
             raise NoEvidence("This run has nothing that bears on it.")
     except NoEvidence as reason:
-        return Verdict(claim.name, claim.statement, "not enough data", [str(reason)], claim.paper)
+        return Verdict(claim.name, claim.statement, "not enough data", [str(reason)], claim.paper, claim.figure)
     outcomes = {_outcome(check) for check in checks}
     worst = next(outcome for outcome in _PRECEDENCE if outcome in outcomes)
-    return Verdict(claim.name, claim.statement, worst, [_sentence(check) for check in checks], claim.paper)
+    sentences, judged = list(map(_sentence, checks)), list(map(_judged, checks))
+    return Verdict(claim.name, claim.statement, worst, sentences, claim.paper, claim.figure, judged)
+
+
+def _judged(check: Check) -> Judged:
+    value, low, high = (float(each) if isfinite(each) else None for each in check.estimate[:3])
+    return Judged(value, low, high, float(check.bar), check.above, _outcome(check))
 
 
 _PRECEDENCE: tuple[Outcome, ...] = ("contradicted", "not enough data", "supported")

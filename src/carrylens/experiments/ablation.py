@@ -219,7 +219,7 @@ def ablation_figure(rows: pd.DataFrame) -> Figure:
     caption = (
         "Each panel's heads, edited at the deciding column in the prompt's last row. A push "
         "towards carrying raises CC and lowers OC, so only their mean shows skill. "
-        f"{sample_sizes(table[table['kind'] != BOTH], 'problems')} of each kind; random heads are "
+        f"{sample_sizes(table[table['kind'] != BOTH], 'test problems')} of each kind; random heads are "
         f"{rows['draw'].max() + 1} draws from the same layers."
     )
     return Figure("ablation", "Ablating and re-weighting the heads", caption, table, chart)
@@ -283,6 +283,7 @@ def _reweighting(record: Record) -> list[Check]:
 EXPERIMENT = Experiment(
     name="ablation",
     title="Ablation",
+    question="What is lost without them?",
     sizes=sizes,
     units=units,
     figures=figures,

@@ -113,16 +113,15 @@ def figures(record: Record) -> Iterator[Figure]:
 
 
 def pattern_figure(rows: pd.DataFrame, groups: dict[str, list[Head]], reading: str = _READING_A_STAIRCASE) -> Figure:
-    """A panel for each group. Rows that name a `group` belong to that panel alone."""
+    """A panel for each head of each group. Rows that name a `group` belong to that one alone."""
     owner = rows["group"].fillna("") if "group" in rows else pd.Series("", rows.index)
     keys = ["query", "key", "query_token", "key_token", "writes"]
     table = pd.concat(
-        rows[rows["head"].isin(map(str, heads)) & (owner == (name if (owner == name).any() else ""))]
-        .groupby(keys)["weight"]
-        .sum()
-        .reset_index()
-        .assign(panel=f"{name}: {' + '.join(map(str, heads))}")
+        rows[(rows["head"] == str(head)) & (owner == (name if (owner == name).any() else ""))][
+            [*keys, "weight"]
+        ].assign(panel=f"{head} ({name})")
         for name, heads in groups.items()
+        for head in heads
     )
     # Tokens repeat, so each label carries its position, which the axis then hides.
     shown = data(table).assign(
@@ -143,9 +142,13 @@ def pattern_figure(rows: pd.DataFrame, groups: dict[str, list[Head]], reading: s
             color=alt.Color(
                 "weight:Q",
                 scale=alt.Scale(type="sqrt", range=["#f4f7fa", "#08306b"], zero=True, interpolate="lab"),
-                title="attention",
+                legend=alt.Legend(title="attention", format=".0%"),
             ),
-            tooltip=["query_token", "key_token", alt.Tooltip("weight", format=".3f")],
+            tooltip=[
+                alt.Tooltip("query_token", title="looking token"),
+                alt.Tooltip("key_token", title="token looked at"),
+                alt.Tooltip("weight", format=".1%", title="attention"),
+            ],
         )
         .properties(width=side, height=side)
         .facet(alt.Facet("panel:N", sort=list(table["panel"].unique()), title=None), columns=2)
@@ -153,7 +156,7 @@ def pattern_figure(rows: pd.DataFrame, groups: dict[str, list[Head]], reading: s
     )
     first = rows.iloc[0]
     caption = (
-        f"The heads' attention, summed, on the one problem {first['x']} {first['op']} {first['y']} with its right "
+        f"Each head's attention on the one problem {first['x']} {first['op']} {first['y']} with its right "
         f"answer fed in. {reading}"
     )
     return Figure("pattern", "Where the heads look", caption, table, chart)
@@ -166,7 +169,7 @@ def staircase_figure(rows: pd.DataFrame) -> Figure:
     chart = curves(table, "columns_to_the_right", "head", "share of attention to digits", rule=1 / rows["width"].mean())
     caption = (
         "How a head's attention to the operands is spread, counted from the column being written. A peak at 1 is the "
-        f"paper's staircase; the dashed line is an even spread. {sample_sizes(table, 'problems')}."
+        f"paper's staircase; the dashed line is an even spread. {sample_sizes(table, 'test problems')}."
     )
     return Figure("staircase", "The staircase, scored over many problems", caption, table, chart)
 
@@ -190,9 +193,18 @@ def shows_a_staircase(record: Record) -> list[Check]:
 EXPERIMENT = Experiment(
     name="attention",
     title="Attention",
+    question="Where do those heads look?",
     sizes=sizes,
     units=units,
     figures=figures,
     findings=findings,
-    claims=(Claim("staircase", "The carry heads show a staircase", shows_a_staircase, "One example, without a score"),),
+    claims=(
+        Claim(
+            "staircase",
+            "The carry heads show a staircase",
+            shows_a_staircase,
+            "One example, without a score",
+            "staircase",
+        ),
+    ),
 )

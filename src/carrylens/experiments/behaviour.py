@@ -45,6 +45,7 @@ if TYPE_CHECKING:
 # From this depth on, a chain counts as deep.
 DEEP_CHAIN = 4
 KIND_COLOURS = {"CC": RED, "OC": BLUE}
+CANNOT_ADD = "This model cannot add reliably with this prompt, so there is no carry to trace."
 BOTH = "mean of both"
 _MEASURES = {"first_digit": "first digit", "whole_answer": "whole answer", "flipped": "carry flipped"}
 # Depth 1 decides whether the study goes on, and is cheap.
@@ -142,8 +143,8 @@ def behaviour_figure(rows: pd.DataFrame) -> Figure:
     right = curves(accuracy, "depth", "curve", "first-digit accuracy", rule=0.5, width=340, fixed=KIND_COLOURS)
     caption = (
         "Depth is the distance from the first column to the one that decides its carry. CC problems have that carry, "
-        f"and OC problems do not. {sample_sizes(accuracy, 'problems')} of each kind at each depth. The paper's Figure "
-        "2."
+        f"and OC problems do not. {sample_sizes(accuracy, 'test problems')} of each kind at each depth. The paper's "
+        "Figure 2."
     )
     table = pd.concat([probability, accuracy.assign(curve=accuracy["curve"] + ": accuracy")])
     chart = alt.hconcat(left, right, spacing=30).resolve_scale(color="independent")
@@ -238,6 +239,7 @@ def _fails_with_depth(record: Record) -> list[Check]:
 EXPERIMENT = Experiment(
     name="behaviour",
     title="Behaviour",
+    question="How well does it carry?",
     sizes=sizes,
     units=units,
     figures=figures,
@@ -245,5 +247,5 @@ EXPERIMENT = Experiment(
     claims=(
         Claim("depth", "Carrying fails with depth", _fails_with_depth, "Mistral-7B: 99.21% on CC1, 29.99% on CC4"),
     ),
-    summary=lambda record: {"can_add": can_carry(record)},
+    summary=lambda record: {"can_add": can_carry(record)} | ({} if can_carry(record) else {"answer": CANNOT_ADD}),
 )

@@ -273,14 +273,14 @@ def _neuron_figures(record: Record) -> Iterator[Figure]:
     chart = dots(table, "neuron", "pairs", "change in logit difference", shares=False, rule=0, unit=".2~f")
     caption = (
         "Each neuron patched alone at the last token: the carry's leaders, and the best of the searches on borrows and "
-        f"on the answer's second digit. {sample_sizes(table, 'fresh pairs')}."
+        f"on the answer's second digit. {sample_sizes(table, 'fresh test pairs')}."
     )
     yield Figure("neurons", "The neurons on fresh pairs", caption, table, chart)
     rows = record.rows("neuron_ablation").groupby(["method", "kind", "x", "y"], sort=False)["first_digit"].mean()
     table, chart = by_kind(rows.reset_index(), "method")
     caption = (
         f"The {SHORTLIST} leading neurons are set to zero at the last token, or as many others of their layers, in "
-        f"{_RANDOM_DRAWS} draws. {sample_sizes(table[table['kind'] != BOTH], 'problems')} of each kind."
+        f"{_RANDOM_DRAWS} draws. {sample_sizes(table[table['kind'] != BOTH], 'test problems')} of each kind."
     )
     yield Figure("neuron-ablation", "Ablating the neurons", caption, table, chart)
 
@@ -288,9 +288,11 @@ def _neuron_figures(record: Record) -> Iterator[Figure]:
 EXPERIMENT = Experiment(
     name="carry-circuit",
     title="Circuit",
+    question="Which neurons and edges decide the carry?",
     parts={"circuit": "the neurons that decide the carry, and its circuit of edges"},
     sizes=sizes,
     units=units,
     figures=figures,
     findings=findings,
+    summary=lambda record: {"answer": sentence} if (sentence := how_it_carries(record)) else {},
 )

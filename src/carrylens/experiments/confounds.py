@@ -37,6 +37,7 @@ from carrylens.experiments.heads import (
 from carrylens.experiments.settings import StudySettings
 from carrylens.heads import Head
 from carrylens.report.drawing import (
+    POINTS,
     Figure,
     curves,
     dots,
@@ -137,7 +138,7 @@ def figures(record: Record) -> Iterator[Figure]:
     table = summarise(rows.assign(width=rows["x"].str.len().astype(str) + " digits"), ["width", "depth"], "first_digit")
     caption = (
         "The paper's problems grow longer as they grow deeper. Here each line keeps its width. "
-        f"{sample_sizes(table, 'problems')} at each point, half of them CC."
+        f"{sample_sizes(table, 'test problems')} at each point, half of them CC."
     )
     chart = curves(table, "depth", "width", "first-digit accuracy", rule=0.5)
     yield Figure("grid", "Depth against width", caption, table, chart)
@@ -148,8 +149,8 @@ def figures(record: Record) -> Iterator[Figure]:
     real = pd.concat(held_out(record, 1, head) for head in leaders).assign(patch="the carry changes")
     rows = with_head_names(pd.concat([real, record.rows("control_patch").assign(patch="only the digit changes")]))
     table = summarise(rows, ["head", "patch"], "effect", mean)
-    caption = f"The rise in the probability of the digit with a carry. {sample_sizes(table, 'fresh pairs')}."
-    chart = dots(table, "head", "patch", "effect", shares=False, rule=0)
+    caption = f"The rise in the probability of the digit with a carry. {sample_sizes(table, 'fresh test pairs')}."
+    chart = dots(table, "head", "patch", "effect", unit=POINTS, shares=False, rule=0)
     yield Figure("control-patch", "A patch that changes the digit but not the carry", caption, table, chart)
 
     rows = record.rows("looks").eval("difference = with_carry - without_carry")
@@ -157,7 +158,7 @@ def figures(record: Record) -> Iterator[Figure]:
     table = summarise(long.assign(problem=long["problem"].str.replace("_", " ")), ["head", "problem"], "weight", mean)
     caption = (
         "The last token's attention to the deciding column; the difference is paired. "
-        f"{sample_sizes(table, 'fresh pairs')}."
+        f"{sample_sizes(table, 'fresh test pairs')}."
     )
     chart = dots(table, "head", "problem", "attention", shares=False, rule=0)
     yield Figure("looks", "Does the pattern depend on there being a carry?", caption, table, chart)
@@ -185,6 +186,7 @@ def _stability(record: Record) -> Figure:
 EXPERIMENT = Experiment(
     name="confounds",
     title="Confounds",
+    question="Is it really the carry?",
     parts={
         "confounds": "depth against width, the control patch, attention with and without a carry, and the 18 prompts"
     },

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import altair as alt
 import pandas as pd
 
 from carrylens.arithmetic.problem import Pair
@@ -19,7 +18,6 @@ from carrylens.arithmetic.sampling import (
     carry_pairs,
 )
 from carrylens.batching import even_chunks
-from carrylens.engine.sites import has_heads
 from carrylens.evidence.claims import Check, Claim, NoEvidence, share_of, some
 from carrylens.evidence.intervals import Estimate, difference, mean, ratio, summarise
 from carrylens.evidence.record import Record
@@ -33,13 +31,13 @@ from carrylens.heads import Head
 from carrylens.patching.pairs import Method
 from carrylens.repair.settings import TOP
 from carrylens.report.drawing import (
+    POINTS,
     Figure,
     curves,
     dots,
-    heatmap,
-    map_axis,
     sample_sizes,
 )
+from carrylens.report.maps import map_figure
 from carrylens.runs.experiment import USUAL_HEADS, Experiment, Sizes, Unit, Work
 from carrylens.sums.place import VALUE, Place
 
@@ -222,43 +220,6 @@ def figures(record: Record) -> Iterator[Figure]:
             yield figure
 
 
-def map_table(rows: pd.DataFrame, by: list[str]) -> pd.DataFrame:
-    """For each head: the mean effect with its interval, each side's mean, and whether it is exact."""
-    keys = [*by, "layer", "head"]
-    table = summarise(rows, keys, "effect", mean).set_index(keys)
-    sides = rows.pivot_table("effect", keys, "side").reindex(columns=["x", "y"]).add_suffix("_side")
-    rest = rows.groupby(keys).agg(
-        logit_difference=("logit_difference", "mean"), exact=("exact", "all"), noise=("noise", "mean")
-    )
-    return table.join(sides).join(rest).reset_index()
-
-
-def map_figure(rows: pd.DataFrame) -> Figure:
-    table, site = map_table(rows, ["depth"]), rows["site"].iloc[0]
-    shown = table.drop(columns=["logit_difference", "noise"])
-    reach = float(table[["value", "x_side", "y_side"]].abs().max().max())
-    side = alt.param(
-        "side",
-        value="value",
-        bind=alt.binding_radio(
-            options=["value", "x_side", "y_side"], labels=["x and y", "x", "y"], name="Changed digit in "
-        ),
-    )
-    screened = not table["exact"].all()
-    x, y = alt.X("layer:O", axis=map_axis()), alt.Y("head:O", axis=map_axis() if has_heads(site) else None)
-    cells = heatmap(shown, x, y, ".0%", reach).transform_calculate(effect="datum[side]", panel="'depth ' + datum.depth")
-    cells = cells.properties(width=350, height=min(320, max(30, 11 * table["head"].nunique())))
-    chart = cells.facet(alt.Facet("panel:N", sort=alt.EncodingSortField("depth"), title=None), columns=2)
-    chart = chart.resolve_axis(x="independent").add_params(side)
-    caption = (
-        f"The rise in the probability of the source's digit when one {site} activation is taken from the source. "
-        + "Outlined cells are exact patches; the rest are gradient estimates, and are never ranked. " * screened
-        + f"The colour scale is a square root. {sample_sizes(table, 'pairs')}; point at a cell for its interval."
-        + f" Rounding alone moves the probability by {table['noise'].mean():.2%}." * bool(table["noise"].max() > 0)
-    )
-    return Figure("maps", "Where a patch moves the carry", caption, table, chart)
-
-
 def with_head_names(rows: pd.DataFrame) -> pd.DataFrame:
     return rows.assign(head=[str(Head(*at)) for at in zip(rows["layer"], rows["head"], strict=True)])
 
@@ -272,12 +233,14 @@ def _confirmation(record: Record) -> Figure:
             rows = rows.assign(head=name, depth=f"depth {depth}")
             parts += [rows.assign(side="x and y"), rows.sort_values("side")]
     table = summarise(pd.concat(parts), ["depth", "head", "side"], "effect", mean)
-    chart = dots(table, "head", "side", "effect", shares=False, rule=0, panel="depth", fixed={"x and y": "#222222"})
+    chart = dots(
+        table, "head", "side", "effect", unit=POINTS, shares=False, rule=0, panel="depth", fixed={"x and y": "#222222"}
+    )
     caption = (
         "The best of hundreds of heads always looks good, so the leaders are patched again on pairs that played no "
         "part in finding them. Reliability is judged on the logits, so a reliable head's bar may touch zero. Each "
         "panel has its own scale. "
-        f"{sample_sizes(table[table['side'] == 'x and y'], 'pairs')}."
+        f"{sample_sizes(table[table['side'] == 'x and y'], 'test pairs')}."
     )
     return Figure("confirmation", "The leading heads on fresh pairs", caption, table, chart)
 
@@ -290,7 +253,7 @@ def _joint_figure(rows: pd.DataFrame) -> Figure | None:
     chart = curves(table.assign(depth="1"), "heads_patched", "depth", "share of the whole change", shares=False, rule=1)
     caption = (
         "The top depth-1 heads patched together, as a share of the effect of changing the digit in the prompt itself. "
-        f"{sample_sizes(table, 'fresh pairs')}."
+        f"{sample_sizes(table, 'fresh test pairs')}."
     )
     return Figure("together", "How many heads it takes", caption, table, chart)
 
@@ -330,7 +293,10 @@ def _unexplained(record: Record) -> Iterator[str]:
 
 
 def summary(record: Record) -> dict[str, Any]:
-    return {"top_heads": {str(depth): list(map(str, heads)) for depth, heads in top_heads(record).items()}}
+    found = {"top_heads": {str(depth): list(map(str, heads)) for depth, heads in top_heads(record).items()}}
+    if (head := lead_head(record)) is not None:
+        return found | {"answer": f"Head {head} does most to bring the carry from the next column to the first digit."}
+    return found | ({"answer": "This model carries, but no one head does it reliably."} if can_carry(record) else {})
 
 
 def _few_heads(record: Record) -> list[Check]:
@@ -367,6 +333,7 @@ def _effect_fades(record: Record) -> list[Check]:
 EXPERIMENT = Experiment(
     name="heads",
     title="Heads",
+    question="Which heads move the carry?",
     sizes=sizes,
     units=units,
     figures=figures,
@@ -377,18 +344,21 @@ EXPERIMENT = Experiment(
             "A few middle-to-late heads control the carry",
             _few_heads,
             "Mistral-7B: up to 50 points, in layers 15 to 20 of 32",
+            "together",
         ),
         Claim(
             "different-heads",
             "Different heads serve different depths",
             _different_heads,
             "Mistral-7B: L17H25 at depth 1, L20H15 beyond",
+            "confirmation",
         ),
         Claim(
             "fading",
             "The heads' effect fades with depth",
             _effect_fades,
             "Mistral-7B: 50 points at depth 1, 2 at depth 2",
+            "confirmation",
         ),
     ),
     summary=summary,

@@ -31,9 +31,14 @@ def _leans(record: Record) -> list[Check]:
 EXPERIMENT = Experiment(
     name="lean",
     title="Leaning",
+    question="Does it lean one way when it is unsure?",
     claims=(
         Claim(
-            "lean", "When unsure, the model leans to CC or to OC", _leans, "Mistral-7B: 29.99% on CC4, 80.24% on OC4"
+            "lean",
+            "When unsure, the model leans to CC or to OC",
+            _leans,
+            "Mistral-7B: 29.99% on CC4, 80.24% on OC4",
+            "behaviour",
         ),
     ),
 )

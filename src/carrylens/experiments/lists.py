@@ -1,14 +1,17 @@
 """A study and a tuning, as two lists of experiments and the words that introduce them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from carrylens.evidence.record import Record
 from carrylens.experiments import (
     ablation,
+    accounts,
     attention,
     behaviour,
     carry_circuit,
+    comparison,
     confounds,
     heads,
     lean,
@@ -17,6 +20,7 @@ from carrylens.experiments import (
     states,
     subtraction,
     tokens,
+    worked,
 )
 from carrylens.experiments.tuning import (
     circuit,
@@ -41,6 +45,7 @@ _ON_SUMS = [
     behaviour.EXPERIMENT,
     tokens.EXPERIMENT,
     heads.EXPERIMENT,
+    worked.EXPERIMENT,
     lean.EXPERIMENT,
     attention.EXPERIMENT,
     ablation.EXPERIMENT,
@@ -70,56 +75,46 @@ TUNING_EXPERIMENTS = [
 NEW_IN_FORMAT_2 = (controls.EXPERIMENT.name,)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RunKind:
-    """`heading` has a place for the model's name. `variant` tells runs of one model apart, and `details` describe one.
+    """`heading` has a place for the model's name, and the page opens with the figures named in `opening`.
 
-    `joint_figure` draws several runs, with their labels, in one chart. `group` is the same for seeds of one setting.
+    `variant` tells runs of one model apart, and `group` is the same for seeds of one setting. `joint_figures` draws
+    several runs, with their labels, in the same charts.
     """
 
     experiments: Sequence[Experiment]
     heading: str
+    opening: tuple[str, ...]
     variant: Callable[[Record], str]
+    group: Callable[[Record], str]
     details: Callable[[Record], dict[str, str]]
-    joint_figure: Callable[[Sequence[Record], Sequence[str]], Figure | None] = lambda _records, _labels: None
-    group: Callable[[Record], str] = lambda _record: "these settings"
-
-
-def _study_details(record: Record) -> dict[str, str]:
-    study, sizes, minutes = record.manifest["study"], record.manifest["sizes"], record.manifest["seconds"] / 60
-    work = f"{minutes:.1f} minutes of work"
-    ran = {*sizes["parts"], *["fits"] * (not record.rows("plans", repair="blind").empty)}
-    left = [f"{what} ({part})" for each in STUDY_EXPERIMENTS for part, what in each.parts.items() if part not in ran]
-    return {
-        "Study": f"{study['preset']} preset, {sizes['method']} method, seed {study['seed']}; {work}",
-        "Problems": "Heads are found, strengths are tuned and results are measured on three disjoint sets.",
-    } | ({"Left out": f"{'; '.join(left)}. The same command with --add NAME adds one to this run."} if left else {})
-
-
-def _tuning_details(record: Record) -> dict[str, str]:
-    manifest, recipe = record.manifest, record.manifest["training"]
-    trained = f"the last {layers} layers" if (layers := recipe.get("trained_layers")) else "every weight"
-    return {
-        "Training": (
-            f"{recipe['preset']} preset; depth up to {recipe['max_depth']}, up to {recipe['max_digits']} digits; "
-            f"{manifest['steps']} steps of {recipe['batch']} problems, about {manifest['tokens']:,} tokens; "
-            f"{recipe['optimizer'].partition('_')[0]} on {trained}; learning "
-            f"rate {recipe['learning_rate']}; {'bfloat16 arithmetic; ' * recipe['bf16']}seed {recipe['seed']}"
-        ),
-        "Problems": "The model is trained, heads are found and results are measured on three disjoint sets.",
-    }
+    command: Callable[[Record], str]
+    methods: Callable[[Record], str]
+    joint_figures: Callable[[Sequence[Record], Sequence[str]], Iterable[Figure]]
 
 
 KINDS = {
     STUDY: RunKind(
-        STUDY_EXPERIMENTS, "How {} carries digits", lambda run: run.manifest["study"]["preset"], _study_details
+        experiments=STUDY_EXPERIMENTS,
+        heading="How {} carries digits",
+        opening=("worked-sum", "circuit"),
+        variant=lambda run: "{preset}, seed {seed}".format(**run.manifest["study"]),
+        group=lambda run: "the {preset} preset".format(**run.manifest["study"]),
+        details=partial(accounts.study_details, STUDY_EXPERIMENTS),
+        command=accounts.study_command,
+        methods=accounts.study_methods,
+        joint_figures=comparison.joint_figures,
     ),
     TUNING: RunKind(
-        TUNING_EXPERIMENTS,
-        "What training teaches {} about carries",
-        lambda run: "depth {max_depth}, seed {seed}".format(**run.manifest["training"]),
-        _tuning_details,
-        generalisation.joint_figure,
-        lambda run: "training to depth {max_depth}".format(**run.manifest["training"]),
+        experiments=TUNING_EXPERIMENTS,
+        heading="What training teaches {} about carries",
+        opening=("circuit-digits", "forming"),
+        variant=lambda run: "depth {max_depth}, seed {seed}".format(**run.manifest["training"]),
+        group=lambda run: "training to depth {max_depth}".format(**run.manifest["training"]),
+        details=accounts.tuning_details,
+        command=accounts.tuning_command,
+        methods=accounts.tuning_methods,
+        joint_figures=generalisation.joint_figures,
     ),
 }

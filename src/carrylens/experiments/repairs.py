@@ -222,7 +222,7 @@ def lengths_figure(rows: pd.DataFrame, problems: str = "uniform problems that no
     table = summarise(_with_ideal(rows).rename(columns={"length": "digits"}), ["repair", "digits"], "correct")
     caption = (
         f"Free greedy decoding, exact match with the answer's end, on {problems}. "
-        f"{sample_sizes(table, 'problems')} at each length, the same for every line. The paper's Figure 7."
+        f"{sample_sizes(table, 'test problems')} at each length, the same for every line. The paper's Figure 7."
     )
     chart = curves(table, "digits", "repair", "whole answers right", log_x=True, fixed=_SHADES)
     return Figure("lengths", "Accuracy by length", caption, table, chart)
@@ -261,7 +261,7 @@ def _by_chain(rows: pd.DataFrame) -> Figure:
     ]
     caption = (
         f"By the farthest that a problem's carries travel: 1 includes no carry, and {_DEEPEST_SHOWN} anything deeper. "
-        f"{sample_sizes(table[table['length'].isin(lengths)], 'problems')} at each point."
+        f"{sample_sizes(table[table['length'].isin(lengths)], 'test problems')} at each point."
     )
     return Figure("chains", "Accuracy by deepest chain", caption, table, alt.hconcat(*panels, spacing=30))
 
@@ -285,7 +285,7 @@ def _controls(rows: pd.DataFrame, share: float) -> Figure:
     rows = rows.assign(role=rows["repair"].map(lambda name: "control" if name in CONTROLS else "repair, or none"))
     table = summarise(rows.replace({"repair": names}), ["repair", "role"], "correct")
     caption = (
-        f"Sums of {rows['length'].iloc[0]} digits; {sample_sizes(table, 'problems')}. Wrong pointers go to random "
+        f"Sums of {rows['length'].iloc[0]} digits; {sample_sizes(table, 'test problems')}. Wrong pointers go to random "
         "other columns. The fit without pointers may rescale the heads' own attention, and sees every digit. "
         f"Each of these fits had {share:.0%} of a calibration's problems and steps."
     )
@@ -299,9 +299,12 @@ def _mistakes_figure(rows: pd.DataFrame) -> Figure:
     parts.append(rows.assign(mistake=null, it=rows["shuffled_mistake"] == "misalignment"))
     table = summarise(pd.concat(parts).rename(columns={"length": "digits"}), ["mistake", "digits"], "it")
     caption = (
-        "The untouched model's mistakes, judged at the first wrong digit. Grey is how often a shifted operand seems "
-        f"to explain another problem's wrong digits. {sample_sizes(table, 'wrong answers')} at each length. The "
-        "paper's Figure 18."
+        "The untouched model's mistakes, judged at the first wrong digit. A missing or an extra carry is the digit "
+        "with its carry the other way. A misalignment is three digits in a row that a shifted operand would give. A "
+        "wrong length stops early or runs on, no number is other text, and a column sum is any other wrong digit. "
+        "Grey is how often a shifted operand seems "
+        f"to explain another problem's wrong digits. {sample_sizes(table, 'wrong answers to test problems')} at each "
+        "length. The paper's Figure 18."
     )
     chart = curves(table, "digits", "mistake", "share of mistakes", log_x=True, fixed={null: GREY})
     return Figure("mistakes", "Kinds of mistake", caption, table, chart)
@@ -350,6 +353,7 @@ def _mistakes(record: Record) -> list[Check]:
 EXPERIMENT = Experiment(
     name="repairs",
     title="Repair",
+    question="Can long sums be repaired?",
     parts={
         "repairs": "accuracy by length, the kinds of mistake, and the paper and redirect repairs",
         "fits": "fitting the guided and blind repairs",
@@ -371,6 +375,7 @@ EXPERIMENT = Experiment(
             "Missing carries dominate short sums, and misalignment long ones",
             _mistakes,
             "Mistral-7B: a chart, and no figure",
+            "mistakes",
         ),
     ),
     files=plan_files,

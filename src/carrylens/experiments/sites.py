@@ -36,6 +36,7 @@ from carrylens.experiments.settings import StudySettings
 from carrylens.progress import part_of
 from carrylens.repair.settings import TOP
 from carrylens.report.drawing import (
+    POINTS,
     Figure,
     curves,
     dots,
@@ -96,9 +97,9 @@ def figures(record: Record) -> Iterator[Figure]:
     table = summarise(rows.assign(site=names, at=rows["at"].map(_AT)), ["at", "site"], "effect", mean)
     caption = (
         "For each kind of activation, the head or layer that led on the finding pairs, patched on fresh ones at depth "
-        f"1. {sample_sizes(table, 'pairs')}. The paper's Figures 14 and 15."
+        f"1. {sample_sizes(table, 'test pairs')}. The paper's Figures 14 and 15."
     )
-    chart = dots(table.assign(depth="1"), "site", "depth", "effect", shares=False, rule=0, panel="at")
+    chart = dots(table.assign(depth="1"), "site", "depth", "effect", unit=POINTS, shares=False, rule=0, panel="at")
     yield Figure("sites", "Other activations than the value", caption, table, chart)
 
     rows = record.rows("sites")
@@ -109,9 +110,9 @@ def figures(record: Record) -> Iterator[Figure]:
         )
         caption = (
             "Exact patches of a whole block's output, or of a layer's input (residual). The carry leaves the digit "
-            f"where the residual's two curves cross. {sample_sizes(table, 'pairs')}."
+            f"where the residual's two curves cross. {sample_sizes(table, 'finding pairs')}."
         )
-        chart = curves(table, "layer", "patch", "effect", shares=False)
+        chart = curves(table, "layer", "patch", "effect", unit=POINTS, shares=False)
         yield Figure("layers", "Whole blocks, layer by layer", caption, table, chart)
 
     if not (rows := record.rows("mediation")).empty:
@@ -121,10 +122,10 @@ def figures(record: Record) -> Iterator[Figure]:
         )
         caption = (
             "The leading MLPs patched at the changed digit, then again with the top two heads' outputs held at the "
-            f"base's. The gap is the indirect effect through those heads. {sample_sizes(table, 'fresh pairs')}. The "
-            "paper's Figure 13."
+            f"base's. The gap is the indirect effect through those heads. {sample_sizes(table, 'fresh test pairs')}. "
+            "The paper's Figure 13."
         )
-        chart = dots(table, "mlp", "path", "effect", shares=False, rule=0)
+        chart = dots(table, "mlp", "path", "effect", unit=POINTS, shares=False, rule=0)
         yield Figure("mediation", "Do the MLPs act through the heads?", caption, table, chart)
 
 
@@ -155,6 +156,7 @@ def _mlps_act_through_heads(record: Record) -> list[Check]:
 EXPERIMENT = Experiment(
     name="sites",
     title="Other sites",
+    question="Do other activations carry too?",
     parts={
         "sites": "patches of queries, keys, head outputs and blocks, and the MLPs' path through the top heads",
         "last-token": "patches at the last token, of the residual stream and of whole KV groups",
@@ -171,6 +173,7 @@ EXPERIMENT = Experiment(
             "The MLPs act through those heads",
             _mlps_act_through_heads,
             "The effect falls to an insignificant level",
+            "mediation",
         ),
     ),
 )

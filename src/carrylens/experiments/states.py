@@ -126,7 +126,7 @@ def figures(record: Record) -> Iterator[Figure]:
         "column's own sum. Each first digit is as often CC as OC. The controls learn from shuffled labels. A carry is "
         "a threshold on two digits' sum, so a probe can work it out in any layer that holds both digits; only the "
         "patches show where the model uses it. "
-        f"{sample_sizes(table, 'held-out problems')}."
+        f"{sample_sizes(table, 'test problems')}."
     )
     chart = curves(table, "layer", "probe", "probe accuracy", fixed=shades)
     yield Figure("probes", "When the last token knows the carry", caption, table, chart)
@@ -147,14 +147,14 @@ def figures(record: Record) -> Iterator[Figure]:
             x=alt.X("u:Q", scale=scale, axis=None),
             y=alt.Y("v:Q", scale=scale, axis=None),
             color=alt.Color("label:N", title=None, scale=alt.Scale(range=[RED, BLUE, *PALETTE[2:]])),
-            tooltip=["x", "y", "kind", "answer_digit"],
+            tooltip=["x", "y", "kind", alt.Tooltip("answer_digit", title="first digit")],
         )
         .add_params(layer, alt.param("colouring", value="kind", bind=choice))
         .properties(width=440, height=340, view=alt.ViewBackground(stroke="#dde1e6"))
     )
     caption = (
-        f"t-SNE of the last token's state, for N = {len(points) // (last + 1)} problems. Distances between clusters "
-        "mean little; the probes are the measurement. The paper's Figures 16 and 17."
+        f"t-SNE of the last token's state, for N = {len(points) // (last + 1)} test problems. Distances between "
+        "clusters mean little; the probes are the measurement. The paper's Figures 16 and 17."
     )
     yield Figure("tsne", "The same states as a map", caption, points, chart)
 
@@ -174,6 +174,7 @@ def _sudden(record: Record) -> list[Check]:
 EXPERIMENT = Experiment(
     name="states",
     title="States",
+    question="When does the last token know the carry?",
     parts={"states": "probes and t-SNE maps of the last token"},
     sizes=sizes,
     units=units,

@@ -40,6 +40,7 @@ def repeating(experiments: Sequence[Experiment]) -> Experiment:
     return Experiment(
         name="subtraction",
         title="Subtraction",
+        question="Do borrows go the same way?",
         parts={"subtraction": "subtraction"},
         sizes=partial(_sizes, experiments),
         units=partial(_units, experiments),

@@ -36,7 +36,7 @@ def figures(record: Record) -> Iterator[Figure]:
         table = summarise(rows, ["carry"], "first_digit")
         caption = (
             "Sums of two tokens with one carry or none, by where that carry comes from. "
-            f"{sample_sizes(table, 'problems')} of each kind."
+            f"{sample_sizes(table, 'test problems')} of each kind."
         )
         chart = dots(table.assign(series=""), "carry", "series", "first token right")
         yield Figure("tokens", "Carries inside a token and across tokens", caption, table, chart)
@@ -55,6 +55,7 @@ def findings(record: Record) -> Iterator[str]:
 EXPERIMENT = Experiment(
     name="tokens",
     title="Tokens",
+    question="Are carries inside a token easier?",
     sizes=lambda study: {"behaviour": behaviour.sizes(study)["behaviour"]},
     units=units,
     figures=figures,

@@ -37,5 +37,6 @@ def answers(
                 | {"correct": mistake is None, "first_digit": decoded.output.startswith(problem.answer_digits[0])}
                 | {"mistake": mistake.kind if mistake else "", "shuffled_mistake": null}
                 | {"fallbacks": fallbacks(plan, problem) if plan and plan.repair == "paper" else 0}
+                | ({} if stop_early else {"wrote": decoded.text})
             )
     return pd.DataFrame(rows)

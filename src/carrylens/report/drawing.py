@@ -1,5 +1,6 @@
 """A figure, and the few kinds of chart that most figures are. Every frame has value, low, high and n columns."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,6 +14,8 @@ from carrylens.evidence.intervals import mean, summarise
 from carrylens.storage import check_name
 
 WIDTH = 680
+# A unit, like a number's format: hundredths of probability.
+POINTS = "points"
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 BLUE, RED, GREEN, ORANGE, PINK, SKY, GREY = "#0072b2", "#d55e00", "#009e73", "#e69f00", "#cc79a7", "#56b4e9", "#7b8490"
 PALETTE = (BLUE, RED, GREEN, ORANGE, PINK, SKY, "#222222", GREY)
@@ -27,6 +30,7 @@ _THEME = {
         "titleFontWeight": "normal",
         "gridColor": "#eceff2",
         "labelLimit": 320,
+        "labelSeparation": 4,
     },
     "legend": {"labelFontSize": 12, "titleFontSize": 12, "orient": "top", "labelLimit": 320, "symbolOpacity": 1},
     "header": {"labelFontSize": 13, "labelFontWeight": "bold", "title": None, "labelLimit": 400},
@@ -88,8 +92,30 @@ def colours(table: pd.DataFrame, column: str, fixed: dict[str, str] | None = Non
     return alt.Color(f"{column}:N", scale=alt.Scale(domain=names, range=shades), legend=legend)
 
 
-def tooltip(table: pd.DataFrame) -> list[alt.Tooltip]:
-    return [alt.Tooltip(name, format=".4~g") if table[name].dtype == float else alt.Tooltip(name) for name in table]
+def with_readings(table: pd.DataFrame, unit: str) -> pd.DataFrame:
+    """For a chart: with each value and its interval as one text, in the axis's unit."""
+
+    def written(number: float) -> str:
+        return f"{number * 100:+z.1f}" if unit == POINTS else f"{number:z.1%}" if "%" in unit else f"{number:z.3g}"
+
+    readings = [
+        written(value) + " points" * (unit == POINTS) + f" [{written(low)}, {written(high)}]" * bool(np.isfinite(low))
+        for value, low, high in table[["value", "low", "high"]].to_numpy(float)
+    ]
+    return data(table).assign(reading=readings)
+
+
+def tooltip(names: Iterable[str], title: str) -> list[alt.Tooltip]:
+    about = [alt.Tooltip(f"{name}:N", title=name.replace("_", " ")) for name in dict.fromkeys(names)]
+    return [*about, alt.Tooltip("reading:N", title=title), alt.Tooltip("n:Q", title="N")]
+
+
+def _ticks(unit: str) -> dict[str, Any]:
+    return {"labelExpr": "format(datum.value * 100, '~g')"} if unit == POINTS else {"format": unit}
+
+
+def _titled(title: str, unit: str) -> str:
+    return f"{title}, in points" if unit == POINTS else title
 
 
 def curves(
@@ -112,18 +138,24 @@ def curves(
     """
     ticks = sorted(int(tick) for tick in table[x].unique())
     scale = alt.Scale(type="log" if log_x else "linear", domain=[ticks[0], ticks[-1]], nice=False, padding=12)
-    axis = alt.Axis(values=ticks if len(ticks) <= 16 else alt.Undefined, format="d", grid=False, labelSeparation=4)
-    base = alt.Chart(data(table)).encode(x=alt.X(f"{x}:Q", scale=scale, axis=axis, title=x.replace("_", " ")))
+    axis = alt.Axis(values=ticks if len(ticks) <= 16 else alt.Undefined, format="d", grid=False, labelOverlap="greedy")
+    # Many bands on top of each other turn to mud, so they become bars, each moved a little aside.
+    count, names = table[series].nunique(), list(table[series].unique())
+    crowded = (count > 4 and len(ticks) < 12) or bool((table.groupby(series).size() == 1).any())
+    aside = table[series].map(lambda name: 3.0 * crowded * (names.index(name) - (count - 1) / 2)).to_numpy()
+    tips, title, moved = tooltip([series, x], title), _titled(title, unit), alt.ExprRef("datum.aside")
+    base = alt.Chart(with_readings(table, unit).assign(aside=aside)).encode(
+        x=alt.X(f"{x}:Q", scale=scale, axis=axis, title=x.replace("_", " "))
+    )
     base = base.encode(color=colours(table, series, fixed))
     y_scale = alt.Scale(domain=[0, 1], clamp=True) if shares else alt.Scale()
-    y = alt.Y("value:Q", title=title, scale=y_scale, axis=alt.Axis(format=unit))
-    # Many bands on top of each other turn to mud.
-    crowded = table[series].nunique() > 4 and len(ticks) < 12
-    intervals = base.mark_rule(opacity=0.5, strokeWidth=1.5) if crowded else base.mark_area(opacity=0.13)
+    y = alt.Y("value:Q", title=title, scale=y_scale, axis=alt.Axis(**_ticks(unit)))
+    bars = base.mark_rule(opacity=0.5, strokeWidth=1.5, xOffset=moved)
+    intervals = bars if crowded else base.mark_area(opacity=0.13)
     layers = [
         intervals.encode(y=alt.Y("low:Q", title=title), y2="high:Q"),
-        base.mark_line(strokeWidth=2).encode(y=y),
-        base.mark_circle(size=36, opacity=1).encode(y=y, tooltip=tooltip(table)),
+        base.mark_line(strokeWidth=2, xOffset=moved).encode(y=y),
+        base.mark_circle(size=40, opacity=1, xOffset=moved).encode(y=y, tooltip=tips),
     ]
     if rule is not None:
         layers.append(_rule().encode(y=alt.datum(rule)))
@@ -151,22 +183,24 @@ def dots(
     """
     per_label = 1 if overlaid else int(table.groupby([label] if panel is None else [panel, label]).size().max())
     scale = alt.Scale(domain=[0, 1], clamp=True) if shares else alt.Scale()
-    x = alt.X("value:Q", title=title, scale=scale, axis=alt.Axis(format=unit, tickCount=5))
+    tips = tooltip([label, *[series] * (table[series].nunique() > 1), *["heads"] * overlaid], title)
+    title = _titled(title, unit)
+    x = alt.X("value:Q", title=title, scale=scale, axis=alt.Axis(**_ticks(unit), tickCount=5, labelOverlap="greedy"))
 
     def draw(rows: pd.DataFrame, width: int) -> Any:
         labels = list(rows[label].unique())
         y = alt.Y(f"{label}:N", sort=labels, title=None, axis=alt.Axis(ticks=False, domain=False, labelPadding=8))
-        base = alt.Chart(data(rows)).encode(y=y, color=colours(table, series, fixed))
+        base = alt.Chart(with_readings(rows, unit)).encode(y=y, color=colours(table, series, fixed))
         if per_label > 1:
             base = base.encode(yOffset=alt.YOffset(f"{series}:N", sort=list(table[series].unique())))
         layers = [
             base.mark_rule(strokeWidth=2, opacity=0.2 if overlaid else 0.55).encode(
                 x=alt.X("low:Q", title=title), x2="high:Q"
             ),
-            base.mark_circle(size=55, opacity=0.7 if overlaid else 1).encode(x=x, tooltip=tooltip(rows)),
+            base.mark_circle(size=55, opacity=0.7 if overlaid else 1).encode(x=x, tooltip=tips),
             *([] if rule is None else [_rule().encode(x=alt.datum(rule))]),
         ]
-        return alt.layer(*layers).properties(width=width, height=len(labels) * (16 + 8 * per_label))
+        return alt.layer(*layers).properties(width=width, height=len(labels) * (20 + 9 * per_label))
 
     if panel is None:
         return draw(table, 460)
@@ -175,23 +209,22 @@ def dots(
     return alt.concat(*panels, columns=2, spacing=28)
 
 
-def heatmap(table: pd.DataFrame, x: alt.X, y: alt.Y, unit: str, reach: float | None = None) -> Any:
-    """Cells coloured by their `effect`, on a square-root scale. If only some are `exact`, those are outlined."""
-    reach = max(float(table["effect"].abs().max()) if reach is None else reach, 1e-6)
+def heatmap(table: pd.DataFrame, x: alt.X, y: alt.Y, title: str, unit: str, about: list[str]) -> Any:
+    """Cells coloured by their `value`, on a square-root scale. If only some are `exact`, those are boxed."""
+    reach = max(float(table["value"].abs().max()), 1e-6)
     scale = alt.Scale(type="sqrt", domain=[-reach, 0, reach], range=[BLUE, "#f7f7f7", "#b2182b"], interpolate="lab")
-    outlined = "false" if table["exact"].all() else "datum.exact"
-    return (
-        alt.Chart(data(table))
-        .mark_rect(strokeWidth=0.8)
-        .encode(
-            x=x,
-            y=y,
-            color=alt.Color("effect:Q", scale=scale, legend=alt.Legend(format=unit, gradientLength=360, tickCount=5)),
-            stroke=alt.condition(outlined, alt.value("#333333"), alt.value(None)),
-            order="exact:O",
-            tooltip=tooltip(table),
-        )
+    legend = alt.Legend(title=_titled(title, unit), gradientLength=240, tickCount=5, **_ticks(unit))
+    shown = with_readings(table, unit).drop(columns=["low", "high"])
+    cells = (
+        alt.Chart(shown.assign(how=np.where(table["exact"], "patched exactly", "estimated")))
+        .mark_rect(strokeWidth=0.9)
+        .encode(x=x, y=y, fill=alt.Fill("value:Q", scale=scale, legend=legend), tooltip=tooltip([*about, "how"], title))
     )
+    if table["exact"].all():
+        return cells
+    key = alt.Legend(title=None, values=["patched exactly"], symbolType="square", symbolFillColor="#f7f7f7")
+    boxes = alt.Scale(domain=["patched exactly", "estimated"], range=["#333333", "transparent"])
+    return cells.encode(stroke=alt.Stroke("how:N", scale=boxes, legend=key), order="exact:O")
 
 
 def map_axis(every_label: bool = False, angle: int = 0) -> alt.Axis:

@@ -9,7 +9,7 @@ from carrylens.report.drawing import Figure
 from carrylens.report.write_up import RunReport, WriteUp
 
 
-def overview(runs: Sequence[RunReport], groups: Sequence[str], joint: Figure | None) -> RunReport:
+def overview(runs: Sequence[RunReport], groups: Sequence[str], joint: Sequence[Figure]) -> RunReport:
     """`groups` names, for each run, the settings that it shares with other seeds."""
     members = {group: [run for run, own in zip(runs, groups, strict=True) if own == group] for group in groups}
     tally = pd.DataFrame({group: _tally(listed) for group, listed in members.items()}).fillna("")
@@ -21,7 +21,7 @@ def overview(runs: Sequence[RunReport], groups: Sequence[str], joint: Figure | N
     )
     figures = [
         Figure("tally", "How often each claim holds", caption, tally.reset_index(names="claim")),
-        *([joint] if joint else []),
+        *joint,
         Figure("heads", "The confirmed heads of each run", "Each run has its own report, in its own folder.", heads),
     ]
     findings = [

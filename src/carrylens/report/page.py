@@ -1,35 +1,82 @@
-"""The report: one HTML file that holds its own scripts and data, for one run or several side by side."""
+"""The report: one HTML file that holds its own scripts and data, for one run or for several together."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import vl_convert
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from carrylens.evidence.verdicts import Judged, Verdict
 from carrylens.report.drawing import Figure
+from carrylens.report.export import as_csv
+from carrylens.report.fitting import stacked
+from carrylens.report.latex import PAPER
 from carrylens.report.write_up import RunReport
 from carrylens.storage import write_atomically
 
-PAPER = "Is Transformer a Stochastic Parrot? A Case Study in Simple Arithmetic Task"
+
+@dataclass(frozen=True)
+class Shown:
+    """A figure on the page, with the `label` of its run if there are several, and the `claims` that rest on it."""
+
+    figure: Figure
+    anchor: str
+    label: str = ""
+    claims: Sequence[Verdict] = ()
 
 
-def write_page(runs: Sequence[RunReport], path: Path, joint: Figure | None = None) -> None:
-    """`joint` is a chart that the runs share."""
-    sections: list[tuple[str, list[list[Figure | None]]]] = [("Together", [[joint]])] if joint else []
-    for name, title in {name: each.title for run in runs for name, each in run.write_ups.items()}.items():
-        drawn = [run.write_ups[name].figures if name in run.write_ups else [] for run in runs]
-        if rows := _side_by_side(drawn):
-            sections.append((title, rows))
+@dataclass(frozen=True)
+class Section:
+    """Its `main` figures are open, and the rest are `folded`."""
+
+    name: str
+    title: str
+    question: str
+    findings: list[str]
+    verdicts: list[Verdict]
+    main: list[Shown]
+    folded: list[Shown]
+
+
+def write_page(runs: Sequence[RunReport], path: Path, joint: Sequence[Figure] = ()) -> None:
+    """`joint` are charts that the runs share. With several runs, each one's own figures are folded away."""
+    names, is_one = labels(runs), len(runs) == 1
+    shown, links = zip(
+        *(_shown(run, number, "" if is_one else names[number]) for number, run in enumerate(runs)), strict=True
+    )
+    opening = [shown[0].pop(name) for name in runs[0].opening if name in shown[0]] if is_one else []
+    titles = {name: each for run in runs for name, each in run.write_ups.items()}
+    details = {
+        name: own.pop(f"{name}-detail") for own in shown[: int(is_one)] for name in list(own) if f"{name}-detail" in own
+    }
+    sections = []
+    for name, first in titles.items():
+        drawn = [
+            [own[figure.name] for figure in run.write_ups[name].figures if figure.name in own]
+            for run, own in zip(runs, shown, strict=True)
+            if name in run.write_ups
+        ]
+        order = list(dict.fromkeys(each.figure.name for listed in drawn for each in listed))
+        figures = sorted((each for listed in drawn for each in listed), key=lambda each: order.index(each.figure.name))
+        main = [*figures[:1], *(details[each] for each in order[:1] if each in details)] if is_one else []
+        said = (first.findings, first.verdicts) if is_one else ([], [])
+        if figures or said[0]:
+            sections.append(Section(name, first.title, first.question or first.title, *said, main, figures[is_one:]))
     environment = Environment(
         loader=PackageLoader("carrylens.report", "assets"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
-    environment.filters["unbroken"] = _unbroken
+    environment.filters |= {"unbroken": _unbroken, "as_csv": as_csv, "layouts": _layouts, "on_a_line": _on_a_line}
     page = environment.get_template("page.html").render(
         runs=runs,
-        labels=labels(runs),
-        claims=_side_by_side([run.verdicts for run in runs]),
+        labels=names,
+        opening=opening or [Shown(figure, f"figure-{figure.name}") for figure in joint],
+        tally=Counter(each.verdict for each in runs[0].verdicts),
+        claims=_by_claim([run.verdicts for run in runs]),
+        links=links,
         sections=sections,
         paper=PAPER,
         vega=vl_convert.javascript_bundle().replace("</script", r"<\/script"),  # type: ignore[call-arg]
@@ -43,11 +90,38 @@ def labels(runs: Sequence[RunReport]) -> list[str]:
     return [f"{name} ({index})" if names.count(name) > 1 else name for index, name in enumerate(names, 1)]
 
 
-def _side_by_side(of_each_run: Sequence[Sequence[Any]]) -> list[list[Any]]:
-    """A row for each name among figures or verdicts, with None for a run that lacks it."""
+def _shown(run: RunReport, number: int, label: str) -> tuple[dict[str, Shown], dict[str, str]]:
+    """A run's figures by name, and the anchor to which each of its claims and experiments leads."""
+    anchors = {figure.name: f"figure-{figure.name}" + f"-{number + 1}" * bool(label) for figure in run.figures}
+    links, claims = {}, {name: list[Verdict]() for name in anchors}
+    for name, write_up in run.write_ups.items():
+        first = next((figure.name for figure in write_up.figures), "")
+        for key, wanted in [(f"of {name}", first), *((each.name, each.figure) for each in write_up.verdicts)]:
+            if (target := wanted if wanted in anchors else first) in anchors:
+                links[key] = anchors[target]
+                claims[target] += [each for each in write_up.verdicts if each.name == key]
+    return {each.name: Shown(each, anchors[each.name], label, claims[each.name]) for each in run.figures}, links
+
+
+def _by_claim(of_each_run: Sequence[Sequence[Verdict]]) -> list[list[Verdict | None]]:
     by_name = [{each.name: each for each in listed} for listed in of_each_run]
     names = dict.fromkeys(name for run in sorted(by_name, key=len, reverse=True) for name in run)
     return [[run.get(name) for run in by_name] for name in names]
+
+
+def _layouts(figure: Figure) -> dict[str, Any]:
+    """The chart for a wide place and for a narrow one. They share their data."""
+    wide = {key: part for key, part in figure.spec.items() if key != "datasets"}
+    return {"wide": wide, "narrow": stacked(wide), "datasets": figure.spec.get("datasets", {})}
+
+
+def _on_a_line(check: Judged) -> dict[str, float]:
+    """Where the value, the interval's ends and the bar lie, in percent of a line that holds them all."""
+    marks = {name: getattr(check, name) for name in ("value", "low", "high", "bar")}
+    known = [0.0, *(mark for mark in marks.values() if mark is not None)]
+    least, span = min(known), max(known) - min(known) or 1
+    places = {name: round(8 + 84 * (mark - least) / span, 1) for name, mark in marks.items() if mark is not None}
+    return {"low": 0, "high": 100, "value": places["bar"]} | places
 
 
 def _unbroken(sentence: str) -> str:

@@ -37,27 +37,32 @@ def patch_summary(rows: pd.DataFrame) -> pd.DataFrame:
 def patch_figure(rows: pd.DataFrame, metric: str, is_map: bool) -> Figure:
     table, measure = patch_summary(rows), _MEASURES[metric]
     whole, unit = mean(rows.groupby("pair")["whole"].first()), ".1~%" if metric == "probability" else ".3~g"
+    title = f"change in the {measure}"
     caption = (
         f"The change in the {measure} when the base's pass is given the source's activation. The source itself changes "
         f"it by {whole.value:+.3g}. {sample_sizes(table, 'pairs')}."
     )
-    shown = table.dropna(axis=1, how="all").rename(columns={"value": "effect"})
+    shown = table[[name for name in table if name in ("low", "high") or table[name].notna().any()]]
     if "position" in table:
         # Tokens repeat, so each label starts with its position.
         shown["place"] = shown["position"].astype(str) + " " + shown["token"].str.replace(r"\s", "␣", regex=True)
         places = list(shown.sort_values("position")["place"].unique())
         y = alt.Y("layer:O", sort="descending", axis=map_axis()) if is_map else alt.Y("component:N", title=None)
         x = alt.X("place:O", sort=places, axis=map_axis(every_label=True, angle=-60))
-        chart = heatmap(shown, x.title("position, and the first base's token there"), y, unit)
+        chart = heatmap(
+            shown, x.title("position, and the first base's token there"), y, title, unit, ["component", "place"]
+        )
         width, height = max(200, 24 * len(places)), max(40, 18 * table["component"].nunique())
         chart = chart.properties(width=min(900, width), height=min(480, height))
     elif is_map and "head" in shown:
-        chart = heatmap(shown, alt.X("layer:O", axis=map_axis()), alt.Y("head:O", axis=map_axis()), unit)
+        chart = heatmap(
+            shown, alt.X("layer:O", axis=map_axis()), alt.Y("head:O", axis=map_axis()), title, unit, ["component"]
+        )
         chart = chart.properties(width=420, height=min(420, max(60, 24 * shown["head"].nunique())))
     else:
         ordered = table.sort_values("layer", kind="stable") if is_map else table
-        kinds = ordered.dropna(axis=1, how="all").assign(patch=np.where(ordered["exact"], "exact", "estimated"))
-        chart = dots(kinds, "component", "patch", f"change in the {measure}", shares=False, rule=0, unit=unit)
+        kinds = ordered.assign(patch=np.where(ordered["exact"], "exact", "estimated"))
+        chart = dots(kinds, "component", "patch", title, shares=False, rule=0, unit=unit)
     if "head" in shown and is_map and not table["exact"].all():
-        caption += " Outlined cells are exact patches; the rest are gradient estimates."
+        caption += " Boxed cells are exact patches; the rest are gradient estimates."
     return Figure("patches", "What each patch changes", caption, table, chart)

@@ -29,6 +29,7 @@ class WriteUp:
     verdicts: list[Verdict]
     summary: dict[str, Any]
     draw: Callable[[], list[Figure]]
+    question: str = ""
 
     @cached_property
     def figures(self) -> list[Figure]:
@@ -50,6 +51,7 @@ class WriteUp:
             [verdict(claim, record) for claim in experiment.claims],
             dict(experiment.summary(record)),
             lambda: listed(experiment.figures(record), Figure, "figures"),
+            experiment.question,
         )
 
     def save(self, path: Path) -> None:
@@ -59,7 +61,7 @@ class WriteUp:
             | {"chart": None if figure.chart is None else figure.spec}
             for figure in self.figures
         ]
-        said = {"title": self.title, "findings": self.findings, "summary": self.summary}
+        said = {"title": self.title, "question": self.question, "findings": self.findings, "summary": self.summary}
         verdicts = list(map(asdict, self.verdicts))
         write_atomically(
             path, json.dumps({"kind": _KIND, "format": FORMAT, **said, "verdicts": verdicts, "figures": figures})
@@ -70,7 +72,7 @@ class WriteUp:
         fix = "Run the study's command again, with that --experiment"
         stored = validated(read_versioned(path, _KIND, FORMAT), _StoredWriteUp, path, fix)
         figures = [Figure(**vars(each) | {"table": pd.DataFrame(**vars(each.table))}) for each in stored.figures]
-        return cls(stored.title, stored.findings, stored.verdicts, stored.summary, lambda: figures)
+        return cls(stored.title, stored.findings, stored.verdicts, stored.summary, lambda: figures, stored.question)
 
 
 @dataclass
@@ -99,17 +101,28 @@ class _StoredWriteUp:
     summary: dict[str, Any]
     verdicts: list[Verdict]
     figures: list[_StoredFigure]
+    question: str = ""
 
 
 @dataclass(frozen=True)
 class RunReport:
-    """All that a page or an export shows of one run. `details` are the terms and texts that describe it."""
+    """All that a page or an export shows of one run. `details` are the terms and texts that describe it.
+
+    The page opens with the figures named in `opening`. `command` repeats the run, and `methods` describes it.
+    """
 
     heading: str
     variant: str
     details: dict[str, str]
     manifest: dict[str, Any]
     write_ups: dict[str, WriteUp]
+    opening: tuple[str, ...] = ()
+    command: str = ""
+    methods: str = ""
+
+    @property
+    def answer(self) -> str:
+        return self.summary.get("answer") or next(iter(self.findings), "")
 
     @property
     def findings(self) -> list[str]:

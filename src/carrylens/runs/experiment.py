@@ -94,12 +94,13 @@ class Experiment:
     `figures`, `findings` and the checks of its `claims` are each given the finished run.
 
     One with `parts`, names and what they add, runs only if one of them is chosen. In a tuning, it measures the model
-    before and after, and with `every_checkpoint` also between. `summary` adds to the run's JSON, and `files` to its
-    folder.
+    before and after, and with `every_checkpoint` also between. `summary` adds to the run's JSON, where the last
+    `answer` opens the page, and `files` to its folder. Its section is headed by its `question`, or else its `title`.
     """
 
     name: str
     title: str
+    question: str = ""
     sizes: Callable[[Any], Mapping[str, Any]] = _nothing
     units: Callable[[Sizes, Any], Iterable[Unit]] = _nothing
     figures: Callable[[Record], Iterable[Figure]] = _nothing

@@ -329,9 +329,17 @@ def findings(record: Record) -> Iterator[str]:
 def summary(record: Record) -> dict[str, Any]:
     stage = after(record)
     found = {"target_heads": target_heads(stage), "detection_heads": detection_heads(stage)}
-    return ablation_summary(stage.rows("circuit_ablation")) | {
-        role: list(map(str, heads)) for role, heads in found.items()
-    }
+    answer = "No head was confirmed that finds the deciding column of a deep chain."
+    if targets := found["target_heads"]:
+        answer = f"After training, head {targets[0]} looks up the column that decides a carry, wherever it is"
+        detectors = found["detection_heads"]
+        answer += f", and it needs head {detectors[0]} to pair the digits of each column first." if detectors else "."
+    said = {"answer": answer} if candidates(stage, "target") and can_carry(stage) else {}
+    return (
+        said
+        | ablation_summary(stage.rows("circuit_ablation"))
+        | {role: list(map(str, heads)) for role, heads in found.items()}
+    )
 
 
 def with_targets(record: Record) -> Record:
@@ -365,6 +373,7 @@ def _detection(record: Record) -> list[Check]:
 EXPERIMENT = Experiment(
     name="circuit",
     title="Circuit",
+    question="Are there Target and Detection heads?",
     sizes=TuningSettings.sizes,
     units=units,
     figures=figures,

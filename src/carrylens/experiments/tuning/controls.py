@@ -65,7 +65,7 @@ def figures(record: Record) -> Iterator[Figure]:
     chart = dots(table, "method", "method", "first digit right", panel="panel", fixed=shades, overlaid=True)
     caption = (
         "Each cut alone. Each blue dot is one draw of other heads of the same layers, given the same cut. "
-        f"{sample_sizes(table, 'problems')} for every dot, half with a carry, so a guess gets 50%.{doubt(stage)}"
+        f"{sample_sizes(table, 'test problems')} for every dot, half with a carry, so a guess gets 50%.{doubt(stage)}"
     )
     yield Figure("cut-controls", "Each cut beside random ones", caption, table, chart)
 
@@ -92,6 +92,7 @@ def _harms_only_deep_chains(role: Role, record: Record) -> list[Check]:
 EXPERIMENT = Experiment(
     name="controls",
     title="Controls",
+    question="Is that more than any cut would cost?",
     sizes=TuningSettings.sizes,
     units=units,
     figures=figures,

@@ -35,7 +35,7 @@ def figures(record: Record) -> Iterator[Figure]:
     caption = (
         "A Detection head loses the edge within each column; a Target head's last row loses the deciding column. "
         f"Random heads of the same layers get both cuts, in {rows['draw'].max() + 1} draws that the problems take by "
-        f"turns. {sample_sizes(table[table['kind'] != BOTH], 'problems')} of each kind.{doubt(stage)}"
+        f"turns. {sample_sizes(table[table['kind'] != BOTH], 'test problems')} of each kind.{doubt(stage)}"
     )
     yield Figure("circuit-ablation", "Cutting the circuit", caption, table, chart)
     table = pd.DataFrame(
@@ -64,6 +64,7 @@ def _two_mechanisms(record: Record) -> list[Check]:
 EXPERIMENT = Experiment(
     name="cuts",
     title="Cuts",
+    question="What does cutting the circuit cost?",
     figures=figures,
     claims=(
         Claim(

@@ -97,7 +97,8 @@ def figures(record: Record) -> Iterator[Figure]:
     caption = (
         f"Every problem has {len(rows['x'].iloc[0])} digits, so its length says nothing of its depth. Depths to the "
         "right of the dashed line were never trained. The effect is that of each depth's best head, on "
-        f"{effect['n'].max()} fresh pairs. {sample_sizes(whole[whole['kind'] != _UNTUNED], 'problems')} of each kind "
+        f"{effect['n'].max()} fresh pairs. {sample_sizes(whole[whole['kind'] != _UNTUNED], 'test problems')} of each "
+        "kind "
         "at each depth. The later columns are random, so a whole answer may need a deeper chain than the first digit "
         "does. The paper's Figure 8."
     )
@@ -105,12 +106,14 @@ def figures(record: Record) -> Iterator[Figure]:
     yield Figure("generalisation", "Accuracy by depth", caption, table, alt.hconcat(*panels, spacing=30))
     sums = both_stages(record, "answers")
     table = summarise(sums.assign(sums=sums["x"].str.len().astype(str) + " digits"), ["sums", "model"], "whole_answer")
-    caption = f"Free greedy decoding on uniform sums, whose chains may be of any depth. {sample_sizes(table, 'sums')}."
+    caption = (
+        f"Free greedy decoding on uniform sums, whose chains may be of any depth. {sample_sizes(table, 'test sums')}."
+    )
     chart = dots(table, "sums", "model", "whole answers right", fixed=STAGE_COLOURS)
     yield Figure("sums", "Whole answers, before and after", caption, table, chart)
 
 
-def joint_figure(records: Sequence[Record], labels: Sequence[str]) -> Figure | None:
+def joint_figures(records: Sequence[Record], labels: Sequence[str]) -> Iterator[Figure]:
     """Several tunings in one chart. Seeds of one training depth share a colour."""
     parts, shades, depths = [], {}, sorted({trained_depth(record) for record in records})
     for record, label in zip(records, labels, strict=True):
@@ -118,14 +121,14 @@ def joint_figure(records: Sequence[Record], labels: Sequence[str]) -> Figure | N
             parts.append(rows.assign(run=label))
             shades[label] = PALETTE[depths.index(trained_depth(record)) % len(PALETTE)]
     if len(parts) < 2:
-        return None
+        return
     table = summarise(pd.concat(parts), ["kind", "run", "depth"], "first_digit")
     panels = [
         curves(part, "depth", "run", f"first digit right on {kind}", rule=0.5, width=340, fixed=shades)
         for kind, part in table.groupby("kind")
     ]
-    caption = f"{sample_sizes(table, 'problems')} at each point. The paper's Figure 8."
-    return Figure("together", "Accuracy by depth, for every run", caption, table, alt.hconcat(*panels, spacing=30))
+    caption = f"{sample_sizes(table, 'test problems')} at each point. The paper's Figure 8."
+    yield Figure("together", "Accuracy by depth, for every run", caption, table, alt.hconcat(*panels, spacing=30))
 
 
 def findings(record: Record) -> list[str]:
@@ -194,6 +197,7 @@ def _stops(record: Record) -> list[Check]:
 EXPERIMENT = Experiment(
     name="generalisation",
     title="Generalisation",
+    question="Which depths did it learn?",
     sizes=TuningSettings.sizes,
     units=units,
     figures=figures,

@@ -39,6 +39,7 @@ from carrylens.experiments.tuning.stages import (
 )
 from carrylens.progress import part_of
 from carrylens.report.drawing import (
+    POINTS,
     Figure,
     colours,
     curves,
@@ -100,16 +101,16 @@ def figures(record: Record) -> Iterator[Figure]:
     rows = with_head_names(record.rows("history"))
     role = rows["role"].replace({"target": "deep chains"})
     table = summarise(rows.assign(curve=rows["head"] + ", " + role), ["curve", "step"], "effect", mean)
-    chart = _over_the_steps(table, "effect", shares=False, rule=0)
+    chart = _over_the_steps(table, "effect", unit=POINTS, shares=False, rule=0)
     caption = (
         "The tuned model's best head at depth 1 and its Target candidates, patched in each checkpoint. "
-        f"{sample_sizes(table, 'fresh pairs')}."
+        f"{sample_sizes(table, 'fresh test pairs')}."
     )
     if not (scores := _attention(record, "Target")).empty:
         right = _over_the_steps(scores, "following score", shares=False, rule=FOLLOWS)
         chart = alt.hconcat(chart, right, spacing=30).resolve_scale(color="independent")
         table = pd.concat([table, scores])
-        caption += f" On the right, how well they follow the deciding column; {sample_sizes(scores, 'problems')}."
+        caption += f" On the right, how well they follow the deciding column; {sample_sizes(scores, 'test problems')}."
     yield Figure("history", "The heads' effects over the steps", caption, table, chart)
 
 
@@ -135,14 +136,14 @@ def _forming(record: Record, accuracy: pd.DataFrame) -> Figure:
     panels = [_over_the_steps(accuracy, "first digit right, by depth", rule=0.5)]
     caption = (
         f"On the left, each checkpoint's accuracy; a guess gets 50%, and training showed depths up to "
-        f"{trained_depth(record)}. {sample_sizes(accuracy, 'problems')} at each point."
+        f"{trained_depth(record)}. {sample_sizes(accuracy, 'test problems')} at each point."
     )
     if not (attention := pd.concat([_attention(record, "Target"), _attention(record, "Detection")])).empty:
         panels.append(_over_the_steps(attention, "attention", shares=False))
         caption += (
             " On the right, the heads that the last model uses. For a Target head it is how much more attention a "
             "column gets when it decides. For a Detection head it is the attention from a column's second digit to "
-            f"its first. {sample_sizes(attention, 'problems')}.{doubt(after(record))}"
+            f"its first. {sample_sizes(attention, 'test problems')}.{doubt(after(record))}"
         )
     chart = alt.hconcat(*panels, spacing=30).resolve_scale(color="independent")
     return Figure("forming", "The circuit forming", caption, pd.concat([accuracy, attention]), chart)
@@ -178,6 +179,7 @@ def findings(record: Record) -> Iterator[str]:
 EXPERIMENT = Experiment(
     name="history",
     title="Checkpoints",
+    question="When does the circuit form?",
     sizes=TuningSettings.sizes,
     units=units,
     figures=figures,

@@ -54,6 +54,7 @@ def _effect_falls(record: Record) -> list[Check]:
 EXPERIMENT = Experiment(
     name="maps",
     title="Heads",
+    question="Which heads move the carry now?",
     sizes=sizes,
     units=units,
     figures=figures,

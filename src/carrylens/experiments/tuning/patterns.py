@@ -100,4 +100,11 @@ def _patterns(stage: Record) -> Figure:
     return replace(figure, name="circuit-pattern", title="Where they look")
 
 
-EXPERIMENT = Experiment(name="patterns", title="Attention", sizes=TuningSettings.sizes, units=units, figures=figures)
+EXPERIMENT = Experiment(
+    name="patterns",
+    title="Attention",
+    question="Where do they look?",
+    sizes=TuningSettings.sizes,
+    units=units,
+    figures=figures,
+)

@@ -82,4 +82,12 @@ def findings(record: Record) -> Iterator[str]:
     )
 
 
-EXPERIMENT = Experiment(name="prose", title="Cost", sizes=sizes, units=units, figures=figures, findings=findings)
+EXPERIMENT = Experiment(
+    name="prose",
+    title="Cost",
+    question="What did tuning cost on ordinary text?",
+    sizes=sizes,
+    units=units,
+    figures=figures,
+    findings=findings,
+)

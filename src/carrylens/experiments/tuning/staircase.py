@@ -72,6 +72,7 @@ def _staircase_stays(record: Record) -> list[Check]:
 EXPERIMENT = Experiment(
     name="staircase",
     title="Staircase",
+    question="Is the staircase still there?",
     sizes=sizes,
     units=units,
     figures=figures,

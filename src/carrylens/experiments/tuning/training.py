@@ -37,7 +37,7 @@ def figures(record: Record) -> Iterator[Figure]:
     chart = alt.hconcat(left, right, spacing=30).resolve_scale(color="independent")
     caption = (
         f"The loss on answer tokens, in nats, averaged over {size} steps, and each checkpoint's accuracy on problems "
-        f"of the training mixture that training never shows. {sample_sizes(scores, 'problems')}."
+        f"of the training mixture that training never shows. {sample_sizes(scores, 'finding problems')}."
     )
     yield Figure("training", "Loss and held-out accuracy", caption, pd.concat([loss, scores]), chart)
 
@@ -51,4 +51,6 @@ def findings(record: Record) -> Iterator[str]:
         )
 
 
-EXPERIMENT = Experiment(name="training", title="Training", figures=figures, findings=findings)
+EXPERIMENT = Experiment(
+    name="training", title="Training", question="How did the training go?", figures=figures, findings=findings
+)

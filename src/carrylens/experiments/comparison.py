@@ -1,0 +1,59 @@
+"""Several studies in the same charts."""
+
+from collections.abc import Iterator, Sequence
+from itertools import cycle
+
+import altair as alt
+import pandas as pd
+
+from carrylens.evidence.intervals import mean, summarise
+from carrylens.evidence.record import Record
+from carrylens.experiments.heads import with_head_names
+from carrylens.report.drawing import PALETTE, POINTS, Figure, colours, curves, sample_sizes, tooltip, with_readings
+
+
+def joint_figures(records: Sequence[Record], labels: Sequence[str]) -> Iterator[Figure]:
+    def joined(table: str, **wanted: object) -> pd.DataFrame:
+        return pd.concat(
+            record.rows(table, **wanted).assign(run=label, layers=record.manifest["model"]["layers"])
+            for record, label in zip(records, labels, strict=True)
+        )
+
+    shades = dict(zip(labels, cycle(PALETTE)))
+    if not (rows := joined("confirmation", depth=1)).empty:
+        yield _leading_heads(rows, shades)
+    table = summarise(joined("behaviour"), ["run", "depth"], "first_digit")
+    caption = f"Over CC and OC together, so a guess gets 50%. {sample_sizes(table, 'test problems')} at each point."
+    chart = curves(table, "depth", "run", "first digit right", rule=0.5, fixed=shades)
+    yield Figure("together", "The first digit, by the depth of its carry", caption, table, chart)
+    if not (rows := joined("answers", repair="none")).empty:
+        table = summarise(rows.rename(columns={"length": "digits"}), ["run", "digits"], "correct")
+        chart = curves(table, "digits", "run", "whole answers right", log_x=True, fixed=shades)
+        caption = f"Without any repair. {sample_sizes(table, 'test sums')} at each point."
+        yield Figure("together-lengths", "Whole answers, by length", caption, table, chart)
+
+
+def _leading_heads(rows: pd.DataFrame, shades: dict[str, str]) -> Figure:
+    rows = with_head_names(rows.astype({"layer": int, "head": int}))
+    is_share = rows["layers"].nunique() > 1
+    rows = rows.assign(place=(rows["layer"] + 0.5) / rows["layers"] if is_share else rows["layer"])
+    table = summarise(rows, ["run", "head", "place"], "effect", mean)
+    axis = alt.Axis(format=".0%" if is_share else "d", tickMinStep=0.1 if is_share else 1)
+    scale = alt.Scale(domain=[0, 1 if is_share else int(rows["layers"].max()) - 1], padding=16, nice=False)
+    x = alt.X(
+        "place:Q", title="layer, as a share of the model's depth" if is_share else "layer", axis=axis, scale=scale
+    )
+    # Heads of one place are moved apart, so that no bar hides another.
+    crowd = table.groupby("place")["run"]
+    shown = with_readings(table, POINTS).assign(aside=7 * (crowd.cumcount() - (crowd.transform("size") - 1) / 2))
+    base, moved = alt.Chart(shown).encode(x=x, color=colours(table, "run", shades)), alt.ExprRef("datum.aside")
+    points = alt.Axis(labelExpr="format(datum.value * 100, '~g')")
+    bars = base.mark_rule(strokeWidth=2, opacity=0.55, xOffset=moved)
+    bars = bars.encode(y=alt.Y("low:Q", title="effect, in points", axis=points), y2="high:Q")
+    dots = base.mark_circle(size=60, opacity=1, xOffset=moved).encode(
+        y="value:Q", tooltip=tooltip(["run", "head"], "effect")
+    )
+    caption = f"Each run's leading heads, patched at depth 1. {sample_sizes(table, 'fresh test pairs')}."
+    return Figure(
+        "together-heads", "Where the carry heads sit", caption, table, (bars + dots).properties(width=680, height=250)
+    )

@@ -1,0 +1,96 @@
+const main = document.querySelector("main");
+const views = new Map();
+const stored = (figure, kind) => JSON.parse(figure.querySelector(`script.${kind}`).textContent);
+
+// Only the plots' widths change, so that text keeps its size.
+function scaled(spec, factor) {
+  if (Array.isArray(spec)) return spec.map((part) => scaled(part, factor));
+  if (spec === null || typeof spec !== "object") return spec;
+  const scale = ([key, part]) => {
+    if (key === "width" && typeof part === "number") return [key, Math.round(part * factor)];
+    return [key, key === "data" || key === "mark" ? part : scaled(part, factor)];
+  };
+  return Object.fromEntries(Object.entries(spec).map(scale));
+}
+
+async function draw(chart) {
+  const figure = chart.closest("figure");
+  const { wide, narrow, datasets } = stored(figure, "layouts");
+  const room = Math.max(main.clientWidth, wide.usermeta?.least_width ?? 0);
+  let spec = room < 700 ? narrow : wide;
+  for (let tries = 0; tries < 4; tries++) {
+    views.get(figure)?.finalize();
+    const { view } = await vegaEmbed(chart, { ...spec, datasets }, { renderer: "svg", actions: false });
+    views.set(figure, view);
+    const width = Number(chart.querySelector("svg").getAttribute("width"));
+    if (width <= room) break;
+    spec = scaled(spec, 0.99 * (room / width) ** 1.3);
+  }
+  views.get(figure).addEventListener("click", (_event, item) => item?.tooltip && tapped(figure, item));
+  chart.classList.add("drawn");
+  markScrolling();
+}
+
+// A finger cannot hover, so what a tooltip says is also written under the chart.
+function tapped(figure, { tooltip, datum }) {
+  const output = figure.querySelector("output");
+  output.textContent = Object.entries(tooltip).map((pair) => pair.join(": ")).join("; ");
+  const detail = document.getElementById(`${figure.id}-detail`);
+  const choice = `${datum.part} at depth ${datum.depth}`;
+  if (!detail) return;
+  if ([...detail.querySelectorAll("option")].some((option) => option.value === choice)) {
+    views.get(detail).signal("chosen", choice).runAsync();
+    detail.scrollIntoView({ block: "nearest" });
+  } else {
+    output.textContent += ". Attention was recorded for the leading heads only.";
+  }
+}
+
+function markScrolling() {
+  for (const box of document.querySelectorAll(".scroll")) {
+    const scrolls = box.scrollWidth > box.clientWidth + 1;
+    box.nextElementSibling.hidden = !scrolls;
+    box.tabIndex = scrolls ? 0 : -1;
+  }
+}
+
+// One chart at a time, from the top, so that the first screen does not wait for the rest.
+let drawing = Promise.resolve();
+let drawnAt = 0;
+function drawAll() {
+  if (main.clientWidth === drawnAt) return;
+  const width = (drawnAt = main.clientWidth);
+  for (const chart of document.querySelectorAll(".chart")) {
+    chart.classList.remove("drawn");
+    const pause = () => new Promise((resume) => setTimeout(resume));
+    drawing = drawing.then(() => width === drawnAt && draw(chart).catch(console.error)).then(pause);
+  }
+}
+
+async function save(figure, kind) {
+  if (kind !== "csv" && !views.has(figure)) await drawing;
+  const link = document.createElement("a");
+  link.download = `${figure.dataset.name}.${kind}`;
+  link.href =
+    kind === "csv"
+      ? URL.createObjectURL(new Blob([stored(figure, "csv")], { type: "text/csv" }))
+      : await views.get(figure).toImageURL(kind, kind === "png" ? 2 : 1);
+  link.click();
+}
+
+function unfoldTarget() {
+  const target = document.getElementById(location.hash.slice(1));
+  if (target?.closest("details")) {
+    target.closest("details").open = true;
+    target.scrollIntoView();
+  }
+}
+
+main.addEventListener("click", ({ target }) => target.dataset?.save && save(target.closest("figure"), target.dataset.save));
+main.addEventListener("toggle", markScrolling, true);
+addEventListener("hashchange", unfoldTarget);
+addEventListener("resize", drawAll);
+addEventListener("beforeprint", () => document.querySelectorAll("details").forEach((each) => (each.open = true)));
+unfoldTarget();
+markScrolling();
+drawAll();

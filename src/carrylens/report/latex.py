@@ -1,0 +1,105 @@
+"""Short tables that wrap, floats with their captions, and references, for a paper in LaTeX."""
+
+import re
+from importlib.metadata import version
+
+import numpy as np
+import pandas as pd
+
+from carrylens.report.drawing import Figure
+
+PAPER = "Is Transformer a Stochastic Parrot? A Case Study in Simple Arithmetic Task"
+_MOST_ROWS, _MOST_COLUMNS = 20, 10
+# Letters of the smallest usual type that fit across one column of a two-column page.
+_LETTERS_ACROSS = 56
+_SPECIAL = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": "$<$", ">": "$>$"}
+_SPECIAL |= {"[": "{[}", "|": "$|$"} | {mark: "\\" + mark for mark in "&%$#_{}"}
+
+
+def escaped(text: object) -> str:
+    return "".join(_SPECIAL.get(mark, mark) for mark in " ".join(str(text).split()))
+
+
+def short(table: pd.DataFrame) -> pd.DataFrame:
+    """As text, with each interval beside its value. Of many rows, the largest are kept; the CSV file has all."""
+    value = next((name for name in ("value", "effect", "weight", "attention", "activation") if name in table), None)
+    if len(table) > _MOST_ROWS:
+        table = table.reset_index(drop=True)
+        sizes = pd.to_numeric(table[value], errors="coerce").abs().fillna(0) if value else -table.index.to_series()
+        table = table.loc[sizes.nlargest(_MOST_ROWS).index.sort_values()]
+    texts = table.astype(object).map(
+        lambda cell: (
+            ""
+            if pd.isna(cell)
+            else f"{cell:.3g}"
+            if isinstance(cell, float) and cell % 1
+            else str(cell).removesuffix(".0")
+        )
+    )
+    if value and {"low", "high"} <= set(table):
+        has_ends = np.isfinite(table["low"].to_numpy(float))
+        texts[value] = texts[value] + np.where(has_ends, " [" + texts["low"] + ", " + texts["high"] + "]", "")
+        texts = texts.drop(columns=["low", "high"])
+    return texts.iloc[:, :_MOST_COLUMNS].rename(columns=lambda name: str(name).replace("_", " "))
+
+
+def _letters(table: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+    """For each column, the room that its longest word needs, and the room that its cells would like."""
+    columns = [[str(name), *column] for name, column in table.items()]
+    needs = np.array([2 + max(len(word) for cell in cells for word in cell.split() or [""]) for cells in columns])
+    return needs, np.array([min(90, max(map(len, cells[1:] or [""]))) + 2 for cells in columns]).clip(needs)
+
+
+def tabular(table: pd.DataFrame) -> str:
+    """It fills the line, and needs only booktabs."""
+    table = short(table)
+    needs, likes = _letters(table)
+    room = _LETTERS_ACROSS * (1 + is_wide(table))
+    widths = needs + (likes - needs) * min(1, max(0, room - needs.sum()) / max(1, (likes - needs).sum()))
+    columns = "".join(rf"p{{\dimexpr {share:.3f}\linewidth-2\tabcolsep}}" for share in 0.995 * widths / widths.sum())
+    head, *rows = (
+        " & ".join(rf"\raggedright {escaped(cell)}" for cell in cells) + r" \tabularnewline"
+        for cells in (table.columns, *table.itertuples(index=False))
+    )
+    lines = [
+        rf"{{\scriptsize\setlength{{\tabcolsep}}{{2pt}}\begin{{tabular}}{{{columns}}}",
+        r"\toprule",
+        head,
+        r"\midrule",
+    ]
+    return "\n".join([*lines, *rows, r"\bottomrule", r"\end{tabular}}", ""])
+
+
+def is_wide(texts: pd.DataFrame) -> bool:
+    needs, likes = _letters(texts)
+    return bool(needs.sum() > _LETTERS_ACROSS or likes.sum() > 2 * _LETTERS_ACROSS)
+
+
+def floating(figure: Figure, wide_chart: bool) -> str:
+    """The chart, or the table of a figure that has none, with its caption and a label."""
+    if figure.chart is None:
+        kind, body = "table" + "*" * is_wide(short(figure.table)), rf"\input{{{figure.name}.tex}}"
+        cut = f" The first {_MOST_ROWS} rows of {len(figure.table)} are shown." * (len(figure.table) > _MOST_ROWS)
+    else:
+        size = r"width=\linewidth,height=0.8\textheight,keepaspectratio"
+        kind, body, cut = "figure" + "*" * wide_chart, rf"\includegraphics[{size}]{{{figure.name}.pdf}}", ""
+    # A paper has nothing to click.
+    caption = re.sub(r"(?:Click|Point at) [^.]*\. ?", "", f"{figure.title.rstrip('?')}. {figure.caption}{cut}")
+    lines = [rf"\begin{{{kind}}}[tp]", r"\centering", body, rf"\caption{{{escaped(caption)}}}"]
+    return "\n".join([*lines, rf"\label{{carrylens:{figure.name}}}", rf"\end{{{kind}}}", ""])
+
+
+def references() -> str:
+    return f"""@misc{{carrylens,
+  author = {{{{The carrylens authors}}}},
+  title = {{carrylens: find, test and repair the attention heads that carry digits}},
+  note = {{Software, version {version("carrylens")}}},
+  year = {{2026}},
+}}
+
+@unpublished{{stochastic-parrot,
+  author = {{{{Anonymous authors}}}},
+  title = {{{{{PAPER}}}}},
+  note = {{Paper under double-blind review}},
+}}
+"""

@@ -1,0 +1,44 @@
+"""A sum written in columns, with a head's attention shaded on its digits."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import altair as alt
+import pandas as pd
+
+from carrylens.arithmetic.problem import SIDES, Problem, split_digits
+from carrylens.report.drawing import BLUE, RED, data
+
+_CELL = 50
+
+
+def sum_rows(problem: Problem, weights: dict[str, Sequence[float]], panel: str) -> pd.DataFrame:
+    """A row for each digit of x, y and the answer. `weights` has, for x and for y, the attention to each digit."""
+    rows: list[dict[str, Any]] = []
+    for line, number in zip((*SIDES, "answer"), (problem.x, problem.y, problem.answer), strict=True):
+        digits = split_digits(str(number), problem.group)
+        for at, digit in enumerate(digits):
+            place = {"line": line, "column": problem.width - len(digits) + at + 1, "digit": digit}
+            rows.append(place | {"attention": weights[line][at] if line in weights else None})
+    sign = {"line": "y", "column": min(row["column"] for row in rows) - 1, "digit": problem.op, "attention": None}
+    return pd.DataFrame([*rows, sign]).astype({"attention": float}).assign(panel=panel)
+
+
+def sum_picture(rows: pd.DataFrame) -> Any:
+    """A panel for each `panel`. The answer's first digit, which is being written, is red."""
+    shown = data(rows).assign(writing=(rows["line"] == "answer") & (rows["line"].shift() != "answer"))
+    base = alt.Chart().encode(x=alt.X("column:O", axis=None), y=alt.Y("line:O", sort=[*SIDES, "answer"], axis=None))
+    read, tip = base.transform_filter("isValid(datum.attention)"), alt.Tooltip("attention:Q", format=".1%")
+    shade = alt.Fill(
+        "attention:Q", scale=alt.Scale(domain=[0, 0.6], range=["#f4f7fa", "#56b4e9"], clamp=True), legend=None
+    )
+    cells = read.mark_rect(cornerRadius=6, stroke="white", strokeWidth=3).encode(fill=shade, tooltip=["digit:N", tip])
+    colour = alt.condition("datum.writing", alt.value(RED), alt.value("#1c2430"))
+    digits = base.mark_text(fontSize=22, dy=-6, fontWeight="bold").encode(text="digit:N", color=colour)
+    shares = read.mark_text(fontSize=12, dy=14, color=BLUE).encode(text=alt.Text("attention:Q", format=".0%"))
+    shares = shares.transform_filter("datum.attention >= 0.05")
+    line = alt.Chart().mark_rule(color="#1c2430", strokeWidth=1.5).encode(y=alt.value(2 * _CELL + 3))
+    width = min(340, (_CELL + 12 * (rows["digit"].str.len().max() - 1)) * rows["column"].nunique())
+    layers = alt.layer(cells, digits, shares, line, data=shown).properties(width=int(width), height=3 * _CELL)
+    panels = alt.Facet("panel:N", sort=list(rows["panel"].unique()), title=None)
+    return layers.facet(panels, columns=2, spacing=40).resolve_scale(x="independent")
