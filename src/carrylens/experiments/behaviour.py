@@ -10,7 +10,6 @@ from dataclasses import replace
 from functools import wraps
 from typing import TYPE_CHECKING, Any
 
-import altair as alt
 import pandas as pd
 
 from carrylens.arithmetic.problem import Problem
@@ -31,10 +30,10 @@ from carrylens.report.drawing import (
     RED,
     SKY,
     Figure,
-    colours,
     curves,
     dots,
     sample_sizes,
+    side_by_side,
 )
 from carrylens.runs.experiment import Experiment, Sizes, Unit
 
@@ -139,7 +138,6 @@ def behaviour_figure(rows: pd.DataFrame) -> Figure:
     accuracy = summarise(rows.assign(curve=rows["kind"]), ["curve", "depth"], "first_digit")
     shades = dict(zip(names.values(), (RED, "#f2a673", BLUE, SKY), strict=True))
     left = curves(probability, "depth", "curve", "mean probability", width=340, fixed=shades)
-    left = left.encode(color=colours(probability, "curve", shades).legend(columns=2, title=None))
     right = curves(accuracy, "depth", "curve", "first-digit accuracy", rule=0.5, width=340, fixed=KIND_COLOURS)
     caption = (
         "Depth is the distance from the first column to the one that decides its carry. CC problems have that carry, "
@@ -147,7 +145,7 @@ def behaviour_figure(rows: pd.DataFrame) -> Figure:
         "Figure 2."
     )
     table = pd.concat([probability, accuracy.assign(curve=accuracy["curve"] + ": accuracy")])
-    chart = alt.hconcat(left, right, spacing=30).resolve_scale(color="independent")
+    chart = side_by_side(left, right)
     return Figure("behaviour", "The first digit, by the depth of its carry", caption, table, chart)
 
 

@@ -13,7 +13,6 @@ from functools import partial
 from math import ceil
 from typing import TYPE_CHECKING, Any, cast
 
-import altair as alt
 import pandas as pd
 
 from carrylens.arithmetic.mistakes import KINDS
@@ -52,6 +51,7 @@ from carrylens.report.drawing import (
     curves,
     dots,
     sample_sizes,
+    side_by_side,
 )
 from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
 
@@ -263,7 +263,7 @@ def _by_chain(rows: pd.DataFrame) -> Figure:
         f"By the farthest that a problem's carries travel: 1 includes no carry, and {_DEEPEST_SHOWN} anything deeper. "
         f"{sample_sizes(table[table['length'].isin(lengths)], 'test problems')} at each point."
     )
-    return Figure("chains", "Accuracy by deepest chain", caption, table, alt.hconcat(*panels, spacing=30))
+    return Figure("chains", "Accuracy by deepest chain", caption, table, side_by_side(*panels))
 
 
 def _deep_chains(rows: pd.DataFrame) -> Figure:

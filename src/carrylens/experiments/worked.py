@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from carrylens.sums.engine import SumEngine
 
 _LEADERS = 12
-_READING = "A darker digit gets more of the head's attention while the model writes the red digit."
+_READING = "A digit with more blue gets more of the head's attention while the model writes the red digit."
 
 
 @needs_carrying

@@ -85,10 +85,11 @@ def data(table: pd.DataFrame) -> pd.DataFrame:
     return table.replace([np.inf, -np.inf], np.nan).round(5)
 
 
-def colours(table: pd.DataFrame, column: str, fixed: dict[str, str] | None = None) -> alt.Color:
+def colours(table: pd.DataFrame, column: str, fixed: dict[str, str] | None = None, width: int = WIDTH) -> alt.Color:
     names = list(table[column].unique())
     shades = [(fixed or {}).get(name, PALETTE[index % len(PALETTE)]) for index, name in enumerate(names)]
-    legend = alt.Legend(columns=4, title=None) if len(names) > 1 else None
+    across = max(1, min(4, width // (30 + 6 * max(len(str(name)) for name in names))))
+    legend = alt.Legend(columns=across, title=None) if len(names) > 1 else None
     return alt.Color(f"{column}:N", scale=alt.Scale(domain=names, range=shades), legend=legend)
 
 
@@ -147,13 +148,15 @@ def curves(
     base = alt.Chart(with_readings(table, unit).assign(aside=aside)).encode(
         x=alt.X(f"{x}:Q", scale=scale, axis=axis, title=x.replace("_", " "))
     )
-    base = base.encode(color=colours(table, series, fixed))
+    base = base.encode(color=colours(table, series, fixed, width))
     y_scale = alt.Scale(domain=[0, 1], clamp=True) if shares else alt.Scale()
     y = alt.Y("value:Q", title=title, scale=y_scale, axis=alt.Axis(**_ticks(unit)))
     bars = base.mark_rule(opacity=0.5, strokeWidth=1.5, xOffset=moved)
     intervals = bars if crowded else base.mark_area(opacity=0.13)
+    # With many points as well, only the tooltips have the intervals.
+    drawn = [] if count > 4 and not crowded else [intervals.encode(y=alt.Y("low:Q", title=title), y2="high:Q")]
     layers = [
-        intervals.encode(y=alt.Y("low:Q", title=title), y2="high:Q"),
+        *drawn,
         base.mark_line(strokeWidth=2, xOffset=moved).encode(y=y),
         base.mark_circle(size=40, opacity=1, xOffset=moved).encode(y=y, tooltip=tips),
     ]
@@ -162,6 +165,11 @@ def curves(
     if edge is not None and edge < ticks[-1]:
         layers.append(_rule().encode(x=alt.datum(edge)))
     return alt.layer(*layers).properties(width=width, height=250)
+
+
+def side_by_side(*panels: Any) -> Any:
+    """Each with a legend of its own."""
+    return alt.hconcat(*panels, spacing=30).resolve_scale(color="independent")
 
 
 def dots(

@@ -21,6 +21,8 @@ from carrylens.runs.working import WorkThrough
 
 Tables = dict[str, pd.DataFrame]
 
+# Training is what teaches a model its prompt and gives it heads to find.
+_OF_AN_UNTRAINED_MODEL = "Only .* of the probability|.* was tuned with another prompt|.* the change unexplained"
 STUDY_IT = "Give the tuned folder to `carrylens study`, which needs no new training"
 
 
@@ -54,7 +56,10 @@ def measure_stages(
                     stages[step] = _from_the_tables(units, folder, step)
                     continue
                 release_memory()
-                work_through(agenda, opening, partial(_admit, folder, step))
+                with warnings.catch_warnings():
+                    if step != last:
+                        warnings.filterwarnings("ignore", _OF_AN_UNTRAINED_MODEL, CarrylensWarning)
+                    work_through(agenda, opening, partial(_admit, folder, step))
             stages[step] = agenda.tables
     names = dict.fromkeys(name for stage in stages.values() for name in stage)
     return {

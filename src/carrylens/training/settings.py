@@ -175,7 +175,7 @@ class Growth:
     width: int = 96
     max_depth: int = 5
     max_digits: int = 8
-    steps: int = 5000
+    steps: int = 4000
     checkpoints: int = 20
     seed: int = 0
     token_digits: int = 1

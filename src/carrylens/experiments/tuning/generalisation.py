@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import altair as alt
 import pandas as pd
 
 from carrylens.arithmetic.problem import Problem
@@ -45,6 +44,7 @@ from carrylens.report.drawing import (
     curves,
     dots,
     sample_sizes,
+    side_by_side,
 )
 from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
 
@@ -103,9 +103,11 @@ def figures(record: Record) -> Iterator[Figure]:
         "does. The paper's Figure 8."
     )
     table = pd.concat([first.assign(measure="first digit"), whole.assign(measure="whole answer")])
-    yield Figure("generalisation", "Accuracy by depth", caption, table, alt.hconcat(*panels, spacing=30))
+    yield Figure("generalisation", "Accuracy by depth", caption, table, side_by_side(*panels))
     sums = both_stages(record, "answers")
-    table = summarise(sums.assign(sums=sums["x"].str.len().astype(str) + " digits"), ["sums", "model"], "whole_answer")
+    table = summarise(
+        sums.assign(sums=sums["x"].str.len().astype(str) + "-digit sums"), ["sums", "model"], "whole_answer"
+    )
     caption = (
         f"Free greedy decoding on uniform sums, whose chains may be of any depth. {sample_sizes(table, 'test sums')}."
     )
@@ -128,7 +130,7 @@ def joint_figures(records: Sequence[Record], labels: Sequence[str]) -> Iterator[
         for kind, part in table.groupby("kind")
     ]
     caption = f"{sample_sizes(table, 'test problems')} at each point. The paper's Figure 8."
-    yield Figure("together", "Accuracy by depth, for every run", caption, table, alt.hconcat(*panels, spacing=30))
+    yield Figure("together", "Accuracy by depth, for every run", caption, table, side_by_side(*panels))
 
 
 def findings(record: Record) -> list[str]:

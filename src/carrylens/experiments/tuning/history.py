@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-import altair as alt
 import pandas as pd
 
 from carrylens.arithmetic.prompts import tokens_in
@@ -41,9 +40,9 @@ from carrylens.progress import part_of
 from carrylens.report.drawing import (
     POINTS,
     Figure,
-    colours,
     curves,
     sample_sizes,
+    side_by_side,
 )
 from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
 
@@ -108,15 +107,14 @@ def figures(record: Record) -> Iterator[Figure]:
     )
     if not (scores := _attention(record, "Target")).empty:
         right = _over_the_steps(scores, "following score", shares=False, rule=FOLLOWS)
-        chart = alt.hconcat(chart, right, spacing=30).resolve_scale(color="independent")
+        chart = side_by_side(chart, right)
         table = pd.concat([table, scores])
         caption += f" On the right, how well they follow the deciding column; {sample_sizes(scores, 'test problems')}."
     yield Figure("history", "The heads' effects over the steps", caption, table, chart)
 
 
 def _over_the_steps(table: pd.DataFrame, title: str, **options: Any) -> Any:
-    chart = curves(table, "step", "curve", title, width=340, **options)
-    return chart.encode(color=colours(table, "curve").legend(columns=4 if "depth" in title else 2, title=None))
+    return curves(table, "step", "curve", title, width=340, **options)
 
 
 def _accuracy(record: Record) -> pd.DataFrame:
@@ -145,7 +143,7 @@ def _forming(record: Record, accuracy: pd.DataFrame) -> Figure:
             "column gets when it decides. For a Detection head it is the attention from a column's second digit to "
             f"its first. {sample_sizes(attention, 'test problems')}.{doubt(after(record))}"
         )
-    chart = alt.hconcat(*panels, spacing=30).resolve_scale(color="independent")
+    chart = side_by_side(*panels)
     return Figure("forming", "The circuit forming", caption, pd.concat([accuracy, attention]), chart)
 
 

@@ -60,7 +60,7 @@ def _on_the_digits(stage: Record) -> Figure:
     panels = [_lines(part, tokens).properties(title=name) for name, part in table.groupby("panel", sort=False)]
     caption = (
         f"The sum {problem.x} + {problem.y}, whose first digit is decided by the column in orange. A line runs from a "
-        "token in the lower row to one that it looks at in the upper row, and is darker for more attention. A "
+        "token in the lower row to one that it looks at in the upper row, and is stronger for more attention. A "
         f"Detection head is drawn from the second number's digits, and a Target head from the last token.{doubt(stage)}"
     )
     return Figure(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-import altair as alt
 import pandas as pd
 
 from carrylens.evidence.intervals import mean, proportion, summarise
@@ -17,6 +16,7 @@ from carrylens.report.drawing import (
     Figure,
     curves,
     sample_sizes,
+    side_by_side,
 )
 from carrylens.runs.experiment import Experiment
 
@@ -34,7 +34,7 @@ def figures(record: Record) -> Iterator[Figure]:
     scores = summarise(scores, ["curve", "step"], "value")
     left = curves(loss.assign(low=loss["low"].clip(0)), "step", "curve", "loss", shares=False, unit=".2~f", width=340)
     right = curves(scores, "step", "curve", "held-out accuracy", width=340)
-    chart = alt.hconcat(left, right, spacing=30).resolve_scale(color="independent")
+    chart = side_by_side(left, right)
     caption = (
         f"The loss on answer tokens, in nats, averaged over {size} steps, and each checkpoint's accuracy on problems "
         f"of the training mixture that training never shows. {sample_sizes(scores, 'finding problems')}."
