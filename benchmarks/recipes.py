@@ -22,18 +22,18 @@ from carrylens.arithmetic.sampling import both_kinds, uniform_problems
 from carrylens.batching import even_chunks
 from carrylens.training.checkpoints import Checkpoints
 from carrylens.training.packing import judge
-from carrylens.training.settings import first_laptop
 from carrylens.training.trainer import train
 
 DEPTH, DIGITS = 4, 6
 LAPTOP = Training(max_depth=DEPTH).recipe("laptop")
+MUON = replace(LAPTOP, optimizer="muon", batch=32, learning_rate=5e-4, held=0.5, close_calls=True)
 RECIPES = {
     "laptop": LAPTOP,
-    "adamw-all": first_laptop(DEPTH),
-    "adamw": replace(LAPTOP, optimizer=first_laptop(DEPTH).optimizer),
-    "all-layers": replace(LAPTOP, trained_layers=None),
-    "no-close-calls": replace(LAPTOP, close_calls=False),
     "gentle": Training(max_depth=DEPTH).recipe("gentle"),
+    "close-calls": replace(LAPTOP, close_calls=True),
+    "last-layers": replace(LAPTOP, trained_layers=12),
+    "muon": MUON,
+    "muon-last-layers": replace(MUON, trained_layers=12),
 }
 
 

@@ -92,7 +92,7 @@ def test_the_passages_are_the_model_s_own():
         assert (model(torch.tensor([tokens])).logits[0].argmax(-1) == torch.tensor(targets)).float().mean() > 0.8
 
 
-def test_a_tuning_of_format_1_goes_on_with_its_own_recipe(tmp_path):
+def test_a_tuning_of_format_1_still_resumes(tmp_path):
     out = shutil.copytree(Path(__file__).parent / "stored" / "tuning-1", tmp_path / "run")
     model = tiny.model(hidden_size=64, intermediate_size=128, num_hidden_layers=2, initializer_range=0.06)
     stored = json.loads((out / "manifest.json").read_text())["training"]

@@ -9,7 +9,6 @@ from pandas.testing import assert_frame_equal
 import carrylens
 from carrylens.arithmetic import sampling
 from carrylens.training.mixture import mixed_problem
-from carrylens.training.settings import first_laptop
 
 STORED, PINNED = Path(__file__).parent / "stored", Path(__file__).parent / "pinned"
 # Every part, on the stored tuned model. It has eight heads, so a screen of eight candidates patches them all.
@@ -29,7 +28,7 @@ def drawn():
         "uniform": sampling.uniform_problems(5, 3, "test"),
         "uniform, differences": sampling.uniform_problems(3, 3, "test", 2, op="-"),
         "close": sampling.close_calls(4, 2, 3, "tune"),
-        "mixture": [mixed_problem(first_laptop(4), number) for number in range(4)],
+        "mixture": [mixed_problem(carrylens.Training().recipe("laptop"), number) for number in range(4)],
     }
     return {
         name: [f"{item.base},{item.source}" if hasattr(item, "base") else str(item) for item in items]

@@ -20,7 +20,7 @@ from carrylens.sums.opening import TUNED_PROMPT
 from carrylens.training import needs, trainer
 from carrylens.training.packing import answer_logits
 
-SHORT = ["--max-depth", 2, "--steps", 24, "--batch", 5, "--checkpoints", 6, "--optimizer", "adamw", "--no-analyse"]
+SHORT = ["--max-depth", 2, "--steps", 24, "--batch", 5, "--checkpoints", 6, "--no-analyse"]
 
 
 def weights(folder):
@@ -33,7 +33,7 @@ def command(*arguments, launcher=()):
 
 @pytest.fixture(scope="module")
 def unbroken(random_model, tmp_path_factory):
-    training = carrylens.Training(max_depth=2, steps=24, batch=5, checkpoints=6, optimizer="adamw")
+    training = carrylens.Training(max_depth=2, steps=24, batch=5, checkpoints=6)
     out = tmp_path_factory.mktemp("tuned") / "short"
     return carrylens.finetune(
         random_model, out=out, training=training, analysis=carrylens.Analysis(analyse=False)

@@ -7,7 +7,6 @@ Each step can be done again, and the manifest changes last, so an interrupted up
 import re
 from collections.abc import Mapping
 from dataclasses import MISSING, fields, replace
-from pathlib import Path
 from typing import Any
 
 from carrylens.errors import CarrylensError
@@ -15,8 +14,8 @@ from carrylens.experiments.settings import Scope, StudySettings
 from carrylens.repair.settings import Calibration
 from carrylens.runs.design import Design
 from carrylens.runs.folder import RunFolder
-from carrylens.runs.manifest import FORMAT, TUNING
-from carrylens.training.settings import Recipe, Training, TrainingPreset, first_laptop
+from carrylens.runs.manifest import FORMAT
+from carrylens.training.settings import Recipe
 
 
 def upgrade_study(folder: RunFolder, design: Design) -> None:
@@ -32,14 +31,6 @@ def upgrade_study(folder: RunFolder, design: Design) -> None:
         _set_entries(folder, replace(design, study=study), manifest["sizes"], given)
     except (KeyError, TypeError) as error:
         raise CarrylensError(f"The manifest of {folder.path} is damaged ({error!r}). Choose another --out.") from error
-
-
-def recipe_for(out: Path, training: Training, preset: TrainingPreset) -> Recipe:
-    """A laptop run that began in format 1, and so has no id, goes on with the recipe that it began with."""
-    manifest = RunFolder(out, TUNING).manifest
-    if preset == "laptop" and manifest and "id" not in manifest:
-        return training.applied_to(first_laptop(training.max_depth))
-    return training.recipe(preset)
 
 
 def upgrade_tuning(folder: RunFolder, design: Design) -> None:

@@ -13,8 +13,8 @@ from carrylens.limits import check_size
 TrainingPreset = Literal["laptop", "gentle", "paper"]
 Optimizer = Literal["muon", "adamw"]
 
-# The names are those of transformers, which has no Muon.
-MUON, _ADAMW = "muon", "adamw_torch_fused"
+# The other optimizers of a recipe are named as in transformers, which has no Muon.
+MUON = "muon"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,13 +82,14 @@ class Training:
     max_depth
         The deepest chain that training shows, in any column of any problem.
     steps
-        Optimizer steps. The paper preset takes as many as its token budget lasts. If given, every problem is fresh.
+        Optimizer steps: 800, or in the paper preset as many as its token budget lasts. If given, every problem is
+        fresh.
     batch
-        Problems in a step, over all processes together.
+        Problems in a step, over all processes together: 16.
     max_digits
         The longest operands: 8, or four more than the depth, and 80 in the paper preset.
     learning_rate
-        The peak of the schedule.
+        The peak of a linear schedule: 2e-4, or 5e-5 in the paper preset.
     bf16
         Compute in bfloat16, with the weights kept in float32, as the paper preset does.
     checkpoints
@@ -97,9 +98,10 @@ class Training:
     seed
         Seeds the problems: 0, or 42 in the paper preset.
     optimizer
-        muon trains the layers' matrices with Muon, and the rest with AdamW. adamw is for everything.
+        adamw, or muon, which trains the layers' matrices with Muon and the rest with AdamW.
     trained_layers
-        Train only so many layers, counted from the last, and not the embeddings. 0 trains every weight.
+        Train only so many layers, counted from the last, and not the embeddings. By default, or with 0, all
+        weights are trained.
     """
 
     max_depth: int = 4
@@ -137,8 +139,8 @@ class Training:
         # Muon works on whole matrices, which FSDP splits between the processes.
         if is_sharded() and self.optimizer == "muon":
             raise CarrylensError("Muon cannot train a model that FSDP has split. Use --optimizer adamw.")
-        if self.optimizer == "adamw" or is_sharded():
-            changes["optimizer"] = _ADAMW if recipe.optimizer == MUON else recipe.optimizer
+        if self.optimizer == "adamw":
+            del changes["optimizer"]
         if self.trained_layers == 0:
             changes["trained_layers"] = None
         return replace(recipe, **changes)
@@ -194,8 +196,9 @@ class Growth:
 
     def recipe(self) -> Recipe:
         sizes = {name: getattr(self, name) for name in ("max_depth", "steps", "checkpoints", "seed")}
-        training = Training(batch=64, learning_rate=3e-3, trained_layers=0, **sizes)
-        usual = replace(_laptop(self.max_depth), warmup=0.015, weight_decay=0.1, max_digits=self.max_digits)
+        training = Training(batch=64, learning_rate=3e-3, optimizer="muon", **sizes)
+        usual = replace(_laptop(self.max_depth), warmup=0.015, held=0.5, weight_decay=0.1, close_calls=True)
+        usual = replace(usual, max_digits=self.max_digits)
         return training.applied_to(usual).in_groups(self.token_digits, keep_digits=True)
 
 
@@ -203,8 +206,7 @@ def is_sharded() -> bool:
     return os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
 
 
-def first_laptop(depth: int) -> Recipe:
-    """What `laptop` stands for in a folder of format 1."""
+def _laptop(depth: int) -> Recipe:
     return Recipe(
         max_depth=depth,
         steps=800,
@@ -215,15 +217,11 @@ def first_laptop(depth: int) -> Recipe:
         learning_rate=2e-4,
         warmup=0.03,
         adam_beta2=0.98,
-        optimizer=_ADAMW,
+        optimizer="adamw_torch_fused",
         bf16=False,
         checkpoints=5,
         seed=0,
     )
-
-
-def _laptop(depth: int) -> Recipe:
-    return replace(first_laptop(depth), optimizer=MUON, batch=32, learning_rate=5e-4, held=0.5, close_calls=True)
 
 
 def _gentle(depth: int) -> Recipe:
