@@ -19,6 +19,13 @@ NAMES = Path(__file__).parent.parent / "examples" / "indirect_objects.csv"
 TOLERANCE = 1e-3
 
 
+def one_length(count):
+    """TransformerLens and the plain hooks take one batch."""
+    pairs, tokenizer = pd.read_csv(NAMES), AutoTokenizer.from_pretrained(GPT2)
+    lengths = pairs["base"].map(lambda text: len(tokenizer.encode(text)))
+    return pairs[lengths == lengths.mode()[0]][:count]
+
+
 def as_tokens(pairs, tokenizer):
     """Every sentence has as many tokens, and every name is one."""
     return [torch.tensor(tokenizer(list(pairs[name]))["input_ids"]) for name in ("base", "source", "target", "foil")]
@@ -78,10 +85,7 @@ def main():
     parser.add_argument("--pairs", type=int, default=8)
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
-    pairs, tokenizer = pd.read_csv(NAMES), AutoTokenizer.from_pretrained(GPT2)
-    # TransformerLens and the plain hooks take one batch of one length.
-    lengths = pairs["base"].map(lambda text: len(tokenizer.encode(text)))
-    pairs = pairs[lengths == lengths.mode()[0]][: arguments.pairs]
+    pairs = one_length(arguments.pairs)
     truth = apart(plain_hooks, pairs)
     effects, exact_summary, exact = apart(time_carrylens, pairs, "exact", arguments.repeats)
     _, screen_summary, screen = apart(time_carrylens, pairs, "screen", arguments.repeats)

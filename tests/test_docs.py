@@ -36,7 +36,7 @@ def test_the_notebook_runs_and_each_step_shows_something(random_model):
     for *lines, last in steps:
         exec("".join(lines), names)
         shown.append(eval(last, names)._repr_html_())
-    assert ["<svg" in html for html in shown] == [True, True, False]
+    assert ["<svg" in html for html in shown] == [True] * len(steps)
     assert "With the redirect repair it wrote" in shown[-1]
 
 
@@ -45,7 +45,7 @@ def test_the_readme_s_commands_run(adder, tmp_path, monkeypatch, cli):
     prompt = f'template = "{tiny.ADDER_TEMPLATE}"\npairs = 4\nproblems = 8\n'
     small = {
         "study": prompt
-        + 'depths = [1]\nskip = ["sites", "last-token", "states", "repairs", "subtraction", "confounds"]',
+        + 'depths = [1]\nskip = ["circuit", "sites", "last-token", "states", "repairs", "subtraction", "confounds"]',
         "calibrate": prompt + "steps = 4\nheads = 4",
         "finetune": prompt + "steps = 2\ncheckpoints = 1\nmax-digits = 5",
     }

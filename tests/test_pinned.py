@@ -65,7 +65,7 @@ def test_a_small_study_gives_the_stored_tables_and_findings(tmp_path):
     assert found.findings == pinned("study")["findings"]
     assert dict(said(found)["verdicts"]) == dict(pinned("study")["verdicts"])
     expected = carrylens.open_study(PINNED / "study").tables
-    assert list(found.tables) == list(expected)
+    assert [name for name in found.tables if name != "worked"] == list(expected)
     # A plan names its model's path, t-SNE makes much of rounding, and the search under each prompt is a screen.
     for name in expected.keys() - {"plans", "prompts"}:
         ours, theirs = (

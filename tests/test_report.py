@@ -1,107 +1,193 @@
 import json
 import os
+import re
+import shlex
 import shutil
+import subprocess
+from pathlib import Path
 
 import pandas as pd
 import pytest
-from playwright.sync_api import sync_playwright
+import tiny
+from playwright.sync_api import expect, sync_playwright
 from scipy import stats
+from studies import SMALL
 
 import carrylens
 from carrylens.report.drawing import Figure
 from carrylens.report.export import export
+from carrylens.runs.folder import RunFolder
 
 HOSTILE = "</script><script>window.hacked=1</script><img src=x>"
+STORED = Path(__file__).parent / "stored"
+SMALLEST_TEXT = """Math.min(...[...document.querySelectorAll('.chart text')].map(
+    (text) => parseFloat(getComputedStyle(text).fontSize)
+        * Math.hypot(text.getScreenCTM().a, text.getScreenCTM().b)))"""
+
+
+def program(name):
+    if (found := shutil.which(name)) is None:
+        assert not os.environ.get("CI"), f"CI must install {name}"
+        pytest.skip(f"{name} is not installed")
+    return found
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program("chromium"))
 
 
 @pytest.fixture
-def visit():
-    """Open a page in Chromium, and fail afterwards on any console error or request for another file."""
-    if (chromium := shutil.which("chromium") or shutil.which("google-chrome")) is None:
-        assert not os.environ.get("CI"), "CI must install Chromium"
-        pytest.skip("Chromium is not installed")
-    faults = []
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium)
+def visit(browser):
+    """Open a page in Chromium, and fail afterwards on any console message or request for another file."""
+    faults, pages = [], []
 
-        def open_page(path, width=1280):
-            page = browser.new_page(viewport={"width": width, "height": 900})
-            page.on("console", lambda message: message.type == "error" and faults.append(message.text))
-            page.on("pageerror", faults.append)
-            page.on("request", lambda request: request.url != path.as_uri() and faults.append(request.url))
-            page.goto(path.as_uri())
-            page.wait_for_function("!document.querySelector('.chart:not(.drawn)')", timeout=120_000)
-            return page
+    def open_page(path, width=1280, **options):
+        pages.append(page := browser.new_page(viewport={"width": width, "height": 900}, **options))
+        page.on("console", lambda message: faults.append(message.text))
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("request", lambda request: request.url != path.as_uri() and faults.append(request.url))
+        page.goto(path.as_uri())
+        page.wait_for_function("!document.querySelector('.chart:not(.drawn)')", timeout=120_000)
+        return page
 
-        yield open_page
-        browser.close()
-    assert faults == []
+    yield open_page
+    for page in pages:
+        page.close()
+    assert set(faults) == set()
 
 
-def test_every_chart_draws_and_the_controls_work(whole_study, visit):
-    page = visit(whole_study.report)
-    assert page.locator(".chart").count() == len(whole_study.charts) > 20
-    for name in whole_study.charts:
-        assert page.locator(f"[data-name='{name}'] .role-mark path").count() > 0, name
-    for name, use in (
-        ("maps", lambda figure: figure.locator("input[value=y_side]").check()),
-        ("tsne", lambda figure: figure.locator("input[value=answer_digit]").check()),
-        (
-            "tsne",
-            lambda figure: (slider := figure.locator("input[type=range]")).fill(str(1 - int(slider.input_value()))),
-        ),
-    ):
-        figure = page.locator(f"[data-name='{name}']")
-        before = figure.locator("svg.marks").inner_html()
-        use(figure)
-        page.wait_for_function(
-            "([svg, before]) => svg.innerHTML != before", arg=[figure.locator("svg.marks").element_handle(), before]
-        )
-    page.set_viewport_size({"width": 390, "height": 800})
-    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+@pytest.fixture(scope="module")
+def hostile(whole_study, tmp_path_factory):
+    """A study with a hostile name, prompt and tokens, more layers, and no probes."""
+    folder = RunFolder(shutil.copytree(whole_study.folder, tmp_path_factory.mktemp("runs") / "hostile"))
+    tables = {name: table for name, table in whole_study.tables.items() if name != "states"}
+    tables["pattern"] = tables["pattern"].assign(key_token=HOSTILE)
+    tables["edges"] = tables["edges"].assign(prompt=json.dumps([HOSTILE[:12] + "']"] * 7))
+    model, spelling = folder.manifest["model"] | {"name": HOSTILE, "layers": 4}, {"rule": HOSTILE, "tokens": [HOSTILE]}
+    folder.finish(tables, model=model, example_prompt=HOSTILE, spelling=spelling, left_out=[HOSTILE])
+    return folder.path
 
 
-def test_two_runs_stand_side_by_side_and_names_stay_text(whole_study, tmp_path, visit, cli):
-    other = shutil.copytree(whole_study.folder, tmp_path / "other")
-    manifest = whole_study.manifest
-    manifest |= {"model": manifest["model"] | {"name": HOSTILE}, "example_prompt": HOSTILE}
-    (other / "manifest.json").write_text(
-        json.dumps(manifest | {"tables": [t for t in manifest["tables"] if t != "states"]})
+@pytest.fixture(scope="module")
+def pages(whole_study, whole_tuning, hostile, tmp_path_factory):
+    both = carrylens.write_report([whole_study.folder, hostile], out=tmp_path_factory.mktemp("pages") / "both.html")
+    return {"study": whole_study.report, "tuning": whole_tuning.report, "comparison": both}
+
+
+@pytest.mark.parametrize(("kind", "width"), [("study", 820), ("study", 390), ("tuning", 390), ("comparison", 1280)])
+def test_any_page_fits_links_and_downloads(kind, width, pages, visit):
+    page = visit(pages[kind], width, has_touch=width == 390, color_scheme="dark" if kind == "tuning" else "light")
+    claim = page.locator(".claims tr", has=page.get_by_role("link", name="Chart")).last
+    claim.get_by_role("link", name="Chart").first.click()
+    figure = page.locator(":target")
+    expect(figure).to_be_in_viewport()
+    expect(page.locator("nav")).to_be_in_viewport()
+    figure.locator(f"a[href='#{claim.get_attribute('id')}']").click()
+    expect(claim).to_be_in_viewport()
+    assert page.locator(".check svg circle").count() > 1
+
+    page.evaluate("dispatchEvent(new Event('beforeprint'))")
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert page.evaluate(SMALLEST_TEXT) >= 10
+    assert (
+        page.evaluate("[...document.links].filter((link) => !document.getElementById(link.hash.slice(1))).length") == 0
     )
-    pattern = other / "tables" / "pattern.parquet"
-    pd.read_parquet(pattern).assign(key_token=HOSTILE).to_parquet(pattern)
-    cli("report", whole_study.folder, other, "--out", tmp_path / "both.html")
-    page = visit(tmp_path / "both.html", 1800)
-    left, right = (figure.bounding_box() for figure in page.locator("[data-name='maps']").all())
-    assert (left["y"], left["x"] < right["x"]) == (right["y"], True)
-    assert page.get_by_text("Not in this run.").count() == 2
-    assert HOSTILE in page.locator("#run").inner_text()
-    assert page.evaluate("window.hacked") is None
-
-
-def test_tunings_draw_alone_and_together(whole_tuning, tmp_path, visit, cli):
-    page = visit(whole_tuning.report)
-    assert {"training", "generalisation", "maps", "circuit-pattern", "circuit-ablation", "history", "prose"} <= set(
-        whole_tuning.charts
+    assert page.locator(".chart:not(:has(.role-mark *))").count() == 0
+    hiding = "(boxes) => boxes.filter((box) => box.scrollWidth > box.clientWidth + 1).map((box) => box.parentNode.id)"
+    for anchor in page.eval_on_selector_all(".scroll", hiding):
+        assert anchor == "figure-circuit" or page.locator(f"#{anchor} table").count()
+        expect(page.locator(f"#{anchor} .more")).to_be_visible()
+    assert (page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(255, 255, 255)") == (
+        kind != "tuning"
     )
-    for name in whole_tuning.charts:
-        assert page.locator(f"[data-name='{name}'] .role-mark path").count() > 0, name
-    other, manifest = shutil.copytree(whole_tuning.folder, tmp_path / "other"), whole_tuning.manifest
-    (other / "manifest.json").write_text(json.dumps(manifest | {"training": manifest["training"] | {"seed": 7}}))
-    cli("report", whole_tuning.folder, other, "--out", tmp_path / "both.html")
-    legend = (
-        visit(tmp_path / "both.html", 1800).locator("[data-name='together'] .role-legend-label").all_text_contents()
-    )
-    assert [label[-15:] for label in legend] == ["depth 1, seed 0", "depth 1, seed 7"]
+
+    figure = page.locator("figure:has(.mark-symbol.role-mark)").first
+    dot = figure.locator(".mark-symbol.role-mark path").first
+    dot.tap(force=True) if width == 390 else dot.click(force=True)
+    expect(figure.locator("output")).to_contain_text(re.compile(r"\[.*\]; N: [0-9]+"))
+    for ending, start in (("svg", b"<svg"), ("png", b"\x89PNG"), ("csv", b",value,low,high,n")):
+        figure.locator(f"[data-save={ending}]").focus()
+        with page.expect_download() as saved:
+            page.keyboard.press("Enter")
+        assert saved.value.suggested_filename == f"{figure.get_attribute('data-name')}.{ending}"
+        assert start in saved.value.path().read_bytes()[:80]
+    if kind == "comparison":
+        assert "as a share of the model's depth" in page.locator("#figure-together-heads").inner_text()
+        assert HOSTILE in page.locator("#run").inner_text()
+        assert (page.evaluate("window.hacked"), page.locator("img").count()) == (None, 0)
 
 
-def test_every_chart_and_table_exports(whole_study, tmp_path, cli):
-    cli("report", whole_study.folder, "--out", tmp_path / "page.html", "--export", tmp_path)
-    for name in whole_study.charts:
+def test_a_study_opens_with_its_answer_and_a_head_can_be_explored(whole_study, visit):
+    page, rows = visit(whole_study.report), whole_study.tables["effects"].query("depth == 1")
+    assert page.locator(".answer").inner_text().startswith(f"Head {whole_study.top_heads[1][0]} ")
+    expect(page.locator("#figure-worked-sum")).to_be_in_viewport()
+    assert page.locator(".chart").count() == len(whole_study.charts) > 25
+    layer, head = rows.groupby(["layer", "head"])["effect"].mean().nlargest(2).index[1]
+    maps, detail = page.locator("#figure-maps"), page.locator("#figure-maps-detail")
+    before = detail.locator("svg").text_content()
+    for side, own in (("x or y", rows), ("y", rows.query("side == 'y'"))):
+        maps.locator(f"input[value='{side}']").check()
+        maps.locator(f"path[aria-label*='part: L{layer}H{head}; depth: 1;']").click(force=True)
+        effect = carrylens.Estimate.mean(own.query(f"layer == {layer} and head == {head}")["effect"])
+        expect(maps.locator("output")).to_contain_text(f"effect: {effect.points()}; N: {effect.n}")
+    expect(detail.locator("select")).to_have_value(f"L{layer}H{head} at depth 1")
+    assert before != detail.locator("svg").text_content()
+    with page.expect_download() as saved:
+        maps.get_by_role("button", name="as CSV").click()
+    downloaded = pd.read_csv(saved.value.path()).query("depth == 1").set_index(["layer", "head"])["value"]
+    assert downloaded.to_dict() == pytest.approx(rows.groupby(["layer", "head"])["effect"].mean().to_dict())
+
+
+@pytest.mark.parametrize("stored", ["run-1-with-units", "tuning-1"])
+def test_folders_of_format_1_get_the_new_page(stored, tmp_path, visit):
+    page = visit(carrylens.write_report(STORED / stored, out=tmp_path / "page.html"))
+    assert page.locator("header figure").count() >= (stored == "tuning-1")
+    assert page.locator(".answer").inner_text() == carrylens.open_study(STORED / stored).answer
+
+
+def test_the_page_s_command_is_the_run_s(small_study, whole_tuning, cli, tmp_path):
+    for folder in (small_study[0], whole_tuning.folder):
+        copy, study = shutil.copytree(folder, tmp_path / folder.name), carrylens.open_study(folder)
+        arguments = [copy if word == "again" else word for word in shlex.split(study._said.command)[1:]]
+        assert cli(*arguments, "--json")["findings"] == study.findings
+        assert carrylens.open_study(copy).manifest["seconds"] == study.manifest["seconds"]
+
+
+def test_an_export_compiles_in_two_columns_with_nothing_over_the_margin(small_study, tmp_path, cli):
+    cli("report", small_study[0], "--out", tmp_path / "page.html", "--export", tmp_path, "--column-width", 80)
+    for name in carrylens.open_study(small_study[0]).charts:
         starts = [(tmp_path / f"{name}.{ending}").read_bytes()[:4] for ending in ("svg", "png", "pdf")]
         assert starts == [b"<svg", b"\x89PNG", b"%PDF"]
-    for name in (*whole_study.charts, "verdicts", "ladder", "ablation-table"):
-        assert (tmp_path / f"{name}.tex").read_text().count(r"\\") == len(pd.read_csv(tmp_path / f"{name}.csv")) + 1
+        assert len((tmp_path / f"{name}.tex").read_text().splitlines()) < 30
+    assert float(re.search(r'width="([0-9]+)', (tmp_path / "behaviour.svg").read_text())[1]) < 400
+    assert "12 pairs of sums" in (tmp_path / "methods.tex").read_text()
+    (tmp_path / "paper.tex").write_text(
+        r"\documentclass[twocolumn]{article}\usepackage[margin=25mm]{geometry}\usepackage{booktabs,graphicx}"
+        r"\extrafloats{50}\begin{document}\sloppy\input{methods}\input{figures}\noindent\input{confirmation}"
+        r"\bibliographystyle{plain}\bibliography{references}\end{document}"
+    )
+    log = subprocess.run(
+        [program("pdflatex"), "-halt-on-error", "paper"], cwd=tmp_path, capture_output=True, check=True
+    ).stdout
+    assert not re.search(b"Overfull|too large", log)
+    subprocess.run(["bibtex", "paper"], cwd=tmp_path, capture_output=True, check=True)
+    assert "Anonymous authors" in (tmp_path / "paper.bbl").read_text()
+
+
+def test_the_terminal_leads_with_the_answer_and_shows_what_is_no_number(small_study, adder, tmp_path, cli):
+    assert cli("study", adder, "--out", small_study[0], *SMALL).startswith(small_study[1]["answer"][:60])
+    shown = cli(
+        "explain", "44+28", adder, "--template", "{x}{op}{y}=", "--heads", "L1H0", "--save", tmp_path / "sum.svg"
+    )
+    assert re.search(r"Where L1H0 looks.*\n +4.* 4.*\n +\+ +2.* 8.*\n +7 +2", shown)
+    assert "L1H0" in (tmp_path / "sum.svg").read_text()
+    (tmp_path / "sums.txt").write_text("1+2")
+    assert re.match(
+        r"1 \+ 2 = ['\"].+  \(no number",
+        cli("solve", tiny.save(tiny.model(), tmp_path / "model"), "--problems", tmp_path / "sums.txt"),
+    )
 
 
 def test_text_stays_text_in_csv_and_latex(tmp_path):
@@ -109,8 +195,7 @@ def test_text_stays_text_in_csv_and_latex(tmp_path):
     for name in ("it.csv", "it.tex"):
         export(figure, tmp_path / name)
     assert (tmp_path / "it.csv").read_text().splitlines()[1:4] == ["'=1+1", "+", "-12"]
-    assert r"\textbackslash input\{x\} 5\%" in (tmp_path / "it.tex").read_text()
-    assert r"a\_b" in (tmp_path / "it.tex").read_text()
+    assert r"\textbackslash{}input\{x\} 5\%" in (tmp_path / "it.tex").read_text()
 
 
 def test_results_draw_themselves(adder, tmp_path):

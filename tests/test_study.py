@@ -49,7 +49,7 @@ def test_heads_are_found_and_measured_on_different_problems(whole_study):
     for name, table in whole_study.tables.items():
         if "side" in table:
             problems = {Problem.parse(text) for text in (*table["base"], *table["source"])}
-        elif name not in ("plans", "pattern", "neuron_grid", "edges"):
+        elif name not in ("plans", "pattern", "neuron_grid", "edges", "worked"):
             problems = {
                 Problem(int(x), int(y), op) for x, op, y in set(zip(table["x"], table["op"], table["y"], strict=True))
             }

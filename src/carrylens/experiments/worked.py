@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
@@ -93,14 +94,11 @@ def _explorer(record: Record, rows: pd.DataFrame) -> Figure:
     rows = rows.assign(choice=rows["head"] + " at depth " + rows["depth"].astype(str)).reset_index(drop=True)
     choices = list(rows["choice"].unique())
     chosen = alt.param("chosen", value=choices[0], bind=alt.binding_select(options=choices, name="Head "))
-    labels = pd.DataFrame({"choice": choices, "effect": [f"Effect: {text}" for text in effects.values()]})
-    said = alt.Chart(labels).mark_text(align="left", fontSize=12).encode(text="effect:N", x=alt.value(0))
-    parts = (
-        each.transform_filter("datum.choice == chosen")
-        for each in (said.properties(width=300, height=20), sum_picture(rows))
-    )
+    said = json.dumps({choice: f"Effect: {text}" for choice, text in zip(choices, effects.values(), strict=True)})
+    title = alt.TitleParams(alt.ExprRef(f"{said}[chosen]"), anchor="start", fontSize=12, fontWeight="normal")
+    chart = sum_picture(rows).transform_filter("datum.choice == chosen").properties(title=title, params=[chosen.param])
     caption = f"Click a boxed cell of the map, or choose a head here. {_READING} One test pair for each depth."
-    return Figure("maps-detail", "One head at a time", caption, rows, alt.vconcat(*parts).add_params(chosen))
+    return Figure("maps-detail", "One head at a time", caption, rows, chart)
 
 
 EXPERIMENT = Experiment(
