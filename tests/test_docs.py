@@ -1,7 +1,6 @@
 import json
 import re
 import shlex
-import shutil
 from pathlib import Path
 
 import pytest
@@ -40,23 +39,41 @@ def test_the_notebook_runs_and_each_step_shows_something(random_model):
     assert "With the redirect repair it wrote" in shown[-1]
 
 
-def test_the_readme_s_commands_run(adder, tmp_path, monkeypatch, cli):
-    """As they stand, on the tiny adder, with a settings file that makes each one small."""
-    prompt = f'template = "{tiny.ADDER_TEMPLATE}"\npairs = 4\nproblems = 8\n'
-    small = {
-        "study": prompt
-        + 'depths = [1]\nskip = ["circuit", "sites", "last-token", "states", "repairs", "subtraction", "confounds"]',
-        "calibrate": prompt + "steps = 4\nheads = 4",
-        "finetune": prompt + "steps = 2\ncheckpoints = 1\nmax-digits = 5",
-    }
+def test_the_tutorial_runs_as_written(tmp_path, monkeypatch, cli, capsys):
+    """With a settings file that makes the long commands small."""
+    page, small = (
+        ROOT / "docs" / "tutorial.md",
+        {
+            "grow": "steps = 2\nlayers = 2\ncheckpoints = 1\nanalyse = false",
+            "study": "pairs = 2\nproblems = 2",
+        },
+    )
+    session, experiment = blocks(page, "python")
     monkeypatch.chdir(tmp_path)
-    shutil.copytree(adder, tmp_path / "my" / "model")
-    for line in blocks(ROOT / "README.md", "sh")[1].splitlines():
-        _, command, *arguments = shlex.split(line, comments=True)
+    (tmp_path / "swapped.py").write_text(experiment)
+    for line in "".join(blocks(page, "sh")).splitlines():
+        _, command, *arguments = shlex.split(line)
         (tmp_path / "small.toml").write_text(small.get(command, ""))
-        assert cli(command, *arguments, "--settings", "small.toml")
-    for made in ("runs/mine/report.html", "figures/maps.pdf", "blind.json", "tuned/model.safetensors"):
-        assert (tmp_path / made).stat().st_size
+        printed = cli(command, *arguments, "--settings", "small.toml")
+    assert "Swapping the numbers leaves" in printed
+    assert (tmp_path / "figures" / "methods.tex").exists()
+    exec(session, names := {})
+    assert len(names["heads"]) == 2
+
+
+def test_the_examples_on_any_texts_run(tmp_path, monkeypatch, capsys):
+    first, second = blocks(ROOT / "docs" / "patching.md", "python")
+    assert len(first.splitlines()) < 15
+    folder = tiny.save(tiny.model(num_hidden_layers=11, num_attention_heads=10, hidden_size=40), tmp_path / "model")
+    monkeypatch.chdir(tmp_path)
+    exec((first + second).replace("openai-community/gpt2", str(folder)).replace('"exact"', '"screen"'), {})
+    assert "Name: logits" in capsys.readouterr().out
+
+
+def test_the_architecture_shows_the_example_as_it_is():
+    assert blocks(ROOT / "docs" / "architecture.md", "python") == [
+        (ROOT / "examples" / "three_operands.py").read_text()
+    ]
 
 
 def test_the_commands_shown_are_valid():

@@ -214,7 +214,9 @@ class EdgeModel:
         wiring, is_mlp = self.wirings[layer], parts[0] == self.graph.heads
         old = self._kept(contrast, contrast.base, "mlp" if is_mlp else "head", layer)
         if is_mlp:
-            return (wiring.written_by_mlp(new.reshape(len(old), -1, old.shape[-1])) - wiring.written_by_mlp(old.flatten(2)))[None]
+            return (
+                wiring.written_by_mlp(new.reshape(len(old), -1, old.shape[-1])) - wiring.written_by_mlp(old.flatten(2))
+            )[None]
         heads = slice(None) if len(parts) == self.graph.heads else parts
         if wiring.after_attention is None:
             return wiring.written_by_heads(new - old, heads)
