@@ -7,6 +7,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from typing import Annotated
 
 import numpy as np
@@ -17,8 +18,10 @@ from carrylens.batching import even_chunks
 from carrylens.circuits.graph import Edges, Graph
 from carrylens.circuits.rewiring import Reading, Rewiring
 from carrylens.circuits.wiring import Stream, Wiring, inseparable
+from carrylens.engine.anatomy import forward_replaced
 from carrylens.engine.budget import is_out_of_memory
 from carrylens.engine.core import Engine, Run
+from carrylens.engine.hooks import skip
 from carrylens.engine.sites import Component
 from carrylens.errors import CarrylensError
 from carrylens.patching.contrast import Contrast, Setup, contrasts
@@ -126,6 +129,7 @@ class EdgeModel:
         self, contrast: Contrast, weights: Annotated[Tensor, "receivers senders"], cut: bool = False
     ) -> Tensor:
         graph, used = self.graph, weights.detach().ne(0).numpy()
+        used = used if cut else graph.connected(used)
         start, end = (self._kept(contrast, run, "residual", 0)[:, :, 0] for run in (contrast.base, contrast.source))
         changes, weights, is_read = {0: end - start}, weights.to(end), set(used.nonzero()[1].tolist())
 
@@ -145,7 +149,21 @@ class EdgeModel:
             return stream, chosen, -added if cut else added
 
         inputs = end[:, None].clone().requires_grad_(weights.requires_grad)
-        return self._run(contrast, Rewiring(graph, self.wirings, read, wrote), 0, inputs)
+        with ExitStack() as stack:
+            # What no edge leads to writes what it wrote in the base, which is known already.
+            for module in () if cut else self._unfed(used):
+                stack.enter_context(forward_replaced(module, skip))
+            return self._run(contrast, Rewiring(graph, self.wirings, read, wrote), 0, inputs)
+
+    def _unfed(self, edges: Edges) -> Iterator[nn.Module]:
+        anatomy = self.engine.anatomy
+        for index, (layer, wiring) in enumerate(zip(anatomy.layers, self.wirings, strict=True)):
+            own = edges[self.graph.receivers_of(index)]
+            if not own.any():
+                yield layer
+            # A mixture of experts may return more than its output, so it is always run.
+            elif not own[-1].any() and "neuron" not in anatomy.faults:
+                yield wiring.mlp
 
     def _added(
         self,

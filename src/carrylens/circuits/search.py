@@ -108,6 +108,8 @@ class Search:
     def refined(self, scores: Parts, size: int, steps: int, advance: Advance = ignore) -> Parts | None:
         """None unless the learnt set comes closer to the whole model than the ranking's does, on pairs set aside."""
         ranked, candidates = (self.leaders(np.abs(scores), count) for count in (size, _CANDIDATES_EACH * size))
+        if isinstance(self.model, EdgeModel):
+            candidates = self.model.graph.connected(candidates)
         learning, judging = (
             [part for each in self._recorded if (part := _part(each, fourth))] for fourth in (False, True)
         )

@@ -24,7 +24,7 @@ def hook_sites(stack: ExitStack, anatomy: Anatomy, current: Pass, enter: Entranc
     places = {*current.keep, *patched, *(("residual", layer) for layer in enter)}
     places = {(site, layer) for site, layer in places if site != PATTERN and SITES[site].modules}
     for module in layers[: min(enter, default=0)]:
-        stack.enter_context(forward_replaced(module, _skip))
+        stack.enter_context(forward_replaced(module, skip))
     for site, layer in places:
         # The residual one past the last layer is that layer's output.
         module, end = anatomy.module(site, min(layer, last))
@@ -41,7 +41,7 @@ def hook_sites(stack: ExitStack, anatomy: Anatomy, current: Pass, enter: Entranc
         stack.enter_context(layers[last].get_submodule("mlp").register_forward_pre_hook(_last_token_only))
 
 
-def _skip(hidden: Tensor, *_args: Any, **_kwargs: Any) -> Tensor:
+def skip(hidden: Tensor, *_args: Any, **_kwargs: Any) -> Tensor:
     return hidden
 
 

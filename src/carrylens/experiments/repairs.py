@@ -244,8 +244,8 @@ def _ladder(rows: pd.DataFrame, plans: pd.DataFrame) -> Figure:
         "every head, so that digits travel by the pointers alone."
         * (not isolating.empty)
         + " blind first asks the model, with one extra token for each column and one more, which columns sum to 9 and "
-        "whether the sum overflows; code outside the model lines up the columns, counts the position, skips over those columns and picks each step's role."
-        * ("blind" in about)
+        "whether the sum overflows; code outside the model lines up the columns, counts the position, skips over those "
+        "columns and picks each step's role." * ("blind" in about)
     )
     return Figure("ladder", "The ladder: what each repair is told", caption, table)
 
