@@ -41,6 +41,9 @@ from carrylens.storage import write_atomically
 
 if TYPE_CHECKING:
     from carrylens.circuits.tables import Found
+    from carrylens.engine.core import Engine
+    from carrylens.patching.contrast import Setup
+    from carrylens.patching.pairs import TokenPair
 
 # With fewer pairs, halving them would leave too few on either side.
 _ENOUGH_PAIRS = 8
@@ -152,7 +155,10 @@ def circuit(
             finding, testing = (Tracer(engine, part).tokens for part in sums)
             labels = last_tokens(engine, sums[0][0].base)
         setup = Setup((as_metric(metric, texts or ()),))
-        identity = (engine.identity, finding, testing, wanted, code_digest(metric)) if folder else None
+        own: Any = metric
+        if folder and callable(metric):
+            own = code_digest(metric), [pair.columns for pair in texts or ()], _first_values(engine, finding, setup)
+        identity = (engine.identity, finding, testing, wanted, own) if folder else None
         remember = Checkpoints(folder and folder / "work", identity).remember
         found = engine.budget.within(
             lambda: find_circuit(engine, finding, testing, setup, wanted, progress.advance, remember)
@@ -163,8 +169,18 @@ def circuit(
             export_each_way(figure, folder)
         if found.graph:
             result.save(folder / "graph.json")
+        else:
+            (folder / "graph.json").unlink(missing_ok=True)
         write_atomically(folder / _MARK, f"{result}\n")
     return result
+
+
+def _first_values(engine: Engine, pairs: Sequence[TokenPair], setup: Setup) -> list[str]:
+    """A metric may read what its code does not show, such as a file, so it is also known by what it gives."""
+    from carrylens.circuits.search import ends
+    from carrylens.patching.contrast import contrasts
+
+    return [f"{value:.3g}" for batch in contrasts(engine, pairs[:2], setup, []) for value in ends(batch).flatten()]
 
 
 def _as_edges(edges: PathLike | Iterable[str]) -> tuple[tuple[str, str], ...]:

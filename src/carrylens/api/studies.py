@@ -14,7 +14,7 @@ from carrylens.api.stored import finish
 from carrylens.api.upgrade import store_upgrade, upgrade_study
 from carrylens.arithmetic.prompting import Prompting
 from carrylens.engine.settings import Loading
-from carrylens.experiments.lists import STUDY_EXPERIMENTS
+from carrylens.experiments.lists import STUDY_EXPERIMENTS, STUDY_TABLES
 from carrylens.experiments.settings import Preset, Scope, StudySettings
 from carrylens.repair.plan import Plan
 from carrylens.repair.settings import Calibration
@@ -54,9 +54,12 @@ def run_study(
     with claim(Path(out)) as folder:
         design = _continuing(folder, design)
         design, opening = _with_the_model(folder, design, model, tokenizer, prompting, loading)
-        from carrylens.runs.study import measure
+        from carrylens.runs.study import measure, require_model
 
-        store_upgrade(folder)
+        if folder.manifest.get("format") == 1:
+            # The earlier release cannot go on with an upgraded folder, so a refused run must leave it as it is.
+            require_model(opening, folder)
+            store_upgrade(folder)
         settings = _manifest_sections(design, opening)
         tables = measure(design, settings, opening, folder, ray, quiet)
         return finish(folder, design.own, tables, **settings)
@@ -92,7 +95,7 @@ def _design(
     experiments: ExperimentLike | Iterable[ExperimentLike],
 ) -> Design:
     study = StudySettings.of(preset, scope or Scope(), calibration, [as_plan(plan) for plan in plans])
-    return Design(STUDY_EXPERIMENTS, as_experiments(experiments), study)
+    return Design(STUDY_EXPERIMENTS, as_experiments(experiments), study, STUDY_TABLES)
 
 
 def _continuing(folder: RunFolder, design: Design) -> Design:

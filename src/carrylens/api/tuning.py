@@ -13,7 +13,7 @@ from carrylens.api.upgrade import store_upgrade, upgrade_tuning
 from carrylens.arithmetic.prompting import Prompting
 from carrylens.engine.settings import Loading
 from carrylens.errors import CarrylensError
-from carrylens.experiments.lists import TUNING_EXPERIMENTS
+from carrylens.experiments.lists import TUNING_EXPERIMENTS, TUNING_TABLES
 from carrylens.experiments.tuning.settings import Analysis
 from carrylens.experiments.tuning.stages import GROW, TuningSettings
 from carrylens.progress import meter
@@ -126,7 +126,7 @@ def _design(preset: str, recipe: Recipe, analysis: Analysis, experiments: Experi
     asked = TuningSettings(
         preset, recipe.max_depth, recipe.test_width, analysis.problems, analysis.pairs, passages, group=recipe.group
     )
-    design = Design(TUNING_EXPERIMENTS, own, asked)
+    design = Design(TUNING_EXPERIMENTS, own, asked, TUNING_TABLES)
     if analysis.analyse:
         # Listed now, so that a sample that does not exist is refused before the training.
         _ = design.entries
@@ -156,11 +156,17 @@ def _train(
     with claim(out, TUNING) as folder:
         upgrade_tuning(folder, design)
         folder.require(**settings)
-        store_upgrade(folder)
-        tables = train_and_measure(job, design if analysis.analyse else None, settings, untuned, folder, ray, quiet)
+
+        def admitted() -> None:
+            store_upgrade(folder)
+            if analysis.keep_checkpoints:
+                folder.update(keep_checkpoints=True)
+
+        wanted = design if analysis.analyse else None
+        tables = train_and_measure(job, wanted, settings, untuned, folder, ray, quiet, admitted)
         if not analysis.analyse:
             return cast(Tuning, open_study(out) if folder.manifest.get("tables") else finish(folder, (), tables))
-        kept = analysis.keep_checkpoints or folder.manifest.get("keep_checkpoints", False)
+        kept = folder.manifest.get("keep_checkpoints", False)
         sizes = {name: size for each in design.built_in for name, size in each.sizes(design.study).items()}
         found = finish(folder, design.own, tables, analysis=sizes, keep_checkpoints=kept)
         if not kept:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from carrylens.batching import even_chunks
 from carrylens.circuits.graph import Edges, Graph
 from carrylens.circuits.rewiring import Reading, Rewiring
-from carrylens.circuits.wiring import Stream, Wiring, inseparable
+from carrylens.circuits.wiring import Stream, Wiring, Inseparable
 from carrylens.engine.anatomy import forward_replaced
 from carrylens.engine.budget import is_out_of_memory
 from carrylens.engine.core import Engine, Run
@@ -45,7 +45,7 @@ class EdgeModel:
         groups = [(Component(site, layer),) for layer in range(engine.layers) for site in sites]
         for contrast in contrasts(engine, pairs, self.setup, groups, for_slopes=True):
             if engine.runs_whole(contrast.base.cache.length):
-                raise inseparable("texts of this length change its positions")
+                raise Inseparable("texts of this length change its positions")
             written = 3 * len(self.graph.senders) * contrast.suffix * self.graph.hidden_size * 4
             fit = engine.budget.size // (copies * engine.row_size(contrast.suffix, "gradient") + written)
             most = max(1, min(fit, engine.rows_that_fit(contrast.suffix) // copies))
@@ -60,11 +60,11 @@ class EdgeModel:
         except (RuntimeError, TypeError, ValueError) as error:
             if is_out_of_memory(error):
                 raise
-            raise inseparable("its query heads cannot each be given an input of their own") from error
+            raise Inseparable("its query heads cannot each be given an input of their own") from error
         tolerance = (0.1 if self.engine.anatomy.rounds else 1e-3) * float(contrast.base.logits.abs().max())
         for logits, run in zip(found, (contrast.source, contrast.base), strict=True):
             if (logits - run.logits).abs().max() > tolerance:
-                raise inseparable("what its heads and MLPs write does not add up to the residual stream")
+                raise Inseparable("what its heads and MLPs write does not add up to the residual stream")
 
     def scores(self, contrast: Contrast, points: Sequence[float]) -> Annotated[Tensor, "tokens receivers senders"]:
         """Summed over the rows. Gradients are averaged over `points` between the base's embeddings and the source's."""

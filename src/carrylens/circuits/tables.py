@@ -1,5 +1,6 @@
 """A whole search for a circuit, as two tables: its parts, and what each circuit kept of each test pair."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,7 +14,7 @@ from carrylens.circuits.nodes import NodeModel
 from carrylens.circuits.search import Parts, Remember, Search, afresh, ends
 from carrylens.circuits.settings import MIB_SHARES, Wanted
 from carrylens.engine.core import Engine
-from carrylens.errors import CarrylensError
+from carrylens.errors import CarrylensError, CarrylensWarning
 from carrylens.patching.contrast import Contrast, Setup
 from carrylens.patching.pairs import TokenPair
 from carrylens.progress import Advance, ignore, part_of
@@ -112,7 +113,11 @@ def _named(model: EdgeModel | NodeModel, wanted: Wanted) -> Parts | None:
     if not wanted.named:
         return None
     if isinstance(model, EdgeModel):
-        return model.graph.named(each for each in wanted.named if isinstance(each, tuple))
+        edges = model.graph.named(each for each in wanted.named if isinstance(each, tuple))
+        if idle := int(edges.sum() - model.graph.connected(edges).sum()):
+            message = f"Of the {edges.sum()} edges, {idle} lie on no path from embed to logits, and so keep nothing."
+            warnings.warn(message, CarrylensWarning, stacklevel=2)
+        return edges
     names = [str(node) for node in model.nodes]
     if unknown := [name for name in wanted.named if name not in names]:
         raise CarrylensError(

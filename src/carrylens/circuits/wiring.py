@@ -19,8 +19,13 @@ Stream = Annotated[Tensor, "rows tokens hidden"]
 _FUSED = {"c_attn": False, "qkv_proj": False, "query_key_value": True}
 
 
-def inseparable(reason: str) -> Unsupported:
-    return Unsupported(f"This model's edges cannot be separated, since {reason}. Use --level nodes.")
+class Inseparable(Unsupported):
+    @property
+    def reason(self) -> str:
+        return self.args[0]
+
+    def __str__(self) -> str:
+        return f"This model's edges cannot be separated, since {self.reason}. Use --level nodes."
 
 
 @dataclass(frozen=True)
@@ -65,14 +70,14 @@ class Wiring:
     def of(cls, engine: Engine, index: int) -> "Wiring":
         anatomy, layer = engine.anatomy, engine.anatomy.layers[index]
         if anatomy.runs_whole_because or {"attention", "mlp"} & anatomy.faults.keys():
-            raise inseparable(anatomy.runs_whole_because or "its layers are not one attention block and one MLP")
+            raise Inseparable(anatomy.runs_whole_because or "its layers are not one attention block and one MLP")
         attention, (mlp, end) = anatomy.module("attention", index)[0], anatomy.module("mlp", index)
         first, output = (
             _child(layer, "input_layernorm", "ln_1"),
             _child(attention, "o_proj", "c_proj", "dense", "out_proj"),
         )
         if first is None or output is None or end != "output":
-            raise inseparable("its blocks do not each read one norm of the residual stream")
+            raise Inseparable("its blocks do not each read one norm of the residual stream")
         size = matrix_of(output).shape[1] // anatomy.heads
         if all(hasattr(attention, name) for name in ("q_proj", "k_proj", "v_proj")):
             projections = [Projection(getattr(attention, f"{name}_proj"), (i,), size) for i, name in enumerate("qkv")]
@@ -80,7 +85,7 @@ class Wiring:
             fused = [name for name in _FUSED if hasattr(attention, name) and anatomy.kv_heads == anatomy.heads]
             projections = [Projection(getattr(attention, name), (0, 1, 2), size, _FUSED[name]) for name in fused]
         if not projections:
-            raise inseparable("its query heads cannot each be given keys and values of their own")
+            raise Inseparable("its query heads cannot each be given keys and values of their own")
         for projection in projections:
             matrix_of(projection.module)
         is_wrapped = hasattr(layer, "pre_feedforward_layernorm")
@@ -120,7 +125,7 @@ class Wiring:
 def matrix_of(module: Any) -> Annotated[Tensor, "outputs inputs"]:
     """GPT-2's Conv1D keeps its matrix the other way round."""
     if type(module).__name__ not in ("Linear", "Conv1D") or module.weight.is_meta:
-        raise inseparable("its projections are not plain matrices that are held in memory")
+        raise Inseparable("its projections are not plain matrices that are held in memory")
     return module.weight if isinstance(module, nn.Linear) else module.weight.T
 
 

@@ -8,6 +8,8 @@ from typing import Any
 from carrylens.arithmetic.prompting import Prompting
 from carrylens.evidence.record import Record
 from carrylens.experiments.settings import PARTS, Scope, StudySettings
+from carrylens.experiments.tuning import prose
+from carrylens.experiments.tuning.settings import Analysis
 from carrylens.repair.settings import Calibration
 from carrylens.runs.experiment import Experiment
 
@@ -43,7 +45,7 @@ def study_command(record: Record) -> str:
     flags |= {
         name: [part for part in PARTS if part in own] for name, own in (("add", parts - usual), ("skip", usual - parts))
     }
-    flags["plan"] = [f"{name}.json" for name in study["plans"] if name != "guided" or "blind" not in study["plans"]]
+    flags["plan"] = [f"YOUR-{name}-PLAN.json" for name in study["plans"] if name != "guided" or "blind" not in study["plans"]]
     return _command("study", record, {"preset": study["preset"]} | flags | {"dtype": record.manifest["model"]["dtype"]})
 
 
@@ -91,12 +93,17 @@ def tuning_command(record: Record) -> str:
         )
     flags = {"preset": recipe["preset"]} | {name: recipe.get(name) for name in _TRAINING_FLAGS}
     flags |= {"optimizer": recipe["optimizer"].partition("_")[0], "trained_layers": recipe.get("trained_layers") or 0}
+    if "analysis" in manifest:
+        own_text = manifest["analysis"].get("text") not in (None, prose.digest(Analysis().passages()))
+        flags |= {"text": "YOUR-TEXT.txt" if own_text else None}
+        flags |= {"dtype": manifest.get("dtypes", {}).get(f"step {manifest['steps']}")}
     return _command("finetune", record, flags | analysis)
 
 
 def tuning_methods(record: Record) -> str:
-    sentences = [_model(record), _training(record), _SETS.replace("strengths were tuned", "the model was trained")]
+    sentences = [_model(record), _training(record)]
     if sizes := record.manifest.get("analysis"):
+        sentences.append(_SETS.replace("strengths were tuned", "the model was trained"))
         sentences.append(
             f"Each depth was scored on {sizes['problems']} sums with a carry and as many without. Heads were found by "
             f"patching their values on {sizes['pairs']} pairs, and confirmed on as many fresh ones."
@@ -129,7 +136,7 @@ def _model(record: Record) -> str:
 def _own(record: Record) -> dict[str, list[str]]:
     return {
         "experiment": [
-            f"{name}.py" for name, entry in record.manifest.get("experiments", {}).items() if "code" in entry
+            f"YOUR-{name}-EXPERIMENT.py" for name, entry in record.manifest.get("experiments", {}).items() if "code" in entry
         ]
     }
 

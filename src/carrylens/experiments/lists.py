@@ -71,6 +71,18 @@ TUNING_EXPERIMENTS = [
     history.EXPERIMENT,
     prose.EXPERIMENT,
 ]
+# The built-in experiments read these by name, so a user's experiment may not write one, even where they are skipped.
+STUDY_TABLES = (
+    *("ablation", "answers", "behaviour", "chains", "confirmation", "control_patch", "controls", "edges", "effects"),
+    *("fits", "grid", "looks", "mediation", "neuron_ablation", "neuron_grid", "neuron_mediation", "neuron_tests"),
+    *("neurons", "pattern", "plans", "prompts", "sites", "sites_confirmation", "staircase", "states", "together"),
+    *("tokens", "worked"),
+)
+TUNING_TABLES = (
+    *("accuracy_history", "answers", "behaviour", "circuit", "circuit_ablation", "circuit_pattern", "confirmation"),
+    *("cut_controls", "effects", "following", "following_confirmation", "following_history", "held_out", "history"),
+    *("loss", "pairing", "pairing_history", "pattern", "prose", "staircase", "target_confirmation"),
+)
 # A folder of format 1 keeps the claims that it had.
 NEW_IN_FORMAT_2 = (controls.EXPERIMENT.name,)
 

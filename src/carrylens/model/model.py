@@ -65,9 +65,11 @@ class Model(Opened):
         return self._prompter().text(as_problem(problem))
 
     def digit_positions(self, problem: Problem | str) -> dict[str, list[int]]:
-        """Under `x` and `y`, the position in that text of each of the operand's digits, from the left."""
+        """Under `x` and `y`, the position in that text of each of the operand's tokens, from the left."""
         layout = self._prompter().prompt(as_problem(problem)).layout
-        return {"x": list(layout.x), "y": list(layout.y)}
+        # As a text, a chat prompt gains a start token if the tokenizer adds one that its template does not write.
+        shift = len(self._encoder(False).encode(self.prompt(problem))) - layout.length
+        return {"x": [at + shift for at in layout.x], "y": [at + shift for at in layout.y]}
 
     def logits(self, texts: Texts, *, edits: Edits = (), bos: bool = False) -> Any:
         """`[tokens vocabulary]`."""

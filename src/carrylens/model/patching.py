@@ -14,11 +14,11 @@ from carrylens.circuits.search import Search, ends
 from carrylens.engine.core import Engine
 from carrylens.engine.loading import Source, open_engine
 from carrylens.engine.settings import Loading
-from carrylens.engine.sites import has_heads
+from carrylens.engine.sites import Component, has_heads
 from carrylens.engine.texts import Encoder
 from carrylens.errors import CarrylensError
 from carrylens.files.text_pairs import TextPair, columns_of
-from carrylens.patching.contrast import Group, Setup, warn_of_idle_freezes
+from carrylens.patching.contrast import Contrast, Group, Setup, warn_of_idle_freezes
 from carrylens.patching.metrics import METRICS, Metric, of_function
 from carrylens.patching.pairs import Method, TokenPair, Where, counted
 from carrylens.patching.sweep import Effects, exact_effects, sweep
@@ -89,16 +89,15 @@ def _path_rows(
     model = EdgeModel(engine, setup)
     steps = [model.graph.edge(sender.partition(".")[0], receiver) for sender, receiver in pairwise(path)]
     model.verify(tokens[0])
-    base, source, effect = (
-        Search(model, (), tokens)
-        .on_test_pairs(
-            "path", lambda contrast: torch.cat([ends(contrast), model.path_effect(contrast, steps)[:, None]], 1)
-        )
-        .T
-    )
+
+    def measure(contrast: Contrast) -> torch.Tensor:
+        floor = contrast.changes([(Component("mlp", 0),)])[1]
+        return torch.stack([*ends(contrast).T, model.path_effect(contrast, steps), floor], 1)
+
+    base, source, effect, noise = Search(model, (), tokens).on_test_pairs("path", measure).T
     rows = pd.DataFrame({"pair": number, "base": pair.base, "source": pair.source} for number, pair in enumerate(texts))
     about = {"component": " > ".join(path), "site": "path", "layer": None, "head": None, "exact": True}
-    return rows.assign(whole=source - base, noise=0.0, **about, effect=effect)
+    return rows.assign(whole=source - base, noise=noise, **about, effect=effect)
 
 
 def as_metric(metric: str | Callable[[Any, pd.DataFrame], Any], pairs: Sequence[TextPair]) -> Metric:

@@ -6,10 +6,11 @@ from typing import Annotated
 import torch
 from torch import Tensor, nn
 
-from carrylens.circuits.wiring import Wiring, inseparable
+from carrylens.circuits.wiring import Inseparable, Wiring
 from carrylens.engine.cache import Cache
 from carrylens.engine.core import Engine, Tokens
 from carrylens.engine.edits import Patch
+from carrylens.errors import Unsupported
 
 
 def lens(engine: Engine, text: Tokens) -> Annotated[Tensor, "layers+1 vocabulary"]:
@@ -26,7 +27,10 @@ def direct_effects(engine: Engine, text: Tokens, target: int, foil: int | None) 
 
     They add up to the whole, before any cap or scale on the logits. `biases` is what no part wrote.
     """
-    layers, wirings = range(engine.layers), [Wiring.of(engine, layer) for layer in range(engine.layers)]
+    try:
+        layers, wirings = range(engine.layers), [Wiring.of(engine, layer) for layer in range(engine.layers)]
+    except Inseparable as error:
+        raise _no_attribution(error.reason) from error
     places = [("residual", 0), ("residual", engine.layers), *((site, at) for at in layers for site in ("head", "mlp"))]
     kept = {
         place: found[:, -1:] for place, found in engine.forward(torch.tensor([text]), Cache(), keep=places).kept.items()
@@ -37,9 +41,11 @@ def direct_effects(engine: Engine, text: Tokens, target: int, foil: int | None) 
         written[f"L{layer}MLP"] = wiring.written_by_mlp(kept["mlp", layer].flatten(2))
     state = kept["residual", engine.layers].flatten()
     parts = torch.stack([part.flatten().to(state) for part in written.values()])
+    if (parts.float().sum(0) - state).norm() > (0.1 if engine.anatomy.rounds else 1e-3) * state.float().norm():
+        raise _no_attribution("what its heads and MLPs write does not add up to the residual stream")
     norms = [module for module in engine.model.get_decoder().children() if "Norm" in type(module).__name__]
     if not norms:
-        raise inseparable("it has no last norm that carrylens knows")
+        raise _no_attribution("it has no last norm that carrylens knows")
     norm, head = norms[-1], engine.model.get_output_embeddings()
 
     def lead(normed: Tensor) -> Tensor:
@@ -54,3 +60,7 @@ def direct_effects(engine: Engine, text: Tokens, target: int, foil: int | None) 
     shown = (norm((parts * spread(state) / spread(parts).clamp_min(1e-30)).to(state)) - norm(0 * state)).float()
     effects = lead(shown * spread(parts) / spread(state)) - lead(0 * state)
     yield from zip([*written, "biases"], [*effects.tolist(), float(lead(norm(state)) - effects.sum())], strict=True)
+
+
+def _no_attribution(reason: str) -> Unsupported:
+    return Unsupported(f"This model's logits cannot be shared out among its parts, since {reason}. Patch them instead.")

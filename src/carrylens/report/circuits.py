@@ -60,12 +60,15 @@ def circuit_summary(runs: pd.DataFrame) -> dict[str, Any]:
 
 
 def circuit_sentence(found: dict[str, Any], noun: str) -> str:
-    if found["kept_low"] is None:
+    if found["kept"] is None or (found["kept_low"] is None and found["pairs"] > 1):
         return f"On {found['pairs']} pairs the source does not clearly change the metric, so no share of that is kept."
-    kept = Estimate(found["kept"], found["kept_low"], found["kept_high"], found["pairs"])
+    kept = f"{found['kept']:.0%}"
+    if found["kept_low"] is not None:
+        kept = Estimate(found["kept"], found["kept_low"], found["kept_high"], found["pairs"]).percent()
+    pairs = "one pair" if found["pairs"] == 1 else f"{found['pairs']} pairs"
     return (
         f"A circuit of {found['size']:,} of the {found['total']:,} {noun} ({found['size'] / found['total']:.2%}) keeps "
-        f"{kept.percent()} of the change from the base to the source, on {found['pairs']} pairs. Cutting it out of the "
+        f"{kept} of the change from the base to the source, on {pairs}. Cutting it out of the "
         f"whole model loses {found['lost']:.0%}."
     )
 

@@ -49,15 +49,15 @@ def export_each_way(figure: Figure, folder: Path, column_width: float | None = N
             spec = fitted(figure.spec, 2 * width)[0]
         figure = replace(figure, chart=spec)
     for suffix in TABLES + CHARTS * (figure.chart is not None):
-        export(figure, folder / f"{figure.name}{suffix}")
+        export(figure, folder / f"{figure.name}{suffix}", short=True)
     return floating(figure, is_wide)
 
 
-def export(figure: Figure, path: Path) -> None:
-    """The path's ending chooses the format."""
+def export(figure: Figure, path: Path, short: bool = False) -> None:
+    """The path's ending chooses the format. `short` cuts a table in LaTeX to what fits a page."""
     suffix = check_ending(path, figure.chart is not None)
     if suffix in TABLES:
-        write_atomically(path, as_csv(figure.table) if suffix == ".csv" else tabular(figure.table))
+        write_atomically(path, as_csv(figure.table) if suffix == ".csv" else tabular(figure.table, short))
     else:
         write_atomically(path, _CHARTS[suffix](figure.spec))  # type: ignore[operator]
 

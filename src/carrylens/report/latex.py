@@ -20,13 +20,25 @@ def escaped(text: object) -> str:
     return "".join(_SPECIAL.get(mark, mark) for mark in " ".join(str(text).split()))
 
 
-def short(table: pd.DataFrame) -> pd.DataFrame:
-    """As text, with each interval beside its value. Of many rows, the largest are kept; the CSV file has all."""
-    value = next((name for name in ("value", "effect", "weight", "attention", "activation") if name in table), None)
-    if len(table) > _MOST_ROWS:
-        table = table.reset_index(drop=True)
-        sizes = pd.to_numeric(table[value], errors="coerce").abs().fillna(0) if value else -table.index.to_series()
-        table = table.loc[sizes.nlargest(_MOST_ROWS).index.sort_values()]
+def _value_column(table: pd.DataFrame) -> str | None:
+    return next((name for name in ("value", "effect", "weight", "attention", "activation") if name in table), None)
+
+
+def _short(table: pd.DataFrame) -> tuple[pd.DataFrame, str]:
+    """What fits a page, as text, and a sentence on what was left out."""
+    rows, value, notes = table.reset_index(drop=True), _value_column(table), []
+    if len(rows) > _MOST_ROWS:
+        sizes = pd.to_numeric(rows[value], errors="coerce").abs().fillna(0) if value else -rows.index.to_series()
+        rows = rows.loc[sizes.nlargest(_MOST_ROWS).index.sort_values()]
+        notes.append(f"the {_MOST_ROWS} {'largest' if value else 'first'} of {len(table):,} rows")
+    if len((texts := _as_texts(rows)).columns) > _MOST_COLUMNS:
+        notes.append(f"the first {_MOST_COLUMNS} of {len(texts.columns)} columns")
+    return texts.iloc[:, :_MOST_COLUMNS], f"This shows {' and '.join(notes)}." if notes else ""
+
+
+def _as_texts(table: pd.DataFrame) -> pd.DataFrame:
+    """Each interval stands beside its value."""
+    value = _value_column(table)
     texts = table.astype(object).map(
         lambda cell: (
             ""
@@ -40,7 +52,7 @@ def short(table: pd.DataFrame) -> pd.DataFrame:
         has_ends = np.isfinite(table["low"].to_numpy(float))
         texts[value] = texts[value] + np.where(has_ends, " [" + texts["low"] + ", " + texts["high"] + "]", "")
         texts = texts.drop(columns=["low", "high"])
-    return texts.iloc[:, :_MOST_COLUMNS].rename(columns=lambda name: str(name).replace("_", " "))
+    return texts.rename(columns=lambda name: str(name).replace("_", " "))
 
 
 def _letters(table: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
@@ -50,9 +62,9 @@ def _letters(table: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
     return needs, np.array([min(90, max(map(len, cells[1:] or [""]))) + 2 for cells in columns]).clip(needs)
 
 
-def tabular(table: pd.DataFrame) -> str:
-    """It fills the line, and needs only booktabs."""
-    table = short(table)
+def tabular(table: pd.DataFrame, short: bool = False) -> str:
+    """It fills the line, and needs only booktabs. A `short` one says in its last row what it leaves out."""
+    table, note = _short(table) if short else (_as_texts(table), "")
     needs, likes = _letters(table)
     room = _LETTERS_ACROSS * (1 + is_wide(table))
     widths = needs + (likes - needs) * min(1, max(0, room - needs.sum()) / max(1, (likes - needs).sum()))
@@ -67,7 +79,8 @@ def tabular(table: pd.DataFrame) -> str:
         head,
         r"\midrule",
     ]
-    return "\n".join([*lines, *rows, r"\bottomrule", r"\end{tabular}}", ""])
+    notes = [rf"\multicolumn{{{len(table.columns)}}}{{p{{0.9\linewidth}}}}{{{note}}}"] if note else []
+    return "\n".join([*lines, *rows, r"\bottomrule", *notes, r"\end{tabular}}", ""])
 
 
 def is_wide(texts: pd.DataFrame) -> bool:
@@ -78,13 +91,12 @@ def is_wide(texts: pd.DataFrame) -> bool:
 def floating(figure: Figure, wide_chart: bool) -> str:
     """The chart, or the table of a figure that has none, with its caption and a label."""
     if figure.chart is None:
-        kind, body = "table" + "*" * is_wide(short(figure.table)), rf"\input{{{figure.name}.tex}}"
-        cut = f" The first {_MOST_ROWS} rows of {len(figure.table)} are shown." * (len(figure.table) > _MOST_ROWS)
+        kind, body = "table" + "*" * is_wide(_short(figure.table)[0]), rf"\input{{{figure.name}.tex}}"
     else:
         size = r"width=\linewidth,height=0.8\textheight,keepaspectratio"
-        kind, body, cut = "figure" + "*" * wide_chart, rf"\includegraphics[{size}]{{{figure.name}.pdf}}", ""
+        kind, body = "figure" + "*" * wide_chart, rf"\includegraphics[{size}]{{{figure.name}.pdf}}"
     # A paper has nothing to click.
-    caption = re.sub(r"(?:Click|Point at) [^.]*\. ?", "", f"{figure.title.rstrip('?')}. {figure.caption}{cut}")
+    caption = re.sub(r"(?:Click|Point at) [^.]*\. ?", "", f"{figure.title.rstrip('?')}. {figure.caption}")
     lines = [rf"\begin{{{kind}}}[tp]", r"\centering", body, rf"\caption{{{escaped(caption)}}}"]
     return "\n".join([*lines, rf"\label{{carrylens:{figure.name}}}", rf"\end{{{kind}}}", ""])
 

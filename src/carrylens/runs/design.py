@@ -21,11 +21,15 @@ Entries = dict[str, dict[str, Any]]
 
 @dataclass(frozen=True)
 class Design:
-    """`own` are the user's experiments. `study` holds the settings from which each takes its sizes."""
+    """`own` are the user's experiments. `study` holds the settings from which each takes its sizes.
+
+    The `reserved` tables are read by built-in experiments, whether or not this run has them.
+    """
 
     built_in: Sequence[Experiment]
     own: Sequence[Experiment]
     study: Any
+    reserved: Collection[str] = ()
 
     def __post_init__(self) -> None:
         for name, count in Counter(each.name for each in (*self.built_in, *self.own)).items():
@@ -43,7 +47,7 @@ class Design:
             name: {"sizes": sizes, "tables": list(dict.fromkeys(unit.table for unit in units)), **codes.get(name, {})}
             for name, (sizes, units) in self._listed.items()
         }
-        _check_tables(entries)
+        _check_tables(entries, self.reserved)
         return entries
 
     def between_checkpoints(self) -> "Design":
@@ -74,8 +78,8 @@ def _sizes_and_units(experiment: Experiment, study: Any) -> tuple[dict[str, Any]
     return stored, units
 
 
-def _check_tables(entries: Entries) -> None:
-    writers = Counter(table for entry in entries.values() for table in entry["tables"])
+def _check_tables(entries: Entries, reserved: Collection[str] = ()) -> None:
+    writers = Counter([*reserved, *(table for entry in entries.values() for table in entry["tables"])])
     for name, entry in entries.items():
         if "code" in entry and (taken := [table for table in entry["tables"] if writers[table] > 1]):
             raise CarrylensError(f"{name} writes the table {taken[0]}, as another experiment does. Rename that table.")

@@ -4,9 +4,10 @@ import hashlib
 import os
 import runpy
 from collections.abc import Iterable, Iterator
+from dataclasses import fields, is_dataclass
 from functools import partial
 from pathlib import Path
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from carrylens.errors import CarrylensError
@@ -63,8 +64,17 @@ def _parts(value: Any) -> Iterable[Any]:
         return value.func, value.args, value.keywords
     if isinstance(value, CodeType):
         return value.co_code, value.co_names, value.co_consts
-    if not isinstance(value, FunctionType):
+    if isinstance(value, MethodType):
+        return value.__func__, value.__self__
+    if isinstance(value, type | ModuleType):
         return ()
+    if is_dataclass(value):
+        return [getattr(value, field.name) for field in fields(value)]
+    if hasattr(value, "tolist"):
+        return (value.tolist(),)
+    if not isinstance(value, FunctionType):
+        # A cached function is an object that holds the real one.
+        return (getattr(value, "__wrapped__", None),)
     used = [value.__globals__.get(name) for name in _names(value.__code__)]
     own = [each for each in used if not isinstance(each, FunctionType) or each.__globals__ is value.__globals__]
     cells = [cell.cell_contents for cell in value.__closure__ or ()]

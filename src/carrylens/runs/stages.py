@@ -53,7 +53,8 @@ def measure_stages(
             agenda = Agenda(units := units_of(step, stages.get(last)), folder, progress, total)
             if not agenda.done:
                 if (opening := opening_at(step)) is None:
-                    stages[step] = _from_the_tables(units, folder, step)
+                    left = units_left(units, folder)
+                    stages[step] = agenda.tables | _from_the_tables(left, folder, step)
                     continue
                 release_memory()
                 with warnings.catch_warnings():

@@ -34,6 +34,11 @@ def measure(
     return agenda.tables | left_tables(folder, [each.name for each in design.own])
 
 
+def require_model(opening: Opening, folder: RunFolder) -> None:
+    with opening.open() as work:
+        require_same(folder, provenance(work.engine))
+
+
 def dry_run(design: Design, opening: Opening, folder: RunFolder) -> Forecast:
     with _for(units := design.units(), opening).open() as work:
         require_same(folder, provenance(work.engine))

@@ -1,6 +1,7 @@
 """Running a tuning: train, then measure the tuned model, the untuned one and the checkpoints. Each part resumes."""
 
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -26,11 +27,15 @@ def train_and_measure(
     folder: RunFolder,
     ray: str | None,
     quiet: bool,
+    admitted: Callable[[], None],
 ) -> Tables:
-    """All the folder's tables, once the work is done. Without a `design`, only those of the training."""
+    """All the folder's tables, once the work is done. Without a `design`, only those of the training.
+
+    `admitted` is called once the model is known to be the folder's, and before any work.
+    """
     entries = {} if design is None else joined(folder, design.entries, STUDY_IT)
     with workplace(ray, untuned) as work_through:
-        _train(job, folder, settings, quiet)
+        _train(job, folder, settings, quiet, admitted)
         tables = _training_tables(job, folder)
         if design is None:
             return tables
@@ -51,7 +56,7 @@ def _opening_at(job: Job, untuned: Opening, step: int) -> Opening | None:
     return Opening(folder, None, untuned.prompting, loading)
 
 
-def _train(job: Job, folder: RunFolder, settings: dict[str, Any], quiet: bool) -> None:
+def _train(job: Job, folder: RunFolder, settings: dict[str, Any], quiet: bool, admitted: Callable[[], None]) -> None:
     if not job.trained:
         job.needs.check_memory(job.device, job.processes)
         job.needs.check_disk(folder.path)
@@ -65,6 +70,7 @@ def _train(job: Job, folder: RunFolder, settings: dict[str, Any], quiet: bool) -
         here,
         not folder.manifest.get("tables"),
     )
+    admitted()
     if not job.trained:
         started = time.monotonic()
         try:

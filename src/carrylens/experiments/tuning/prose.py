@@ -31,8 +31,12 @@ if TYPE_CHECKING:
 _MOST_TOKENS = 256
 
 
+def digest(passages: Sequence[str]) -> str:
+    return hashlib.sha256(repr(list(passages)).encode()).hexdigest()[:16]
+
+
 def sizes(tuning: TuningSettings) -> dict[str, Any]:
-    return {"text": hashlib.sha256(repr(list(tuning.passages)).encode()).hexdigest()[:16]}
+    return {"text": digest(tuning.passages)}
 
 
 def units(_: Sizes, tuning: TuningSettings) -> Iterator[Unit]:
