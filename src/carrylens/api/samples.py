@@ -35,7 +35,14 @@ def sample_problems(
 
 
 def sample_pairs(
-    count: int, *, depth: int = 1, width: int | None = None, op: Op = "+", split: Split = "find", seed: int = 0, group: int = 1
+    count: int,
+    *,
+    depth: int = 1,
+    width: int | None = None,
+    op: Op = "+",
+    split: Split = "find",
+    seed: int = 0,
+    group: int = 1,
 ) -> list[tuple[Problem, Problem]]:
     """`(base, source)` pairs that differ in one digit of the deciding column. Only the source carries."""
     _check(count, split, group)

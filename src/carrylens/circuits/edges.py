@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from carrylens.batching import even_chunks
 from carrylens.circuits.graph import Edges, Graph
 from carrylens.circuits.rewiring import Reading, Rewiring
-from carrylens.circuits.wiring import Stream, Wiring, Inseparable
+from carrylens.circuits.wiring import Inseparable, Stream, Wiring
 from carrylens.engine.anatomy import forward_replaced
 from carrylens.engine.budget import is_out_of_memory
 from carrylens.engine.core import Engine, Run

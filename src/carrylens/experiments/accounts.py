@@ -45,7 +45,9 @@ def study_command(record: Record) -> str:
     flags |= {
         name: [part for part in PARTS if part in own] for name, own in (("add", parts - usual), ("skip", usual - parts))
     }
-    flags["plan"] = [f"YOUR-{name}-PLAN.json" for name in study["plans"] if name != "guided" or "blind" not in study["plans"]]
+    flags["plan"] = [
+        f"YOUR-{name}-PLAN.json" for name in study["plans"] if name != "guided" or "blind" not in study["plans"]
+    ]
     return _command("study", record, {"preset": study["preset"]} | flags | {"dtype": record.manifest["model"]["dtype"]})
 
 
@@ -136,7 +138,9 @@ def _model(record: Record) -> str:
 def _own(record: Record) -> dict[str, list[str]]:
     return {
         "experiment": [
-            f"YOUR-{name}-EXPERIMENT.py" for name, entry in record.manifest.get("experiments", {}).items() if "code" in entry
+            f"YOUR-{name}-EXPERIMENT.py"
+            for name, entry in record.manifest.get("experiments", {}).items()
+            if "code" in entry
         ]
     }
 
