@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 import tiny
+from transformers import PreTrainedModel
 
 import carrylens
 from carrylens.cli.text import printable
-from carrylens.engine import loading
 
 TEMPLATE = ["--template", tiny.ADDER_TEMPLATE]
 
@@ -61,7 +61,7 @@ def test_solve_and_explain(adder, tmp_path, cli):
 )
 def test_a_mistake_is_refused_before_the_weights_load(arguments, message, random_model, cli, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(loading, "_load_weights", lambda *_: pytest.fail("the weights were loaded"))
+    monkeypatch.setattr(PreTrainedModel, "from_pretrained", lambda *_, **__: pytest.fail("the weights were loaded"))
     assert message in cli(arguments[0], random_model, *arguments[1:], status=2)
 
 

@@ -1,6 +1,7 @@
 """Edges, neurons and circuits, against plain hooks."""
 
 import json
+import re
 from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
@@ -207,6 +208,31 @@ def test_a_metric_of_one_s_own_finds_its_pair_in_either_half():
         carrylens.circuit(model, PAIRS, metric=metric, size=9, steps=0) for metric in (lead, "logit-difference")
     )
     assert_frame_equal(own.faithfulness, usual.faithfulness, atol=1e-3)
+
+
+def test_a_metric_that_reads_what_has_changed_is_not_resumed(tmp_path):
+    def lead(logits, _pairs):
+        return logits[:, 5] * float((tmp_path / "scale").read_text())
+
+    model, found = opened(tiny.model()), []
+    for scale in "13":
+        (tmp_path / "scale").write_text(scale)
+        found.append(carrylens.circuit(model, PAIRS, metric=lead, size=9, steps=0, out=tmp_path / "out").summary)
+    assert found[1]["source"] == pytest.approx(3 * found[0]["source"], rel=1e-3)
+    carrylens.circuit(model, PAIRS, level="nodes", out=tmp_path / "out")
+    assert not (tmp_path / "out" / "graph.json").exists()
+
+
+def test_named_edges_that_lead_nowhere_get_a_warning_and_one_pair_gets_its_share():
+    with pytest.warns(CarrylensWarning) as caught:
+        found = carrylens.circuit(opened(tiny.model()), PAIRS[:1], edges=["L1H0>logits"])
+    assert any("1 lie on no path" in str(each.message) for each in caught)
+    assert re.search("keeps -?0% .* on one pair", str(found))
+
+
+def test_attribution_is_refused_where_the_parts_do_not_add_up():
+    with pytest.raises(CarrylensError, match="cannot be shared out"):
+        opened(families.model("GLM-4")).attribution("So Ann met", "x", "y")
 
 
 @pytest.mark.parametrize(("name", "reason"), [("OLMo 2", "one norm"), ("LFM2", "pass a state")])

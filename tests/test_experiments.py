@@ -3,8 +3,11 @@
 import json
 import re
 import shutil
+from dataclasses import make_dataclass
+from functools import cache
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import tiny
@@ -13,7 +16,8 @@ from test_pinned import CALIBRATION
 
 import carrylens
 from carrylens import CarrylensError, Experiment, Unit
-from carrylens.experiments.lists import STUDY_EXPERIMENTS
+from carrylens.experiments.lists import STUDY_EXPERIMENTS, STUDY_TABLES, TUNING_TABLES
+from carrylens.runs.own_code import code_digest
 
 STORED = Path(__file__).parent / "stored"
 EXAMPLE = Path(__file__).parent.parent / "examples" / "three_operands.py"
@@ -112,7 +116,7 @@ def test_sizes_are_compared_for_each_experiment_and_a_new_one_stops_nothing(fold
     assert unit_times(folder) == before
 
 
-def test_a_folder_of_format_1_resumes_and_gains_a_part_without_repeating_work(tmp_path):
+def test_a_folder_of_format_1_resumes_and_gains_a_part_without_repeating_work(adder, tmp_path):
     out = shutil.copytree(STORED / "run-1-with-units", tmp_path / "run")
     sizes = {"depths": (1,), "pairs": 4, "problems": 2, "lengths": (2,), "sums": 4, "skip": ("circuit",)}
 
@@ -121,6 +125,12 @@ def test_a_folder_of_format_1_resumes_and_gains_a_part_without_repeating_work(tm
 
     with pytest.raises(CarrylensError, match="heads has pairs = 4"):
         study(carrylens.run_study, pairs=6)
+    with pytest.raises(CarrylensError, match="model"):
+        study(
+            lambda _, **rest: carrylens.run_study(
+                adder, prompting=carrylens.Prompting(template=tiny.ADDER_TEMPLATE), **rest
+            )
+        )
     assert carrylens.open_study(out).manifest["format"] == 1
     seconds = carrylens.open_study(out).manifest["seconds"]
     assert study(carrylens.run_study, skip=("circuit", "states")).manifest["seconds"] == seconds
@@ -166,6 +176,20 @@ def test_a_tuning_takes_an_experiment_too(random_model, tmp_path):
     }
 
 
+def test_every_built_in_table_is_reserved(whole_study, whole_tuning):
+    assert whole_study.tables.keys() <= set(STUDY_TABLES)
+    assert whole_tuning.tables.keys() <= set(TUNING_TABLES)
+
+
+Size = make_dataclass("Size", ["count"], namespace={"read": lambda self: self.count})
+
+
+@pytest.mark.parametrize("hold", [Size, np.arange, lambda n: cache(lambda: n), lambda n: Size(n).read])
+def test_a_value_that_an_experiment_holds_is_part_of_its_code(hold):
+    first, same, other = (code_digest(lambda held=held: held) for held in map(hold, (2, 2, 3)))
+    assert first == same != other
+
+
 def rows(_work):
     return pd.DataFrame({"a": [1]})
 
@@ -178,6 +202,7 @@ def rows(_work):
         ({"sizes": {"pairs": 3}}, "must be a function"),
         ({"sizes": lambda study: {"rng": object()}}, "cannot be stored"),
         ({"units": lambda *_: [Unit("effects", rows)]}, "writes the table effects"),
+        ({"units": lambda *_: [Unit("states", rows)]}, "writes the table states"),
         ({"units": lambda *_: [Unit("a/b", rows)]}, "cannot name the table"),
         ({"units": lambda *_: [Unit("own", rows)] * 2}, "two units of own"),
         ({"units": lambda *_: [rows]}, "must each be a carrylens.Unit"),

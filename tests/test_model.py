@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import carrylens
 from carrylens import CarrylensError, Edit
-from carrylens.engine import loading
+from carrylens.engine.saved import SavedModel
 
 CLOSE = {"atol": 5e-5, "rtol": 1e-4}
 TEXTS = ["The cat sat", "A dog barks", "Hi"]
@@ -86,7 +86,7 @@ def test_decoding_under_edits_equals_running_the_text_again(both):
 def test_every_call_takes_an_opened_model_and_loads_nothing_again(adder, tmp_path, monkeypatch):
     model = carrylens.open_model(adder, prompting=carrylens.Prompting(template=tiny.ADDER_TEMPLATE))
     expected = carrylens.trace(adder, count=4, prompting=carrylens.Prompting(template=tiny.ADDER_TEMPLATE)).frame
-    monkeypatch.setattr(loading, "_load_weights", lambda *_: pytest.fail("the weights were loaded again"))
+    monkeypatch.setattr(SavedModel, "load", lambda *_: pytest.fail("the weights were loaded again"))
     assert carrylens.trace(model, count=4).frame.equals(expected)
     assert carrylens.behaviour(model, depths=1, count=8).frame["first_digit"].mean() > 0.8
     assert set(carrylens.ablate(model, "L0H1", count=2).frame["kind"]) == {"CC", "OC"}
@@ -114,6 +114,19 @@ def test_samples_and_the_positions_of_their_digits(both):
     for problem in carrylens.sample_problems(2, width=5):
         tokens, positions = model.tokens(model.prompt(problem)), model.digit_positions(problem)
         assert [int("".join(tokens[at] for at in positions[side])) for side in "xy"] == [problem.x, problem.y]
+
+
+def test_digit_positions_count_the_start_token_of_a_chat_prompt():
+    model = carrylens.open_model(tiny.model(), tokenizer=tiny.tokenizer(), prompting=carrylens.Prompting(chat=True))
+    tokens, positions = model.tokens(model.prompt("356+47")), model.digit_positions("356+47")
+    assert ["".join(tokens[at] for at in positions[side]) for side in "xy"] == ["356", "47"]
+
+
+def test_samples_can_fill_columns_of_several_digits():
+    for problem in carrylens.sample_problems(4, depth=1, carry=True, width=2, group=3):
+        assert len(str(problem.x)) == 6 and problem.x % 1000 + problem.y % 1000 > 999
+    for base, source in carrylens.sample_pairs(4, width=2, group=3):
+        assert (source.x + source.y) // 1000 == (base.x + base.y) // 1000 + 1
 
 
 @pytest.mark.parametrize(

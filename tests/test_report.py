@@ -198,6 +198,16 @@ def test_text_stays_text_in_csv_and_latex(tmp_path):
     assert r"\textbackslash{}input\{x\} 5\%" in (tmp_path / "it.tex").read_text()
 
 
+def test_a_saved_table_is_whole_and_a_short_one_says_what_it_leaves_out(tmp_path):
+    figure = Figure("it", "", "", pd.DataFrame({"name": [f"row{at}" for at in range(50)], "value": range(50)}))
+    for name, short in (("whole.tex", False), ("short.tex", True)):
+        export(figure, tmp_path / name, short)
+    whole, short = ((tmp_path / name).read_text() for name in ("whole.tex", "short.tex"))
+    assert re.findall(r"row(\d+)", whole) == list(map(str, range(50)))
+    assert re.findall(r"row(\d+)", short) == list(map(str, range(30, 50)))
+    assert "the 20 largest of 50 rows" in short
+
+
 def test_results_draw_themselves(adder, tmp_path):
     options = {"prompting": carrylens.Prompting(template="{x}{op}{y}=")}
     results = [

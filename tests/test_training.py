@@ -123,15 +123,17 @@ def test_an_earlier_checkpoint_without_its_optimizer_is_refused(half_trained, ra
 def test_running_a_finished_tuning_again_loses_nothing(random_model, tmp_path, cli):
     flags = [random_model, "--out", tmp_path, "--max-depth", 1, "--max-digits", 2, "--steps", 2, "--batch", 2]
     flags += ["--problems", 2, "--pairs", 2]
-    cli("finetune", *flags, "--keep-checkpoints")
-    history = carrylens.open_study(tmp_path).tables["history"]
+    cli("finetune", *flags, "--keep-checkpoints", "--no-analyse")
+    cli("finetune", *flags)
+    before = carrylens.open_study(tmp_path).tables
     cli("finetune", *flags)
     assert (tmp_path / "checkpoints" / "checkpoint-1").exists()
     for folder in ("checkpoints", "units/history"):
         shutil.rmtree(tmp_path / folder)
     assert "'float32', and this one has 'bfloat16'" in cli("finetune", *flags, "--dtype", "bfloat16", status=2)
     cli("finetune", *flags)
-    pd.testing.assert_frame_equal(carrylens.open_study(tmp_path).tables["history"], history)
+    for name, table in before.items():
+        pd.testing.assert_frame_equal(carrylens.open_study(tmp_path).tables[name], table)
     assert "needs no new training" in cli("finetune", *flags[:-1], 4, status=2)
 
 
