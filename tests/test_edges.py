@@ -180,8 +180,8 @@ def test_the_carry_s_circuit_beats_random_ones_resumes_and_goes_through_mib_s_fi
 
 
 def test_a_learnt_mask_keeps_more_than_the_ranking_at_a_small_size():
-    found = carrylens.circuit(ADDER, width=5, count=32, size=12)
-    ranked = found.faithfulness.query("kind == 'largest' and size == 12")["value"].item()
+    found = carrylens.circuit(ADDER, width=5, count=32, size=10)
+    ranked = found.faithfulness.query("kind == 'largest' and size == 10")["value"].item()
     assert found.summary["how"] == "refined"
     assert abs(1 - found.summary["kept"]) < abs(1 - ranked)
 

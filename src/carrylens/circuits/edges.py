@@ -85,8 +85,9 @@ class EdgeModel:
         changes = torch.cat(list(self._changes(contrast))).float().permute(2, 0, 1, 3).flatten(2)
         found = changes.new_zeros(contrast.suffix, *self.every.shape)
         for layer in range(graph.layers + 1):
-            slope = slopes[layer, "stream"][None] if layer == graph.layers else self._slopes(layer, taps, slopes)
-            slope = slope.unflatten(1, (len(contrast.rows), -1)).sum(2).to(changes).permute(2, 0, 1, 3).flatten(2)
+            own = [slopes[layer, "stream"]] if layer == graph.layers else self._slopes(layer, taps, slopes)
+            slope = torch.stack([each.unflatten(0, (len(contrast.rows), -1)).sum(1) for each in own])
+            slope = slope.to(changes).permute(2, 0, 1, 3).flatten(2)
             receivers, reach = graph.receivers_of(layer), graph.senders_of(layer).stop - 1
             found[:, receivers.start : receivers.stop, :reach] = slope @ changes[:, :reach].mT
         return found.cpu() * torch.tensor(self.every)
@@ -199,15 +200,18 @@ class EdgeModel:
 
     def _slopes(
         self, layer: int, taps: dict[tuple[int, int | str], Tensor], slopes: dict[tuple[int, int | str], Tensor]
-    ) -> Annotated[Tensor, "receivers rows tokens hidden"]:
-        """Each receiver's gradient, taken back through its slice of the projection and through the norm."""
-        wiring, normed = self.wirings[layer], []
+    ) -> Iterator[Stream]:
+        """Each receiver's gradient, taken back through its slice of the projection and through the norm.
+
+        They come one by one, since a tensor of all of them is far slower to work through than its parts.
+        """
+        wiring = self.wirings[layer]
+        through = _backward(wiring.attention_norm, taps[layer, "stream"])
         for projection in wiring.projections:
             for role, weight in zip(projection.roles, projection.weights(), strict=True):
-                by_group = slopes[layer, role].unflatten(2, (len(weight), -1))
-                normed.append(torch.einsum("rtkgs,ksd->kgrtd", by_group, weight).flatten(0, 1))
-        heads = _through(wiring.attention_norm, taps[layer, "stream"], torch.cat(normed))
-        return torch.cat([heads, _through(wiring.mlp_norm, taps[layer, "mlp stream"], slopes[layer, "mlp"][None])])
+                for head, slope in enumerate(slopes[layer, role].unbind(2)):
+                    yield through(slope @ weight[head * len(weight) // self.graph.heads])
+        yield _backward(wiring.mlp_norm, taps[layer, "mlp stream"])(slopes[layer, "mlp"])
 
     def _changes(self, contrast: Contrast) -> Iterator[Annotated[Tensor, "some_senders rows tokens hidden"]]:
         yield (first := self._change(contrast, 0))[None]
@@ -259,7 +263,7 @@ class EdgeModel:
         return run.kept[site, layer][:, contrast.position - run.start :]
 
 
-def _through(norm: nn.Module, stream: Stream, slopes: Annotated[Tensor, "receivers rows tokens hidden"]) -> Tensor:
+def _backward(norm: nn.Module, stream: Stream) -> Callable[[Stream], Stream]:
     with torch.enable_grad():
-        inputs = stream.detach().expand_as(slopes).requires_grad_()
-        return torch.autograd.grad(norm.forward(inputs), inputs, slopes)[0]
+        normed = norm.forward(inputs := stream.detach().requires_grad_())
+    return lambda slope: torch.autograd.grad(normed, inputs, slope, retain_graph=True)[0]

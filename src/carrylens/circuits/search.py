@@ -27,7 +27,7 @@ Parts = Annotated[np.ndarray, "receivers senders"]
 # It gives what was stored under a name, or works it out and stores it.
 Remember = Callable[[str, Callable[[], Tensor]], Tensor]
 POINTS = {"gradient": (0.0,), "integrated": (0.1, 0.3, 0.5, 0.7, 0.9)}
-_MOST_IN_MEMORY, _CANDIDATES_EACH, _RATE, _ROWS_IN_A_STEP = 160, 6, 0.25, 16
+_MOST_IN_MEMORY, _CANDIDATES_EACH, _OPPOSING, _RATE, _ROWS_IN_A_STEP = 160, 4, 0.2, 0.25, 16
 
 
 def afresh(_name: str, compute: Callable[[], Tensor]) -> Tensor:
@@ -87,14 +87,16 @@ class Search:
     def random(self, size: int, seed: int) -> Parts:
         return self.leaders(np.random.default_rng(seed).random(self.model.every.shape), size)
 
-    def smallest(self, scores: Parts, keep: float) -> int:
+    def smallest(self, scores: Parts, keep: float, most: int) -> int:
         """By doubling, then three halvings. Faithfulness need not rise with size, so a smaller one may exist."""
 
         def is_enough(size: int) -> bool:
             return self._share(self._recorded, self.leaders(np.abs(scores), size)) >= keep
 
         def compute() -> Tensor:
-            low, high, most = 0, 4, int(self.model.every.sum())
+            if most < self.model.every.sum() and not is_enough(most):
+                return torch.tensor(most)
+            low, high = 0, 4
             while high < most and not is_enough(high):
                 low, high = high, 2 * high
             high = min(high, most)
@@ -103,11 +105,14 @@ class Search:
                 low, high = (low, middle) if middle == high or is_enough(middle) else (middle, high)
             return torch.tensor(high)
 
-        return int(self.remember(f"smallest {keep}", compute))
+        return int(self.remember(f"smallest {keep} {most}", compute))
 
     def refined(self, scores: Parts, size: int, steps: int, advance: Advance = ignore) -> Parts | None:
         """None unless the learnt set comes closer to the whole model than the ranking's does, on pairs set aside."""
-        ranked, candidates = (self.leaders(np.abs(scores), count) for count in (size, _CANDIDATES_EACH * size))
+        # A small circuit mostly keeps too little, so edges that work against the change start further back.
+        change = sum(float(ends(each).diff().sum()) for each in self._recorded)
+        start = np.abs(scores) * np.where(scores * change < 0, _OPPOSING, 1)
+        ranked, candidates = self.leaders(np.abs(scores), size), self.leaders(start, _CANDIDATES_EACH * size)
         if isinstance(self.model, EdgeModel):
             candidates = self.model.graph.connected(candidates)
         learning, judging = (
@@ -116,18 +121,18 @@ class Search:
         if not (learning and judging and steps and isinstance(self.model, EdgeModel) and candidates.sum() > size):
             return None
         order = self.remember(
-            f"mask {size} {steps}", lambda: self._learn(learning, scores, candidates, size, steps, advance)
+            f"mask {size} {steps}", lambda: self._learn(learning, start, candidates, size, steps, advance)
         )
         learnt = self.leaders(order.numpy(), size)
         gaps = [abs(1 - self._share(judging, each)) for each in (learnt, ranked)]
         return learnt if gaps[0] < gaps[1] else None
 
     def _learn(
-        self, batches: Sequence[Contrast], scores: Parts, candidates: Parts, size: int, steps: int, advance: Advance
+        self, batches: Sequence[Contrast], start: Parts, candidates: Parts, size: int, steps: int, advance: Advance
     ) -> Tensor:
         """Each candidate has a weight between 0 and 1. They always add up to `size`, and are pushed to either end."""
         where, generator = torch.tensor(candidates), np.random.default_rng(0)
-        logits = torch.tensor(np.abs(scores)[candidates]).float().clamp_min(1e-12).log().requires_grad_()
+        logits = torch.tensor(start[candidates]).float().clamp_min(1e-12).log().requires_grad_()
         optimizer = torch.optim.Adam([logits], _RATE)
         for step in range(steps):
             batch = batches[step % len(batches)]

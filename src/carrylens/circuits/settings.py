@@ -14,12 +14,16 @@ MIB_SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 
 @dataclass(frozen=True, kw_only=True)
 class Wanted:
-    """`named` parts are the circuit, in place of one that is found. The curve has a point for each of `shares`."""
+    """`named` parts are the circuit, in place of one that is found. The curve has a point for each of `shares`.
+
+    The search for a size stops at the `largest_share` of all parts.
+    """
 
     level: Level = "edges"
     method: Scoring = "integrated"
     size: int | None = None
     keep: float = 0.8
+    largest_share: float = 1.0
     steps: int = 80
     candidates: int = 20
     named: tuple[tuple[str, str] | str, ...] = ()

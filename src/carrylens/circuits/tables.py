@@ -19,7 +19,7 @@ from carrylens.patching.contrast import Contrast, Setup
 from carrylens.patching.pairs import TokenPair
 from carrylens.progress import Advance, ignore, part_of
 
-_LISTED, _RANDOM_DRAWS = 200, 2
+_LISTED, _RANDOM_DRAWS, _ALWAYS_ALLOWED = 200, 2, 64
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,8 @@ def find_circuit(
     scores, total = by_token.sum(0), int(model.every.sum())
     exact = search.exact(scores, wanted.candidates, part_of(advance, 0.15))
     if named is None:
-        size = min(total, wanted.size or search.smallest(scores, wanted.keep))
+        most = min(total, max(_ALWAYS_ALLOWED, int(wanted.largest_share * total)))
+        size = min(total, wanted.size or search.smallest(scores, wanted.keep, most))
         ranked, refined = (
             search.leaders(np.abs(scores), size),
             search.refined(scores, size, wanted.steps, part_of(advance, 0.2)),

@@ -43,7 +43,7 @@ _SHARES = (0.0001, 0.001, 0.01)
 
 
 def sizes(study: StudySettings) -> dict[str, Any]:
-    return {"pairs": heads.sizes(study)["pairs"], "mask_steps": study.by_preset(24, 80, 200)}
+    return {"pairs": heads.sizes(study)["pairs"], "mask_steps": study.by_preset(16, 80, 200)}
 
 
 @needs_carrying
@@ -64,7 +64,7 @@ def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
     yield Unit("neuron_grid", partial(_grid, study.group), label="Reading the neurons", cost=500, reads=found)
     run = partial(_ablate, problems, study.seed)
     yield Unit("neuron_ablation", run, label="Ablating the neurons", cost=cost, reads=found)
-    wanted = Wanted(steps=sizes.mask_steps, shares=_SHARES)
+    wanted = Wanted(steps=sizes.mask_steps, largest_share=0.001, shares=_SHARES)
     run = partial(_edges, pairs("find", sizes.pairs), testing, wanted)
     yield Unit("edges", run, label="Finding the carry's circuit", cost=250 * sizes.pairs, reads=())
 
