@@ -134,7 +134,8 @@ def test_a_folder_of_format_1_resumes_and_gains_a_part_without_repeating_work(ad
     assert carrylens.open_study(out).manifest["format"] == 1
     before = unit_times(out)
     study(carrylens.run_study, skip=("circuit", "states"))
-    assert {path.parent.name for path, _ in unit_times(out).items() - before.items()} <= {"worked"}
+    # The upgrade renames some units, and splits those of the answers.
+    assert {path.parent.name for path, at in unit_times(out).items() if at > max(before.values())} == {"answers", "worked"}
     assert_same_tables(out, STORED / "run-1-with-units")
     assert list(study(carrylens.forecast_study).units["table"]) == ["states"]
 

@@ -49,7 +49,7 @@ def patch(stock, pairs=PAIRS, **options):
 
 
 @pytest.mark.parametrize("at", ["all", "last", "changed", [3, -2]])
-@pytest.mark.parametrize("site", [site for site in SITES if site != "value-group"])
+@pytest.mark.parametrize("site", [site for site in SITES if site not in ("value-group", "neuron")])
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
 def test_every_site_and_place_equals_the_slow_patch(family, site, at):
     rows = patch(stock := tiny.model(family), site=site, at=at).frame

@@ -31,7 +31,7 @@ def drawn():
         "mixture": [mixed_problem(carrylens.Training().recipe("laptop"), number) for number in range(4)],
     }
     return {
-        name: [f"{item.base},{item.source}" if hasattr(item, "base") else str(item) for item in items]
+        name: [f"{item.base},{item.source}" if hasattr(item, "source") else str(item) for item in items]
         for name, items in samples.items()
     }
 

@@ -112,9 +112,9 @@ def _find_heads(engine: Engine, tokens: Tensor, agrees: Callable[[Tensor], bool]
         raise unsupported(model, "its layers differ in their number of heads")
     if not agrees(run.logits):
         raise unsupported(model, "its logits differ from those of its stock attention")
-    # One head, since a norm after the attention would undo the same change to all of them.
-    without_one = 1 - torch.eye(engine.heads)[0].view(1, -1, 1, 1)
-    edits = [Rewrite(layer, tokens.shape[1] - 1, without_one) for layer in keys]
+    # Each head is scaled differently, since a norm after the attention would undo the same change to all of them.
+    scales = torch.arange(engine.heads).view(1, -1, 1, 1) / engine.heads
+    edits = [Rewrite(layer, tokens.shape[1] - 1, scales) for layer in keys]
     if torch.equal(run.logits, engine.forward(tokens, Cache(), edits).logits):
         raise unsupported(model, "an edit to its attention does not move its logits")
     counts, size = {layer: shape[2] for layer, shape in keys.items()}, max(shape[3] for shape in keys.values())

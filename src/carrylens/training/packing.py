@@ -68,7 +68,8 @@ def judge(model: Any, prompter: Prompter, problems: Sequence[Problem], device: t
 
 def check_packing(model: Any, prompter: Prompter) -> None:
     """A model that let one text see the one before would train without a sign of it."""
-    problems = [Problem(9, 8), Problem(44, 28)]
+    # The shorter is packed behind the longer, where it could see it.
+    problems = [Problem(4444, 2828), Problem(9, 8)]
     with torch.no_grad():
         together, alone = (
             answer_logits(model.eval(), pack_problems(prompter, part)) for part in (problems, problems[1:])
