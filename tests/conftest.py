@@ -83,3 +83,11 @@ def cli(capsys):
         return printed.err if status else json.loads(printed.out) if "--json" in arguments else printed.out
 
     return run
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Each process would make the slow fixtures again, so their tests go to one."""
+    for item in items:
+        if {"whole_study", "whole_tuning"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.xdist_group("whole"))

@@ -135,7 +135,10 @@ def test_a_folder_of_format_1_resumes_and_gains_a_part_without_repeating_work(ad
     before = unit_times(out)
     study(carrylens.run_study, skip=("circuit", "states"))
     # The upgrade renames some units, and splits those of the answers.
-    assert {path.parent.name for path, at in unit_times(out).items() if at > max(before.values())} == {"answers", "worked"}
+    assert {path.parent.name for path, at in unit_times(out).items() if at > max(before.values())} == {
+        "answers",
+        "worked",
+    }
     for name, table in carrylens.open_study(STORED / "run-1-with-units").tables.items():
         pd.testing.assert_frame_equal(carrylens.open_study(out).tables[name], table, atol=1e-5)
     assert list(study(carrylens.forecast_study).units["table"]) == ["states"]

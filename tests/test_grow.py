@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import carrylens
 from carrylens import Analysis, Growth, Training
 from carrylens.training import trainer
+from carrylens.training.optimizer import MuonWithAdamW, muon_matrices
 from carrylens.training.packing import answer_logits
 from carrylens.training.rehearsal import own_passages
 
@@ -72,6 +73,18 @@ def test_several_seeds_and_depths_get_one_page(tmp_path, cli):
 def test_sizes_that_cannot_work_get_their_cause(sizes, cause):
     with pytest.raises(carrylens.CarrylensError, match=cause):
         Growth(**sizes)
+
+
+def test_muon_takes_the_steps_of_torch_s():
+    ours, theirs, start = (tiny.model().requires_grad_() for _ in range(3))
+    own = MuonWithAdamW(ours, Growth().recipe())
+    stock = torch.optim.Muon(muon_matrices(theirs), 3e-3, 0.1, adjust_lr_fn="match_rms_adamw")
+    for _ in range(3):
+        for pair in zip(muon_matrices(ours), muon_matrices(theirs), strict=True):
+            pair[0].grad = pair[1].grad = torch.randn_like(pair[0])
+        own.step(), stock.step()
+    for new, expected, old in zip(*map(muon_matrices, (ours, theirs, start)), strict=True):
+        assert (new - expected).norm() < 0.05 * (expected - old).norm()
 
 
 def test_only_the_chosen_layers_move(random_model, tmp_path):

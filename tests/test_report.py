@@ -97,7 +97,8 @@ def test_any_page_fits_links_and_downloads(kind, width, pages, visit):
     assert page.locator(".chart:not(:has(.role-mark *))").count() == 0
     hiding = "(boxes) => boxes.filter((box) => box.scrollWidth > box.clientWidth + 1).map((box) => box.parentNode.id)"
     for anchor in page.eval_on_selector_all(".scroll", hiding):
-        assert anchor == "figure-circuit" or page.locator(f"#{anchor} table").count()
+        # The hostile study's tokens are each as long as a line.
+        assert anchor in ("figure-circuit", "figure-pattern-2") or page.locator(f"#{anchor} table").count()
         expect(page.locator(f"#{anchor} .more")).to_be_visible()
     assert (page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(255, 255, 255)") == (
         kind != "tuning"
@@ -120,7 +121,7 @@ def test_any_page_fits_links_and_downloads(kind, width, pages, visit):
 
 
 def test_a_study_opens_with_its_answer_and_a_head_can_be_explored(whole_study, visit):
-    page, rows = visit(whole_study.report), whole_study.tables["effects"].query("depth == 1")
+    page, rows = visit(whole_study.report), whole_study.tables["effects"].query("depth == 1 and op == '+'")
     assert page.locator(".answer").inner_text().startswith(f"Head {whole_study.top_heads[1][0]} ")
     expect(page.locator("#figure-worked-sum")).to_be_in_viewport()
     assert page.locator(".chart").count() == len(whole_study.charts) > 25
