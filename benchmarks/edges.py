@@ -1,13 +1,16 @@
-"""Time the scoring of all of GPT-2's edges by one gradient, beside TransformerLens, whose scores must be the same.
+"""Time the scoring of all of GPT-2's edges by one gradient, beside two peers, whose scores must be the same.
 
-The leading edges are also checked against plain hooks. Both tools use PyTorch's default matrix library.
+The leading edges are also checked against plain hooks. All use PyTorch's default matrix library.
 """
 
 import argparse
+import json
+import subprocess
 from functools import partial
+from pathlib import Path
 
 import torch
-from harness import GPT2, apart, load, measure
+from harness import GPT2, Timing, apart, load, measure
 from texts import as_tokens, lead, one_length
 from transformers import AutoTokenizer
 
@@ -65,6 +68,14 @@ def time_transformer_lens(pairs):
             totals[edge] = totals.get(edge, 0) + score / len(pairs)
         del scores
     return totals, timing.times(seconds / timing.median)
+
+
+def time_auto_circuit(python, pairs, repeats):
+    asked = [repeats, *(each.tolist() for each in as_tokens(pairs, AutoTokenizer.from_pretrained(GPT2)))]
+    command = [python, Path(__file__).with_name("with_auto_circuit.py")]
+    done = subprocess.run(command, input=json.dumps(asked), stdout=subprocess.PIPE, text=True, check=True)
+    edges, timing = json.loads(done.stdout.splitlines()[-1])
+    return {(sender, receiver): score for sender, receiver, score in edges}, Timing(*timing)
 
 
 def gap_to_plain_hooks(pairs):
@@ -125,17 +136,21 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pairs", type=int, default=8)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--auto-circuit", metavar="PYTHON", help="an interpreter that has auto-circuit")
     arguments = parser.parse_args()
     pairs = one_length(arguments.pairs)
-    (ours, timing), (theirs, peer) = (
-        apart(time_carrylens, pairs, arguments.repeats),
-        apart(time_transformer_lens, pairs),
-    )
-    gaps = max(abs(ours[edge] - theirs[edge]) for edge in ours), apart(gap_to_plain_hooks, pairs)
-    if not max(gaps) <= TOLERANCE:
-        raise RuntimeError(f"The scores differ from TransformerLens's, and the effects from plain hooks', by {gaps}.")
-    print(f"{len(pairs)} pairs, {len(ours):,} edges; scores within {gaps[0]:.0e}, exact effects within {gaps[1]:.0e}")
-    print(f"  carrylens: {timing}\n  TransformerLens: {peer}; {peer.median / timing.median:.1f} times")
+    ours, timing = apart(time_carrylens, pairs, arguments.repeats)
+    peers = {"TransformerLens": apart(time_transformer_lens, pairs)}
+    if arguments.auto_circuit:
+        peers["auto-circuit"] = time_auto_circuit(arguments.auto_circuit, pairs, arguments.repeats)
+    gaps = {name: max(abs(ours[edge] - theirs[edge]) for edge in ours) for name, (theirs, _) in peers.items()}
+    gaps["plain hooks"] = apart(gap_to_plain_hooks, pairs)
+    if not max(gaps.values()) <= TOLERANCE:
+        raise RuntimeError(f"The results differ: {gaps}.")
+    print(f"{len(pairs)} pairs, {len(ours):,} edges; exact effects within {gaps['plain hooks']:.0e} of plain hooks")
+    print(f"  carrylens: {timing}")
+    for name, (_, peer) in peers.items():
+        print(f"  {name}: {peer}; {peer.median / timing.median:.1f} times; scores within {gaps[name]:.0e}")
 
 
 if __name__ == "__main__":
