@@ -201,7 +201,7 @@ def how_it_carries(record: Record) -> str | None:
     deciding = [_name(each) for each in neurons if each.layer >= head.layer and _stepness(record, each) > 0.5]
     if deciding and held is not None and held.low > 0.5:
         return f"Head {head} fetches the next column's digits, and neuron {deciding[0]} turns them into the carry."
-    return f"Head {head} brings what decides the carry to the last token, and no few neurons take it over from there."
+    return f"Head {head} brings what decides the carry to the last token."
 
 
 def findings(record: Record) -> Iterator[str]:
@@ -251,17 +251,20 @@ def _neuron_figures(record: Record) -> Iterator[Figure]:
     cells = cells.encode(
         x=alt.X("x_digit:O", title="x's deciding digit", axis=map_axis(every_label=True)),
         y=alt.Y("y_digit:O", title="y's deciding digit", sort="descending", axis=map_axis(every_label=True)),
-        color=alt.Color("activation:Q", scale=alt.Scale(domainMid=0, range=[BLUE, "#f7f7f7", RED], interpolate="lab")),
         tooltip=[
             alt.Tooltip("x_digit", title="x"),
             alt.Tooltip("y_digit", title="y"),
             alt.Tooltip("activation", format=".3g"),
         ],
     )
-    names = rows["neuron"].unique()
-    chart = alt.concat(
-        *(cells.transform_filter(alt.datum.neuron == name).properties(title=name) for name in names), columns=3
-    )
+
+    def panel(name: str, most: float) -> Any:
+        scale = alt.Scale(domain=[-most, 0, most], range=[BLUE, "#f7f7f7", RED], interpolate="lab")
+        own = cells.encode(color=alt.Color("activation:Q", scale=scale))
+        return own.transform_filter(alt.datum.neuron == name).properties(title=name)
+
+    largest = rows["activation"].abs().groupby(rows["neuron"], sort=False).max()
+    chart = alt.concat(*(panel(str(name), most or 1) for name, most in largest.items()), columns=3)
     caption = (
         "Each leading neuron's activation at the last token, for every two digits in the deciding column. A neuron "
         "that decides the carry changes along the diagonal where they come to 10."

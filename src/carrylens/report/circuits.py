@@ -127,8 +127,9 @@ def circuit_figure(table: pd.DataFrame, layers: int, tokens: Sequence[str] = ())
     boxes = nodes.mark_rect(width=50, height=16, cornerRadius=5, opacity=1, stroke=GREY)
     boxes = boxes.encode(fill=alt.condition("test(/MLP/, datum.part)", alt.value("#fdf0d5"), alt.value("#ffffff")))
     names = nodes.mark_text(fontSize=11, color="#1c2430").encode(text="part:N")
+    least_width = min(620, int(58 * crowd.size().max() * (len(columns) + 0.2)))
     chart = alt.layer(lines, boxes, names).properties(
-        width=620, height=max(160, 27 * len(levels)), usermeta={"least_width": 560}
+        width=620, height=max(160, 27 * len(levels)), usermeta={"least_width": least_width}
     )
     caption = (
         f"The {len(shown)} largest edges of the circuit, from the embedding at the bottom to the logits at the top. A "

@@ -221,7 +221,7 @@ def heatmap(table: pd.DataFrame, x: alt.X, y: alt.Y, title: str, unit: str, abou
     """Cells coloured by their `value`, on a square-root scale. If only some are `exact`, those are boxed."""
     reach = max(float(table["value"].abs().max()), 1e-6)
     scale = alt.Scale(type="sqrt", domain=[-reach, 0, reach], range=[BLUE, "#f7f7f7", "#b2182b"], interpolate="lab")
-    legend = alt.Legend(title=_titled(title, unit), gradientLength=240, tickCount=5, **_ticks(unit))
+    legend = alt.Legend(title=_titled(title, unit), gradientLength=240, tickCount=5, labelSeparation=8, **_ticks(unit))
     shown = with_readings(table, unit).drop(columns=["low", "high"])
     cells = (
         alt.Chart(shown.assign(how=np.where(table["exact"], "patched exactly", "estimated")))

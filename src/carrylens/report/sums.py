@@ -7,7 +7,7 @@ import altair as alt
 import pandas as pd
 
 from carrylens.arithmetic.problem import SIDES, Problem, split_digits
-from carrylens.report.drawing import BLUE, RED, data
+from carrylens.report.drawing import RED, data
 
 _CELL = 50
 
@@ -35,7 +35,7 @@ def sum_picture(rows: pd.DataFrame) -> Any:
     cells = read.mark_rect(cornerRadius=6, stroke="white", strokeWidth=3).encode(fill=shade, tooltip=["digit:N", tip])
     colour = alt.condition("datum.writing", alt.value(RED), alt.value("#1c2430"))
     digits = base.mark_text(fontSize=22, dy=-6, fontWeight="bold").encode(text="digit:N", color=colour)
-    shares = read.mark_text(fontSize=12, dy=14, color=BLUE).encode(text=alt.Text("attention:Q", format=".0%"))
+    shares = read.mark_text(fontSize=12, dy=14, color="#1c2430").encode(text=alt.Text("attention:Q", format=".0%"))
     shares = shares.transform_filter("datum.attention >= 0.05")
     line = alt.Chart().mark_rule(color="#1c2430", strokeWidth=1.5).encode(y=alt.value(2 * _CELL + 3))
     width = min(340, (_CELL + 12 * (rows["digit"].str.len().max() - 1)) * rows["column"].nunique())

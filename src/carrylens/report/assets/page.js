@@ -58,7 +58,8 @@ function markScrolling() {
 let drawing = Promise.resolve();
 let drawnAt = 0;
 function drawAll() {
-  if (main.clientWidth === drawnAt) return;
+  // A page that is hidden, or is being captured, has next to no width for a moment.
+  if (main.clientWidth === drawnAt || main.clientWidth < 100) return;
   const width = (drawnAt = main.clientWidth);
   for (const chart of document.querySelectorAll(".chart")) {
     chart.classList.remove("drawn");
