@@ -98,9 +98,8 @@ def circuit_figure(table: pd.DataFrame, layers: int, tokens: Sequence[str] = ())
     places["y"] = places["height"].map(levels.index)
     crowd = places.groupby(["y", "token"])["part"]
     places["x"] = places["token"] + (crowd.cumcount() + 0.5) / crowd.transform("size") - 0.5
-    if not tokens:
-        # Parts that stand alone in their layers take turns to each side, so that edges do not hide each other.
-        places["x"] += (places["y"] * 0.618 % 1 - 0.5) / crowd.transform("size") * 0.8
+    # Parts that stand alone in their layers take turns to each side, so that edges do not hide each other.
+    places["x"] += (places["y"] * 0.618 % 1 - 0.5) / crowd.transform("size") * 0.7
     columns = sorted(places["token"].unique())
     places["x"] += places["token"].map(columns.index) - places["token"]
     for end, suffix in (("sender", ""), ("target", "2")):

@@ -69,6 +69,7 @@ def write_page(runs: Sequence[RunReport], path: Path, joint: Sequence[Figure] = 
     environment = Environment(
         loader=PackageLoader("carrylens.report", "assets"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "sort_keys": True}
     environment.filters |= {"unbroken": _unbroken, "as_csv": as_csv, "layouts": _layouts, "on_a_line": _on_a_line}
     page = environment.get_template("page.html").render(
         runs=runs,
@@ -110,9 +111,13 @@ def _by_claim(of_each_run: Sequence[Sequence[Verdict]]) -> list[list[Verdict | N
 
 
 def _layouts(figure: Figure) -> dict[str, Any]:
-    """The chart for a wide place and for a narrow one. They share their data."""
+    """The chart for a wide place and for a narrow one. They share their data, kept by column to halve its size."""
     wide = {key: part for key, part in figure.spec.items() if key != "datasets"}
-    return {"wide": wide, "narrow": stacked(wide), "datasets": figure.spec.get("datasets", {})}
+    columns = {
+        name: {key: [row.get(key) for row in rows] for key in set().union(*rows)}
+        for name, rows in figure.spec.get("datasets", {}).items()
+    }
+    return {"wide": wide, "narrow": stacked(wide), "columns": columns}
 
 
 def _on_a_line(check: Judged) -> dict[str, float]:

@@ -1,6 +1,7 @@
 const main = document.querySelector("main");
 const views = new Map();
 const stored = (figure, kind) => JSON.parse(figure.querySelector(`script.${kind}`).textContent);
+const mapValues = (object, change) => Object.fromEntries(Object.entries(object).map(([key, part]) => [key, change(part)]));
 
 // Only the plots' widths change, so that text keeps its size.
 function scaled(spec, factor) {
@@ -15,7 +16,8 @@ function scaled(spec, factor) {
 
 async function draw(chart) {
   const figure = chart.closest("figure");
-  const { wide, narrow, datasets } = stored(figure, "layouts");
+  const { wide, narrow, columns } = stored(figure, "layouts");
+  const datasets = mapValues(columns, (own) => (Object.values(own)[0] ?? []).map((_, row) => mapValues(own, (cells) => cells[row])));
   const room = Math.max(main.clientWidth, wide.usermeta?.least_width ?? 0);
   let spec = room < 700 ? narrow : wide;
   for (let tries = 0; tries < 4; tries++) {
