@@ -28,12 +28,14 @@ class MuonWithAdamW(torch.optim.Optimizer):
     """Muon's steps are scaled to the size of AdamW's, so that one learning rate serves both.
 
     torch's own Muon always works in bfloat16, which makes a whole step four times as slow on most laptops' processors.
+    This one does only if the rest of the training does.
     """
 
     def __init__(self, model: Any, recipe: Recipe) -> None:
         matrices, rate = dict.fromkeys(muon_matrices(model)), recipe.learning_rate
         rest = [weight for weight in model.parameters() if weight.requires_grad and weight not in matrices]
         self._adam = torch.optim.AdamW([{"params": rest}], rate, (0.9, recipe.adam_beta2), weight_decay=0.0)
+        self._dtype = torch.bfloat16 if recipe.bf16 else torch.float32
         own = {"params": list(matrices), "lr": rate, "weight_decay": recipe.weight_decay}
         super().__init__([own, self._adam.param_groups[0]], {})
 
@@ -47,7 +49,7 @@ class MuonWithAdamW(torch.optim.Optimizer):
             momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
             ahead = weight.grad.lerp(momentum.lerp_(weight.grad, 1 - _MOMENTUM), _MOMENTUM)
             weight.mul_(1 - own["lr"] * own["weight_decay"])
-            weight.sub_(_evened_out(ahead), alpha=own["lr"] * _ADAM_SIZE * max(weight.shape) ** 0.5)
+            weight.sub_(_evened_out(ahead.to(self._dtype)), alpha=own["lr"] * _ADAM_SIZE * max(weight.shape) ** 0.5)
 
 
 def _evened_out(matrix: Annotated[Tensor, "rows columns"]) -> Tensor:
