@@ -225,7 +225,7 @@ def test_attention_scores_read_the_right_cells(engine_for):
 
 @pytest.mark.hub
 def test_a_real_model_s_patches_equal_the_slow_ones():
-    with open_sums("HuggingFaceTB/SmolLM2-135M-Instruct") as engine:
+    with open_sums("HuggingFaceTB/SmolLM2-360M") as engine:
         leaders = Tracer(engine, PAIRS[:2]).top_heads(2)
         found = Tracer(engine, PAIRS[:2]).joint([head] for head in leaders).change[0]
         for (index, pair), (place, head) in product(enumerate(PAIRS[:2]), enumerate(leaders)):

@@ -98,7 +98,7 @@ def test_any_page_fits_links_and_downloads(kind, width, pages, visit):
     hiding = "(boxes) => boxes.filter((box) => box.scrollWidth > box.clientWidth + 1).map((box) => box.parentNode.id)"
     for anchor in page.eval_on_selector_all(".scroll", hiding):
         # The hostile study's tokens are each as long as a line.
-        assert anchor in ("figure-circuit", "figure-pattern-2") or page.locator(f"#{anchor} table").count()
+        assert anchor.endswith(("figure-circuit", "pattern-2")) or page.locator(f"#{anchor} table").count()
         expect(page.locator(f"#{anchor} .more")).to_be_visible()
     assert (page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(255, 255, 255)") == (
         kind != "tuning"

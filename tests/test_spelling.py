@@ -130,7 +130,7 @@ def test_gpt2_s_digits_are_spelled_apart_and_the_closing_space_is_the_answer_s()
 
 @pytest.mark.hub
 def test_a_minus_sign_that_joins_the_space_can_be_written():
-    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-360M")
     prompter = Prompter(tokenizer, Prompting())
     assert prompter.pieces(Problem(3, 9, "-"))[-3:] == [" =", " -", "6"]
     assert prompter.pieces(Problem(9, 3, "-"))[-3:] == [" =", " ", "6"]
