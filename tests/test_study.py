@@ -137,8 +137,9 @@ def test_running_out_of_memory_halves_the_batches_and_goes_on(small_study, adder
 
 def test_a_dry_run_lists_the_units_that_are_left_and_writes_nothing(small_study, adder, tmp_path, cli):
     printed = cli("study", adder, "--out", tmp_path / "new", *SMALL, "--dry-run", "--json")
+    # Only the run itself finds that depth 2 has no reliable head to measure.
     stored = {(path.parent.name, path.stem) for path in unit_times(small_study[0])}
-    assert {(unit["table"], unit["key"]) for unit in printed["units"]} == stored
+    assert {(unit["table"], unit["key"]) for unit in printed["units"]} == stored | {("shares", "2")}
     assert printed["seconds"] == pytest.approx(sum(unit["seconds"] for unit in printed["units"]))
     assert not (tmp_path / "new").exists()
     other = ["--dtype", "bfloat16", "--dry-run"]
@@ -195,7 +196,8 @@ def test_a_model_that_cannot_add_gets_no_heads_and_no_support(force, random_mode
     assert bool(printed["ablation"]) == bool(force)
     page = (tmp_path / "report.html").read_text()
     assert "cannot add" in page
-    assert 'data-name="maps"' not in page
+    assert ('data-name="maps"' in page) == ("this map may be noise" in page) == bool(force)
+    assert not (tmp_path / "plans").exists()
 
 
 def test_a_given_blind_plan_brings_its_model_and_guided_with_it(whole_study, tmp_path, cli):

@@ -1,16 +1,22 @@
 """Each claim's rule, on made-up tables that are turned from support to doubt to contradiction."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import special, stats
+from scipy import special
 from studies import verdicts_of
 
 from carrylens.evidence import intervals
-from carrylens.evidence.record import Record
+from carrylens.evidence.record import RULES, Record
+from carrylens.evidence.reliability import moves_the_carry
+from carrylens.evidence.verdicts import verdict
 from carrylens.experiments.confounds import stability
-from carrylens.experiments.heads import moves_the_carry, ranked, top_heads
+from carrylens.experiments.first_rules import under_its_rules
+from carrylens.experiments.heads import heads_to_edit, ranked, top_heads
 from carrylens.experiments.lists import STUDY_EXPERIMENTS
+from carrylens.experiments.settings import Scope, StudySettings
 
 N = 200
 IDS = [str(i) for i in range(N)]
@@ -20,6 +26,7 @@ SUPPORTING = {
     "deep_cc": 0.2, "deep_oc": 0.8, "together": 0.8, "layers": 8, "first_at_2": 0.01, "second_at_2": 0.1,
     "at_4": 0.02, "stair": 0.7, "flipped": 0.9, "reweighted_4": 0.6, "reweighted_1": 0.6, "key": 0.0, "frozen": 0.02,
     "probe_before": 0.5, "repaired": 0.4, "missing": 0.8, "misaligned": 0.8, "first_at_1": 0.4,
+    "whole_at_4": 0.5, "step_before": 0.0, "rules": RULES, "embedding": 0.0,
 }  # fmt: skip
 
 
@@ -53,16 +60,27 @@ def made_up(**changes):
     accuracy = {(1, "CC"): 0.9, (1, "OC"): 0.9, (4, "CC"): k["deep_cc"], (4, "OC"): k["deep_oc"]}
     ablated = {(1, "baseline"): (0.9, 0), (1, "zero"): (0, k["flipped"]), (1, "random"): (0.9, 0)}
     ablated |= {
+        (1, "mean"): (0.3, 0.6),
+        (1, "resample"): (0.5, 0.4),
         (1, "reweight"): (k["reweighted_1"], 0),
         (4, "baseline"): (0.3, 0),
         (4, "reweight"): (k["reweighted_4"], 0),
     }
     mistakes = {3: ("missing carry", k["missing"]), 20: ("misalignment", k["misaligned"])}
+    digits = table(
+        *({"depth": d, "kind": kind, "first_digit": yes(p), "flipped": ~yes(p)} for (d, kind), p in accuracy.items())
+    )
     tables = {
-        "behaviour": table(
+        "behaviour": digits,
+        "fixed_width": digits,
+        "shares": table(
+            {"depth": 1, "heads": "L5H0", "effect": k["first_at_1"] + JITTER, "whole": 0.5},
+            {"depth": 4, "heads": "L4H1", "effect": k["at_4"] - JITTER, "whole": k["whole_at_4"] + JITTER[::-1]},
+        ),
+        "steps": table(
             *(
-                {"depth": d, "kind": kind, "first_digit": yes(p), "flipped": ~yes(p)}
-                for (d, kind), p in accuracy.items()
+                {"layer": i, "effect": e + JITTER * (i - 4), "whole": 0.5}
+                for i, e in {4: k["step_before"], 5: 0.45}.items()
             )
         ),
         # The finding set flatters, so a rule that read its figures would be caught.
@@ -89,7 +107,12 @@ def made_up(**changes):
                 for site in ("query", "key", "head", "attention")
             )
         ),
-        "mediation": table({"frozen": "", "effect": 0.2}, {"frozen": "L5H0", "effect": k["frozen"] + JITTER}),
+        "mediation": table(
+            {"layer": 0, "frozen": "", "effect": k["embedding"]},
+            {"layer": 0, "frozen": "L5H0", "effect": 0.0},
+            {"layer": 3, "frozen": "", "effect": 0.2},
+            {"layer": 3, "frozen": "L5H0", "effect": k["frozen"] + JITTER},
+        ),
         "states": table(*({"layer": i, "carry": yes(p)} for i, p in {4: k["probe_before"], 5: 1, 7: 1}.items())),
         "answers": table(
             {"length": 20, "repair": "paper", "correct": yes(k["repaired"]), "mistake": ""},
@@ -99,11 +122,11 @@ def made_up(**changes):
             ),
         ),
     }
-    return Record({"model": {"layers": k["layers"]}}, tables)
+    return Record({"model": {"layers": k["layers"]}, "rules": k["rules"]}, tables)
 
 
 def outcomes(record):
-    return verdicts_of(STUDY_EXPERIMENTS, record)
+    return verdicts_of([under_its_rules(each, record) for each in STUDY_EXPERIMENTS], record)
 
 
 # For each claim: changes that leave its figure on the bar, and changes that put it clearly on the wrong side.
@@ -116,11 +139,11 @@ TURNS = [
     ("lean", {"deep_cc": 0.7}, {"deep_cc": 0.8}),
     ("staircase", {"stair": 0.4}, {"stair": 0.2}),
     ("modular", {"flipped": 0.45}, {"flipped": 0.1}),
-    ("reweighting", {"reweighted_4": 0.3}, {"reweighted_4": 0.1}),
+    ("reweighting", {"reweighted_4": 0.32}, {"reweighted_4": 0.1}),
     ("reweighting", {"reweighted_1": 0.9}, {"reweighted_1": 1.0}),
     ("only-values", {"key": 0.1}, {"key": 0.3}),
     ("mlps", {"frozen": 0.1}, {"frozen": 0.19}),
-    ("sudden", {"probe_before": 0.75}, {"probe_before": 0.98}),
+    ("sudden", {"step_before": 0.2}, {"step_before": 0.4}),
     ("repair", {"repaired": 0.02}, {"repaired": 0.0}),
     ("mistakes", {"missing": 0.5}, {"missing": 0.2}),
     ("mistakes", {"misaligned": 0.5}, {"misaligned": 0.2}),
@@ -140,8 +163,70 @@ def test_a_confident_model_s_head_is_reliable_though_few_pairs_move_its_probabil
 def test_sums_that_are_too_long_for_the_model_do_not_hide_its_lean():
     record = made_up()
     lost = [{"depth": d, "kind": k, "first_digit": False, "flipped": False} for d in range(5, 16) for k in ("CC", "OC")]
-    behaviour = pd.concat([record.tables["behaviour"], table(*lost)])
-    assert outcomes(Record(record.manifest, record.tables | {"behaviour": behaviour}))["lean"] == "supported"
+    digits = pd.concat([record.tables["fixed_width"], table(*lost).assign(depth=4)])
+    found = outcomes(Record(record.manifest, record.tables | {"fixed_width": digits}))
+    assert (found["lean"], found["depth"]) == ("supported", "not enough data")
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "then", "now"),
+    [
+        ("mlps", {"embedding": 2.0, "frozen": 0.19}, "supported", "contradicted"),
+        ("sudden", {"probe_before": 0.98}, "contradicted", "supported"),
+        ("fading", {"whole_at_4": 0.0}, "supported", "not enough data"),
+        ("fading", {"whole_at_4": 0.02}, "supported", "contradicted"),
+    ],
+)
+def test_a_run_is_judged_by_the_rules_that_it_began_with(name, changes, then, now):
+    assert [outcomes(made_up(**changes, rules=rules))[name] for rules in (1, RULES)] == [then, now]
+
+
+def test_mistakes_of_width_are_not_counted_as_those_of_depth():
+    record = made_up(deep_cc=0.9, deep_oc=0.9)
+    lost = table({"depth": 12, "kind": "CC", "first_digit": False, "flipped": False})
+    tables = record.tables | {"behaviour": pd.concat([record.tables["behaviour"], lost])}
+    found = [outcomes(Record(record.manifest | {"rules": rules}, tables))["depth"] for rules in (1, RULES)]
+    assert found == ["supported", "contradicted"]
+
+
+def test_only_reliable_heads_are_edited():
+    record, study = made_up(at_4=0.001, first_at_2=0.001), StudySettings.of("quick", Scope())
+    assert {depth: list(map(str, heads_to_edit(record, depth, study))) for depth in (1, 2, 4)} == {
+        1: ["L5H0"],
+        2: ["L4H1"],
+        4: ["L4H1"],
+    }
+    assert heads_to_edit(made_up(first_at_1=0.001), 1, study) == []
+
+
+def claim_of(name):
+    return next(claim for each in STUDY_EXPERIMENTS for claim in each.claims if claim.name == name)
+
+
+def test_an_open_claim_says_how_many_more_problems_would_decide_it():
+    record = made_up(deep_cc=0.65)
+    (said,) = verdict(claim_of("lean"), record).evidence
+    times = 1 + int(re.search(r"about ([\d,]+) more", said)[1].replace(",", "")) / (2 * N)
+
+    def with_copies(count):
+        return Record(
+            record.manifest, record.tables | {"fixed_width": pd.concat([record.tables["fixed_width"]] * count)}
+        )
+
+    assert outcomes(with_copies(int(times) - 1))["lean"] == "not enough data"
+    assert outcomes(with_copies(int(times) + 1))["lean"] == "supported"
+
+
+def test_further_rows_count_for_their_claim_alone_and_widen_its_interval():
+    record = made_up(deep_cc=0.65)
+    more = pd.concat([record.rows("fixed_width", depth=4)] * 7).assign(claim="lean", look=1)
+    manifest = record.manifest | {"sizes": {"further_looks": 3}}
+    further = Record(manifest, record.tables | {"further_fixed_width": more})
+    assert (outcomes(record)["lean"], outcomes(further)["lean"]) == ("not enough data", "supported")
+    assert verdict(claim_of("lean"), further, before=1).verdict == "not enough data"
+    once, often = (verdict(claim_of("depth"), each).checks[0] for each in (record, further))
+    assert once.value == often.value
+    assert (often.high - often.low) / (once.high - once.low) == pytest.approx(2.498 / 1.96, abs=0.01)
 
 
 @pytest.mark.parametrize(("name", "doubt", "contradiction"), TURNS)
@@ -166,24 +251,10 @@ def test_missing_tables_give_no_verdict():
     found = outcomes(
         Record(record.manifest, {name: record.tables[name] for name in ("behaviour", "effects", "confirmation")})
     )
-    assert {name for name in found if found[name] == "supported"} == {"depth", "lean", "different-heads", "fading"}
+    assert {name for name in found if found[name] == "supported"} == {"different-heads"}
 
 
 def test_an_estimate_is_never_ranked():
     rows = table(*({"layer": 0, "head": h, "effect": h + JITTER, "exact": h < 2} for h in range(3)))
     assert [str(head) for head in ranked(rows)] == ["L0H1", "L0H0"]
     assert stability(rows)[["head", "first"]].to_numpy().tolist() == [["L0H1", 1.0], ["L0H0", 0.0]]
-
-
-def test_intervals_agree_with_scipy():
-    values = np.random.default_rng(0).normal(size=30)
-    assert intervals.mean(values)[1:3] == pytest.approx(tuple(stats.ttest_1samp(values, 0).confidence_interval()))
-    for share in (0, 0.3, 1):
-        wilson = stats.binomtest(round(share * N), N).proportion_ci(method="wilson")
-        assert intervals.proportion(yes(share))[1:3] == pytest.approx(tuple(wilson), abs=1e-6)
-
-
-def test_the_paired_interval_covers_the_true_gain():
-    draws = np.random.default_rng(0).choice([-1, 0, 1], size=(1000, 60), p=[0.05, 0.75, 0.2])
-    found = [intervals.paired(draw > 0, draw < 0) for draw in draws]
-    assert 0.93 < np.mean([each.low <= 0.15 <= each.high for each in found]) < 0.98

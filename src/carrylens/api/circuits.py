@@ -163,7 +163,7 @@ def circuit(
         found = engine.budget.within(
             lambda: find_circuit(engine, finding, testing, setup, wanted, progress.advance, remember)
         )
-    result = _result(found, level, engine.layers, labels, fresh=finding is not testing)
+    result = _result(found, level, engine.layers, labels, finding is not testing, metric == "probability")
     if folder is not None:
         for figure in result._figures:
             export_each_way(figure, folder)
@@ -198,8 +198,8 @@ def _results_folder(out: Path) -> Path:
     return out
 
 
-def _result(found: Found, level: str, layers: int, tokens: Sequence[str], fresh: bool) -> Circuit:
-    table = parts_summary(found.parts, found.runs)
+def _result(found: Found, level: str, layers: int, tokens: Sequence[str], fresh: bool, of_probability: bool) -> Circuit:
+    table = parts_summary(found.parts, found.runs, of_probability)
     if found.graph:
         drawing = circuit_figure(table, layers, tokens)
     else:

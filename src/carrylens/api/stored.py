@@ -12,6 +12,7 @@ from carrylens.api.inputs import PathLike
 from carrylens.api.results import Study, Tuning
 from carrylens.errors import CarrylensError
 from carrylens.evidence.record import Record
+from carrylens.experiments.first_rules import under_its_rules
 from carrylens.experiments.lists import KINDS, NEW_IN_FORMAT_2
 from carrylens.report.export import export_all, export_each_way
 from carrylens.report.overview import overview
@@ -100,7 +101,8 @@ def finish(folder: RunFolder, own: Sequence[Experiment], tables: Mapping[str, pd
 def _report(path: Path, record: Record, own: Sequence[Experiment] = ()) -> RunReport:
     """An experiment whose code is at hand speaks from the tables. For any other, the folder has what it said."""
     kind, entries = KINDS[record.manifest["kind"]], record.manifest.get("experiments", {})
-    at_hand = [each for each in kind.experiments if "code" not in entries.get(each.name, {})] + list(own)
+    built_in = [each for each in kind.experiments if "code" not in entries.get(each.name, {})]
+    at_hand = [*(under_its_rules(each, record) for each in built_in), *own]
     if record.manifest["format"] == 1:
         at_hand = [each for each in at_hand if each.name not in NEW_IN_FORMAT_2]
     try:

@@ -14,6 +14,7 @@ from carrylens.api.stored import finish
 from carrylens.api.upgrade import store_upgrade, upgrade_study
 from carrylens.arithmetic.prompting import Prompting
 from carrylens.engine.settings import Loading
+from carrylens.evidence.record import Record
 from carrylens.experiments.lists import STUDY_EXPERIMENTS, STUDY_TABLES
 from carrylens.experiments.settings import Preset, Scope, StudySettings
 from carrylens.repair.plan import Plan
@@ -102,6 +103,8 @@ def _continuing(folder: RunFolder, design: Design) -> Design:
     """With the parts that the folder has already, unless its results would be mixed with others."""
     folder.require(study={"seed": design.study.seed})
     upgrade_study(folder, design)
+    if folder.manifest:
+        design = replace(design, study=replace(design.study, rules=Record(folder.manifest, {}).rules))
     design = replace(design, study=design.study.with_parts(folder.manifest.get("sizes", {}).get("parts", ())))
     joined(folder, design.entries)
     return design
@@ -133,6 +136,7 @@ def _manifest_sections(design: Design, opening: Opening) -> dict[str, Any]:
     sizes = {name: size for each in reversed(design.built_in) for name, size in each.sizes(study).items()}
     plans = {name: sizes[f"{name} plan"] for name in study.plans}
     return {
+        "rules": study.rules,
         "study": {"preset": study.preset, **asdict(study.scope), "plans": plans},
         "sizes": sizes | {"parts": study.parts},
         "prompting": opening.prompting.stored(),

@@ -28,7 +28,7 @@ def upgrade_study(folder: RunFolder, design: Design) -> None:
         scope = Scope(**{name: value for name, value in asked.items() if name not in ("preset", "plans")})
         study = StudySettings.of(asked["preset"], scope, Calibration(**manifest["calibration"]))
         given = {f"{name} plan": digest for name, digest in plans.items()}
-        _set_entries(folder, replace(design, study=study), manifest["sizes"], given)
+        _set_entries(folder, replace(design, study=replace(study, rules=1)), manifest["sizes"], given)
     except (KeyError, TypeError) as error:
         raise CarrylensError(f"The manifest of {folder.path} is damaged ({error!r}). Choose another --out.") from error
 

@@ -31,6 +31,15 @@ PAPER_PREFIXES = (
 )
 
 _LITTLE_ON_DIGITS = 0.5
+_OPERAND = r"\{[xy]\}"
+_NOT_PLUS = r"(?:[*/x\u00d7\u00f7\u00b7^%]|\*\*|//|\\times|\\cdot|times|multiplied by|divided by|mod|modulo)"
+_ANY_SIGN = rf"(?:{_NOT_PLUS}|[-+\u2212]|\{{op\}}|plus|minus)"
+# Only spaces and brackets come between the parts, so that a solved example on another line is no part of the question.
+_OTHER_QUESTION = re.compile(
+    rf"{_OPERAND}[ )]*{_NOT_PLUS}[ (]*{_OPERAND}|{_OPERAND}[ )]*{_ANY_SIGN}[ (]*\d+|\d+[ )]*{_ANY_SIGN}[ (]*{_OPERAND}"
+    rf"|(?:multiply|divide|subtract|(?:product|difference|average|mean) (?:of|between)) {_OPERAND}",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +106,16 @@ def template_advice(on_digits: float, prompt: str) -> str | None:
     return (
         f"Only {on_digits:.0%} of the probability after {prompt} is on digits. Check that the template ends where the "
         "answer starts; most need a closing space."
+    )
+
+
+def other_question(template: str) -> str | None:
+    """What to tell a user whose template asks for something else than the sum or the difference, if it seems to."""
+    if not (found := _OTHER_QUESTION.search(template)):
+        return None
+    return (
+        f"The template seems to ask for more than a sum, since it holds {found[0]!r}. Answers are compared with "
+        "x + y, or x - y, so a right answer to that question would count as a mistake. Use {x} {op} {y}."
     )
 
 

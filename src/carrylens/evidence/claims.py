@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from carrylens.evidence.intervals import Estimate, ratio
+from carrylens.evidence.intervals import Estimate, bootstrap_ratio, ratio
 from carrylens.evidence.record import Record
 
 
@@ -32,7 +32,8 @@ class Check:
 class Claim:
     """`paper` is what the claim's source reports, if anything. With no checks, there is not enough data.
 
-    The page links it to the `figure` of that name, or else to its experiment's first.
+    The page links it to the `figure` of that name, or else to its experiment's first. While a built-in claim is
+    open, a study draws more problems for the units that it `rests_on`, which are patterns of `table/key`.
     """
 
     name: str
@@ -40,6 +41,7 @@ class Claim:
     checks: Callable[[Record], Iterable[Check]]
     paper: str = ""
     figure: str = ""
+    rests_on: tuple[str, ...] = ()
 
 
 def some(rows: pd.DataFrame, what: str) -> pd.DataFrame:
@@ -48,7 +50,8 @@ def some(rows: pd.DataFrame, what: str) -> pd.DataFrame:
     return rows
 
 
-def share_of(part: pd.Series, whole: pd.Series, what: str) -> Estimate:
-    if (share := ratio(part, whole)) is None:
+def share_of(record: Record, part: pd.Series, whole: pd.Series, what: str) -> Estimate:
+    share = ratio(part, whole, record.looks) if record.rules > 1 else bootstrap_ratio(part, whole)
+    if share is None:
         raise NoEvidence(f"{what} is not clearly above zero, so no share of it can be taken.")
     return share

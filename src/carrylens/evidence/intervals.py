@@ -1,14 +1,17 @@
-"""Figures with their 95% intervals."""
+"""Figures with their 95% intervals.
+
+An interval that is one of several `comparisons` is widened by Bonferroni's rule, so that all of them hold together.
+"""
 
 from collections.abc import Callable, Sequence
 from math import hypot, inf, sqrt
+from statistics import NormalDist
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy import stats
 
-_Z = 1.959964
 _RESAMPLES = 2000
 
 
@@ -35,28 +38,49 @@ class Estimate(NamedTuple):
         return f"{self.value * 100:+z.1f} points [{self.low * 100:+z.1f}, {self.high * 100:+z.1f}]"
 
 
-def proportion(outcomes: Any) -> Estimate:
+def proportion(outcomes: Any, comparisons: int = 1) -> Estimate:
     """Wilson's interval. Outcomes between 0 and 1, such as means over random draws, make it conservative."""
-    n, share = len(outcomes), float(np.mean(outcomes))
-    centre = (share + _Z**2 / (2 * n)) / (1 + _Z**2 / n)
-    half = _Z * sqrt(share * (1 - share) / n + _Z**2 / (4 * n**2)) / (1 + _Z**2 / n)
-    return Estimate(share, max(0.0, min(share, centre - half)), min(1.0, max(share, centre + half)), n)
+    n, share, z = len(outcomes), float(np.mean(outcomes)), _normal_reach(comparisons)
+    centre = (share + z**2 / (2 * n)) / (1 + z**2 / n)
+    half = z * sqrt(share * (1 - share) / n + z**2 / (4 * n**2)) / (1 + z**2 / n)
+    return _within(Estimate(share, centre - half, centre + half, n), 0.0, 1.0)
 
 
-def mean(values: Any, comparisons: int = 1) -> Estimate:
-    """Student's interval, widened by Bonferroni's rule if it is one of several `comparisons`."""
+def mean(values: Any, comparisons: int = 1, within: tuple[float, float] = (-inf, inf)) -> Estimate:
+    """Student's interval, cut to the range that the quantity lies `within`. A single value has none."""
     n, centre = len(values), float(np.mean(values))
-    half = inf if n < 2 else float(stats.t.ppf(1 - 0.025 / comparisons, n - 1) * np.std(values, ddof=1) / sqrt(n))
-    return Estimate(centre, centre - half, centre + half, n)
+    if n < 2:
+        return Estimate(centre, -inf, inf, n)
+    half = float(_student_reach(n, comparisons) * np.std(values, ddof=1) / sqrt(n))
+    return _within(Estimate(centre, centre - half, centre + half, n), *within)
 
 
-def paired(after: Any, before: Any) -> Estimate:
+def mean_share(values: Any, comparisons: int = 1) -> Estimate:
+    """Of a probability, or of a share of attention."""
+    return mean(values, comparisons, (0.0, 1.0))
+
+
+def mean_change(values: Any, comparisons: int = 1) -> Estimate:
+    """Of a change in a probability or a share, such as a patch's effect."""
+    return mean(values, comparisons, (-1.0, 1.0))
+
+
+def mean_lead(values: Any, comparisons: int = 1) -> Estimate:
+    """Of one such change minus another."""
+    return mean(values, comparisons, (-2.0, 2.0))
+
+
+def mean_loss(values: Any) -> Estimate:
+    return mean(values, within=(0.0, inf))
+
+
+def paired(after: Any, before: Any, comparisons: int = 1) -> Estimate:
     """The gain in a yes-or-no outcome on the same problems: Agresti and Min's interval, which is sound at 0 of n."""
     change = np.asarray(after, dtype=float) - np.asarray(before, dtype=float)
     n, value = len(change), float(change.mean())
     centre = change.sum() / (n + 2)
-    half = _Z * sqrt(((change**2).sum() + 1) / (n + 2) - centre**2) / sqrt(n + 2)
-    return Estimate(value, max(-1.0, min(value, centre - half)), min(1.0, max(value, centre + half)), n)
+    half = _normal_reach(comparisons) * sqrt(((change**2).sum() + 1) / (n + 2) - centre**2) / sqrt(n + 2)
+    return _within(Estimate(value, centre - half, centre + half, n), -1.0, 1.0)
 
 
 def difference(first: Estimate, second: Estimate) -> Estimate:
@@ -67,14 +91,43 @@ def difference(first: Estimate, second: Estimate) -> Estimate:
     return Estimate(value, value - below, value + above, first.n + second.n)
 
 
-def ratio(part: Any, whole: Any) -> Estimate | None:
-    """The ratio of two means over the same problems, by the bootstrap. None unless `whole` is clearly positive."""
+def ratio(part: Any, whole: Any, comparisons: int = 1) -> Estimate | None:
+    """The ratio of two means over the same problems, by Fieller's method. None unless `whole` is clearly positive.
+
+    The interval holds each r for which Student's interval of `part - r * whole` includes zero.
+    """
+    part, whole = np.asarray(part, dtype=float), np.asarray(whole, dtype=float)
+    if not mean(whole, comparisons).low > 0:
+        return None
+    n, value = len(part), float(part.mean() / whole.mean())
+    spread = np.cov(part - value * whole, whole) * _student_reach(n, comparisons) ** 2 / n
+    certain = whole.mean() ** 2 - spread[1, 1]
+    centre, half = value - spread[0, 1] / certain, sqrt(spread[0, 1] ** 2 + certain * spread[0, 0]) / certain
+    return Estimate(value, float(centre - half), float(centre + half), n)
+
+
+def bootstrap_ratio(part: Any, whole: Any) -> Estimate | None:
+    """As `ratio`, for the first version of the rules. With fewer than about 60 problems it is too narrow."""
     part, whole = np.asarray(part, dtype=float), np.asarray(whole, dtype=float)
     if not mean(whole).low > 0:
         return None
     picks = resamples(len(part))
     low, high = np.quantile(part[picks].mean(1) / np.maximum(whole[picks].mean(1), 1e-12), [0.025, 0.975])
     return Estimate(float(part.mean() / whole.mean()), float(low), float(high), len(part))
+
+
+def _normal_reach(comparisons: int) -> float:
+    return NormalDist().inv_cdf(1 - 0.025 / comparisons)
+
+
+def _student_reach(n: int, comparisons: int) -> float:
+    return float(stats.t.ppf(1 - 0.025 / comparisons, n - 1))
+
+
+def _within(found: Estimate, least: float, most: float) -> Estimate:
+    """The figure itself stays inside, even where rounding has taken it just out of its range."""
+    low, high = min(found.value, max(least, found.low)), max(found.value, min(most, found.high))
+    return found._replace(low=float(low), high=float(high))
 
 
 def resamples(n: int) -> np.ndarray:

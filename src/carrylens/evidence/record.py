@@ -2,18 +2,32 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from math import inf
 from typing import Any
 
 import pandas as pd
 
+# The version of the rules by which a new study is measured and judged.
+RULES = 2
+# Before the name of a table, for the rows that were added to it for one claim alone.
+FURTHER = "further_"
+
 
 @dataclass(frozen=True)
 class Record:
-    """`rows` gives only those that match `where`, in the tables that have such a column: at first, those of sums."""
+    """`rows` gives only those that match `where`, in the tables that have such a column: at first, those of sums.
+
+    A claim that is judged on it may be looked at so many `looks` times, and widens its intervals for that.
+    """
 
     manifest: Mapping[str, Any]
     tables: Mapping[str, pd.DataFrame]
     where: Mapping[str, Any] = field(default_factory=lambda: {"op": "+"})
+    looks: int = 1
+
+    @property
+    def rules(self) -> int:
+        return self.manifest.get("rules", 1)
 
     def rows(self, table: str, **wanted: Any) -> pd.DataFrame:
         """The rows whose columns equal `wanted`; none if the run left the table out."""
@@ -28,3 +42,17 @@ class Record:
     def of(self, **where: Any) -> "Record":
         """The same run seen for another operation, or at one step of its training."""
         return replace(self, where={**self.where, **where})
+
+    def for_claim(self, name: str, before: float = inf) -> "Record":
+        """With the further rows of that claim, from its looks `before` this one."""
+        tables = dict(self.tables)
+        for table in (table for table in self.tables if table.startswith(FURTHER)):
+            rows, own = self.rows(table, claim=name), table.removeprefix(FURTHER)
+            if not (rows := rows[rows["look"] < before]).empty:
+                tables[own] = pd.concat([tables[own], rows], ignore_index=True)
+        return replace(self, tables=tables, looks=1 + self.manifest.get("sizes", {}).get("further_looks", 0))
+
+
+def first_look(rows: pd.DataFrame) -> pd.DataFrame:
+    """Without a claim's further rows, so that what the run found is the same for every claim."""
+    return rows[rows["look"].isna()] if "look" in rows else rows

@@ -5,13 +5,14 @@ other side. A claim is contradicted if any check fails, supported if all hold, a
 """
 
 from dataclasses import dataclass, field
-from math import isfinite
+from math import ceil, inf, isfinite
 from typing import Literal
 
 from carrylens.evidence.claims import Check, Claim, NoEvidence
 from carrylens.evidence.record import Record
 
 Outcome = Literal["supported", "contradicted", "not enough data"]
+_HOPELESS = 10
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,9 @@ class Verdict:
     checks: list[Judged] = field(default_factory=list)
 
 
-def verdict(claim: Claim, record: Record) -> Verdict:
+def verdict(claim: Claim, record: Record, before: float = inf) -> Verdict:
+    """On the run's rows, and on those that were drawn for this claim in its looks `before` this one."""
+    record = record.for_claim(claim.name, before) if claim.rests_on else record
     try:
         if not (checks := list(claim.checks(record))):
             raise NoEvidence("This run has nothing that bears on it.")
@@ -48,7 +51,27 @@ def verdict(claim: Claim, record: Record) -> Verdict:
     outcomes = {_outcome(check) for check in checks}
     worst = next(outcome for outcome in _PRECEDENCE if outcome in outcomes)
     sentences, judged = list(map(_sentence, checks)), list(map(_judged, checks))
+    if worst == "not enough data" and record.rules > 1:
+        sentences = [sentence + _shortfall(check) for sentence, check in zip(sentences, checks, strict=True)]
     return Verdict(claim.name, claim.statement, worst, sentences, claim.paper, claim.figure, judged)
+
+
+def is_open(claim: Claim, record: Record, before: int) -> bool:
+    """Whether more problems could decide it. None can where the run has nothing to check."""
+    found = verdict(claim, record, before)
+    return found.verdict == "not enough data" and bool(found.checks)
+
+
+def _shortfall(check: Check) -> str:
+    """An interval narrows with the square root of its sample."""
+    value, low, high, n = check.estimate
+    gap, reach = abs(value - check.bar), value - low if value > check.bar else high - value
+    if _outcome(check) != "not enough data" or not isfinite(reach):
+        return ""
+    if reach > _HOPELESS * gap or not gap:
+        return " The figure is so near its bar that a sample a hundred times as large would not decide it."
+    more = max(1, ceil(n * ((reach / gap) ** 2 - 1)))
+    return f" If the figure stays where it is, about {float(f'{more:.2g}'):,.0f} more would decide it."
 
 
 def _judged(check: Check) -> Judged:

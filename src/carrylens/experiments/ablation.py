@@ -6,8 +6,8 @@ the second digit, so the rest of the answer is the same for all of them, and is 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -36,15 +36,14 @@ from carrylens.experiments.behaviour import (
     percentages_by_kind,
 )
 from carrylens.experiments.heads import (
-    MAPS,
-    found_heads,
+    CONFIRMED,
+    heads_to_edit,
     lead_head,
     required_lead,
     top_heads,
 )
 from carrylens.experiments.settings import StudySettings
 from carrylens.heads import Head, other_heads
-from carrylens.repair.settings import TOP
 from carrylens.report.drawing import (
     Figure,
     sample_sizes,
@@ -69,6 +68,7 @@ _METHODS = {
     "mean": "mean ablation",
     "resample": "resample ablation",
     "random": "random heads zeroed",
+    "matched": "heads that look as much, zeroed",
     "reweight": "re-weighting",
 }
 
@@ -94,8 +94,11 @@ def sizes(study: StudySettings) -> dict[str, Any]:
 @needs_carrying
 def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
     def run(problems: Sequence[Problem], depth: int, work: Work) -> pd.DataFrame:
-        heads, donors = found_heads(work.record, depth)[:TOP], donors_for(problems[0], study.seed)
+        heads, donors = heads_to_edit(work.record, depth, study), donors_for(problems[0], study.seed)
         return measure(work.engine, problems, donors, heads, sizes.strength, sizes.renormalise, study.seed)
+
+    def has_heads(depth: int, record: Record) -> bool:
+        return bool(heads_to_edit(record, depth, study))
 
     for depth in sizes.ablation_depths:
         every = both_kinds(depth, sizes.ablation, "test", study.seed, op=study.op, group=study.group)
@@ -108,7 +111,8 @@ def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
                 label=f"Ablating at depth {depth}",
                 cost=cost,
                 longest=problems[0],
-                reads=MAPS,
+                reads=CONFIRMED,
+                only_if=partial(has_heads, depth),
             )
 
 
@@ -129,6 +133,7 @@ def measure(
     """For problems of one depth, a row under `baseline`, `zero`, `reweight`, `mean`, `resample` and each `random` draw.
 
     `mean` and `resample` leave the attention alone, and give the heads the values of `donors` in that column instead.
+    `matched` zeroes other heads, whose `attention` to that column in the donors is nearest to theirs.
     """
     from carrylens.sums.decoding import rest_is_right
 
@@ -136,17 +141,20 @@ def measure(
     (depth,) = {problem.deciding(0) for problem in (*problems, *donors)}
     methods = [_Method("baseline", ()), _Method("zero", heads), _Method("reweight", heads, strength)]
     methods += [_Method("random", drawn, draw=i) for i, drawn in enumerate(other_heads(heads, engine.heads, seed))]
+    attention = _attention_to_the_column(engine, donors)
+    methods.append(_Method("matched", _looking_as_much(heads, attention)))
+    lowest = min(head.layer for method in methods for head in method.heads)
     given = _deciding_values(engine, donors, sorted({head.layer for head in heads}))
 
     def ablated(prompts: list[Prompt]) -> Iterator[list[dict[str, Any]]]:
-        layout, run = prompts[0].layout, engine.run(prompts, keep=engine.to_resume_at([min(given)]))
+        layout, run = prompts[0].layout, engine.run(prompts, keep=engine.to_resume_at({lowest, min(given)}))
         rest, keys = rest_is_right(engine, prompts, run), [layout.position(side, depth) for side in SIDES]
         picks = [stable_hash(f"donor {prompt.problem} {seed}") % len(donors) for prompt in prompts]
         swaps = {
             "mean": {layer: values.mean(0, keepdim=True) for layer, values in given.items()},
             "resample": {layer: values[picks] for layer, values in given.items()},
         }
-        outcomes = [*_nudged(engine, run, min(given), methods, layout.column(depth), renormalise)]
+        outcomes = [*_nudged(engine, run, lowest, methods, layout.column(depth), renormalise)]
         outcomes += [(_Method(name, heads), _swapped(engine, run, heads, keys, swap)) for name, swap in swaps.items()]
         by_method = [(method, engine.judge_first_digits(prompts, logits)) for method, logits in outcomes]
         for row, (prompt, finishes) in enumerate(zip(prompts, rest, strict=True)):
@@ -154,12 +162,31 @@ def measure(
             yield [
                 describe_chain(prompt.problem)
                 | {"method": method.name, "draw": method.draw, "heads": " ".join(map(str, method.heads))}
+                | {"attention": sum(attention[head] for head in method.heads) / max(1, len(method.heads))}
                 | first
                 | {"whole_answer": first["first_digit"] and finishes}
                 for method, first in judged
             ]
 
     return pd.DataFrame(row for rows in engine.each(problems, ablated, "decode", answers=True) for row in rows)
+
+
+def _attention_to_the_column(engine: SumEngine, donors: Sequence[Problem]) -> dict[Head, float]:
+    """Of every head, from the last token to the deciding column."""
+    from carrylens.sums.attention import last_token_by_column
+
+    every = [Head(layer, head) for _, layer, head in engine.anatomy.components("value")]
+    weights = last_token_by_column(engine, [engine.prompter.prompt(donor) for donor in donors], every)
+    total: Any = sum(own[:, donors[0].deciding(0)].float() for own in weights)
+    return dict(zip(every, (total / len(donors)).tolist(), strict=True))
+
+
+def _looking_as_much(heads: Sequence[Head], attention: Mapping[Head, float]) -> list[Head]:
+    chosen: list[Head] = []
+    for head in heads:
+        gaps = {other: abs(own - attention[head]) for other, own in attention.items() if other not in (*heads, *chosen)}
+        chosen += sorted(gaps, key=gaps.__getitem__)[:1]
+    return chosen
 
 
 def _nudged(
@@ -202,9 +229,13 @@ def _deciding_values(engine: SumEngine, donors: Sequence[Problem], layers: Seque
 
 
 def figures(record: Record) -> Iterator[Figure]:
-    if any(top_heads(record).values()):
-        yield ablation_figure(record.rows("ablation"))
-        yield _ablation_table(record.rows("ablation"))
+    reliable = {str(head) for heads in top_heads(record).values() for head in heads}
+    if reliable and not (rows := record.rows("ablation")).empty:
+        names = rows["heads"].str.replace(
+            r"\S+", lambda at: at[0] + " (not reliable)" * (at[0] not in reliable), regex=True
+        )
+        yield ablation_figure(rows.assign(heads=names.where(rows["method"] == "zero", rows["heads"])))
+        yield _ablation_table(rows)
 
 
 def _named(rows: pd.DataFrame) -> pd.DataFrame:
@@ -222,6 +253,12 @@ def ablation_figure(rows: pd.DataFrame) -> Figure:
         f"{sample_sizes(table[table['kind'] != BOTH], 'test problems')} of each kind; random heads are "
         f"{rows['draw'].max() + 1} draws from the same layers."
     )
+    if "attention" in rows and not (matched := rows[rows["method"] == "matched"]).empty:
+        others, own = matched.iloc[0], rows[(rows["method"] == "zero") & (rows["depth"] == matched["depth"].iloc[0])]
+        caption += (
+            f" In the first panel, the heads that look as much are {others['heads']}. They give that column "
+            f"{others['attention']:.0%} of their attention, and the panel's heads {own['attention'].iloc[0]:.0%}."
+        )
     return Figure("ablation", "Ablating and re-weighting the heads", caption, table, chart)
 
 
@@ -251,31 +288,45 @@ def findings(record: Record) -> Iterator[str]:
         f"{proportion(groups.get_group(('CC', 'zero'))['flipped']).percent()} of CC1 problems the digit is then "
         f"exactly the one without its {'carry' if record.where['op'] == '+' else 'borrow'}."
     )
+    left = {method: found.percent() for (kind, method), found in right.items() if kind == "CC"}
+    sentence = f"With the mean value in that column instead, CC1 is at {left['mean']}, and with another problem's at "
+    sentence += f"{left['resample']}."
+    yield sentence + (
+        f" Zeroing other heads that look there as much leaves {left['matched']}." if "matched" in left else ""
+    )
 
 
 def _outcomes(rows: pd.DataFrame, method: str, column: str) -> pd.Series:
     return rows[rows["method"] == method][column]
 
 
-def _modular(record: Record) -> list[Check]:
+def loses_just_the_carry(record: Record, ablation: str = "zero") -> Check:
     required_lead(record)
     rows = per_problem(able_rows(record, "ablation", "ablation at depth 1", depth=1, kind="CC"))
     had_carry = _outcomes(rows, "baseline", "first_digit").to_numpy() == 1
     if not had_carry.any():
         raise NoEvidence("The untouched model got no CC1 problem right.")
-    gain = paired(*(_outcomes(rows, method, "flipped")[had_carry] for method in ("zero", "random")))
-    return [Check("Right CC1 first digits that lose just their carry: top heads ablated minus random heads", gain, 0.5)]
+    ablated, random = (_outcomes(rows, method, "flipped")[had_carry] for method in (ablation, "random"))
+    gain = paired(ablated, random, record.looks)
+    return Check("Right CC1 first digits that lose just their carry: top heads ablated minus random heads", gain, 0.5)
 
 
-def _reweighting(record: Record) -> list[Check]:
+def _modular(record: Record) -> list[Check]:
+    """The paper's claim is of zeroing. Half of the resampled values have a carry, so they could not reach its bar."""
+    zero, by_mean, resampled = (loses_just_the_carry(record, name) for name in ("zero", "mean", "resample"))
+    others = f"by the mean {by_mean.estimate.points()}, by resampling {resampled.estimate.points()}, and by zeroing"
+    return [replace(zero, what=f"{zero.what}, {others}")]
+
+
+def reweighting(record: Record, least_gain: float) -> list[Check]:
     required_lead(record)
     rows = per_problem(able_rows(record, "ablation", "ablation", kind="CC"))
     deep, shallow = (
-        paired(_outcomes(part, "reweight", "first_digit"), _outcomes(part, "baseline", "first_digit"))
+        paired(_outcomes(part, "reweight", "first_digit"), _outcomes(part, "baseline", "first_digit"), record.looks)
         for part in (deep_rows(rows), some(rows[rows["depth"] == 1], "ablation at depth 1"))
     )
     return [
-        Check(f"Change in CC accuracy at depth {DEEP_CHAIN} and beyond", deep, 0.0),
+        Check(f"Change in CC accuracy at depth {DEEP_CHAIN} and beyond", deep, least_gain),
         Check("Change in CC1 accuracy", shallow, 0.0, above=False),
     ]
 
@@ -289,12 +340,19 @@ EXPERIMENT = Experiment(
     figures=figures,
     findings=findings,
     claims=(
-        Claim("modular", "Ablating them leaves modular addition", _modular, "Mistral-7B: CC1 from 99.21% to 34.80%"),
+        Claim(
+            "modular",
+            "Ablating them leaves modular addition",
+            _modular,
+            "Mistral-7B: CC1 from 99.21% to 34.80%",
+            rests_on=("ablation/add-1-*",),
+        ),
         Claim(
             "reweighting",
             "Re-weighting helps deep chains and harms CC1",
-            _reweighting,
+            partial(reweighting, least_gain=0.02),
             "Mistral-7B: CC4 from 29.99% to 41.83%, CC1 from 99.21% to 98.12%",
+            rests_on=("ablation/add-1-*", "ablation/add-[4-9]-*", "ablation/add-1?-*"),
         ),
     ),
     summary=lambda record: ablation_summary(record.rows("ablation")),

@@ -15,7 +15,7 @@ from carrylens.runs.experiment import Experiment
 
 _SETS = "Heads were found, strengths were tuned and results were measured on three disjoint sets of problems."
 _INTERVALS = (
-    "Intervals are 95%: Wilson's for proportions, Student's for means, and a bootstrap's for ratios. They are not "
+    "Intervals are 95%: Wilson's for proportions, Student's for means, and Fieller's for ratios. They are not "
     "corrected across figures."
 )
 _TRAINING_FLAGS = ("max_depth", "steps", "batch", "max_digits", "learning_rate", "bf16", "checkpoints", "seed")
@@ -33,9 +33,20 @@ def study_details(experiments: Sequence[Experiment], record: Record) -> dict[str
             "Study": f"{study['preset']} preset, {sizes['method']} method, seed {study['seed']}; {minutes:.1f} minutes "
             "of work"
         }
+        | {"Verdicts": _rules(record)}
         | ({"Calibration": f"Set in Python or by a plan, and not by the command below: {own}"} if own else {})
         | ({"Left out": f"{'; '.join(left)}. The same command with --add NAME adds one to this run."} if left else {})
     )
+
+
+def _rules(record: Record) -> str:
+    said = f"Claims were judged by version {record.rules} of the rules."
+    if further := record.manifest["sizes"].get("further_looks"):
+        said += (
+            f" While a claim was open its sample was doubled, up to {further} times, and its intervals are widened "
+            f"for {further + 1} looks by Bonferroni's rule."
+        )
+    return said
 
 
 def study_command(record: Record) -> str:
@@ -66,16 +77,16 @@ def study_methods(record: Record) -> str:
         )
     if "ablation" in record.tables:
         sentences.append(
-            f"We ablated the two leading heads at the deciding column on {sizes['ablation']} problems with a carry and "
+            f"We ablated the leading heads at the deciding column on {sizes['ablation']} problems with a carry and "
             "as "
             f"many without, {'' if record.manifest['study']['renormalise'] else 'not '}renormalising the attention, "
-            "beside random heads of the same layers."
+            "by zeroing, by the mean and by resampling, beside random heads of the same layers."
         )
     if "answers" in record.tables:
         counts = record.rows("answers", repair="none").groupby("length").size()
         listed = ", ".join(f"{count} of {length} digits" for length, count in counts.items())
         sentences.append(f"Whole answers were decoded greedily on uniform sums: {listed}.")
-    return " ".join([*sentences, _INTERVALS, f"The seed was {record.manifest['study']['seed']}."])
+    return " ".join([*sentences, _INTERVALS, _rules(record), f"The seed was {record.manifest['study']['seed']}."])
 
 
 def tuning_details(record: Record) -> dict[str, str]:

@@ -15,7 +15,7 @@ from carrylens.arithmetic.sampling import (
     uniform_problems,
 )
 from carrylens.evidence.claims import Check, Claim
-from carrylens.evidence.intervals import mean, summarise
+from carrylens.evidence.intervals import mean_share, summarise
 from carrylens.evidence.record import Record
 from carrylens.experiments.behaviour import (
     able_rows,
@@ -105,7 +105,9 @@ def staircase(engine: SumEngine, problems: Sequence[Problem], heads: Sequence[He
 
 
 def figures(record: Record) -> Iterator[Figure]:
-    if groups := {depth: found_heads(record, depth)[:TOP] for depth, real in top_heads(record).items() if real}:
+    recorded = best_of_each_depth(record)
+    shown = {depth: [head for head in real[:TOP] if head in recorded] for depth, real in top_heads(record).items()}
+    if groups := {depth: heads for depth, heads in shown.items() if heads}:
         yield pattern_figure(record.rows("pattern"), {f"depth {depth}": heads for depth, heads in groups.items()})
         names = list(dict.fromkeys(str(head) for heads in groups.values() for head in heads))
         rows = record.rows("staircase")
@@ -164,7 +166,7 @@ def pattern_figure(rows: pd.DataFrame, groups: dict[str, list[Head]], reading: s
 
 def staircase_figure(rows: pd.DataFrame) -> Figure:
     table = summarise(
-        rows.rename(columns={"offset": "columns_to_the_right"}), ["head", "columns_to_the_right"], "share", mean
+        rows.rename(columns={"offset": "columns_to_the_right"}), ["head", "columns_to_the_right"], "share", mean_share
     )
     chart = curves(table, "columns_to_the_right", "head", "share of attention to digits", rule=1 / rows["width"].mean())
     caption = (
@@ -178,8 +180,8 @@ def findings(record: Record) -> Iterator[str]:
     if head := lead_head(record):
         rows = record.rows("staircase", head=str(head), offset=1)
         yield (
-            f"While the answer is written, {mean(rows['share']).percent()} of {head}'s attention to digits is on the "
-            f"next column; an even spread would put {1 / rows['width'].mean():.0%} there."
+            f"While the answer is written, {mean_share(rows['share']).percent()} of {head}'s attention to digits is "
+            f"on the next column; an even spread would put {1 / rows['width'].mean():.0%} there."
         )
 
 
@@ -187,7 +189,7 @@ def shows_a_staircase(record: Record) -> list[Check]:
     head = required_lead(record)
     rows = able_rows(record, "staircase", "staircase scores", head=str(head), offset=1)
     what = f"Share of {head}'s attention to digits that is on the next column (the bar is twice chance)"
-    return [Check(what, mean(rows["share"]), 2 / float(rows["width"].mean()), is_share=True)]
+    return [Check(what, mean_share(rows["share"], record.looks), 2 / float(rows["width"].mean()), is_share=True)]
 
 
 EXPERIMENT = Experiment(
@@ -205,6 +207,7 @@ EXPERIMENT = Experiment(
             shows_a_staircase,
             "One example, without a score",
             "staircase",
+            rests_on=("staircase/*",),
         ),
     ),
 )

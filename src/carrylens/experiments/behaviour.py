@@ -7,13 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import wraps
+from functools import partial, wraps
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from carrylens.arithmetic.problem import Problem
-from carrylens.arithmetic.prompting import template_advice
+from carrylens.arithmetic.prompting import other_question, template_advice
 from carrylens.arithmetic.prompts import Prompt, tokens_in
 from carrylens.arithmetic.rows import describe_chain
 from carrylens.arithmetic.sampling import (
@@ -21,8 +21,14 @@ from carrylens.arithmetic.sampling import (
     both_kinds,
 )
 from carrylens.evidence.claims import Check, Claim, NoEvidence, some
-from carrylens.evidence.intervals import Estimate, difference, mean, proportion, summarise
-from carrylens.evidence.record import Record
+from carrylens.evidence.intervals import (
+    Estimate,
+    difference,
+    mean_share,
+    proportion,
+    summarise,
+)
+from carrylens.evidence.record import Record, first_look
 from carrylens.experiments.settings import StudySettings
 from carrylens.report.drawing import (
     BLUE,
@@ -43,6 +49,8 @@ if TYPE_CHECKING:
 
 # From this depth on, a chain counts as deep.
 DEEP_CHAIN = 4
+# The fewest columns that hold a deep chain, and so the width that a model is likeliest to align.
+FIXED_WIDTH = DEEP_CHAIN + 1
 KIND_COLOURS = {"CC": RED, "OC": BLUE}
 CANNOT_ADD = "This model cannot add reliably with this prompt, so there is no carry to trace."
 BOTH = "mean of both"
@@ -57,7 +65,11 @@ def sizes(study: StudySettings) -> dict[str, Any]:
     """So many problems of each kind at each depth."""
     every = range(1, MAX_DEPTH + 1)
     depths = study.depths((1, 2, 3, 4, 6, 10, 15), every, every)
-    return {"behaviour_depths": depths, "behaviour": study.scope.problems or study.by_preset(16, 24, 100)}
+    return {
+        "behaviour_depths": depths,
+        "behaviour": study.scope.problems or study.by_preset(16, 24, 100),
+        "fixed_width": (study.scope.problems or study.by_preset(32, 96, 200)) if depths[-1] >= DEEP_CHAIN else 0,
+    }
 
 
 def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
@@ -68,6 +80,9 @@ def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
             study.unit_key(depth),
             both_kinds(depth, count, "test", study.seed, op=study.op, group=study.group),
         )
+    for depth in (1, DEEP_CHAIN) if sizes.fixed_width and study.op == "+" and study.rules > 1 else ():
+        problems = both_kinds(depth, sizes.fixed_width, "test", study.seed, FIXED_WIDTH, group=study.group)
+        yield behaviour_unit("fixed_width", str(depth), problems)
 
 
 def behaviour_unit(table: str, key: str, problems: Sequence[Problem]) -> Unit:
@@ -114,14 +129,37 @@ def needs_carrying(listed: Units) -> Units:
     def gated(sizes: Sizes, study: Any) -> Iterator[Unit]:
         for unit in listed(sizes, study):
             reads = None if unit.reads is None else ("behaviour", *unit.reads)
-            yield unit if study.force else replace(unit, only_if=can_carry, reads=reads)
+            yield replace(unit, only_if=partial(_may_run, unit, study.force), reads=reads)
 
     return gated
+
+
+def _may_run(unit: Unit, force: bool, record: Record) -> bool:
+    return (force or can_carry(record)) and (unit.only_if is None or unit.only_if(record))
 
 
 def figures(record: Record) -> Iterator[Figure]:
     if not (rows := record.rows("behaviour")).empty:
         yield behaviour_figure(rows)
+    if not (rows := record.rows("fixed_width")).empty:
+        yield _fixed_width_figure(rows)
+
+
+def _fixed_width_figure(rows: pd.DataFrame) -> Figure:
+    digits = {"right": rows["first_digit"], "a carry mistake": rows["flipped"], "another mistake": ~is_aligned(rows)}
+    long = pd.concat(rows.assign(digit=name, it=found) for name, found in digits.items())
+    table = summarise(long.assign(depth="depth " + long["depth"].astype(str)), ["depth", "digit"], "it")
+    caption = (
+        f"Longer sums go wrong for other reasons than the carry, so these all have {FIXED_WIDTH} columns. A carry "
+        f"mistake is the digit with its carry the other way. {sample_sizes(table, 'test problems')}, half of them CC."
+    )
+    chart = dots(table, "depth", "digit", "share of first digits", fixed={"another mistake": GREY})
+    return Figure("fixed-width", "Depth alone, at one width", caption, table, chart)
+
+
+def is_aligned(rows: pd.DataFrame) -> pd.Series:
+    """Whether the first digit is right but for the carry, which shows that the model read the right column."""
+    return rows["first_digit"] | rows["flipped"]
 
 
 def behaviour_figure(rows: pd.DataFrame) -> Figure:
@@ -134,7 +172,7 @@ def behaviour_figure(rows: pd.DataFrame) -> Figure:
     long = pd.concat(
         rows[rows["kind"] == kind].assign(curve=name, p=rows[column]) for (kind, column), name in names.items()
     )
-    probability = summarise(long, ["curve", "depth"], "p", mean)
+    probability = summarise(long, ["curve", "depth"], "p", mean_share)
     accuracy = summarise(rows.assign(curve=rows["kind"]), ["curve", "depth"], "first_digit")
     shades = dict(zip(names.values(), (RED, "#f2a673", BLUE, SKY), strict=True))
     left = curves(probability, "depth", "curve", "mean probability", width=340, fixed=shades)
@@ -188,7 +226,7 @@ def ablation_summary(rows: pd.DataFrame) -> dict[str, Any]:
 
 def findings(record: Record) -> list[str]:
     advice = template_advice(record.rows("behaviour", depth=1)["p_digits"].mean(), "the prompt")
-    warning = [advice] if advice else []
+    warning = [each for each in (other_question(record.manifest["prompting"]["template"]), advice) if each]
     return [*warning, *_accuracy(record)] if can_carry(record) else [*_cannot_add(record), *warning]
 
 
@@ -229,9 +267,14 @@ def deep_rows(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def _fails_with_depth(record: Record) -> list[Check]:
-    rows = able_rows(record, "behaviour", "behaviour table")
-    drop = difference(proportion(rows[rows["depth"] == 1]["first_digit"]), proportion(deep_rows(rows)["first_digit"]))
-    return [Check(f"First-digit accuracy at depth 1 minus that at depth {DEEP_CHAIN} and beyond", drop, 0.1)]
+    rows, mistakes = able_rows(record, "fixed_width", f"problems of depth {DEEP_CHAIN}"), {}
+    for depth, part in rows.groupby("depth"):
+        if is_aligned(first_look(part)).mean() <= 0.5:
+            raise NoEvidence(f"At {FIXED_WIDTH} columns, most first digits are wrong by more than a carry.")
+        mistakes[depth] = proportion(part[is_aligned(part)]["flipped"], record.looks)
+    what = f"Carry mistakes at depth {DEEP_CHAIN} minus those at depth 1, at {FIXED_WIDTH} columns, "
+    what += "among digits that are right but for the carry"
+    return [Check(what, difference(mistakes[DEEP_CHAIN], mistakes[1]), 0.1)]
 
 
 EXPERIMENT = Experiment(
@@ -243,7 +286,14 @@ EXPERIMENT = Experiment(
     figures=figures,
     findings=findings,
     claims=(
-        Claim("depth", "Carrying fails with depth", _fails_with_depth, "Mistral-7B: 99.21% on CC1, 29.99% on CC4"),
+        Claim(
+            "depth",
+            "Carrying fails with depth",
+            _fails_with_depth,
+            "Mistral-7B: 99.21% on CC1, 29.99% on CC4",
+            "fixed-width",
+            rests_on=("fixed_width/*",),
+        ),
     ),
     summary=lambda record: {"can_add": can_carry(record)} | ({} if can_carry(record) else {"answer": CANNOT_ADD}),
 )

@@ -1,14 +1,16 @@
 """Several studies in the same charts."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import cycle
 
 import altair as alt
 import pandas as pd
 
-from carrylens.evidence.intervals import mean, summarise
+from carrylens.evidence.intervals import mean_change, summarise
 from carrylens.evidence.record import Record
-from carrylens.experiments.heads import with_head_names
+from carrylens.experiments.heads import marked
+from carrylens.heads import Head
 from carrylens.report.drawing import PALETTE, POINTS, Figure, colours, curves, sample_sizes, tooltip, with_readings
 
 
@@ -20,7 +22,11 @@ def joint_figures(records: Sequence[Record], labels: Sequence[str]) -> Iterator[
         )
 
     shades = dict(zip(labels, cycle(PALETTE)))
+    runs = dict(zip(labels, records, strict=True))
     if not (rows := joined("confirmation", depth=1)).empty:
+        places = zip(rows["run"], rows["layer"], rows["head"], strict=True)
+        named = cache(lambda run, layer, head: marked(runs[run], 1, Head(int(layer), int(head))))
+        rows["head"] = [named(*place) for place in places]
         yield _leading_heads(rows, shades)
     table = summarise(joined("behaviour"), ["run", "depth"], "first_digit")
     caption = f"Over CC and OC together, so a guess gets 50%. {sample_sizes(table, 'test problems')} at each point."
@@ -34,10 +40,9 @@ def joint_figures(records: Sequence[Record], labels: Sequence[str]) -> Iterator[
 
 
 def _leading_heads(rows: pd.DataFrame, shades: dict[str, str]) -> Figure:
-    rows = with_head_names(rows.astype({"layer": int, "head": int}))
     is_share = rows["layers"].nunique() > 1
     rows = rows.assign(place=(rows["layer"] + 0.5) / rows["layers"] if is_share else rows["layer"])
-    table = summarise(rows, ["run", "head", "place"], "effect", mean)
+    table = summarise(rows, ["run", "head", "place"], "effect", mean_change)
     axis = alt.Axis(format=".0%" if is_share else "d", tickMinStep=0.1 if is_share else 1)
     scale = alt.Scale(domain=[0, 1 if is_share else int(rows["layers"].max()) - 1], padding=16, nice=False)
     x = alt.X(
@@ -51,9 +56,12 @@ def _leading_heads(rows: pd.DataFrame, shades: dict[str, str]) -> Figure:
     bars = base.mark_rule(strokeWidth=2, opacity=0.55, xOffset=moved)
     bars = bars.encode(y=alt.Y("low:Q", title="effect, in points", axis=points), y2="high:Q")
     dots = base.mark_circle(size=60, opacity=1, xOffset=moved).encode(
-        y="value:Q", tooltip=tooltip(["run", "head"], "effect")
+        y="value:Q",
+        opacity=alt.when("indexof(datum.head, 'not') < 0").then(alt.value(1)).otherwise(alt.value(0.3)),
+        tooltip=tooltip(["run", "head"], "effect"),
     )
-    caption = f"Each run's leading heads, patched at depth 1. {sample_sizes(table, 'fresh test pairs')}."
+    caption = "Each run's leading heads, patched at depth 1. A faint dot is a head that is not reliable. "
+    caption += f"{sample_sizes(table, 'fresh test pairs')}."
     return Figure(
         "together-heads", "Where the carry heads sit", caption, table, (bars + dots).properties(width=680, height=250)
     )

@@ -17,7 +17,11 @@ from carrylens.arithmetic.sampling import (
     both_kinds,
     carry_pairs,
 )
-from carrylens.evidence.intervals import mean, resamples, summarise
+from carrylens.evidence.intervals import (
+    mean_change,
+    resamples,
+    summarise,
+)
 from carrylens.evidence.record import Record
 from carrylens.experiments import behaviour, heads
 from carrylens.experiments.behaviour import (
@@ -30,6 +34,7 @@ from carrylens.experiments.heads import (
     found_heads,
     held_out,
     lead_head,
+    marked,
     ranked,
     tracer,
     with_head_names,
@@ -148,14 +153,17 @@ def figures(record: Record) -> Iterator[Figure]:
     leaders = found_heads(record, 1)[:SHORTLIST]
     real = pd.concat(held_out(record, 1, head) for head in leaders).assign(patch="the carry changes")
     rows = with_head_names(pd.concat([real, record.rows("control_patch").assign(patch="only the digit changes")]))
-    table = summarise(rows, ["head", "patch"], "effect", mean)
+    names = {str(head): marked(record, 1, head) for head in leaders}
+    table = summarise(rows.replace({"head": names}), ["head", "patch"], "effect", mean_change)
     caption = f"The rise in the probability of the digit with a carry. {sample_sizes(table, 'fresh test pairs')}."
     chart = dots(table, "head", "patch", "effect", unit=POINTS, shares=False, rule=0)
     yield Figure("control-patch", "A patch that changes the digit but not the carry", caption, table, chart)
 
-    rows = record.rows("looks").eval("difference = with_carry - without_carry")
+    rows = record.rows("looks").replace({"head": names}).eval("difference = with_carry - without_carry")
     long = rows.melt("head", ["without_carry", "with_carry", "difference"], "problem", "weight")
-    table = summarise(long.assign(problem=long["problem"].str.replace("_", " ")), ["head", "problem"], "weight", mean)
+    long["problem"] = long["problem"].str.replace("_", " ")
+    table = summarise(long, ["head", "problem"], "weight", mean_change)
+    table["low"] = table["low"].where(table["problem"] == "difference", table["low"].clip(lower=0))
     caption = (
         "The last token's attention to the deciding column; the difference is paired. "
         f"{sample_sizes(table, 'fresh test pairs')}."
@@ -168,7 +176,12 @@ def figures(record: Record) -> Iterator[Figure]:
 def _stability(record: Record) -> Figure:
     leaders = [str(ranked(rows)[0]) for _, rows in record.rows("prompts").groupby("prefix")]
     table = pd.DataFrame(
-        {"depth": depth, "head": row.head, "N": row.n, "first in resamples": f"{row.first:.0%}"}
+        {
+            "depth": depth,
+            "head": marked(record, depth, Head.parse(row.head)),
+            "N": row.n,
+            "first in resamples": f"{row.first:.0%}",
+        }
         | {"in the top two": f"{row.top_two:.0%}"}
         | {"first under the prompts": f"{leaders.count(row.head)} of {len(leaders)}" if depth == 1 else ""}
         for depth, rows in record.rows("effects").groupby("depth")

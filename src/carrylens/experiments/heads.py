@@ -6,6 +6,7 @@ Heads are ranked on finding pairs, and the leaders are patched again on fresh on
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -19,8 +20,15 @@ from carrylens.arithmetic.sampling import (
 )
 from carrylens.batching import even_chunks
 from carrylens.evidence.claims import Check, Claim, NoEvidence, share_of, some
-from carrylens.evidence.intervals import Estimate, difference, mean, ratio, summarise
-from carrylens.evidence.record import Record
+from carrylens.evidence.intervals import (
+    Estimate,
+    mean_change,
+    mean_lead,
+    ratio,
+    summarise,
+)
+from carrylens.evidence.record import Record, first_look
+from carrylens.evidence.reliability import SHORTLIST, moves_the_carry
 from carrylens.experiments.behaviour import (
     able_rows,
     can_carry,
@@ -44,12 +52,10 @@ from carrylens.sums.place import VALUE, Place
 if TYPE_CHECKING:
     from carrylens.sums.tracing import Tracer
 
-# How many of the best heads at each depth are tried on fresh pairs.
-SHORTLIST = 3
-# The least effect that counts, however surely it is measured.
-SMALLEST_EFFECT = 0.005
 # What a unit reads to know the heads that were found.
 MAPS = ("effects",)
+# And to know which of them are reliable.
+CONFIRMED = ("behaviour", "effects", "confirmation")
 _JOINT_COUNTS = (1, 2, 3, 4, 8, 12)
 
 
@@ -174,18 +180,7 @@ def held_out(record: Record, depth: int, head: Head) -> pd.DataFrame:
 
 
 def is_reliable(record: Record, depth: int, head: Head) -> bool:
-    return moves_the_carry(held_out(record, depth, head))
-
-
-def moves_the_carry(rows: pd.DataFrame) -> bool:
-    """One head's effect on test pairs is large enough to matter, and no chance after allowing for the shortlist.
-
-    Chance is judged on the logit difference. A confident model's probability hardly moves in most pairs and leaps in a
-    few, and an interval for such a mean reaches zero even when nearly every pair points the same way.
-    """
-    if rows.empty or rows["effect"].mean() <= max(SMALLEST_EFFECT, rows["noise"].mean()):
-        return False
-    return bool(mean(rows["logit_difference"], comparisons=SHORTLIST).low > 0)
+    return moves_the_carry(first_look(held_out(record, depth, head)))
 
 
 def top_heads(record: Record) -> dict[int, list[Head]]:
@@ -201,6 +196,22 @@ def lead_head(record: Record, depth: int = 1) -> Head | None:
     return next(iter(top_heads(record).get(depth, [])), None)
 
 
+def heads_to_edit(record: Record, depth: int, study: StudySettings) -> list[Head]:
+    """The depth's best reliable heads, or else those of the nearest shallower depth that has any, as in the repair.
+
+    Version 1 of the rules took the best heads, reliable or not. So does a forced study that has no others.
+    """
+    serving = [heads for traced, heads in top_heads(record).items() if traced <= depth and heads]
+    if serving and study.rules > 1:
+        return serving[-1][:TOP]
+    return found_heads(record, depth)[:TOP] if study.rules == 1 or study.force else []
+
+
+def marked(record: Record, depth: int, head: Head) -> str:
+    """Its name in a chart."""
+    return str(head) + " (not reliable)" * (head not in top_heads(record).get(depth, []))
+
+
 def best_of_each_depth(record: Record) -> list[Head]:
     return sorted({head for depth in traced_depths(record) for head in found_heads(record, depth)[:TOP]})
 
@@ -213,11 +224,17 @@ def required_lead(record: Record, depth: int = 1) -> Head:
 
 
 def figures(record: Record) -> Iterator[Figure]:
-    if can_carry(record):
-        yield map_figure(record.rows("effects"))
-        yield _confirmation(record)
-        if not (rows := record.rows("together")).empty and (figure := _joint_figure(rows)):
-            yield figure
+    if (rows := record.rows("effects")).empty:
+        return
+    maps = map_figure(rows)
+    if not can_carry(record):
+        warning = "Warning: this model cannot add reliably, so this map may be noise, and no head in it is reliable."
+        yield replace(maps, title=f"{maps.title} (forced)", caption=f"{warning} {maps.caption}")
+        return
+    yield maps
+    yield _confirmation(record)
+    if not (rows := record.rows("together")).empty and (figure := _joint_figure(rows)):
+        yield figure
 
 
 def with_head_names(rows: pd.DataFrame) -> pd.DataFrame:
@@ -229,10 +246,9 @@ def _confirmation(record: Record) -> Figure:
     for depth in top_heads(record):
         for head in found_heads(record, depth)[:SHORTLIST]:
             rows = held_out(record, depth, head)
-            name = str(head) + ("" if is_reliable(record, depth, head) else " (not reliable)")
-            rows = rows.assign(head=name, depth=f"depth {depth}")
+            rows = rows.assign(head=marked(record, depth, head), depth=f"depth {depth}")
             parts += [rows.assign(side="x and y"), rows.sort_values("side")]
-    table = summarise(pd.concat(parts), ["depth", "head", "side"], "effect", mean)
+    table = summarise(pd.concat(parts), ["depth", "head", "side"], "effect", mean_change)
     chart = dots(
         table, "head", "side", "effect", unit=POINTS, shares=False, rule=0, panel="depth", fixed={"x and y": "#222222"}
     )
@@ -264,7 +280,9 @@ def findings(record: Record) -> Iterator[str]:
     found = top_heads(record)
 
     def effects(depth: int) -> str:
-        return ", ".join(f"{head} {mean(held_out(record, depth, head)['effect']).points()}" for head in found[depth])
+        return ", ".join(
+            f"{head} {mean_change(held_out(record, depth, head)['effect']).points()}" for head in found[depth]
+        )
 
     if found[1]:
         yield (
@@ -303,7 +321,7 @@ def _few_heads(record: Record) -> list[Check]:
     head, rows = required_lead(record), able_rows(record, "together", "joint patch")
     count = int(rows["count"][rows["count"] <= 4].max())
     rows = rows[rows["count"] == count]
-    share = share_of(rows["effect"], rows["whole"], "The effect of changing the digit")
+    share = share_of(record, rows["effect"], rows["whole"], "The effect of changing the digit")
     height = (head.layer + 0.5) / record.manifest["model"]["layers"]
     return [
         Check(f"Share of the whole change that the top {count} heads move together", share, 1 / 3, is_share=True),
@@ -311,23 +329,27 @@ def _few_heads(record: Record) -> list[Check]:
     ]
 
 
-def _different_heads(record: Record) -> list[Check]:
+def _rival(record: Record) -> Head:
+    """Depth 2's best head other than the leader of depth 1."""
     first, _ = required_lead(record), required_lead(record, 2)
-    rivals = [head for head in found_heads(record, 2)[:TOP] if head != first]
-    checks = []
-    for depth, own, other in ((1, first, rivals[0]), (2, rivals[0], first)):
+    return next(head for head in found_heads(record, 2)[:TOP] if head != first)
+
+
+def leads_at_both_depths(record: Record) -> list[Check]:
+    first, rival, checks = required_lead(record), _rival(record), []
+    for depth, own, other in ((1, first, rival), (2, rival, first)):
         ahead, behind = (some(held_out(record, depth, head), f"test of {head}")["effect"] for head in (own, other))
-        checks.append(Check(f"Lead of {own} over {other} at depth {depth}", mean(ahead.array - behind.array), 0.0))
+        lead = mean_lead(ahead.array - behind.array, record.looks)
+        checks.append(Check(f"Lead of {own} over {other} at depth {depth}", lead, 0.0))
     return checks
 
 
-def _effect_fades(record: Record) -> list[Check]:
-    head, deepest = required_lead(record), traced_depths(record)[-1]
-    if deepest == 1:
-        raise NoEvidence("This run traced depth 1 only.")
-    best = found_heads(record, deepest)[0]
-    drop = difference(mean(held_out(record, 1, head)["effect"]), mean(held_out(record, deepest, best)["effect"]))
-    return [Check(f"Effect of {head} at depth 1 minus that of {best} at depth {deepest}", drop, 0.0)]
+def _different_heads(record: Record) -> list[Check]:
+    """A rival that is not reliable can only lose to the depth-1 leader, where that serves depth 2 as well."""
+    checks, rival = leads_at_both_depths(record), _rival(record)
+    if not is_reliable(record, 2, rival) and checks[1].estimate.value > 0:
+        raise NoEvidence(f"{rival} is ahead at depth 2, but did not hold up on fresh pairs.")
+    return checks
 
 
 EXPERIMENT = Experiment(
@@ -345,6 +367,7 @@ EXPERIMENT = Experiment(
             _few_heads,
             "Mistral-7B: up to 50 points, in layers 15 to 20 of 32",
             "together",
+            rests_on=("together/*",),
         ),
         Claim(
             "different-heads",
@@ -352,13 +375,7 @@ EXPERIMENT = Experiment(
             _different_heads,
             "Mistral-7B: L17H25 at depth 1, L20H15 beyond",
             "confirmation",
-        ),
-        Claim(
-            "fading",
-            "The heads' effect fades with depth",
-            _effect_fades,
-            "Mistral-7B: 50 points at depth 1, 2 at depth 2",
-            "confirmation",
+            rests_on=("confirmation/add-[12]",),
         ),
     ),
     summary=summary,

@@ -1,30 +1,35 @@
-"""When the model is unsure of a deep carry, does it lean one way? It is judged on the behaviour table."""
+"""When the model is unsure of a deep carry, does it lean one way?"""
 
 from __future__ import annotations
+
+from functools import partial
 
 from carrylens.evidence.claims import Check, Claim, some
 from carrylens.evidence.intervals import difference, proportion
 from carrylens.evidence.record import Record
 from carrylens.experiments.behaviour import (
     DEEP_CHAIN,
+    FIXED_WIDTH,
     able_rows,
     deep_rows,
+    is_aligned,
 )
 from carrylens.runs.experiment import Experiment
 
 
-def _leans(record: Record) -> list[Check]:
-    rows = deep_rows(able_rows(record, "behaviour", "behaviour table"))
+def leans(record: Record, table: str, where: str) -> list[Check]:
+    rows = deep_rows(able_rows(record, table, f"problems of depth {DEEP_CHAIN}"))
     # On a sum too long for it a model writes neither digit, which would pass for having no lean.
-    torn = rows[rows["first_digit"] | rows["flipped"]]
+    torn = rows[is_aligned(rows)]
     what = "deep problems of each kind whose digit is right but for the carry"
-    accuracy = {kind: proportion(some(torn[torn["kind"] == kind], what)["first_digit"]) for kind in ("CC", "OC")}
+    accuracy = {
+        kind: proportion(some(torn[torn["kind"] == kind], what)["first_digit"], record.looks) for kind in ("CC", "OC")
+    }
     worse, better = sorted(accuracy, key=lambda kind: accuracy[kind].value)
     gap = difference(accuracy[better], accuracy[worse])
     # Either direction would do, so the claim fails only if the gap is small both ways.
     gap = gap._replace(high=max(gap.high, -gap.low))
-    what = f"{better} minus {worse} accuracy at depth {DEEP_CHAIN} and beyond, "
-    what += "among digits that are right but for the carry"
+    what = f"{better} minus {worse} accuracy at {where}, among digits that are right but for the carry"
     return [Check(what, gap, 0.1)]
 
 
@@ -36,9 +41,10 @@ EXPERIMENT = Experiment(
         Claim(
             "lean",
             "When unsure, the model leans to CC or to OC",
-            _leans,
+            partial(leans, table="fixed_width", where=f"depth {DEEP_CHAIN} and {FIXED_WIDTH} columns"),
             "Mistral-7B: 29.99% on CC4, 80.24% on OC4",
-            "behaviour",
+            "fixed-width",
+            rests_on=(f"fixed_width/{DEEP_CHAIN}",),
         ),
     ),
 )

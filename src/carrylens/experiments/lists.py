@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from carrylens.evidence.record import Record
+from carrylens.evidence.record import FURTHER, Record
 from carrylens.experiments import (
     ablation,
     accounts,
@@ -13,9 +13,12 @@ from carrylens.experiments import (
     carry_circuit,
     comparison,
     confounds,
+    further,
     heads,
     lean,
     repairs,
+    robustness,
+    shares,
     sites,
     states,
     subtraction,
@@ -46,6 +49,7 @@ _ON_SUMS = [
     tokens.EXPERIMENT,
     heads.EXPERIMENT,
     worked.EXPERIMENT,
+    shares.EXPERIMENT,
     lean.EXPERIMENT,
     attention.EXPERIMENT,
     ablation.EXPERIMENT,
@@ -58,6 +62,8 @@ _ON_SUMS = [
 STUDY_EXPERIMENTS = [
     *_ON_SUMS,
     subtraction.repeating([each for each in _ON_SUMS if each.name in _FOR_EITHER_OPERATION]),
+    robustness.repeating([each for each in _ON_SUMS if each.name in (*_FOR_EITHER_OPERATION, "lean")]),
+    further.sampling(_ON_SUMS),
 ]
 TUNING_EXPERIMENTS = [
     training.EXPERIMENT,
@@ -72,12 +78,13 @@ TUNING_EXPERIMENTS = [
     prose.EXPERIMENT,
 ]
 # The built-in experiments read these by name, so a user's experiment may not write one, even where they are skipped.
-STUDY_TABLES = (
+_ON_SUMS_TABLES = (
     *("ablation", "answers", "behaviour", "chains", "confirmation", "control_patch", "controls", "edges", "effects"),
     *("fits", "grid", "looks", "mediation", "neuron_ablation", "neuron_grid", "neuron_mediation", "neuron_tests"),
     *("neurons", "pattern", "plans", "prompts", "sites", "sites_confirmation", "staircase", "states", "together"),
-    *("tokens", "worked"),
+    *("fixed_width", "shares", "steps", "tokens", "worked"),
 )
+STUDY_TABLES = tuple(prefix + table for prefix in ("", FURTHER, robustness.VARIED) for table in _ON_SUMS_TABLES)
 TUNING_TABLES = (
     *("accuracy_history", "answers", "behaviour", "circuit", "circuit_ablation", "circuit_pattern", "confirmation"),
     *("cut_controls", "effects", "following", "following_confirmation", "following_history", "held_out", "history"),

@@ -33,8 +33,9 @@ from carrylens.experiments.behaviour import (
     needs_carrying,
 )
 from carrylens.experiments.heads import (
-    MAPS,
+    CONFIRMED,
     found_heads,
+    top_heads,
     traced_depths,
 )
 from carrylens.experiments.settings import StudySettings
@@ -106,7 +107,7 @@ def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
     costs |= dict.fromkeys(_SHORT_FITS, sizes.control_share * (recording + steps))
     for name in repairs + controls:
         cost = 1 if name in study.plans and op == "+" else costs.get(name, 1)
-        reads = ("plans", *MAPS) if name in ("blind", "shuffled carries") else MAPS
+        reads = ("plans", *CONFIRMED) if name in ("blind", "shuffled carries") else CONFIRMED
         run, key = partial(_calibrate, name, study, sizes.control_share), study.unit_key(name.replace(" ", "-"))
         yield Unit("plans", run, key=key, label=f"Calibrating {name}", cost=cost, reads=reads)
     # Lengths are in digits, and are rounded up to whole columns.
@@ -138,7 +139,7 @@ def _calibrate(name: str, study: StudySettings, control_share: float, work: Work
     if name in study.plans and study.plans[name].op == study.op:
         plan = study.plans[name]
     elif name == "shuffled carries":
-        plan = _stored_plans(work.record)["paper"]
+        plan = _stored_plans(work.record).get("paper") or _calibrator(work, study).plan("paper")
     elif name == "blind":
         plan = _calibrator(work, study).blind(_stored_plans(work.record)["guided"], work.advance)
     elif name in _SHORT_FITS:
@@ -158,7 +159,9 @@ def _calibrator(work: Work, study: StudySettings, share: float = 1.0) -> Calibra
     settings = replace(usual, op=study.op, depths=tuple(heads), problems=problems, steps=steps)
     # A calibrator holds its recordings, so only the latest is kept.
     if work.memo.get("calibration") != settings:
-        work.memo.update(calibration=settings, calibrator=Calibrator(work.engine, settings, work.scratch, heads))
+        reliable = top_heads(work.record) if study.rules > 1 else heads
+        calibrator = Calibrator(work.engine, settings, work.scratch, heads, reliable)
+        work.memo.update(calibration=settings, calibrator=calibrator)
     return work.memo["calibrator"]
 
 
@@ -170,7 +173,7 @@ def _answer_units(table: str, key: str, problems: Sequence[Problem], names: Sequ
         if {*_FITTED, *_SHORT_FITS}.intersection(names):
             work.engine.require_fitting()
         plans = _stored_plans(work.record)
-        treatments = {name: Treatment(plans.get(name), _control(name)) for name in names}
+        treatments = {name: Treatment(plans.get(name), _control(name)) for name in names if name in (*plans, "none")}
         return answers(work.engine, chunk, treatments, stop_early=True, advance=work.advance)
 
     # An unfitted repair soon goes wrong on a long sum, and is stopped.
@@ -201,10 +204,11 @@ def figures(record: Record) -> Iterator[Figure]:
     if (rows := record.rows("answers")).empty:
         return
     yield lengths_figure(rows)
-    yield _ladder(_with_ideal(rows), record.rows("plans"))
+    if not (plans := record.rows("plans")).empty:
+        yield _ladder(_with_ideal(rows), plans)
     yield _by_chain(_with_ideal(rows))
-    if not (chains := record.rows("chains")).empty:
-        yield _deep_chains(chains)
+    if not record.rows("chains", repair="redirect").empty:
+        yield _deep_chains(record.rows("chains"))
     if not (controls := record.rows("controls")).empty:
         yield _controls(controls, record.manifest["sizes"]["control_share"])
     if not (wrong := record.rows("answers", repair="none", correct=False)).empty:
@@ -238,8 +242,9 @@ def _ladder(rows: pd.DataFrame, plans: pd.DataFrame) -> Figure:
     )
     paper, isolating = rows[rows["repair"] == "paper"], plans[plans["isolate"] & plans["repair"].isin(REPAIRS)]
     caption = (
-        f"In {(paper['fallbacks'] > 0).sum()} of {len(paper)} problems the paper's repair met a depth that was not "
-        "traced, and used the heads of the nearest shallower one."
+        f"In {(paper['fallbacks'] > 0).sum()} of {len(paper)} problems the paper's repair met a depth that has no "
+        "heads of its own, and used those of the nearest shallower one."
+        * (not paper.empty)
         + f" Beside their pointed heads, {' and '.join(isolating['repair'])} hide every digit from all other tokens in "
         "every head, so that digits travel by the pointers alone."
         * (not isolating.empty)
@@ -319,11 +324,14 @@ def findings(record: Record) -> Iterator[str]:
     lengths = sorted(rows["length"].unique())
     near = {target: min(lengths, key=lambda length: abs(length - target)) for target in (5, 20)}
     short, untouched = near[5], correct["none", near[5]]
-    yield (
-        f"Untouched, the model gets {proportion(untouched).percent()} of {short}-digit sums right. The paper's repair, "
-        f"told every carry, changes that by {paired(correct['paper', short], untouched).points()}; redirect, told only "
-        f"where to look, by {paired(correct['redirect', short], untouched).points()}."
-    )
+    gains = {name: paired(after, untouched).points() for (name, length), after in correct.items() if length == short}
+    sentence = f"Untouched, the model gets {proportion(untouched).percent()} of {short}-digit sums right."
+    if {"paper", "redirect"} <= gains.keys():
+        sentence += (
+            f" The paper's repair, told every carry, changes that by {gains['paper']}; redirect, told only where to "
+            f"look, by {gains['redirect']}."
+        )
+    yield sentence
     fitted = [name for name in ("guided", "blind") if (name, short) in correct]
     for length in sorted({near[20], lengths[-1]}) if fitted else ():
         scores = " and ".join(f"{name} {proportion(correct[name, length]).percent()}" for name in fitted)
@@ -333,8 +341,14 @@ def findings(record: Record) -> Iterator[str]:
 def _repair_helps(record: Record) -> list[Check]:
     rows = able_rows(record, "answers", "repairs")
     rows = some(rows[rows["length"].between(_LONG, 20)], f"sums of {_LONG} to 20 digits")
-    after, before = (rows[rows["repair"] == repair]["correct"] for repair in ("paper", "none"))
-    return [Check(f"Gain from the paper's repair on sums of {_LONG} to 20 digits", paired(after, before), 0.02)]
+    after, before = (
+        some(rows[rows["repair"] == name], "repair of the paper's")["correct"] for name in ("paper", "none")
+    )
+    return [
+        Check(
+            f"Gain from the paper's repair on sums of {_LONG} to 20 digits", paired(after, before, record.looks), 0.02
+        )
+    ]
 
 
 def _mistakes(record: Record) -> list[Check]:
@@ -346,7 +360,7 @@ def _mistakes(record: Record) -> list[Check]:
     ):
         mistakes = some(part, f"mistakes on {sums}")["mistake"]
         rival = max((other for other in KINDS if other != kind), key=list(mistakes).count)
-        lead = paired(mistakes == kind, mistakes == rival)
+        lead = paired(mistakes == kind, mistakes == rival, record.looks)
         checks.append(Check(f"Share of {kind} minus that of {rival}, among mistakes on {sums}", lead, 0.0))
     return checks
 
@@ -370,6 +384,7 @@ EXPERIMENT = Experiment(
             "The paper's repair helps long sums",
             _repair_helps,
             "Mistral-7B: from 2.98% to 38.21% at 20 digits",
+            rests_on=("answers/add-1?-*", "answers/add-20-*"),
         ),
         Claim(
             "mistakes",
@@ -377,6 +392,7 @@ EXPERIMENT = Experiment(
             _mistakes,
             "Mistral-7B: a chart, and no figure",
             "mistakes",
+            rests_on=("answers/add-[0-9]*",),
         ),
     ),
     files=plan_files,

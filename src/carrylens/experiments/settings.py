@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Literal, TypeVar, get_args
 
 from carrylens.arithmetic.problem import MAX_DIGITS, Op
-from carrylens.arithmetic.sampling import check_depth
+from carrylens.arithmetic.sampling import check_depth, stable_hash
 from carrylens.errors import CarrylensError
+from carrylens.evidence.record import RULES
 from carrylens.limits import check_size
 from carrylens.patching.pairs import Method
 from carrylens.repair.plan import Plan
@@ -14,7 +15,9 @@ from carrylens.repair.settings import Calibration, check_strength
 from carrylens.storage import validated
 
 Preset = Literal["quick", "standard", "paper"]
-Part = Literal["circuit", "sites", "last-token", "states", "repairs", "fits", "controls", "subtraction", "confounds"]
+Part = Literal[
+    "circuit", "sites", "last-token", "states", "repairs", "fits", "controls", "subtraction", "confounds", "robustness"
+]
 PRESETS: tuple[Preset, ...] = get_args(Preset)
 PARTS: tuple[Part, ...] = get_args(Part)
 Size = TypeVar("Size")
@@ -52,6 +55,9 @@ class Scope:
         Go on even if the model cannot add.
     seed
         Seeds every sample.
+    looks
+        How often a claim may be judged. While it is open, each look after the first doubles its sample. The standard
+        preset has 4, and the others 1.
     """
 
     depths: tuple[int, ...] | None = None
@@ -66,12 +72,14 @@ class Scope:
     skip: tuple[Part, ...] = ()
     force: bool = False
     seed: int = 0
+    looks: int | None = None
 
     def __post_init__(self) -> None:
         for depth in self.depths or ():
             check_depth(depth)
         for name in ("pairs", "problems", "sums"):
             check_size(name, getattr(self, name), least=2)
+        check_size("looks", self.looks)
         if not all(2 <= length <= MAX_DIGITS for length in self.lengths or ()):
             raise CarrylensError(f"The lengths {self.lengths} are out of range. Choose 2 to {MAX_DIGITS} digits.")
         if unknown := set(self.add).union(self.skip) - set(PARTS):
@@ -83,7 +91,10 @@ class Scope:
 
 @dataclass(frozen=True)
 class StudySettings:
-    """`plans` are the user's, by repair. `op` is the operation that is being measured, in columns of `group` digits."""
+    """`plans` are the user's, by repair. `op` is the operation that is being measured, in columns of `group` digits.
+
+    A folder goes on under the version of the `rules` that it began with.
+    """
 
     preset: Preset
     scope: Scope
@@ -92,6 +103,7 @@ class StudySettings:
     plans: Mapping[str, Plan]
     op: Op = "+"
     group: int = 1
+    rules: int = RULES
 
     @classmethod
     def of(
@@ -115,6 +127,15 @@ class StudySettings:
     @property
     def force(self) -> bool:
         return self.scope.force
+
+    @property
+    def further_looks(self) -> int:
+        return (self.scope.looks or self.by_preset(1, 4, 1)) - 1 if self.rules > 1 else 0
+
+    def reseeded(self, purpose: str) -> "StudySettings":
+        """With samples that are independent of this study's, and of those for any other purpose."""
+        seed = stable_hash(f"{purpose} {self.seed}") % 2**32
+        return replace(self, scope=replace(self.scope, seed=seed), calibration=replace(self.calibration, seed=seed))
 
     def by_preset(self, quick: Size, standard: Size, paper: Size) -> Size:
         return {"quick": quick, "standard": standard, "paper": paper}[self.preset]

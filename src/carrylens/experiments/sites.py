@@ -13,8 +13,12 @@ from carrylens.arithmetic.sampling import (
     carry_pairs,
 )
 from carrylens.engine.sites import Component, has_heads
-from carrylens.evidence.claims import Check, Claim, share_of
-from carrylens.evidence.intervals import mean, summarise
+from carrylens.evidence.claims import Check, Claim, share_of, some
+from carrylens.evidence.intervals import (
+    Estimate,
+    mean_change,
+    summarise,
+)
 from carrylens.evidence.record import Record
 from carrylens.experiments import heads
 from carrylens.experiments.behaviour import (
@@ -22,9 +26,9 @@ from carrylens.experiments.behaviour import (
     needs_carrying,
 )
 from carrylens.experiments.heads import (
-    MAPS,
+    CONFIRMED,
     SHORTLIST,
-    found_heads,
+    heads_to_edit,
     held_out,
     lead_head,
     map_units,
@@ -34,7 +38,6 @@ from carrylens.experiments.heads import (
 )
 from carrylens.experiments.settings import StudySettings
 from carrylens.progress import part_of
-from carrylens.repair.settings import TOP
 from carrylens.report.drawing import (
     POINTS,
     Figure,
@@ -48,6 +51,7 @@ from carrylens.sums.place import Place, place_name
 _AT_THE_DIGIT = [Place("query"), Place("key"), Place("head"), Place("attention"), Place("mlp")]
 _FURTHER = [Place("value-group"), Place("residual")]
 _FURTHER += [Place(site, "last") for site in ("query", "head", "attention", "mlp", "residual")]
+_RIVALS = ("query", "key", "head", "attention")
 _AT = {"digit": "at the changed digit", "last": "at the last token"}
 
 
@@ -72,8 +76,16 @@ def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
         label, run = f"Confirming the {place.site} site", partial(_confirm, testing, place)
         yield Unit("sites_confirmation", run, key=key, label=label, cost=len(testing) * 17, reads=("sites",))
     if "sites" in study.parts:
-        label, run = "Patching MLPs with the top heads frozen", partial(_mediation, testing)
-        yield Unit("mediation", run, key=f"mlp{exact}", label=label, cost=len(testing) * 60, reads=("sites", *MAPS))
+        label, run = "Patching MLPs with the top heads frozen", partial(_mediation, testing, study)
+        yield Unit(
+            "mediation",
+            run,
+            key=f"mlp{exact}",
+            label=label,
+            cost=len(testing) * 60,
+            reads=("sites", *CONFIRMED),
+            only_if=lambda record: bool(heads_to_edit(record, 1, study)),
+        )
 
 
 def _confirm(pairs: Sequence[Pair], place: Place, work: Work) -> pd.DataFrame:
@@ -81,10 +93,10 @@ def _confirm(pairs: Sequence[Pair], place: Place, work: Work) -> pd.DataFrame:
     return tracer(work, pairs, place).each(best, work.advance)
 
 
-def _mediation(pairs: Sequence[Pair], work: Work) -> pd.DataFrame:
+def _mediation(pairs: Sequence[Pair], study: StudySettings, work: Work) -> pd.DataFrame:
     """The leading MLPs, patched as they are (the total effect) and with the top heads' outputs held (the rest)."""
     layers = ranked(work.record.rows("sites", site="mlp", at="digit"))[:SHORTLIST]
-    frozen = Place("mlp", frozen=tuple(Component("head", *head) for head in found_heads(work.record, 1)[:TOP]))
+    frozen = Place("mlp", frozen=tuple(Component("head", *head) for head in heads_to_edit(work.record, 1, study)))
     tables = [tracer(work, pairs, place).each(layers, part_of(work.advance, 0.5)) for place in (Place("mlp"), frozen)]
     return pd.concat(tables, ignore_index=True)
 
@@ -94,7 +106,7 @@ def figures(record: Record) -> Iterator[Figure]:
         return
     rows = pd.concat([held_out(record, 1, head), rows])
     names = [f"{row.site} ({place_name(row.site, row.layer, row.head)})" for row in rows.itertuples()]
-    table = summarise(rows.assign(site=names, at=rows["at"].map(_AT)), ["at", "site"], "effect", mean)
+    table = summarise(rows.assign(site=names, at=rows["at"].map(_AT)), ["at", "site"], "effect", mean_change)
     caption = (
         "For each kind of activation, the head or layer that led on the finding pairs, patched on fresh ones at depth "
         f"1. {sample_sizes(table, 'test pairs')}. The paper's Figures 14 and 15."
@@ -106,7 +118,7 @@ def figures(record: Record) -> Iterator[Figure]:
     rows = rows[~rows["site"].map(has_heads)].groupby(["site", "at"]).filter(lambda part: part["exact"].all())
     if not rows.empty:
         table = summarise(
-            rows.assign(patch=rows["site"] + " " + rows["at"].map(_AT)), ["patch", "layer"], "effect", mean
+            rows.assign(patch=rows["site"] + " " + rows["at"].map(_AT)), ["patch", "layer"], "effect", mean_change
         )
         caption = (
             "Exact patches of a whole block's output, or of a layer's input (residual). The carry leaves the digit "
@@ -118,12 +130,12 @@ def figures(record: Record) -> Iterator[Figure]:
     if not (rows := record.rows("mediation")).empty:
         held = rows["frozen"].map(lambda heads: f"with {heads} frozen" if heads else "total effect")
         table = summarise(
-            rows.assign(mlp="MLP " + rows["layer"].astype(str), path=held), ["mlp", "path"], "effect", mean
+            rows.assign(mlp="MLP " + rows["layer"].astype(str), path=held), ["mlp", "path"], "effect", mean_change
         )
         caption = (
-            "The leading MLPs patched at the changed digit, then again with the top two heads' outputs held at the "
-            f"base's. The gap is the indirect effect through those heads. {sample_sizes(table, 'fresh test pairs')}. "
-            "The paper's Figure 13."
+            "The leading MLPs patched at the changed digit, then again with the top heads' outputs held at the "
+            f"base's. The gap is the indirect effect through those heads. MLP 0 acts as a part of the embedding. "
+            f"{sample_sizes(table, 'fresh test pairs')}. The paper's Figure 13."
         )
         chart = dots(table, "mlp", "path", "effect", unit=POINTS, shares=False, rule=0)
         yield Figure("mediation", "Do the MLPs act through the heads?", caption, table, chart)
@@ -132,25 +144,31 @@ def figures(record: Record) -> Iterator[Figure]:
 def _only_values(record: Record) -> list[Check]:
     value = held_out(record, 1, required_lead(record))["effect"]
     checks = []
-    for site in ("query", "key", "head", "attention"):
+    for site in _RIVALS:
         rows = able_rows(record, "sites_confirmation", f"patch of the {site} site", site=site, at="digit")
         what = f"Best {site} patch at the changed digit, as a share of the best value patch"
-        checks.append(Check(what, share_of(rows["effect"], value, "The value patch's effect"), 0.25, False, True))
+        checks.append(
+            Check(what, share_of(record, rows["effect"], value, "The value patch's effect"), 0.25, False, True)
+        )
     return checks
+
+
+def share_through_heads(record: Record, rows: pd.DataFrame) -> Estimate:
+    """Of the summed effect of the MLPs in these rows."""
+    total, left = (
+        rows[(rows["frozen"] != "") == frozen].groupby(["base", "source"])["effect"].sum() for frozen in (False, True)
+    )
+    return share_of(record, total - left, total, "The MLPs' effect")
 
 
 def _mlps_act_through_heads(record: Record) -> list[Check]:
     required_lead(record)
     rows = able_rows(record, "mediation", "MLP patch")
-    total, left = (
-        rows[(rows["frozen"] != "") == frozen].groupby(["base", "source"])["effect"].sum() for frozen in (False, True)
-    )
-    share = share_of(total - left, total, "The MLPs' effect")
-    return [
-        Check(
-            "Share of the leading MLPs' effect that goes when the top two heads are frozen", share, 0.5, is_share=True
-        )
-    ]
+    # MLP 0 is in effect the embedding, so patching it is changing the digit.
+    later = some(rows[rows["layer"] > 0], "patch of an MLP after the first")
+    layers, frozen = " and ".join(map(str, later["layer"].unique())), later["frozen"].max().replace(" ", " and ")
+    what = f"Share of the effect of MLP {layers} that goes with {frozen} frozen"
+    return [Check(what, share_through_heads(record, later), 0.5, is_share=True)]
 
 
 EXPERIMENT = Experiment(
@@ -166,7 +184,11 @@ EXPERIMENT = Experiment(
     figures=figures,
     claims=(
         Claim(
-            "only-values", "Only the value vectors matter", _only_values, "Maps without a visible effect, and no figure"
+            "only-values",
+            "Only the value vectors matter",
+            _only_values,
+            "Maps without a visible effect, and no figure",
+            rests_on=("confirmation/add-1", *(f"sites_confirmation/{site}-digit*" for site in _RIVALS)),
         ),
         Claim(
             "mlps",
@@ -174,6 +196,7 @@ EXPERIMENT = Experiment(
             _mlps_act_through_heads,
             "The effect falls to an insignificant level",
             "mediation",
+            rests_on=("mediation/*",),
         ),
     ),
 )

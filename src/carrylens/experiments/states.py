@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import altair as alt
 import numpy as np
 import pandas as pd
 
-from carrylens.arithmetic.problem import Problem
+from carrylens.arithmetic.problem import Pair, Problem
 from carrylens.arithmetic.prompts import Prompt
-from carrylens.arithmetic.rows import describe
+from carrylens.arithmetic.rows import describe, describe_pair
 from carrylens.arithmetic.sampling import (
     balanced_problems,
+    carry_pairs,
 )
 from carrylens.evidence.claims import Check, Claim, share_of
-from carrylens.evidence.intervals import summarise
+from carrylens.evidence.intervals import ratio, summarise
 from carrylens.evidence.record import Record
+from carrylens.experiments import heads
 from carrylens.experiments.behaviour import (
     able_rows,
     needs_carrying,
@@ -25,6 +28,7 @@ from carrylens.experiments.behaviour import (
 from carrylens.experiments.heads import (
     lead_head,
     required_lead,
+    tracer,
 )
 from carrylens.experiments.settings import StudySettings
 from carrylens.report.drawing import (
@@ -37,7 +41,8 @@ from carrylens.report.drawing import (
     data,
     sample_sizes,
 )
-from carrylens.runs.experiment import Experiment, Sizes, Unit
+from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
+from carrylens.sums.place import Place
 
 if TYPE_CHECKING:
     from carrylens.sums.engine import SumEngine
@@ -48,7 +53,7 @@ _PENALTIES = np.logspace(-1, 5, 7)
 
 
 def sizes(study: StudySettings) -> dict[str, Any]:
-    return {"states": study.by_preset(96, 360, 960)}
+    return {"states": study.by_preset(96, 360, 960), "pairs": heads.sizes(study)["pairs"]}
 
 
 @needs_carrying
@@ -59,6 +64,21 @@ def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
     )
     label, cost = "Probing the last token", sizes.states * 45
     yield Unit("states", lambda work: measure(work.engine, train, test, study.seed), label=label, cost=cost, reads=())
+    if study.rules > 1:
+        pairs = carry_pairs(1, sizes.pairs, "test", study.seed, group=study.group)
+        yield Unit("steps", partial(_steps, pairs), label="Patching the last token", cost=len(pairs) * 45, reads=())
+
+
+def _steps(pairs: Sequence[Pair], work: Work) -> pd.DataFrame:
+    """A row for each pair and layer: the effect of patching the last token's state after that layer."""
+    tracing = tracer(work, pairs, Place("residual", "last"))
+    found = tracing.map("exact", advance=work.advance)
+    # A layer's input is the state after the layer before. After the last, the state is the source's own.
+    return pd.DataFrame(
+        describe_pair(pair) | {"layer": layer, "effect": effect, "whole": whole}
+        for pair, effects, whole in zip(pairs, found.change[0].tolist(), found.whole[0].tolist(), strict=True)
+        for layer, effect in enumerate([*effects, whole], -1)
+    )
 
 
 def measure(engine: SumEngine, train: Sequence[Problem], test: Sequence[Problem], seed: int = 0) -> pd.DataFrame:
@@ -80,9 +100,12 @@ def measure(engine: SumEngine, train: Sequence[Problem], test: Sequence[Problem]
     }
     labels |= {f"{name}_shuffled": [rng.permutation(seen), truth] for name, (seen, truth) in labels.items()}
     about = pd.DataFrame(describe(p) | {"kind": p.kind[:2], "answer_digit": p.answer[0]} for p in test)
+    probe = make_pipeline(StandardScaler(), RidgeClassifierCV(_PENALTIES))
+    taught, truth = labels["carry"]
+    seen, unseen = (_deciding_digits(engine, part) for part in (train, test))
+    about["carry_from_the_embeddings"] = probe.fit(seen, taught).predict(unseen) == truth
     tables, start = [], None
     for layer, (seen, unseen) in enumerate(zip(_last_states(engine, train), _last_states(engine, test), strict=True)):
-        probe = make_pipeline(StandardScaler(), RidgeClassifierCV(_PENALTIES))
         right = {name: probe.fit(seen, taught).predict(unseen) == truth for name, (taught, truth) in labels.items()}
         start = _map(unseen[:_PLOTTED], start, seed)
         places = pd.DataFrame(start, columns=["u", "v"], dtype=float)
@@ -102,6 +125,17 @@ def _last_states(engine: SumEngine, problems: Sequence[Problem]) -> States:
     return np.stack(engine.each(problems, read), 1)
 
 
+def _deciding_digits(engine: SumEngine, problems: Sequence[Problem]) -> Annotated[np.ndarray, "problems hidden"]:
+    """The sum of their two embeddings: what any head that copied both would hand to a probe."""
+
+    def read(prompts: list[Prompt]) -> Annotated[np.ndarray, "problems hidden"]:
+        run = engine.run(prompts, keep=[("residual", 0)])
+        places = [position - run.start for position in prompts[0].layout.column(1)]
+        return run.residual(0)[:, places].sum(1).cpu().double().numpy()
+
+    return np.stack(engine.each(problems, read))
+
+
 def _map(
     points: Annotated[np.ndarray, "problems hidden"], previous: Annotated[np.ndarray, "problems 2"] | None, seed: int
 ) -> Annotated[np.ndarray, "problems 2"]:
@@ -115,10 +149,25 @@ def _map(
     return placed / max(np.abs(placed).max(), 1e-30)
 
 
+def _steps_figure(rows: pd.DataFrame) -> Iterator[Figure]:
+    groups = () if rows.empty else rows[rows["layer"] >= 0].groupby("layer")
+    shares = {layer: share for layer, part in groups if (share := ratio(part["effect"], part["whole"]))}
+    if shares:
+        table = pd.DataFrame({"layer": layer, **share._asdict()} for layer, share in shares.items())
+        caption = (
+            "The last token's state after each layer, taken from the sum with a carry and put into the sum without. "
+            f"The curve rises where the carry reaches that token. {sample_sizes(table, 'test pairs')}."
+        )
+        chart = curves(table.assign(depth="1"), "layer", "depth", "share of the whole change", shares=False, rule=1)
+        yield Figure("steps", "When the carry reaches the last token", caption, table, chart)
+
+
 def figures(record: Record) -> Iterator[Figure]:
+    yield from _steps_figure(record.rows("steps"))
     if (rows := record.rows("states")).empty:
         return
     shades = {"carry": RED, "column sum": BLUE, "carry shuffled": "#f2a673", "column sum shuffled": GREY}
+    shades |= {"carry from the embeddings": "#222222"} if "carry_from_the_embeddings" in rows else {}
     long = pd.concat(rows.assign(probe=name, right=rows[name.replace(" ", "_")]) for name in shades)
     table = summarise(long, ["probe", "layer"], "right")
     caption = (
@@ -126,10 +175,12 @@ def figures(record: Record) -> Iterator[Figure]:
         "column's own sum. Each first digit is as often CC as OC. The controls learn from shuffled labels. A carry is "
         "a threshold on two digits' sum, so a probe can work it out in any layer that holds both digits; only the "
         "patches show where the model uses it. "
-        f"{sample_sizes(table, 'test problems')}."
+        + "The flat line is the same probe on the two digits' embeddings, before the model has done anything. "
+        * (len(shades) > 4)
+        + f"{sample_sizes(table, 'test problems')}."
     )
     chart = curves(table, "layer", "probe", "probe accuracy", fixed=shades)
-    yield Figure("probes", "When the last token knows the carry", caption, table, chart)
+    yield Figure("probes", "What a probe can read there", caption, table, chart)
 
     points = rows[["layer", "x", "y", "kind", "answer_digit", "u", "v"]].dropna().round(3)
     head, last = lead_head(record), int(points["layer"].max())
@@ -160,22 +211,19 @@ def figures(record: Record) -> Iterator[Figure]:
 
 
 def _sudden(record: Record) -> list[Check]:
-    head, rows = required_lead(record), able_rows(record, "states", "probes")
-    right = rows.pivot_table("carry", ["x", "y"], "layer").astype(float)
-    before = right.get(head.layer - 1, 0.5)
-    share = share_of(right[head.layer] - before, right.iloc[:, -1] - 0.5, "The last layer's probe accuracy over chance")
-    return [
-        Check(
-            f"Share of the carry probe's rise over chance that comes in layer {head.layer}", share, 0.5, is_share=True
-        )
-    ]
+    head, rows = required_lead(record), able_rows(record, "steps", "patches of the last token")
+    after, before = (rows[rows["layer"] == layer] for layer in (head.layer, head.layer - 1))
+    step = after["effect"] - before["effect"].array
+    share = share_of(record, step, after["whole"], "The effect of changing the digit")
+    what = f"Share of the whole change that reaches the last token in layer {head.layer}"
+    return [Check(what, share, 0.5, is_share=True)]
 
 
 EXPERIMENT = Experiment(
     name="states",
     title="States",
     question="When does the last token know the carry?",
-    parts={"states": "probes and t-SNE maps of the last token"},
+    parts={"states": "patches, probes and t-SNE maps of the last token's state"},
     sizes=sizes,
     units=units,
     figures=figures,
@@ -185,6 +233,8 @@ EXPERIMENT = Experiment(
             "The carry appears suddenly at their layer",
             _sudden,
             "Mistral-7B: t-SNE clusters part at layer 17",
+            "steps",
+            rests_on=("steps/*",),
         ),
     ),
 )

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from carrylens.evidence.intervals import mean
+from carrylens.evidence.intervals import mean_change, mean_lead
 from carrylens.evidence.record import Record
 from carrylens.experiments.behaviour import (
     can_carry,
@@ -87,11 +87,11 @@ def _findings(quoted: Sequence[Experiment], sums: Record) -> Iterator[str]:
         yield "In subtraction no head moves the borrow reliably."
         return
     own = held_out(record, 1, borrowing)["effect"]
-    sentence = f"In subtraction the borrow goes through {borrowing}, {mean(own).points()}"
+    sentence = f"In subtraction the borrow goes through {borrowing}, {mean_change(own).points()}"
     if carrying == borrowing:
         sentence += ": the same head as in addition"
     elif carrying is not None and not (other := held_out(record, 1, carrying)).empty:
-        lead = mean(own.array - other["effect"].array)
-        sentence += f". Addition's {carrying} moves it by {mean(other['effect']).points()}, which is "
+        lead = mean_lead(own.array - other["effect"].array)
+        sentence += f". Addition's {carrying} moves it by {mean_change(other['effect']).points()}, which is "
         sentence += "clearly less" if lead.low > 0 else "not clearly less"
     yield " ".join([sentence + ".", *(each for experiment in quoted for each in experiment.findings(record))])

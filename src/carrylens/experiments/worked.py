@@ -12,7 +12,7 @@ import pandas as pd
 
 from carrylens.arithmetic.problem import Pair, Problem
 from carrylens.arithmetic.sampling import carry_pairs
-from carrylens.evidence.intervals import mean
+from carrylens.evidence.intervals import mean_change
 from carrylens.evidence.record import Record
 from carrylens.experiments import heads
 from carrylens.experiments.behaviour import can_carry, needs_carrying
@@ -88,7 +88,7 @@ def _explorer(record: Record, rows: pd.DataFrame) -> Figure:
         tested = held_out(record, depth, head)
         own = record.rows("effects", depth=depth, layer=head.layer, head=head.head) if tested.empty else tested
         note = "finding" if tested.empty else "test" if is_reliable(record, depth, head) else "test, not reliable"
-        return f"{mean(own['effect']).points()}, N = {len(own)} ({note})"
+        return f"{mean_change(own['effect']).points()}, N = {len(own)} ({note})"
 
     effects = {key: effect(*key) for key, _ in rows.groupby(["depth", "head"], sort=False)}
     rows = rows.assign(choice=rows["head"] + " at depth " + rows["depth"].astype(str)).reset_index(drop=True)

@@ -1,5 +1,6 @@
 """Finding a repair for a model: heads by patching on the finding set, strengths on the tuning set."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
@@ -13,6 +14,8 @@ from torch import Tensor
 from carrylens.arithmetic.problem import SIDES, Pair
 from carrylens.arithmetic.prompts import Prompt
 from carrylens.arithmetic.sampling import both_kinds, carry_pairs, fetch_pairs
+from carrylens.errors import CarrylensWarning, Unsupported
+from carrylens.evidence.reliability import moves_the_carry
 from carrylens.heads import Head
 from carrylens.progress import Advance, ignore, part_of
 from carrylens.repair.apply import told_aims
@@ -29,10 +32,15 @@ from carrylens.sums.tracing import Tracer
 # What `redirect` tries: the share of its own row that a head keeps, and the weight on each deciding digit.
 _KEPT, _WEIGHTS = (0.0, 1.0), (0.25, 0.5, 0.75, 1.0)
 _TUNING_DEPTHS = (1, 2, 4)
+_LEAST_TO_CONFIRM = 32
 
 
 class Calibrator:
-    """Calibrates one model. Repairs that need the same heads, recordings or fit share them."""
+    """Calibrates one model. Repairs that need the same heads, recordings or fit share them.
+
+    A study gives the `carry_heads` that it has ranked, and the `reliable` ones among them. `paper` and `redirect` edit
+    only reliable heads. A fit just starts from the best, and then chooses among all.
+    """
 
     def __init__(
         self,
@@ -40,7 +48,9 @@ class Calibrator:
         settings: Calibration,
         folder: Path | None = None,
         carry_heads: Mapping[int, Sequence[Head]] | None = None,
+        reliable: Mapping[int, Sequence[Head]] | None = None,
     ) -> None:
+        self._reliable = dict(reliable or {})
         self._engine, self._settings, self._known = engine, settings, dict(carry_heads or {})
         identity = (engine.identity, engine.prompter.prompting, settings, self._known.get(1))
         self._checkpoints = Checkpoints(folder, identity)
@@ -97,18 +107,20 @@ class Calibrator:
     def _paper(self, advance: Advance) -> Plan:
         settings = self._settings
         heads = {
-            depth: self._carry_heads(depth, part_of(advance, 1 / len(settings.depths))) for depth in settings.depths
+            depth: found
+            for depth in settings.depths
+            if (found := self._reliable_heads(depth, part_of(advance, 1 / len(settings.depths))))
         }
         return self._plan("paper", heads, {}, strength=settings.strength, ablate=settings.ablate)
 
     def _redirect(self, advance: Advance) -> Plan:
-        heads = self._carry_heads(1, part_of(advance, 0.5))
+        heads = self._reliable_heads(1, part_of(advance, 0.5))
         options: list[Pointers] = []
         for kept, weight in product(_KEPT, _WEIGHTS):
             pointer: tuple[float, ...] = (kept - 1, 0.0, 0.0, weight, weight, 0.0)
             pointed = dict.fromkeys(heads, pointer)
             options.append({"overflow": pointed, "digit": pointed, "end": {}})
-        scores = self._checkpoints.remember("redirect", lambda: self._first_digit_scores(options, heads))
+        scores = self._checkpoints.remember(f"redirect {heads}", lambda: self._first_digit_scores(options, heads))
         advance(0.5)
         return self._plan("redirect", {1: heads}, {}, pointers=options[int(scores.argmax())])
 
@@ -133,6 +145,26 @@ class Calibrator:
             return torch.stack(found, 1)
 
         return torch.stack(engine.each([problem for group in groups for problem in group], scores)).sum(0)
+
+    def _reliable_heads(self, depth: int, advance: Advance) -> tuple[Head, ...]:
+        """A depth without any is served by a shallower one, so depth 1 must have some."""
+        leaders, settings = self._carry_heads(depth, advance), self._settings
+        if depth not in self._reliable:
+            count, group = max(settings.pairs, _LEAST_TO_CONFIRM), self._engine.prompter.group
+            pairs = carry_pairs(depth, count, "tune", settings.seed, op=settings.op, group=group)
+            rows = dict(list(Tracer(self._engine, pairs).each(leaders).groupby(["layer", "head"])))
+            self._reliable[depth] = [head for head in leaders if moves_the_carry(rows[head])]
+            if depth == 1 and not self._reliable[1]:
+                # Outside a study, this very plan was asked for.
+                message = "No head moves the carry reliably, so this plan edits the best two, which may be noise."
+                warnings.warn(message, CarrylensWarning, stacklevel=2)
+                self._reliable[1] = leaders
+        if depth == 1 and not self._reliable[1]:
+            raise Unsupported(
+                "The paper and redirect repairs edit the heads that move the carry, and none does so reliably in "
+                f"{'sums' if settings.op == '+' else 'differences'}. Try more --pairs, or --shots 3."
+            )
+        return tuple(self._reliable[depth][:TOP])
 
     def _carry_heads(self, depth: int, advance: Advance) -> tuple[Head, ...]:
         if depth in self._known:

@@ -11,18 +11,22 @@ import pandas as pd
 
 from carrylens.circuits.graph import EMBED, LOGITS
 from carrylens.circuits.settings import MIB_SHARES
-from carrylens.evidence.intervals import Estimate, mean, ratio, summarise
+from carrylens.evidence.intervals import Estimate, mean, mean_change, ratio, summarise
 from carrylens.report.drawing import BLUE, GREEN, GREY, RED, Figure, curves, data, sample_sizes
 
 _DRAWN = 40
 _CHOSEN = ("named", "refined", "ranked")
 
 
-def parts_summary(rows: pd.DataFrame, runs: pd.DataFrame) -> pd.DataFrame:
+def parts_summary(rows: pd.DataFrame, runs: pd.DataFrame, of_probability: bool = False) -> pd.DataFrame:
     """Largest first. An estimate has no interval."""
     keys = [name for name in ("sender", "receiver", "node") if name in rows]
     about = rows.groupby(keys, sort=False)[["exact", "score", "in_circuit", "tokens"]].first()
-    table = summarise(rows, keys, "effect", mean).join(about, on=keys).rename(columns={"value": "effect"})
+    table = (
+        summarise(rows, keys, "effect", mean_change if of_probability else mean)
+        .join(about, on=keys)
+        .rename(columns={"value": "effect"})
+    )
     table.loc[~table["exact"], ["low", "high", "n"]] = np.nan
     table["helps"] = table["effect"] * (runs["source"] - runs["base"]).mean() >= 0
     return table.sort_values("effect", key=abs, ascending=False, kind="stable", ignore_index=True)

@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 
 from carrylens.engine.sites import has_heads
-from carrylens.evidence.intervals import mean, summarise
+from carrylens.evidence.intervals import mean_change, summarise
 from carrylens.report.drawing import POINTS, Figure, heatmap, map_axis, sample_sizes
 from carrylens.sums.place import place_name
 
@@ -15,7 +15,7 @@ _EITHER = "x or y"
 def map_table(rows: pd.DataFrame, by: list[str]) -> pd.DataFrame:
     """For each head: the mean effect with its interval, each side's mean, and whether it is exact."""
     keys = [*by, "layer", "head"]
-    table = summarise(rows, keys, "effect", mean).set_index(keys)
+    table = summarise(rows, keys, "effect", mean_change).set_index(keys)
     sides = rows.pivot_table("effect", keys, "side").reindex(columns=["x", "y"]).add_suffix("_side")
     rest = rows.groupby(keys).agg(
         logit_difference=("logit_difference", "mean"), exact=("exact", "all"), noise=("noise", "mean")
@@ -26,7 +26,7 @@ def map_table(rows: pd.DataFrame, by: list[str]) -> pd.DataFrame:
 def map_figure(rows: pd.DataFrame) -> Figure:
     table, site = map_table(rows, ["depth"]), rows["site"].iloc[0]
     keys = ["depth", "layer", "head", "exact", "side"]
-    shown = summarise(pd.concat([rows.assign(side=_EITHER), rows]), keys, "effect", mean)
+    shown = summarise(pd.concat([rows.assign(side=_EITHER), rows]), keys, "effect", mean_change)
     shown["part"] = [place_name(site, *at) for at in zip(shown["layer"], shown["head"], strict=True)]
     choice = alt.binding_radio(options=[_EITHER, *np.unique(rows["side"])], name="The changed digit is in ")
     x, y = alt.X("layer:O", axis=map_axis()), alt.Y("head:O", axis=map_axis() if has_heads(site) else None)

@@ -4,7 +4,12 @@ import altair as alt
 import numpy as np
 import pandas as pd
 
-from carrylens.evidence.intervals import mean, ratio, summarise
+from carrylens.evidence.intervals import (
+    mean,
+    mean_change,
+    ratio,
+    summarise,
+)
 from carrylens.report.drawing import Figure, dots, heatmap, map_axis, sample_sizes
 
 _MEASURES = {
@@ -15,7 +20,7 @@ _MEASURES = {
 }
 
 
-def patch_summary(rows: pd.DataFrame) -> pd.DataFrame:
+def patch_summary(rows: pd.DataFrame, metric: str) -> pd.DataFrame:
     """For each component, and position if there are any: the mean effect, and its share of the whole change."""
     keys = [name for name in ("component", "position") if name in rows]
     groups = rows.groupby(keys, sort=False)
@@ -27,7 +32,7 @@ def patch_summary(rows: pd.DataFrame) -> pd.DataFrame:
         found = ratio(sign * part["effect"], sign * part["whole"])
         single = part["effect"].iloc[0] / part["whole"].iloc[0] if len(part) == 1 and sign else np.nan
         shares.append(found[:3] if found else (single, np.nan, np.nan))
-    table = summarise(rows, keys, "effect", mean).join(about, on=keys)
+    table = summarise(rows, keys, "effect", mean_change if metric == "probability" else mean).join(about, on=keys)
     table[["share", "share_low", "share_high"]] = shares
     table["noise"] = groups["noise"].mean().to_numpy()
     order = table.assign(size=table["value"].abs()).sort_values(["exact", "size"], ascending=False, kind="stable")
@@ -35,7 +40,7 @@ def patch_summary(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def patch_figure(rows: pd.DataFrame, metric: str, is_map: bool) -> Figure:
-    table, measure = patch_summary(rows), _MEASURES[metric]
+    table, measure = patch_summary(rows, metric), _MEASURES[metric]
     whole, unit = mean(rows.groupby("pair")["whole"].first()), ".1~%" if metric == "probability" else ".3~g"
     title = f"change in the {measure}"
     caption = (

@@ -39,6 +39,11 @@ class Agenda:
     def tables(self) -> dict[str, pd.DataFrame]:
         return self._before(len(self._units), None)
 
+    def left(self) -> list[Unit]:
+        """For a forecast: the unfinished units, without those that the finished ones already rule out."""
+        list(iter(self.take, None))
+        return [self._units[place] for place in sorted(self._unfinished)]
+
     def share(self, unit: Unit) -> float:
         return unit.cost / self._total
 
@@ -50,7 +55,7 @@ class Agenda:
             if place in self._taken or (awaited if unit.reads is None else awaited.intersection(unit.reads)):
                 awaited.add(unit.table)
                 continue
-            record = Record({}, _Declared(self._before(place, unit.reads), unit.reads))
+            record = Record(self.folder.manifest, _Declared(self._before(place, unit.reads), unit.reads))
             if unit.only_if is None or unit.only_if(record):
                 self._taken.add(place)
                 return unit, record

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from carrylens.arithmetic.prompting import Prompting
+from carrylens.evidence.record import RULES
 from carrylens.identity import Identity
 from carrylens.storage import check_name, read_versioned, validated
 
@@ -55,6 +56,7 @@ class _OfAnyRun:
     versions: dict[str, str]
     seconds: float
     id: str = ""
+    rules: int = 1
     identity: Identity | None = None
     spelling: _Spelling | None = None
     left_out: list[str] = field(default_factory=list)
@@ -63,6 +65,8 @@ class _OfAnyRun:
     resumed_with: list[dict[str, str]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        if not 1 <= self.rules <= RULES:
+            raise ValueError(f"it was judged by version {self.rules} of the rules, which needs a later carrylens")
         for table in (*self.tables, *(table for entry in self.experiments.values() for table in entry.tables)):
             check_name(table, "table")
 
@@ -78,6 +82,7 @@ class _Asked:
 class _Sizes:
     method: str
     parts: list[str]
+    further_looks: int = 0
 
 
 @dataclass(kw_only=True)

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from carrylens.progress import meter
-from carrylens.runs.agenda import Agenda, units_left
+from carrylens.runs.agenda import Agenda
 from carrylens.runs.design import Design, joined, left_tables
 from carrylens.runs.experiment import Unit
 from carrylens.runs.folder import RunFolder
@@ -42,7 +42,8 @@ def require_model(opening: Opening, folder: RunFolder) -> None:
 def dry_run(design: Design, opening: Opening, folder: RunFolder) -> Forecast:
     with _for(units := design.units(), opening).open() as work:
         require_same(folder, provenance(work.engine))
-        return forecast(work.engine, units_left(units, folder))
+        with meter("", quiet=True) as progress:
+            return forecast(work.engine, Agenda(units, folder, progress).left())
 
 
 def _for(units: list[Unit], opening: Opening) -> Opening:

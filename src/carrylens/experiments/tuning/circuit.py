@@ -16,7 +16,13 @@ from carrylens.arithmetic.problem import Problem
 from carrylens.arithmetic.prompts import Prompt, tokens_in
 from carrylens.arithmetic.rows import describe, describe_chain
 from carrylens.evidence.claims import Check, Claim, NoEvidence
-from carrylens.evidence.intervals import Estimate, difference, mean, ratio
+from carrylens.evidence.intervals import (
+    Estimate,
+    bootstrap_ratio,
+    difference,
+    mean_change,
+    mean_lead,
+)
 from carrylens.evidence.record import Record
 from carrylens.experiments.behaviour import (
     ablation_summary,
@@ -209,7 +215,7 @@ def following_scores(rows: pd.DataFrame) -> pd.Series:
 
 def following(stage: Record, head: Head) -> Estimate:
     """On test problems, widened for the number of candidates."""
-    return mean(following_scores(stage.rows("following_confirmation", head=str(head))), SHORTLIST)
+    return mean_change(following_scores(stage.rows("following_confirmation", head=str(head))), SHORTLIST)
 
 
 def following_gained(record: Record, head: Head) -> Estimate:
@@ -218,11 +224,11 @@ def following_gained(record: Record, head: Head) -> Estimate:
         following_scores(stage.rows("following_history", head=str(head))).to_numpy()
         for stage in (before(record), after(record))
     )
-    return mean(last - first, SHORTLIST)
+    return mean_lead(last - first, SHORTLIST)
 
 
 def deep_effect(stage: Record, head: Head) -> Estimate:
-    return mean(_deep_patches(stage, head)["effect"], SHORTLIST)
+    return mean_change(_deep_patches(stage, head)["effect"], SHORTLIST)
 
 
 def _deep_patches(stage: Record, head: Head) -> pd.DataFrame:
@@ -246,7 +252,7 @@ def disruption(stage: Record) -> Estimate | None:
         return None
     rows = rows[rows["depth"] >= TARGET_DEPTH]
     weight = {method: part["target_attention"].to_numpy() for method, part in rows.groupby("method")}
-    return ratio(weight["random"] - weight["detection"], weight["baseline"])
+    return bootstrap_ratio(weight["random"] - weight["detection"], weight["baseline"])
 
 
 def detection_heads(stage: Record) -> list[Head]:

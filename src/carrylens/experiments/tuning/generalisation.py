@@ -14,7 +14,12 @@ from carrylens.arithmetic.sampling import (
     uniform_problems,
 )
 from carrylens.evidence.claims import Check, Claim, some
-from carrylens.evidence.intervals import difference, mean, proportion, summarise
+from carrylens.evidence.intervals import (
+    difference,
+    mean_change,
+    proportion,
+    summarise,
+)
 from carrylens.evidence.record import Record
 from carrylens.experiments.behaviour import (
     KIND_COLOURS,
@@ -86,7 +91,7 @@ def figures(record: Record) -> Iterator[Figure]:
         return
     rows = pd.concat([rows, before(record).rows("behaviour").assign(kind=_UNTUNED)])
     best = pd.concat(held_out(stage, depth, found_heads(stage, depth)[0]) for depth in traced_depths(stage))
-    effect = summarise(best.assign(kind=_EFFECT), ["kind", "depth"], "effect", mean)
+    effect = summarise(best.assign(kind=_EFFECT), ["kind", "depth"], "effect", mean_change)
     first = pd.concat([summarise(rows, ["kind", "depth"], "first_digit"), effect])
     whole = summarise(rows, ["kind", "depth"], "whole_answer")
     edge = trained_depth(record) + 0.5

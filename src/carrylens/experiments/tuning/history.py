@@ -11,7 +11,7 @@ from carrylens.arithmetic.prompts import tokens_in
 from carrylens.arithmetic.sampling import (
     carry_pairs,
 )
-from carrylens.evidence.intervals import mean, summarise
+from carrylens.evidence.intervals import mean_change, summarise
 from carrylens.evidence.record import Record
 from carrylens.experiments.behaviour import (
     can_carry,
@@ -99,7 +99,7 @@ def figures(record: Record) -> Iterator[Figure]:
         yield _forming(record, accuracy)
     rows = with_head_names(record.rows("history"))
     role = rows["role"].replace({"target": "deep chains"})
-    table = summarise(rows.assign(curve=rows["head"] + ", " + role), ["curve", "step"], "effect", mean)
+    table = summarise(rows.assign(curve=rows["head"] + ", " + role), ["curve", "step"], "effect", mean_change)
     chart = _over_the_steps(table, "effect", unit=POINTS, shares=False, rule=0)
     caption = (
         "The tuned model's best head at depth 1 and its Target candidates, patched in each checkpoint. "
@@ -127,7 +127,9 @@ def _attention(record: Record, role: str) -> pd.DataFrame:
     if (rows := record.rows("following_history" if role == "Target" else "pairing_history")).empty:
         return pd.DataFrame()
     scores = following_scores(rows) if role == "Target" else rows["weight"]
-    return summarise(rows.assign(curve=f"{role} " + rows["head"], score=scores), ["curve", "step"], "score", mean)
+    return summarise(
+        rows.assign(curve=f"{role} " + rows["head"], score=scores), ["curve", "step"], "score", mean_change
+    )
 
 
 def _forming(record: Record, accuracy: pd.DataFrame) -> Figure:

@@ -7,7 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from carrylens.evidence.claims import Check, Claim
-from carrylens.evidence.intervals import difference, mean
+from carrylens.evidence.intervals import (
+    difference,
+    mean_change,
+)
 from carrylens.evidence.record import Record
 from carrylens.experiments import heads
 from carrylens.experiments.heads import (
@@ -45,7 +48,7 @@ def figures(record: Record) -> Iterator[Figure]:
 def _effect_falls(record: Record) -> list[Check]:
     stage = tuned_and_able(record)
     depths = trained_depth(record), int(untrained_rows(stage.rows("confirmation"), record)["depth"].max())
-    effects = (mean(held_out(stage, depth, found_heads(stage, depth)[0])["effect"]) for depth in depths)
+    effects = (mean_change(held_out(stage, depth, found_heads(stage, depth)[0])["effect"]) for depth in depths)
     return [
         Check("The best head's effect at depth {} minus that at depth {}".format(*depths), difference(*effects), 0.0)
     ]

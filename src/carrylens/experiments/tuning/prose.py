@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from carrylens.evidence.intervals import mean, summarise
+from carrylens.evidence.intervals import mean, mean_loss, summarise
 from carrylens.evidence.record import Record
 from carrylens.experiments.tuning.stages import (
     STAGE_COLOURS,
@@ -67,7 +67,9 @@ def measure(engine: SumEngine, passages: Sequence[str]) -> pd.DataFrame:
 
 def figures(record: Record) -> Iterator[Figure]:
     if "prose" in record.tables:
-        table = summarise(both_stages(record, "prose").assign(text="ordinary text"), ["text", "model"], "loss", mean)
+        table = summarise(
+            both_stages(record, "prose").assign(text="ordinary text"), ["text", "model"], "loss", mean_loss
+        )
         chart = dots(table, "text", "model", "loss in nats a token", shares=False, unit=".2~f", fixed=STAGE_COLOURS)
         mixed = "sums, and text that the untuned model wrote, which is not this text"
         shown = mixed if record.manifest["training"].get("passages") else "nothing but sums"

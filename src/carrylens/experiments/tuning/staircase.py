@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from carrylens.evidence.claims import Check, Claim
-from carrylens.evidence.intervals import mean
+from carrylens.evidence.intervals import mean_share
 from carrylens.evidence.record import Record
 from carrylens.experiments.attention import WIDTH, pattern_figure, shows_a_staircase, staircase_figure, units_at
 from carrylens.experiments.heads import (
@@ -58,7 +58,7 @@ def findings(record: Record) -> Iterator[str]:
     def score(stage: Record) -> str:
         if (head := lead_head(stage)) is None:
             return "there is no reliable head"
-        share = mean(stage.rows("staircase", head=str(head), offset=1)["share"])
+        share = mean_share(stage.rows("staircase", head=str(head), offset=1)["share"])
         return f"{head} leads, with {share.percent()} of its attention to digits on the next column"
 
     if "staircase" in record.tables:

@@ -6,7 +6,11 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from carrylens.evidence.intervals import mean, proportion, summarise
+from carrylens.evidence.intervals import (
+    mean_loss,
+    proportion,
+    summarise,
+)
 from carrylens.evidence.record import Record
 from carrylens.experiments.tuning.stages import (
     after,
@@ -29,7 +33,7 @@ def figures(record: Record) -> Iterator[Figure]:
         return
     size = -(-len(loss) // _LOSS_POINTS)
     loss = loss.assign(step=loss.groupby((loss["step"] - 1) // size)["step"].transform("max"), curve="loss")
-    loss = summarise(loss, ["curve", "step"], "loss", mean)
+    loss = summarise(loss, ["curve", "step"], "loss", mean_loss)
     scores = scores.melt("step", ["first_digit", "whole_answer"], "curve").replace({"curve": {"_": " "}}, regex=True)
     scores = summarise(scores, ["curve", "step"], "value")
     left = curves(loss.assign(low=loss["low"].clip(0)), "step", "curve", "loss", shares=False, unit=".2~f", width=340)

@@ -1,0 +1,56 @@
+"""Where a claim is still open, more problems are drawn for that claim alone.
+
+The units that it rests on are run again with other seeds. Each look doubles its sample, and is taken only if the claim
+was open after the look before. The claim's intervals are widened for all the looks that it could have had, so stopping
+at the first that decides it is sound.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from fnmatch import fnmatch
+from functools import partial
+from itertools import product
+
+import pandas as pd
+
+from carrylens.evidence.claims import Claim
+from carrylens.evidence.record import FURTHER, Record
+from carrylens.evidence.verdicts import is_open
+from carrylens.experiments.settings import StudySettings
+from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
+
+
+def sampling(experiments: Sequence[Experiment]) -> Experiment:
+    return Experiment(
+        name="further",
+        title="Further samples",
+        sizes=lambda study: {"further_looks": study.further_looks},
+        units=partial(_units, experiments),
+    )
+
+
+def _units(experiments: Sequence[Experiment], sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
+    chosen = [each for each in experiments if sizes.further_looks and each.is_among(study.parts)]
+    listed = [(each, unit) for each in chosen for unit in each.units(Sizes(**each.sizes(study)), study)]
+    for sample, claim in product(range(1, 2**sizes.further_looks), [claim for each in chosen for claim in each.claims]):
+        for experiment, unit in listed:
+            if any(fnmatch(f"{unit.table}/{unit.key}", pattern) for pattern in claim.rests_on):
+                yield _again(unit, experiment, study.reseeded(f"further {sample}"), claim, sample)
+
+
+def _again(unit: Unit, experiment: Experiment, fresh: StudySettings, claim: Claim, sample: int) -> Unit:
+    look = sample.bit_length()
+
+    def run(work: Work) -> pd.DataFrame:
+        # Sampled only now, since most of these units are never needed.
+        units = experiment.units(Sizes(**experiment.sizes(fresh)), fresh)
+        twin = next(each for each in units if (each.table, each.key) == (unit.table, unit.key))
+        return twin.run(work).assign(claim=claim.name, look=look)
+
+    def is_needed(record: Record) -> bool:
+        return (unit.only_if is None or unit.only_if(record)) and is_open(claim, record, before=look)
+
+    key, label = f"{claim.name}-{sample}-{unit.key}", f"More problems for the claim {claim.name}"
+    return replace(unit, table=FURTHER + unit.table, run=run, key=key, label=label, reads=None, only_if=is_needed)

@@ -1,0 +1,98 @@
+"""What share of the whole change does each depth's leading head move?
+
+Deep in a chain the model may be at chance, so that even changing the digit moves nothing. A small effect there says
+nothing of the head, but its share of a change that is clear of zero does.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import pandas as pd
+
+from carrylens.arithmetic.problem import Pair
+from carrylens.arithmetic.prompts import tokens_in
+from carrylens.arithmetic.sampling import carry_pairs
+from carrylens.evidence.claims import Check, Claim, NoEvidence
+from carrylens.evidence.intervals import Estimate, difference, ratio
+from carrylens.evidence.record import Record
+from carrylens.experiments import heads
+from carrylens.experiments.behaviour import able_rows, needs_carrying
+from carrylens.experiments.heads import CONFIRMED, joint_effects, lead_head, required_lead, top_heads, tracer
+from carrylens.experiments.settings import StudySettings
+from carrylens.report.drawing import Figure, dots, sample_sizes
+from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
+
+
+@needs_carrying
+def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
+    for depth in sizes.depths if study.rules > 1 else ():
+        # Not the pairs on which the head was judged reliable, which would flatter a weak one.
+        pairs = carry_pairs(depth, sizes.pairs, "test", study.reseeded("shares").seed, group=study.group)
+        yield Unit(
+            "shares",
+            partial(_measure, pairs),
+            key=str(depth),
+            label=f"Patching the leading head of depth {depth}",
+            cost=len(pairs) * tokens_in(pairs[0].base) * 2.5,
+            reads=CONFIRMED,
+            only_if=partial(_has_a_lead, depth),
+        )
+
+
+def _has_a_lead(depth: int, record: Record) -> bool:
+    return lead_head(record, depth) is not None
+
+
+def _measure(pairs: Sequence[Pair], work: Work) -> pd.DataFrame:
+    return joint_effects(tracer(work, pairs), top_heads(work.record)[pairs[0].column], [1])
+
+
+def _shares(record: Record) -> dict[tuple[int, str], Estimate]:
+    """By depth and head, where the whole change is clear of zero."""
+    groups = () if (rows := record.rows("shares")).empty else rows.groupby(["depth", "heads"])
+    return {key: share for key, part in groups if (share := ratio(part["effect"], part["whole"], record.looks))}
+
+
+def figures(record: Record) -> Iterator[Figure]:
+    if shares := _shares(record):
+        table = pd.DataFrame(
+            {"head": f"{head} at depth {depth}", **share._asdict()} for (depth, head), share in shares.items()
+        )
+        caption = (
+            "Each depth's leading head, as a share of the effect of changing the digit itself. A depth is left out if "
+            f"it has no reliable head, or if that effect is not clear of zero. {sample_sizes(table, 'test pairs')}."
+        )
+        chart = dots(table.assign(patch="value"), "head", "patch", "share of the whole change", shares=False, rule=0)
+        yield Figure("shares", "The leading head's share, by depth", caption, table, chart)
+
+
+def _effect_fades(record: Record) -> list[Check]:
+    head = str(required_lead(record))
+    able_rows(record, "shares", "patch of the leading head")
+    shares = _shares(record)
+    if (1, head) not in shares or len(shares) == 1:
+        raise NoEvidence("It takes depth 1 and a deeper one, each with a reliable head and a change clear of zero.")
+    depth, deep = max(shares)
+    what = f"{head}'s share of the whole change at depth 1, minus {deep}'s at depth {depth}"
+    return [Check(what, difference(shares[1, head], shares[depth, deep]), 0.0)]
+
+
+EXPERIMENT = Experiment(
+    name="shares",
+    title="Fading",
+    sizes=lambda study: {name: heads.sizes(study)[name] for name in ("depths", "pairs")},
+    units=units,
+    figures=figures,
+    claims=(
+        Claim(
+            "fading",
+            "The heads' effect fades with depth",
+            _effect_fades,
+            "Mistral-7B: 50 points at depth 1, 2 at depth 2",
+            "shares",
+            rests_on=("shares/*",),
+        ),
+    ),
+)

@@ -1,0 +1,124 @@
+"""Further samples, robustness and controls, on the tiny adder."""
+
+from dataclasses import replace
+
+import pandas as pd
+import pytest
+import tiny
+from studies import unit_times
+
+import carrylens
+from carrylens import Plan, Prompting, Scope
+from carrylens.arithmetic.prompting import PAPER_PREFIXES, other_question
+from carrylens.evidence.intervals import mean_change
+from carrylens.evidence.record import Record
+from carrylens.experiments.robustness import gain_over_seeds
+
+pytestmark = pytest.mark.xdist_group("evidence")
+SCOPE = Scope(
+    depths=(1, 2), pairs=16, problems=6, lengths=(2,), sums=8, looks=3, skip=("circuit",), add=("robustness",)
+)
+PROMPTING = Prompting(template=tiny.ADDER_TEMPLATE)
+
+
+@pytest.fixture(scope="module")
+def study(adder, tmp_path_factory):
+    return carrylens.run_study(
+        adder, prompting=PROMPTING, out=tmp_path_factory.mktemp("runs") / "evidence", scope=SCOPE
+    )
+
+
+def test_only_open_claims_get_more_problems_and_each_look_doubles_them(study, adder):
+    verdicts = study.verdicts.set_index("name")
+    further = {name: rows for name, rows in study.tables.items() if name.startswith("further_")}
+    sampled = {claim for rows in further.values() for claim in rows["claim"]}
+    still_open = {name for name, row in verdicts.iterrows() if row["verdict"] == "not enough data" and row["checks"]}
+    assert set() < still_open <= sampled < {name for name, row in verdicts.iterrows() if row["checks"]}
+    for claim in still_open:
+        for rows in (own for rows in further.values() if len(own := rows[rows["claim"] == claim])):
+            first, second = rows.groupby("look").size()
+            assert second == 2 * first
+    before = unit_times(study.folder)
+    again = carrylens.run_study(adder, prompting=PROMPTING, out=study.folder, scope=SCOPE)
+    assert unit_times(study.folder) == before
+    assert again.verdicts.equals(study.verdicts)
+    with pytest.raises(carrylens.CarrylensError, match="further_looks = 2"):
+        carrylens.run_study(adder, prompting=PROMPTING, out=study.folder, scope=replace(SCOPE, looks=4))
+
+
+def test_no_ablation_or_plan_has_a_head_that_is_not_reliable(study):
+    reliable = {head for heads in study.top_heads.values() for head in heads}
+    ablated = study.tables["ablation"].query("method == 'zero'")["heads"].str.split().explode()
+    plans = [Plan.load(study.folder / "plans" / f"{name}.json") for name in ("paper", "redirect")]
+    planned = {str(head) for plan in plans for heads in plan.carry_heads.values() for head in heads}
+    assert set() < set(ablated) <= reliable >= planned > set()
+
+
+def test_the_matched_control_takes_the_head_that_looks_most_alike(study):
+    rows = study.tables["ablation"].query("depth == 1").drop_duplicates(["method", "draw"]).set_index("method")
+    own, matched = rows.loc["zero"], rows.loc["matched"]
+    assert set(own["heads"].split()).isdisjoint(matched["heads"].split())
+    gaps = (rows.loc["random", "attention"] - own["attention"]).abs()
+    assert abs(matched["attention"] - own["attention"]) <= gaps.min() + 1e-6 < gaps.max()
+
+
+def test_the_last_token_s_patches_start_at_nothing_and_end_at_the_whole_change(study):
+    steps = study.tables["steps"].groupby("layer")[["effect", "whole"]].mean()
+    assert steps["effect"].iloc[0] == pytest.approx(0, abs=1e-6)
+    assert steps["effect"].iloc[-1] == steps["whole"].iloc[-1] > 0.5
+
+
+def test_each_variant_has_problems_or_a_prompt_of_its_own(study):
+    rows = study.tables["varied_behaviour"]
+    problems = {variant: set(zip(part["x"], part["y"], strict=True)) for variant, part in rows.groupby("variant")}
+    assert problems["seed B"] != problems["seed A"] == problems["a word problem"]
+    right = rows.groupby("variant")["first_digit"].mean()
+    assert right["seed A"] > 0.8 > right["a word problem"]
+    leaders = study.charts["robustness"].data.groupby("variant")["leading_head"].first()
+    head = study.top_heads[1][0]
+    again = leaders.str.startswith(f"{head},")
+    assert leaders["a word problem"] == "cannot add"
+    assert f"{head} leads again in {again.sum()} of 4 other seeds, and under 0 of 3" in " ".join(study.findings)
+    assert set(study.tables["varied_plans"]["variant"]) >= set(leaders.index[again]) > set()
+
+
+def test_a_repair_s_interval_holds_the_spread_between_seeds_that_each_chose_their_heads():
+    def gain(*right):
+        rows = pd.DataFrame(
+            {"variant": f"seed {seed}", "repair": repair, "correct": repair != "none" and problem < count}
+            for seed, count in enumerate(right)
+            for repair in ("none", "redirect")[: 1 + (count is not None)]
+            for problem in range(200)
+        )
+        return gain_over_seeds(Record({}, {"varied_behaviour": rows, "varied_answers": rows}), "redirect")
+
+    assert gain(40, 20, 30, None) == pytest.approx(mean_change([0.2, 0.1, 0.15, 0]))
+    assert gain(30, 30, 30, 30)[:3] == pytest.approx((0.15, 0.125, 0.175), abs=0.002)
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{x} * {y} = ",
+        "{x} + {y} + 10 = ",
+        "2*({x}+{y})=",
+        "What is {x} times {y}? ",
+        "Subtract {y} from {x}: ",
+        "{x}/{y}=",
+    ],
+)
+def test_a_template_that_asks_another_question_is_warned_of(template, adder):
+    with pytest.warns(carrylens.CarrylensWarning, match="would count as a mistake"):
+        carrylens.solve(adder, ["44+28"], prompting=Prompting(template=template))
+
+
+def test_templates_that_ask_for_the_sum_are_not():
+    usual = ["1+2=3\n{x}+{y}=", "Problem 3: {x} plus {y} is ", "**{x}** + **{y}** = ", "x = {x}, y = {y}, x + y = "]
+    assert not any(map(other_question, [*usual, *(f"{prefix} {{x}} {{op}} {{y}} = " for prefix in PAPER_PREFIXES)]))
+
+
+@pytest.mark.filterwarnings("ignore:.*easiest first digits")
+def test_a_plan_that_is_asked_for_warns_where_no_head_is_reliable(random_model):
+    with pytest.warns(carrylens.CarrylensWarning, match="No head moves the carry reliably"):
+        plan = carrylens.calibrate(random_model, "paper", calibration=carrylens.Calibration(pairs=4, depths=(1, 2)))
+    assert list(plan.carry_heads) == [1]
