@@ -10,8 +10,10 @@ from studies import unit_times
 import carrylens
 from carrylens import Plan, Prompting, Scope
 from carrylens.arithmetic.prompting import PAPER_PREFIXES, other_question
+from carrylens.arithmetic.sampling import uniform_problems
 from carrylens.evidence.intervals import mean_change
 from carrylens.evidence.record import Record
+from carrylens.experiments.column_loop import add_by_columns
 from carrylens.experiments.robustness import gain_over_seeds
 
 pytestmark = pytest.mark.xdist_group("evidence")
@@ -110,6 +112,14 @@ def test_a_repair_s_interval_holds_the_spread_between_seeds_that_each_chose_thei
 def test_a_template_that_asks_another_question_is_warned_of(template, adder):
     with pytest.warns(carrylens.CarrylensWarning, match="would count as a mistake"):
         carrylens.solve(adder, ["44+28"], prompting=Prompting(template=template))
+
+
+def test_the_column_loop_is_as_good_as_the_answers_that_it_is_given():
+    said, problems = {(x, y): x + y for x in range(19) for y in range(10)}, uniform_problems(20, 50, "test")
+    assert all(add_by_columns(problem, said) == problem.answer for problem in problems)
+    wrong = [add_by_columns(problem, said | {(7, 8): 14}) != problem.answer for problem in problems]
+    assert wrong == [(7, 8) in problem.columns for problem in problems] != [False] * 50
+    assert add_by_columns(problems[0], {}) is None
 
 
 def test_templates_that_ask_for_the_sum_are_not():

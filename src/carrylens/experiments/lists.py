@@ -11,6 +11,7 @@ from carrylens.experiments import (
     attention,
     behaviour,
     carry_circuit,
+    column_loop,
     comparison,
     confounds,
     further,
@@ -58,6 +59,7 @@ _ON_SUMS = [
     states.EXPERIMENT,
     confounds.EXPERIMENT,
     repairs.EXPERIMENT,
+    column_loop.EXPERIMENT,
 ]
 STUDY_EXPERIMENTS = [
     *_ON_SUMS,
@@ -82,7 +84,7 @@ _ON_SUMS_TABLES = (
     *("ablation", "answers", "behaviour", "chains", "confirmation", "control_patch", "controls", "edges", "effects"),
     *("fits", "grid", "looks", "mediation", "neuron_ablation", "neuron_grid", "neuron_mediation", "neuron_tests"),
     *("neurons", "pattern", "plans", "prompts", "sites", "sites_confirmation", "staircase", "states", "together"),
-    *("fixed_width", "shares", "steps", "tokens", "worked"),
+    *("column_loop", "fixed_width", "shares", "steps", "tokens", "worked"),
 )
 STUDY_TABLES = tuple(prefix + table for prefix in ("", FURTHER, robustness.VARIED) for table in _ON_SUMS_TABLES)
 TUNING_TABLES = (

@@ -1,0 +1,80 @@
+"""How far does a plain loop get, which asks the model one column at a time?
+
+It is the fair baseline for a repair in which code lines up the columns: nothing is edited and nothing is fitted.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import product
+
+import pandas as pd
+
+from carrylens.arithmetic.problem import Problem
+from carrylens.arithmetic.rows import describe
+from carrylens.arithmetic.sampling import uniform_problems
+from carrylens.evidence.intervals import proportion
+from carrylens.evidence.record import Record
+from carrylens.experiments.behaviour import can_carry, needs_carrying
+from carrylens.experiments.settings import StudySettings
+from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
+
+_LENGTHS, _SUMS = (20, 60), 200
+# What the model says that two numbers come to. A question to which it gave no whole number is missing.
+Said = Mapping[tuple[int, int], int]
+
+
+@needs_carrying
+def units(_: Sizes, study: StudySettings) -> Iterator[Unit]:
+    if study.rules > 1:
+        problems = [each for length in _LENGTHS for each in uniform_problems(length, _SUMS, "test", study.seed)]
+        yield Unit("column_loop", partial(_measure, problems), label="Asking one column at a time", reads=())
+
+
+def _measure(problems: Sequence[Problem], work: Work) -> pd.DataFrame:
+    """Greedy answers never change, so each question is put to the model only once."""
+    from carrylens.repair.apply import Treatment, solve
+
+    def ask(questions: Iterable[tuple[int, ...]]) -> dict[tuple[int, int], int]:
+        asked = [Problem(x, y) for x, y in questions]
+        outputs = (decoded.output or "" for decoded in solve(work.engine, asked, {"none": Treatment()})["none"])
+        return {(each.x, each.y): int(text) for each, text in zip(asked, outputs, strict=True) if text.isdecimal()}
+
+    said = ask([*product(range(10), repeat=2), *((total, 1) for total in range(10, 19))])
+    return pd.DataFrame(
+        describe(each) | {"length": each.digits, "correct": add_by_columns(each, said) == each.answer}
+        for each in problems
+    )
+
+
+def add_by_columns(problem: Problem, said: Said) -> str | None:
+    """From the right, a column's two digits are one question, and adding a carry to the model's answer is another."""
+    digits, carry = "", 0
+    for column in reversed(problem.columns):
+        total = said.get(column)
+        if total is not None and carry:
+            total = said.get((total, carry))
+        if total is None:
+            return None
+        carry, digit = divmod(total, 10)
+        digits = f"{digit}{digits}"
+    return f"{carry or ''}{digits}"
+
+
+def findings(record: Record) -> Iterator[str]:
+    if can_carry(record) and not (rows := record.rows("column_loop")).empty:
+        scores = (f"{proportion(right).percent()} at {n} digits" for n, right in rows.groupby("length")["correct"])
+        yield (
+            "For comparison, a plain loop that asks the untouched model one column at a time, and keeps the carry "
+            f"itself, gets {' and '.join(scores)}."
+        )
+
+
+EXPERIMENT = Experiment(
+    name="column-loop",
+    title="Column loop",
+    parts={"repairs": "a plain loop over the columns"},
+    units=units,
+    findings=findings,
+)
