@@ -45,6 +45,8 @@ def read(content, name="problems.txt", using=read_problems):
         f"1200+34,1234\n{LONG}+5,{LONG + 5}",
         f"[[1200, 34], [{LONG}, 5]]",
         f"[1200, 34]\n[{LONG}, 5]",
+        f"// exported 2023-12-08\n[1200, 34]\n[{LONG}, 5]",
+        f"```json\n[[1200, 34], [{LONG}, 5]]\n```\n",
         f'{{"x": 1200.0, "y": "34"}}\n\n{{"a": {LONG}, "b": 5}}',
         json.dumps({"keywords": ["a", "b", "c"], "examples": [{"input": "1200+34="}, {"input": f"{LONG} plus 5"}]}),
         json.dumps(["1200+34", f"{LONG}+5"], indent=1),
@@ -182,6 +184,7 @@ def test_another_column_may_say_that_it_is_a_difference(content):
     [
         ("a,b,difference\n50,12,38", "speaks of 'difference'"),
         ("x,y,task\n50,12,multiplication", "neither"),
+        ('# differences\n{"x": 50, "y": 12}', "speaks of 'differences'"),
         ("x,y,z\n10,20,5", "third number"),
         ("base,source\n44+23,44+28", "trace --pairs"),
     ],

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from carrylens.errors import CarrylensError
@@ -14,13 +15,25 @@ MAX_NESTING = 32
 _MAX_CONTAINERS, _MAX_VALUES = 2 * MAX_RECORDS, 6 * MAX_RECORDS
 _RECORDS_TRIED = 200
 _EXACT = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
+# Comments, or the fence that comes with text copied from a chat, may stand before the first value.
+_OPENING = re.compile(r"((?:\s*+(?:```|//|#).*+){0,20}+)\s*+(?:\{|\[\s*+[\[{\"0-9\]-])")
 
 
 def looks_like_json(text: str) -> bool:
-    return bool(re.match(r"\s*+(?:\{|\[\s*+[\[{\"0-9\]-])", text))
+    return bool(_OPENING.match(text))
 
 
 def json_document(text: str, source: str, hints: Hints) -> Document:
+    """A comment counts as a label, since it may say what the records are."""
+    above = opening[1] if (opening := _OPENING.match(text)) else ""
+    if not above:
+        return _document(text, source, hints)
+    bare = "\n" * above.count("\n") + text[len(above) :].rstrip().removesuffix("```")
+    document = _document(bare, source, hints)
+    return replace(document, labels=[*document.labels, *above.splitlines()])
+
+
+def _document(text: str, source: str, hints: Hints) -> Document:
     if _is_json_lines(text):
         lines = enumerate(split_lines(text, source), 1)
         return Document((number, _line(line)) for number, line in lines if line.strip())
