@@ -43,7 +43,7 @@ def test_the_pretence_refuses_what_cuda_would():
 def test_a_study_a_fit_patches_and_decoding(count, adder, tmp_path):
     def results(stock, out):
         model = carrylens.open_model(stock, tokenizer=tiny.tokenizer(), prompting=PROMPTING)
-        scope = carrylens.Scope(depths=(1,), pairs=2, problems=2, lengths=(2,), sums=2, add=("fits",))
+        scope = carrylens.Scope(depths=(1,), pairs=2, problems=2, lengths=(2,), sums=2, add=("fits",), force=True)
         calibration = carrylens.Calibration(pairs=2, problems=8, steps=2, heads=4)
         tables = carrylens.run_study(model, out=tmp_path / out, scope=scope, calibration=calibration).tables
         patches = carrylens.patch(model, PAIRS, site="key", candidates=3, freeze="L1MLP").frame

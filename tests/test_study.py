@@ -197,7 +197,7 @@ def test_a_model_that_cannot_add_gets_no_heads_and_no_support(force, random_mode
     page = (tmp_path / "report.html").read_text()
     assert "cannot add" in page
     assert ('data-name="maps"' in page) == ("this map may be noise" in page) == bool(force)
-    assert not (tmp_path / "plans").exists()
+    assert (tmp_path / "plans").exists() == bool(force)
 
 
 def test_a_given_blind_plan_brings_its_model_and_guided_with_it(whole_study, tmp_path, cli):

@@ -243,7 +243,7 @@ def test_without_a_reliable_head_no_claim_about_heads_is_judged():
     record = made_up(first_at_1=0.001)
     assert top_heads(record)[1] == []
     judged = {name for name, outcome in outcomes(record).items() if outcome != "not enough data"}
-    assert judged == {"depth", "lean", "repair", "mistakes"}
+    assert judged == {"depth", "lean", "mistakes"}
 
 
 def test_missing_tables_give_no_verdict():

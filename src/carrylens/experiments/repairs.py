@@ -35,6 +35,7 @@ from carrylens.experiments.behaviour import (
 from carrylens.experiments.heads import (
     CONFIRMED,
     found_heads,
+    required_lead,
     top_heads,
     traced_depths,
 )
@@ -159,7 +160,9 @@ def _calibrator(work: Work, study: StudySettings, share: float = 1.0) -> Calibra
     settings = replace(usual, op=study.op, depths=tuple(heads), problems=problems, steps=steps)
     # A calibrator holds its recordings, so only the latest is kept.
     if work.memo.get("calibration") != settings:
-        reliable = top_heads(work.record) if study.rules > 1 else heads
+        reliable = top_heads(work.record)
+        if study.rules == 1 or (study.force and not reliable[1]):
+            reliable = heads
         calibrator = Calibrator(work.engine, settings, work.scratch, heads, reliable)
         work.memo.update(calibration=settings, calibrator=calibrator)
     return work.memo["calibrator"]
@@ -340,6 +343,8 @@ def findings(record: Record) -> Iterator[str]:
 
 def _repair_helps(record: Record) -> list[Check]:
     rows = able_rows(record, "answers", "repairs")
+    if record.rules > 1:
+        required_lead(record)
     rows = some(rows[rows["length"].between(_LONG, 20)], f"sums of {_LONG} to 20 digits")
     after, before = (
         some(rows[rows["repair"] == name], "repair of the paper's")["correct"] for name in ("paper", "none")

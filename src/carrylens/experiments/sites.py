@@ -141,6 +141,16 @@ def figures(record: Record) -> Iterator[Figure]:
         yield Figure("mediation", "Do the MLPs act through the heads?", caption, table, chart)
 
 
+def findings(record: Record) -> Iterator[str]:
+    rows = record.rows("sites_confirmation", at="digit")
+    if lead_head(record) and not rows.empty and not (rows := rows[rows["site"].isin(_RIVALS)]).empty:
+        effect, site = max((mean_change(part["effect"]), site) for site, part in rows.groupby("site"))
+        yield (
+            "Of the queries, keys and attention outputs at the changed digit, the strongest patch is at the "
+            f"{site} site, and moves the carry by {effect.points()}."
+        )
+
+
 def _only_values(record: Record) -> list[Check]:
     value = held_out(record, 1, required_lead(record))["effect"]
     checks = []
@@ -182,6 +192,7 @@ EXPERIMENT = Experiment(
     sizes=sizes,
     units=units,
     figures=figures,
+    findings=findings,
     claims=(
         Claim(
             "only-values",

@@ -210,11 +210,21 @@ def figures(record: Record) -> Iterator[Figure]:
     yield Figure("tsne", "The same states as a map", caption, points, chart)
 
 
+def _step_in(layer: int, rows: pd.DataFrame) -> tuple[pd.Series, pd.Series]:
+    """For each pair, what that layer adds to the effect of patching the last token, and the whole change."""
+    after, before = (rows[rows["layer"] == at] for at in (layer, layer - 1))
+    return after["effect"] - before["effect"].array, after["whole"]
+
+
+def findings(record: Record) -> Iterator[str]:
+    head, rows = lead_head(record), record.rows("steps")
+    if head and not rows.empty and (share := ratio(*_step_in(head.layer, rows))):
+        yield f"Patches show that {share.percent()} of the carry reaches the last token in layer {head.layer}."
+
+
 def _sudden(record: Record) -> list[Check]:
     head, rows = required_lead(record), able_rows(record, "steps", "patches of the last token")
-    after, before = (rows[rows["layer"] == layer] for layer in (head.layer, head.layer - 1))
-    step = after["effect"] - before["effect"].array
-    share = share_of(record, step, after["whole"], "The effect of changing the digit")
+    share = share_of(record, *_step_in(head.layer, rows), "The effect of changing the digit")
     what = f"Share of the whole change that reaches the last token in layer {head.layer}"
     return [Check(what, share, 0.5, is_share=True)]
 
@@ -227,6 +237,7 @@ EXPERIMENT = Experiment(
     sizes=sizes,
     units=units,
     figures=figures,
+    findings=findings,
     claims=(
         Claim(
             "sudden",
