@@ -129,7 +129,7 @@ def _figures(experiments: Sequence[Experiment], record: Record) -> Iterator[Figu
             shape=alt.Shape("verdict:N", scale=alt.Scale(domain=kinds, range=["circle", "triangle-down", "square"])),
             tooltip=["variant", alt.Tooltip("leading_head", title="leading head"), "claim", "verdict", "evidence"],
         )
-        .properties(width=28 * len(claims), height=26 * len(variants))
+        .properties(width=28 * len(claims), height=38 * len(variants))
     )
     prompts = "; ".join(f"{name} is {template!r}" for name, template in _TEMPLATES.items())
     caption = (
