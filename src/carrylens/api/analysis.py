@@ -179,7 +179,7 @@ def ablate(
         measure = partial(ablation.measure, engine, heads=named, strength=strength, renormalise=renormalise, seed=seed)
         rows = pd.concat([engine.budget.within(partial(measure, *group)) for group in groups], ignore_index=True)
     untouched = rows[rows["method"] == "baseline"]
-    _warn_if_lost((untouched["first_digit"] | untouched["flipped"]).mean())
+    _warn_if_lost(first_digits.is_aligned(untouched).mean())
     return Result(rows, ablation.ablation_figure(rows))
 
 

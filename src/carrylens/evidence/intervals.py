@@ -143,3 +143,10 @@ def summarise(
     return pd.DataFrame(
         [(*key, *estimator(values.to_numpy())) for key, values in groups], columns=[*by, *Estimate._fields]
     )
+
+
+def shares_of_the_whole(rows: pd.DataFrame, by: Sequence[str], comparisons: int = 1) -> pd.DataFrame:
+    """As `summarise`, of each group's `effect` over its `whole`. One whose whole is not clear of zero is left out."""
+    groups = () if rows.empty else rows.groupby(list(by))
+    shares = ((key, ratio(part["effect"], part["whole"], comparisons)) for key, part in groups)
+    return pd.DataFrame([(*key, *share) for key, share in shares if share], columns=[*by, *Estimate._fields])

@@ -21,13 +21,7 @@ from carrylens.arithmetic.sampling import (
     both_kinds,
 )
 from carrylens.evidence.claims import Check, Claim, NoEvidence, some
-from carrylens.evidence.intervals import (
-    Estimate,
-    difference,
-    mean_share,
-    proportion,
-    summarise,
-)
+from carrylens.evidence.intervals import Estimate, difference, mean_share, proportion, summarise
 from carrylens.evidence.record import Record, first_look
 from carrylens.experiments.settings import StudySettings
 from carrylens.report.drawing import (
@@ -41,7 +35,7 @@ from carrylens.report.drawing import (
     sample_sizes,
     side_by_side,
 )
-from carrylens.runs.experiment import Experiment, Sizes, Unit
+from carrylens.runs.experiment import Experiment, Sizes, Unit, is_wanted
 
 if TYPE_CHECKING:
     from carrylens.sums.engine import SumEngine
@@ -135,7 +129,7 @@ def needs_carrying(listed: Units) -> Units:
 
 
 def _may_run(unit: Unit, force: bool, record: Record) -> bool:
-    return (force or can_carry(record)) and (unit.only_if is None or unit.only_if(record))
+    return (force or can_carry(record)) and is_wanted(unit, record)
 
 
 def figures(record: Record) -> Iterator[Figure]:

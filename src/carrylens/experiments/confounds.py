@@ -17,11 +17,7 @@ from carrylens.arithmetic.sampling import (
     both_kinds,
     carry_pairs,
 )
-from carrylens.evidence.intervals import (
-    mean_change,
-    resamples,
-    summarise,
-)
+from carrylens.evidence.intervals import mean_change, resamples, summarise
 from carrylens.evidence.record import Record
 from carrylens.experiments import behaviour, heads
 from carrylens.experiments.behaviour import (

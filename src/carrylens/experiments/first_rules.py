@@ -6,7 +6,7 @@ from dataclasses import replace
 from carrylens.evidence.claims import Check, NoEvidence, share_of
 from carrylens.evidence.intervals import difference, mean_change, proportion
 from carrylens.evidence.record import Record
-from carrylens.experiments import ablation, heads, lean, sites
+from carrylens.experiments import ablation, heads, lean, repairs, sites
 from carrylens.experiments.behaviour import DEEP_CHAIN, able_rows, deep_rows
 from carrylens.runs.experiment import Experiment
 
@@ -63,5 +63,6 @@ _CHECKS: dict[str, Callable[[Record], Iterable[Check]]] = {
     "reweighting": lambda record: ablation.reweighting(record, least_gain=0.0),
     "mlps": _mlps,
     "sudden": _sudden,
+    "repair": repairs.gain_on_long_sums,
 }
 _FIGURES = {"depth": "behaviour", "fading": "confirmation", "lean": "behaviour", "sudden": "probes"}

@@ -19,7 +19,7 @@ from carrylens.evidence.claims import Claim
 from carrylens.evidence.record import FURTHER, Record
 from carrylens.evidence.verdicts import is_open
 from carrylens.experiments.settings import StudySettings
-from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
+from carrylens.runs.experiment import Experiment, Sizes, Unit, Work, is_wanted
 
 
 def sampling(experiments: Sequence[Experiment]) -> Experiment:
@@ -50,7 +50,7 @@ def _again(unit: Unit, experiment: Experiment, fresh: StudySettings, claim: Clai
         return twin.run(work).assign(claim=claim.name, look=look)
 
     def is_needed(record: Record) -> bool:
-        return (unit.only_if is None or unit.only_if(record)) and is_open(claim, record, before=look)
+        return is_wanted(unit, record) and is_open(claim, record, before=look)
 
     key, label = f"{claim.name}-{sample}-{unit.key}", f"More problems for the claim {claim.name}"
     return replace(unit, table=FURTHER + unit.table, run=run, key=key, label=label, reads=None, only_if=is_needed)

@@ -20,13 +20,7 @@ from carrylens.arithmetic.sampling import (
 )
 from carrylens.batching import even_chunks
 from carrylens.evidence.claims import Check, Claim, NoEvidence, share_of, some
-from carrylens.evidence.intervals import (
-    Estimate,
-    mean_change,
-    mean_lead,
-    ratio,
-    summarise,
-)
+from carrylens.evidence.intervals import Estimate, mean_change, mean_lead, ratio, shares_of_the_whole, summarise
 from carrylens.evidence.record import Record, first_look
 from carrylens.evidence.reliability import SHORTLIST, moves_the_carry
 from carrylens.experiments.behaviour import (
@@ -262,8 +256,7 @@ def _confirmation(record: Record) -> Figure:
 
 
 def _joint_figure(rows: pd.DataFrame) -> Figure | None:
-    shares = {count: ratio(part["effect"], part["whole"]) for count, part in rows.groupby("count")}
-    table = pd.DataFrame({"heads_patched": count, **found._asdict()} for count, found in shares.items() if found)
+    table = shares_of_the_whole(rows, ["count"]).rename(columns={"count": "heads_patched"})
     if table.empty:
         return None
     chart = curves(table.assign(depth="1"), "heads_patched", "depth", "share of the whole change", shares=False, rule=1)

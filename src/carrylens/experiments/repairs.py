@@ -342,9 +342,13 @@ def findings(record: Record) -> Iterator[str]:
 
 
 def _repair_helps(record: Record) -> list[Check]:
+    able_rows(record, "answers", "repairs")
+    required_lead(record)
+    return gain_on_long_sums(record)
+
+
+def gain_on_long_sums(record: Record) -> list[Check]:
     rows = able_rows(record, "answers", "repairs")
-    if record.rules > 1:
-        required_lead(record)
     rows = some(rows[rows["length"].between(_LONG, 20)], f"sums of {_LONG} to 20 digits")
     after, before = (
         some(rows[rows["repair"] == name], "repair of the paper's")["correct"] for name in ("paper", "none")

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from fnmatch import fnmatch
 from functools import partial
 from typing import Any
 
@@ -22,7 +21,7 @@ from carrylens.experiments.behaviour import can_carry, needs_carrying
 from carrylens.experiments.heads import held_out, lead_head
 from carrylens.experiments.settings import StudySettings
 from carrylens.report.drawing import BLUE, GREY, RED, Figure, map_axis
-from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
+from carrylens.runs.experiment import Experiment, Sizes, Unit, Work, is_wanted
 
 VARIED = "varied_"
 _SEEDS = [f"seed {letter}" for letter in "ABCD"]
@@ -33,8 +32,8 @@ _TEMPLATES = {
 }
 _LENGTH = 5
 _CLAIMS = ("depth", "few-heads", "lean", "staircase", "modular")
-_CORE = ("behaviour/*", "fixed_width/*", "effects/*", "confirmation/*", "together/*", "staircase/*", "ablation/*")
-_REPAIRS = ("plans/*", "answers/*")
+_CORE = ("behaviour", "fixed_width", "effects", "confirmation", "together", "staircase", "ablation")
+_REPAIRS = ("plans", "answers")
 _SHADES = {"supported": BLUE, "contradicted": RED, "not enough data": GREY}
 
 
@@ -68,7 +67,7 @@ def _units(experiments: Sequence[Experiment], sizes: Sizes, study: StudySettings
         own = _core(study).reseeded(variant if variant in _SEEDS else _SEEDS[0])
         wanted = _CORE + _REPAIRS * (variant in _SEEDS and "repairs" in study.parts)
         for unit in (unit for each in experiments for unit in each.units(sizes, own)):
-            if any(fnmatch(f"{unit.table}/{unit.key}", pattern) for pattern in wanted):
+            if unit.table in wanted:
                 yield _in_variant(unit, variant, number)
 
 
@@ -86,7 +85,7 @@ def _in_variant(unit: Unit, variant: str, number: int) -> Unit:
         key=f"{number}-{unit.key}",
         label=f"{unit}, with {variant}",
         reads=tuple(VARIED + table for table in unit.reads or ()),
-        only_if=lambda record: unit.only_if is None or unit.only_if(_view(record, variant)),
+        only_if=lambda record: is_wanted(unit, _view(record, variant)),
     )
 
 

@@ -15,7 +15,7 @@ from carrylens.arithmetic.problem import Pair
 from carrylens.arithmetic.prompts import tokens_in
 from carrylens.arithmetic.sampling import carry_pairs
 from carrylens.evidence.claims import Check, Claim, NoEvidence
-from carrylens.evidence.intervals import Estimate, difference, ratio
+from carrylens.evidence.intervals import Estimate, difference, shares_of_the_whole
 from carrylens.evidence.record import Record
 from carrylens.experiments import heads
 from carrylens.experiments.behaviour import able_rows, needs_carrying
@@ -49,17 +49,13 @@ def _measure(pairs: Sequence[Pair], work: Work) -> pd.DataFrame:
     return joint_effects(tracer(work, pairs), top_heads(work.record)[pairs[0].column], [1])
 
 
-def _shares(record: Record) -> dict[tuple[int, str], Estimate]:
-    """By depth and head, where the whole change is clear of zero."""
-    groups = () if (rows := record.rows("shares")).empty else rows.groupby(["depth", "heads"])
-    return {key: share for key, part in groups if (share := ratio(part["effect"], part["whole"], record.looks))}
+def _shares(record: Record) -> pd.DataFrame:
+    return shares_of_the_whole(record.rows("shares"), ["depth", "heads"], record.looks)
 
 
 def figures(record: Record) -> Iterator[Figure]:
-    if shares := _shares(record):
-        table = pd.DataFrame(
-            {"head": f"{head} at depth {depth}", **share._asdict()} for (depth, head), share in shares.items()
-        )
+    if not (table := _shares(record)).empty:
+        table.insert(0, "head", table.pop("heads") + " at depth " + table.pop("depth").astype(str))
         caption = (
             "Each depth's leading head, as a share of the effect of changing the digit itself. A depth is left out if "
             f"it has no reliable head, or if that effect is not clear of zero. {sample_sizes(table, 'test pairs')}."
@@ -71,7 +67,7 @@ def figures(record: Record) -> Iterator[Figure]:
 def _effect_fades(record: Record) -> list[Check]:
     head = str(required_lead(record))
     able_rows(record, "shares", "patch of the leading head")
-    shares = _shares(record)
+    shares = {(depth, name): Estimate(*share) for depth, name, *share in _shares(record).itertuples(index=False)}
     if (1, head) not in shares or len(shares) == 1:
         raise NoEvidence("It takes depth 1 and a deeper one, each with a reliable head and a change clear of zero.")
     depth, deep = max(shares)

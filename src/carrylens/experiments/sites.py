@@ -14,11 +14,7 @@ from carrylens.arithmetic.sampling import (
 )
 from carrylens.engine.sites import Component, has_heads
 from carrylens.evidence.claims import Check, Claim, share_of, some
-from carrylens.evidence.intervals import (
-    Estimate,
-    mean_change,
-    summarise,
-)
+from carrylens.evidence.intervals import Estimate, mean_change, summarise
 from carrylens.evidence.record import Record
 from carrylens.experiments import heads
 from carrylens.experiments.behaviour import (

@@ -18,7 +18,7 @@ from carrylens.arithmetic.sampling import (
     carry_pairs,
 )
 from carrylens.evidence.claims import Check, Claim, share_of
-from carrylens.evidence.intervals import ratio, summarise
+from carrylens.evidence.intervals import ratio, shares_of_the_whole, summarise
 from carrylens.evidence.record import Record
 from carrylens.experiments import heads
 from carrylens.experiments.behaviour import (
@@ -150,10 +150,7 @@ def _map(
 
 
 def _steps_figure(rows: pd.DataFrame) -> Iterator[Figure]:
-    groups = () if rows.empty else rows[rows["layer"] >= 0].groupby("layer")
-    shares = {layer: share for layer, part in groups if (share := ratio(part["effect"], part["whole"]))}
-    if shares:
-        table = pd.DataFrame({"layer": layer, **share._asdict()} for layer, share in shares.items())
+    if not (table := shares_of_the_whole(rows, ["layer"]).query("layer >= 0").reset_index(drop=True)).empty:
         caption = (
             "The last token's state after each layer, taken from the sum with a carry and put into the sum without. "
             f"The curve rises where the carry reaches that token. {sample_sizes(table, 'test pairs')}."

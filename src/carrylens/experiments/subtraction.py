@@ -21,7 +21,7 @@ from carrylens.experiments.settings import StudySettings
 from carrylens.report.drawing import (
     Figure,
 )
-from carrylens.runs.experiment import Experiment, Sizes, Unit
+from carrylens.runs.experiment import Experiment, Sizes, Unit, is_wanted
 
 
 def _fewer_lengths(lengths: Mapping[int, int]) -> dict[int, int]:
@@ -63,7 +63,7 @@ def _on_differences(unit: Unit) -> Unit:
     return replace(
         unit,
         run=lambda work: unit.run(replace(work, record=work.record.of(op="-"))),
-        only_if=lambda record: unit.only_if is None or unit.only_if(record.of(op="-")),
+        only_if=lambda record: is_wanted(unit, record.of(op="-")),
     )
 
 

@@ -4,12 +4,7 @@ import altair as alt
 import numpy as np
 import pandas as pd
 
-from carrylens.evidence.intervals import (
-    mean,
-    mean_change,
-    ratio,
-    summarise,
-)
+from carrylens.evidence.intervals import mean, mean_change, ratio, summarise
 from carrylens.report.drawing import Figure, dots, heatmap, map_axis, sample_sizes
 
 _MEASURES = {

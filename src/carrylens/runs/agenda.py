@@ -8,7 +8,7 @@ import pandas as pd
 from carrylens.errors import CarrylensError, CarrylensWarning
 from carrylens.evidence.record import Record
 from carrylens.progress import Meter
-from carrylens.runs.experiment import Unit
+from carrylens.runs.experiment import Unit, is_wanted
 from carrylens.runs.folder import RunFolder
 
 
@@ -56,7 +56,7 @@ class Agenda:
                 awaited.add(unit.table)
                 continue
             record = Record(self.folder.manifest, _Declared(self._before(place, unit.reads), unit.reads))
-            if unit.only_if is None or unit.only_if(record):
+            if is_wanted(unit, record):
                 self._taken.add(place)
                 return unit, record
             self._unfinished.remove(place)

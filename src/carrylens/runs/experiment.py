@@ -82,6 +82,10 @@ class Unit:
         return self.label or f"Measuring {self.table}"
 
 
+def is_wanted(unit: Unit, record: Record) -> bool:
+    return unit.only_if is None or unit.only_if(record)
+
+
 def _nothing(*_: object) -> dict[Any, Any]:
     return {}
 

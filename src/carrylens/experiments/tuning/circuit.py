@@ -16,13 +16,7 @@ from carrylens.arithmetic.problem import Problem
 from carrylens.arithmetic.prompts import Prompt, tokens_in
 from carrylens.arithmetic.rows import describe, describe_chain
 from carrylens.evidence.claims import Check, Claim, NoEvidence
-from carrylens.evidence.intervals import (
-    Estimate,
-    bootstrap_ratio,
-    difference,
-    mean_change,
-    mean_lead,
-)
+from carrylens.evidence.intervals import Estimate, bootstrap_ratio, difference, mean_change, mean_lead
 from carrylens.evidence.record import Record
 from carrylens.experiments.behaviour import (
     ablation_summary,

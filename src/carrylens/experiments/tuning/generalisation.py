@@ -14,12 +14,7 @@ from carrylens.arithmetic.sampling import (
     uniform_problems,
 )
 from carrylens.evidence.claims import Check, Claim, some
-from carrylens.evidence.intervals import (
-    difference,
-    mean_change,
-    proportion,
-    summarise,
-)
+from carrylens.evidence.intervals import difference, mean_change, proportion, summarise
 from carrylens.evidence.record import Record
 from carrylens.experiments.behaviour import (
     KIND_COLOURS,

@@ -7,10 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from carrylens.evidence.claims import Check, Claim
-from carrylens.evidence.intervals import (
-    difference,
-    mean_change,
-)
+from carrylens.evidence.intervals import difference, mean_change
 from carrylens.evidence.record import Record
 from carrylens.experiments import heads
 from carrylens.experiments.heads import (

@@ -6,11 +6,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from carrylens.evidence.intervals import (
-    mean_loss,
-    proportion,
-    summarise,
-)
+from carrylens.evidence.intervals import mean_loss, proportion, summarise
 from carrylens.evidence.record import Record
 from carrylens.experiments.tuning.stages import (
     after,
