@@ -80,3 +80,8 @@ def test_a_small_study_gives_the_stored_tables_and_findings(tmp_path, monkeypatc
         ours, theirs = found.tables[name], expected[name].drop(columns=["u", "v"], errors="ignore")
         ours = ours.query("method != 'matched'").reset_index(drop=True) if name == "ablation" else ours
         assert_frame_equal(ours[theirs.columns], theirs, atol=1e-4, obj=name)
+
+
+@pytest.mark.parametrize("name", ["run-1", "tuning-1"])
+def test_the_methods_name_the_bootstrap_where_the_verdicts_used_it(name):
+    assert "a bootstrap's" in carrylens.open_study(STORED / name)._said.methods

@@ -15,8 +15,8 @@ from carrylens.runs.experiment import Experiment
 
 _SETS = "Heads were found, strengths were tuned and results were measured on three disjoint sets of problems."
 _INTERVALS = (
-    "Intervals are 95%: Wilson's for proportions, Student's for means, and Fieller's for ratios. They are not "
-    "corrected across figures."
+    "Intervals are 95%: Wilson's for proportions, Student's for means, and {ratios}. They are not corrected across "
+    "figures."
 )
 _TRAINING_FLAGS = ("max_depth", "steps", "batch", "max_digits", "learning_rate", "bf16", "checkpoints", "seed")
 
@@ -86,7 +86,15 @@ def study_methods(record: Record) -> str:
         counts = record.rows("answers", repair="none").groupby("length").size()
         listed = ", ".join(f"{count} of {length} digits" for length, count in counts.items())
         sentences.append(f"Whole answers were decoded greedily on uniform sums: {listed}.")
-    return " ".join([*sentences, _INTERVALS, _rules(record), f"The seed was {record.manifest['study']['seed']}."])
+    ratios = "Fieller's for ratios" + ", which in the verdicts have a bootstrap's instead" * (record.rules == 1)
+    return " ".join(
+        [
+            *sentences,
+            _INTERVALS.format(ratios=ratios),
+            _rules(record),
+            f"The seed was {record.manifest['study']['seed']}.",
+        ]
+    )
 
 
 def tuning_details(record: Record) -> dict[str, str]:
@@ -121,7 +129,7 @@ def tuning_methods(record: Record) -> str:
             f"Each depth was scored on {sizes['problems']} sums with a carry and as many without. Heads were found by "
             f"patching their values on {sizes['pairs']} pairs, and confirmed on as many fresh ones."
         )
-    return " ".join([*sentences, _INTERVALS])
+    return " ".join([*sentences, _INTERVALS.format(ratios="a bootstrap's for ratios")])
 
 
 def _training(record: Record) -> str:
