@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 from carrylens import Loading, Problem, Prompting
 from carrylens.arithmetic.sampling import uniform_problems
+from carrylens.engine.cache import Cache
 from carrylens.engine.edits import Nudge, Patch, Rewrite, last_row_rewrites
 from carrylens.experiments.behaviour import measure as behaviour
 from carrylens.heads import Head
@@ -104,3 +105,15 @@ def test_decoding_equals_running_the_text_again(family, engine_for):
     assert max(len(each.text) for each in decoded) > 3
     for prompt, each in zip(prompts, decoded, strict=True):
         assert each.text == slow.write(engine, prompt.problem, len(each.text))
+
+
+def test_the_last_tokens_are_multiplied_together_and_not_row_by_row(engine_for):
+    """Row by row, bfloat16 copies the vocabulary's weights for each, which took most of a pass."""
+    engine = engine_for(tiny.model())
+    seen = []
+    modules = [engine.model.get_output_embeddings(), engine.anatomy.layers[-1].mlp.up_proj]
+    for module in modules:
+        module.register_forward_hook(lambda _, inputs, _output: seen.append(inputs[0].is_contiguous()))
+    for last_tokens in (1, 2):
+        engine.forward(torch.ones(3, 5, dtype=torch.long), Cache(), last_tokens=last_tokens)
+    assert seen == [True] * 4

@@ -4,6 +4,7 @@ The library's caches drop old keys in sliding layers and copy a prefix for each 
 For a model whose passes cannot be cut at a token, it holds the tokens and their edits instead, to be run again.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Annotated
 
@@ -44,13 +45,24 @@ class Segment:
 
 @dataclass(frozen=True)
 class Cache:
-    """Segments in the order of the text: typically a prefix with one row, the problems, then the answers."""
+    """Segments in the order of the text: typically a prefix with one row, the problems, then the answers.
+
+    `position_ids` stand in for the usual ones, for these tokens and for all that follow. The last one repeats.
+    """
 
     segments: tuple[Segment, ...] = ()
+    position_ids: Annotated[Tensor, "tokens"] | None = None
 
     @property
     def length(self) -> int:
         return sum(segment.length for segment in self.segments)
+
+    def next_positions(self, count: int) -> Annotated[Tensor, "1 count"]:
+        usual = torch.arange(self.length, self.length + count)[None]
+        return usual if self.position_ids is None else self.position_ids[usual.clamp_max(len(self.position_ids) - 1)]
+
+    def holding(self, segments: Iterable[Segment]) -> "Cache":
+        return replace(self, segments=tuple(segments))
 
     def before(self, position: int) -> "Cache":
         """The tokens before `position`, as views."""
@@ -61,19 +73,17 @@ class Cache:
             elif position > 0:
                 kept.append(segment.first(position))
             position -= segment.length
-        return Cache(tuple(kept))
+        return self.holding(kept)
 
     def select(self, rows: list[int]) -> "Cache":
         """Some rows of a cache whose segments each have one row, or one for each problem."""
-        return Cache(tuple(segment if segment.rows == 1 else segment.select(rows) for segment in self.segments))
+        return self.holding(segment if segment.rows == 1 else segment.select(rows) for segment in self.segments)
 
     def from_layer(self, first: int) -> "Cache":
         """Without the layers below `first`, which a pass that resumes there never reads."""
-        return Cache(
-            tuple(
-                replace(segment, layers={i: kv for i, kv in segment.layers.items() if i >= first})
-                for segment in self.segments
-            )
+        return self.holding(
+            replace(segment, layers={i: kv for i, kv in segment.layers.items() if i >= first})
+            for segment in self.segments
         )
 
     def join_last_two(self) -> "Cache":
@@ -85,7 +95,7 @@ class Cache:
         }
         ended = (edit.within(0, self.length - right.length) for edit in left.edits)
         edits = (*filter(None, ended), *right.edits)
-        return Cache((*earlier, Segment(torch.cat([left.tokens, right.tokens], 1), layers, edits)))
+        return self.holding((*earlier, Segment(torch.cat([left.tokens, right.tokens], 1), layers, edits)))
 
     def history(self, rows: int) -> tuple[list[Annotated[Tensor, "rows tokens"]], list[Edit]]:
         """The tokens of each segment, and the edits that they were run under, for a pass of so many rows."""

@@ -24,7 +24,7 @@ from carrylens.engine.budget import Budget, Purpose
 from carrylens.engine.cache import Cache, Segment
 from carrylens.engine.devices import indices_for, stacked
 from carrylens.engine.edits import Edit, tensors_of, uploaded
-from carrylens.engine.hooks import Entrances, hook_sites
+from carrylens.engine.hooks import Entrances, hook_sites, last_of
 from carrylens.engine.identify import fingerprint, identify
 from carrylens.engine.sites import PATTERN, Component
 from carrylens.errors import CarrylensError
@@ -189,7 +189,7 @@ class Engine:
         if is_whole := self.runs_whole(stop):
             earlier, acted = cache.history(len(tokens))
             fed = torch.cat([*earlier, tokens], 1)
-            current = Pass(Cache(), [*acted, *edits], keep, extends_cache=False, tokens=stop)
+            current = Pass(cache.holding(()), [*acted, *edits], keep, extends_cache=False, tokens=stop)
         else:
             current = Pass(cache, edits, keep, extends_cache=not enter, tokens=stop - start)
         self.budget.last_rows = sum(len(given) * given.shape[1] for given in enter.values()) or len(tokens)
@@ -205,14 +205,14 @@ class Engine:
             place: (found[:, :, start:] if place[0] == PATTERN else found[:, start:]) if is_whole else found
             for place, found in current.kept.items()
         }
-        return Run(tokens, start, logits.float(), Cache((*cache.segments, own)), kept)
+        return Run(tokens, start, logits.float(), cache.holding((*cache.segments, own)), kept)
 
     def _call(
         self, tokens: Tensor, current: Pass, enter: Entrances, last_tokens: int, position_ids: Tensor | None
     ) -> Annotated[Tensor, "rows last_tokens vocabulary"]:
-        device, start = self.model.device, current.cache.length
+        device = self.model.device
         if position_ids is None:
-            position_ids = torch.arange(start, start + current.tokens, device=device)[None]
+            position_ids = current.cache.next_positions(current.tokens)
         # Gradient checkpointing makes the embeddings ask for a gradient, which only an edit may do.
         has_gradient = any(part.requires_grad for edit in current.edits for part in tensors_of(edit).values())
         has_gradient |= any(given.requires_grad for given in enter.values())
@@ -222,7 +222,7 @@ class Engine:
             hook_sites(stack, self.anatomy, current, enter, last_tokens)
             # Given `logits_to_keep`, Gemma 4 drops the other tokens from its last layers too.
             head = self.model.get_output_embeddings()
-            stack.enter_context(head.register_forward_pre_hook(lambda _, inputs: inputs[0][:, -last_tokens:]))
+            stack.enter_context(head.register_forward_pre_hook(lambda _, inputs: last_of(inputs[0], last_tokens)))
             return self.model(
                 input_ids=tokens.to(device),
                 position_ids=position_ids.to(device),

@@ -45,9 +45,14 @@ def skip(hidden: Tensor, *_args: Any, **_kwargs: Any) -> Tensor:
     return hidden
 
 
+def last_of(hidden: Annotated[Tensor, "rows tokens size"], tokens: int) -> Tensor:
+    """A copy, since a linear layer multiplies a view row by row, and in bfloat16 copies its weights for each."""
+    return hidden[:, -tokens:].contiguous()
+
+
 def _last_token_only(_module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     """Nothing reads the other tokens after the last layer, so it is no matter that they get this one's output too."""
-    return (args[0][:, -1:],) if len(args) == 1 and args[0].dim() == 3 else args
+    return (last_of(args[0], 1),) if len(args) == 1 and args[0].dim() == 3 else args
 
 
 def _visit(current: Pass, site: str, layer: int, width: int, activation: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Decoding answers: a row stops when its number has ended, and edits are chosen by the digits written so far."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 from torch import Tensor
@@ -51,8 +51,14 @@ class Decoded:
     cut: bool
 
 
-def prefill(engine: SumEngine, prompts: Sequence[Prompt], edits: Sequence[Edit] = ()) -> Prefill:
+def prefill(
+    engine: SumEngine,
+    prompts: Sequence[Prompt],
+    edits: Sequence[Edit] = (),
+    position_ids: Annotated[Tensor, "tokens"] | None = None,
+) -> Prefill:
     tokens, cache = engine.start(prompts)
+    cache = replace(cache, position_ids=position_ids)
     return Prefill(prompts, engine.forward(tokens[:, :-1], cache, edits).cache, tokens[:, -1:])
 
 
