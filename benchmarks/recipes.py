@@ -6,14 +6,13 @@ never touches the test problems.
 
 import argparse
 import time
-from dataclasses import replace
 from pathlib import Path
 from statistics import mean, median
 from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
-from harness import SMALL, apart, load
+from harness import SMALL, apart, load, measure
 from training import Stopwatch
 
 from carrylens import Analysis, Prompting, Training
@@ -21,19 +20,19 @@ from carrylens.arithmetic.prompts import Prompter
 from carrylens.arithmetic.sampling import both_kinds, uniform_problems
 from carrylens.batching import even_chunks
 from carrylens.training.checkpoints import Checkpoints
+from carrylens.training.needs import Needs
 from carrylens.training.packing import judge
+from carrylens.training.processes import Processes
 from carrylens.training.trainer import train
 
 DEPTH, DIGITS = 4, 6
-LAPTOP = Training(max_depth=DEPTH).recipe("laptop")
-MUON = replace(LAPTOP, optimizer="muon", batch=32, learning_rate=5e-4, held=0.5, close_calls=True)
+# As changes to the laptop preset.
 RECIPES = {
-    "laptop": LAPTOP,
-    "gentle": Training(max_depth=DEPTH).recipe("gentle"),
-    "close-calls": replace(LAPTOP, close_calls=True),
-    "last-layers": replace(LAPTOP, trained_layers=12),
-    "muon": MUON,
-    "muon-last-layers": replace(MUON, trained_layers=12),
+    "plain": {"learning_rate": 2e-4, "held": 0.0, "close_calls": False, "trained_layers": 0},
+    "held": {"trained_layers": 0},
+    "last-layers": {"trained_layers": 20},
+    "large-batch": {"trained_layers": 20, "learning_rate": 4e-4, "batch": 32},
+    "muon": {"trained_layers": 20, "learning_rate": 5e-4, "batch": 32, "optimizer": "muon"},
 }
 
 
@@ -52,19 +51,22 @@ def prose_loss(model, tokenizer):
 def compare(name, recipe, minutes):
     model, tokenizer = load(name)
     prompter, before = Prompter(tokenizer, Prompting()), prose_loss(model, tokenizer)
-    steps = round(60 * minutes / median(np.diff(trained(name, prompter, recipe, 6)[1])))
+    estimate = Needs.of(model.config, prompter, recipe, Processes.launched()).memory / 2**30
+    del model
+    steps = round(60 * minutes / median(np.diff(trained(name, prompter, recipe, 5)[1])))
     started = time.perf_counter()
-    model, ends = trained(name, prompter, recipe, steps)
+    (model, ends), timing = measure(lambda: trained(name, prompter, recipe, steps), 1)
 
-    def share(problems, measure):
+    def share(problems, column):
         rows = (row for part in even_chunks(problems, 32) for row in judge(model, prompter, part, model.device))
-        return f"{mean(row[measure] for row in rows):.0%}"
+        return f"{mean(row[column] for row in rows):.0%}"
 
-    depths = [share(both_kinds(depth, 32, "find", width=DIGITS), "first_digit") for depth in range(1, DEPTH + 1)]
-    sums = [share(uniform_problems(width, 64, "find"), "whole_answer") for width in (3, DIGITS)]
+    chains = [each for depth in range(1, DEPTH + 1) for each in both_kinds(depth, 16, "find", width=DIGITS)]
+    sums = [each for width in range(3, DIGITS + 1) for each in uniform_problems(width, 48, "find")]
     return (
-        f"{steps} steps in {(ends[-1] - started) / 60:.1f} minutes; by depth {', '.join(depths)}; sums "
-        f"of 3 and {DIGITS} digits {', '.join(sums)}; prose {prose_loss(model, tokenizer) - before:+.2f} nats"
+        f"{steps} steps in {(ends[-1] - started) / 60:.1f} minutes; first digits of chains "
+        f"{share(chains, 'first_digit')}; whole sums {share(sums, 'whole_answer')}; prose "
+        f"{prose_loss(model, tokenizer) - before:+.2f} nats; {timing.gib:.1f} GiB, estimated at {estimate:.1f}"
     )
 
 
@@ -76,7 +78,8 @@ def main():
     parser.add_argument("--bf16", action="store_true")
     arguments = parser.parse_args()
     for label in arguments.recipes:
-        recipe = replace(RECIPES[label], max_digits=DIGITS, checkpoints=1, bf16=arguments.bf16)
+        training = Training(max_depth=DEPTH, max_digits=DIGITS, checkpoints=1, bf16=arguments.bf16, **RECIPES[label])
+        recipe = training.recipe("laptop")
         print(f"{label}: {apart(compare, arguments.model, recipe, arguments.minutes)}", flush=True)
 
 

@@ -30,7 +30,9 @@ def drawn():
         "uniform": sampling.uniform_problems(5, 3, "test"),
         "uniform, differences": sampling.uniform_problems(3, 3, "test", 2, op="-"),
         "close": sampling.close_calls(4, 2, 3, "tune"),
-        "mixture": [mixed_problem(carrylens.Training().recipe("laptop"), number) for number in range(4)],
+        "mixture": [
+            mixed_problem(carrylens.Training(close_calls=False).recipe("laptop"), number) for number in range(4)
+        ],
     }
     return {
         name: [f"{item.base},{item.source}" if hasattr(item, "source") else str(item) for item in items]

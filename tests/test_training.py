@@ -15,10 +15,12 @@ from transformers import AutoModelForCausalLM
 
 import carrylens
 from carrylens import CarrylensWarning, Prompting
+from carrylens.arithmetic.prompts import Prompter
 from carrylens.engine.saved import SavedModel
 from carrylens.sums.opening import TUNED_PROMPT
 from carrylens.training import needs, trainer
 from carrylens.training.packing import answer_logits
+from carrylens.training.processes import Processes
 
 SHORT = ["--max-depth", 2, "--steps", 24, "--batch", 5, "--checkpoints", 6, "--no-analyse"]
 
@@ -198,3 +200,23 @@ def test_a_loaded_model_is_left_as_it_was_and_the_analysis_can_follow_later(tmp_
     assert weights(tmp_path)["lm_head.weight"].dtype == torch.float32
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
     assert not hasattr(model.config, TUNED_PROMPT)
+
+
+def test_a_tuning_of_the_first_release_goes_on_with_the_recipe_that_it_began_with(random_model, tmp_path, cli):
+    flags = [random_model, "--out", tmp_path, "--max-depth", 1, "--steps", 2, "--no-analyse"]
+    cli("finetune", *flags, "--learning-rate", 2e-4, "--held", 0, "--no-close-calls")
+    cli("finetune", *flags)
+    assert "held = 0.0" in cli("finetune", *flags, "--held", 0.5, status=2)
+
+
+def test_the_memory_estimate_follows_the_recipe():
+    config = tiny.model().config
+    config.update({"num_hidden_layers": 24, "hidden_size": 2048, "intermediate_size": 8192})
+    prompter = Prompter(tiny.tokenizer(), Prompting())
+
+    def memory(preset="laptop", **changes):
+        recipe = carrylens.Training(**changes).recipe(preset)
+        return needs.Needs.of(config, prompter, recipe, Processes.launched()).memory
+
+    assert memory(trained_layers=6) < memory(optimizer="muon") < memory() < memory("gentle") < memory(batch=64)
+    assert memory() > 4 * 4 * 24 * 3 * 2048 * 8192

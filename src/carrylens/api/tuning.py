@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 from carrylens.api.inputs import PathLike
 from carrylens.api.results import Tuning
 from carrylens.api.stored import finish, open_study, write_overview
-from carrylens.api.upgrade import store_upgrade, upgrade_tuning
+from carrylens.api.upgrade import store_upgrade, training_as_begun, upgrade_tuning
 from carrylens.arithmetic.prompting import Prompting
 from carrylens.engine.settings import Loading
 from carrylens.errors import CarrylensError
@@ -18,7 +18,7 @@ from carrylens.experiments.tuning.settings import Analysis
 from carrylens.experiments.tuning.stages import GROW, TuningSettings
 from carrylens.progress import meter
 from carrylens.runs.design import Design
-from carrylens.runs.folder import claim
+from carrylens.runs.folder import RunFolder, claim
 from carrylens.runs.manifest import MANIFEST, TUNING
 from carrylens.runs.own_code import ExperimentLike, as_experiments
 from carrylens.training.settings import Growth, Recipe, Training, TrainingPreset
@@ -49,7 +49,7 @@ def finetune(
     Under torchrun every process makes this call. The first keeps the folder and analyses; the others get None.
     """
     analysis, training, own = analysis or Analysis(), training or Training(), as_experiments(experiments)
-    recipe = training.recipe(preset)
+    recipe = training_as_begun(RunFolder(Path(out), TUNING), training).recipe(preset)
     design = _design(preset, recipe, analysis, own, ray)
     from carrylens.runs.opening import Opening
     from carrylens.sums.opening import find_model, group_for, prompter_for

@@ -7,7 +7,7 @@ Each step can be done again, and the manifest changes last, so an interrupted up
 import re
 from collections.abc import Mapping
 from dataclasses import MISSING, fields, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from carrylens.errors import CarrylensError
 from carrylens.experiments.settings import Scope, StudySettings
@@ -15,7 +15,28 @@ from carrylens.repair.settings import Calibration
 from carrylens.runs.design import Design
 from carrylens.runs.folder import RunFolder
 from carrylens.runs.manifest import FORMAT
-from carrylens.training.settings import Recipe
+from carrylens.training.settings import Recipe, Training
+
+Settings = TypeVar("Settings", Calibration, Training)
+# The defaults of the first release that have changed since.
+_FORMER_CALIBRATION = {"problems": 768, "steps": 520, "spread": 8.0}
+_FORMER_LAPTOP = {"learning_rate": 2e-4, "held": 0.0, "close_calls": False}
+
+
+def calibration_as_begun(folder: RunFolder, calibration: Calibration) -> Calibration:
+    return _as_begun(calibration, _FORMER_CALIBRATION, folder.manifest.get("calibration", {}))
+
+
+def training_as_begun(folder: RunFolder, training: Training) -> Training:
+    """Format 1 did not store the settings that it had no choice of."""
+    stored = folder.manifest.get("training")
+    return _as_begun(training, _FORMER_LAPTOP, _FORMER_LAPTOP | stored) if stored else training
+
+
+def _as_begun(asked: Settings, former: Mapping[str, Any], stored: Mapping[str, Any]) -> Settings:
+    """What is left at its default keeps the former one, if the folder has that. So the same command goes on."""
+    left = [name for name in former if getattr(asked, name) == getattr(type(asked), name)]
+    return replace(asked, **{name: former[name] for name in left if stored.get(name) == former[name]})
 
 
 def upgrade_study(folder: RunFolder, design: Design) -> None:

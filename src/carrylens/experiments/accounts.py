@@ -114,6 +114,7 @@ def tuning_command(record: Record) -> str:
         )
     flags = {"preset": recipe["preset"]} | {name: recipe.get(name) for name in _TRAINING_FLAGS}
     flags |= {"optimizer": recipe["optimizer"].partition("_")[0], "trained_layers": recipe.get("trained_layers") or 0}
+    flags |= {"held": recipe.get("held", 0.0), "close_calls": recipe.get("close_calls", False)}
     if "analysis" in manifest:
         own_text = manifest["analysis"].get("text") not in (None, prose.digest(Analysis().passages()))
         flags |= {"text": "YOUR-TEXT.txt" if own_text else None}
@@ -136,11 +137,14 @@ def _training(record: Record) -> str:
     manifest, recipe = record.manifest, record.manifest["training"]
     trained = f"the last {layers} layers" if (layers := recipe.get("trained_layers")) else "every weight"
     optimizer = "Muon" if recipe["optimizer"] == "muon" else "AdamW"
+    held = f" for {recipe['held']:.0%} of the steps, before it fell linearly" if recipe.get("held") else ""
     return (
         f"{optimizer} trained {trained} for {manifest['steps']:,} steps of {recipe['batch']} sums, about "
         f"{manifest['tokens']:,} tokens, of up to {recipe['max_digits']} digits and depth {recipe['max_depth']}. The "
-        f"learning rate was {recipe['learning_rate']}{', the arithmetic bfloat16' * recipe['bf16']} and the seed "
-        f"{recipe['seed']}."
+        f"learning rate was {recipe['learning_rate']}{held}. The seed was {recipe['seed']}"
+        f"{', and the arithmetic was bfloat16' * recipe['bf16']}."
+        + " Many columns of the random sums were made to come to 8, 9 or 10."
+        * recipe.get("close_calls", False)
     )
 
 

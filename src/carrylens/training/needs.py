@@ -1,6 +1,7 @@
 """What a training run will need, worked out before any weights load."""
 
 import shutil
+from collections.abc import Iterable
 from copy import deepcopy
 from dataclasses import dataclass
 from math import ceil
@@ -15,14 +16,16 @@ from carrylens.engine.devices import GIB, free_bytes
 from carrylens.engine.saved import model_class
 from carrylens.errors import CarrylensError
 from carrylens.training.mixture import mixed_problem
-from carrylens.training.packing import pack_problems
+from carrylens.training.optimizer import choose_trained, muon_matrices
+from carrylens.training.packing import ROW, pack_problems
 from carrylens.training.processes import Processes
-from carrylens.training.settings import Recipe, is_sharded
+from carrylens.training.rehearsal import PASSAGE_TOKENS
+from carrylens.training.settings import MUON, Recipe, is_sharded
 
 _SAMPLE = 400
 _FLOAT = 4
-# The weights, their gradients, and Adam's two moments.
-_COPIES = 4
+# Steps differ in length, so the allocator cannot use all that the step before has freed.
+_FRAGMENTED = 1.25
 _LIBRARIES = GIB // 2
 # A step's problems can be this much longer than the average.
 _LONG_STEP = 1.5
@@ -43,18 +46,17 @@ class Needs:
         tokens, answers = (recipe.batch * sample[name].numel() / _SAMPLE for name in ("input_ids", "targets"))
         with torch.device("meta"):
             model = model_class(config).from_config(deepcopy(config))
-        weights, shape = _FLOAT * model.num_parameters(), Anatomy.of(model)
-        row, read = (_LONG_STEP * count / processes.count for count in (tokens, answers))
-        # Attention over the packed row keeps a mask, or every head's scores and weights where it cannot be fused.
-        squares = 2 * shape.heads if model.config._attn_implementation == "eager" else 1
-        kept_in_a_layer = 4 * shape.mlp_size + 10 * shape.hidden_size + squares * row
-        activations = _FLOAT * (row * len(shape.layers) * kept_in_a_layer + 3 * read * shape.vocabulary)
-        # DDP keeps one more copy of the gradients, to send; FSDP splits everything between the processes.
-        copies = _COPIES / processes.count if is_sharded() else _COPIES + (processes.count > 1)
+        choose_trained(model, recipe)
+        prose = recipe.passages * PASSAGE_TOKENS
+        in_a_step = ((_LONG_STEP * count + prose) / processes.count for count in (tokens, answers))
+        weights, memory = (
+            _bytes(model.parameters()),
+            _state(model, recipe, processes) + _step(model, recipe, *in_a_step),
+        )
         steps = recipe.steps or ceil((recipe.tokens or 0) / tokens)
         # The moments are on disk twice while a checkpoint replaces the one before.
         disk = weights * (min(recipe.checkpoints, steps) + 4)
-        return cls(steps, round(steps * tokens), round(copies * weights + activations + _LIBRARIES), disk)
+        return cls(steps, round(steps * tokens), round(_FRAGMENTED * memory + _LIBRARIES), disk)
 
     def check_memory(self, device: torch.device, processes: Processes) -> None:
         needed, free = self.memory * (processes.here if device.type == "cpu" else 1), free_bytes(device)
@@ -77,3 +79,27 @@ class Needs:
             f"Training for {self.steps:,} steps, about {self.tokens:,} tokens. It needs about {self.memory / GIB:.1f} "
             f"GiB of memory and {self.disk / GIB:.1f} GiB of disk."
         )
+
+
+def _bytes(weights: Iterable[torch.Tensor]) -> int:
+    return _FLOAT * sum(weight.numel() for weight in weights)
+
+
+def _state(model: Any, recipe: Recipe, processes: Processes) -> float:
+    """The weights, and for each trained one its gradient and Adam's two moments, or Muon's one."""
+    trained = _bytes(weight for weight in model.parameters() if weight.requires_grad)
+    state = _bytes(model.parameters()) + 3 * trained - _bytes(muon_matrices(model)) * (recipe.optimizer == MUON)
+    # DDP keeps one more copy of the gradients, to send; FSDP splits everything between the processes.
+    return state / processes.count if is_sharded() else state + trained * (processes.count > 1)
+
+
+def _step(model: Any, recipe: Recipe, tokens: float, scored: float) -> float:
+    """What the backward pass needs: the trained layers' activations, the logits, and any copies of the weights."""
+    shape, embedding = Anatomy.of(model), model.get_input_embeddings().weight
+    # Attention keeps a mask, or every head's scores and weights where it is not fused.
+    squares = 2 * shape.heads if recipe.bf16 or model.config._attn_implementation == "eager" else 1
+    in_a_layer = 4 * shape.mlp_size + 10 * shape.hidden_size + squares * max(ROW, tokens / recipe.batch)
+    layers = min(len(shape.layers), recipe.trained_layers or len(shape.layers))
+    # An embedding's gradient is made once where it is read and once where it writes, before the two are added.
+    copies = _bytes(model.parameters()) / 2 * recipe.bf16 + 2 * _bytes([embedding]) * embedding.requires_grad
+    return _FLOAT * (tokens * layers * in_a_layer + 3 * scored * shape.vocabulary) + copies

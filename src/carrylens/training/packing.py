@@ -19,7 +19,7 @@ Packed = dict[str, Tensor]
 # The tokens that are read, and the targets of the last ones.
 Text = tuple[Sequence[int], Sequence[int]]
 # Attention costs the square of a row's length.
-_ROW = 96
+ROW = 96
 
 
 def solved(prompter: Prompter, problem: Problem) -> Text:
@@ -29,7 +29,7 @@ def solved(prompter: Prompter, problem: Problem) -> Text:
 
 def pack(texts: Sequence[Text]) -> Packed:
     """Each text, from the longest on, goes into the row that is shortest so far. Targets keep the texts' order."""
-    count = max(1, min(len(texts), sum(len(tokens) for tokens, _ in texts) // _ROW))
+    count = max(1, min(len(texts), sum(len(tokens) for tokens, _ in texts) // ROW))
     rows: list[list[tuple[int, int]]] = [[] for _ in range(count)]
     ends = {}
     for index in sorted(range(len(texts)), key=lambda index: -len(texts[index][0])):

@@ -9,6 +9,9 @@ from carrylens.training.packing import Text
 
 PASSAGE_TOKENS = 48
 _MOST, _AT_ONCE = 512, 64
+# In place of whatever the model's own generation config says.
+_SAMPLING = {"do_sample": True, "num_beams": 1, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}
+_SAMPLING |= {"min_new_tokens": PASSAGE_TOKENS, "max_new_tokens": PASSAGE_TOKENS}
 
 
 @torch.no_grad()
@@ -17,12 +20,10 @@ def own_passages(model: Any, tokenizer: Any, wanted: int, seed: int) -> list[Tex
     start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
     if wanted and start is None:
         raise CarrylensError("This tokenizer has no token that starts a text. Use --preset laptop.")
-    generator, passages = torch.Generator().manual_seed(seed), list[Text]()
+    torch.manual_seed(seed)
+    passages = list[Text]()
     while len(passages) < min(wanted, _MOST):
-        tokens, cache = torch.full((min(wanted, _AT_ONCE), 1), start), None
-        for _ in range(PASSAGE_TOKENS):
-            output = model.eval()(input_ids=tokens[:, -1:].to(model.device), past_key_values=cache, use_cache=True)
-            drawn = torch.multinomial(output.logits[:, -1].float().softmax(-1).cpu(), 1, generator=generator)
-            tokens, cache = torch.cat([tokens, drawn], 1), output.past_key_values
-        passages += [(row[:-1], row[1:]) for row in tokens.tolist()]
+        starts = torch.full((min(wanted, _AT_ONCE), 1), start, device=model.device)
+        written = model.eval().generate(starts, attention_mask=torch.ones_like(starts), pad_token_id=start, **_SAMPLING)
+        passages += [(row[:-1], row[1:]) for row in written.tolist()]
     return passages

@@ -89,7 +89,7 @@ class Training:
     max_digits
         The longest operands: 8, or four more than the depth, and 80 in the paper preset.
     learning_rate
-        The peak of a linear schedule: 2e-4, or 5e-5 in the paper preset.
+        The peak of the schedule: 3e-4, or 5e-5 in the paper preset.
     bf16
         Compute in bfloat16, with the weights kept in float32, as the paper preset does.
     checkpoints
@@ -102,6 +102,10 @@ class Training:
     trained_layers
         Train only so many layers, counted from the last, and not the embeddings. By default, or with 0, all
         weights are trained.
+    held
+        The share of the steps before the learning rate starts to fall: 0.5, or 0 in the paper preset.
+    close_calls
+        Make many columns of the random problems come to 8, 9 or 10, as all but the paper preset do.
     """
 
     max_depth: int = 4
@@ -114,18 +118,22 @@ class Training:
     seed: int | None = None
     optimizer: Optimizer | None = None
     trained_layers: int | None = None
+    held: float | None = None
+    close_calls: bool | None = None
 
     def __post_init__(self) -> None:
         check_depth(self.max_depth, self.max_digits)
         for name in ("steps", "batch", "checkpoints"):
             check_size(name, getattr(self, name))
         if self.learning_rate is not None and not (isfinite(self.learning_rate) and self.learning_rate > 0):
-            raise CarrylensError(f"A learning rate of {self.learning_rate} cannot train. Try 2e-4.")
+            raise CarrylensError(f"A learning rate of {self.learning_rate} cannot train. Try 3e-4.")
         if self.seed is not None and not 0 <= self.seed < 2**32:
             raise CarrylensError(f"The seed {self.seed} is out of range. Choose one from 0 to {2**32 - 1}.")
         if self.optimizer not in (None, *get_args(Optimizer)):
             raise CarrylensError(f"Unknown optimizer {self.optimizer!r}. Choose muon or adamw.")
         check_size("trained_layers", self.trained_layers, least=0)
+        if self.held is not None and not 0 <= self.held <= 1:
+            raise CarrylensError(f"The learning rate cannot be held for {self.held} of the steps. Choose 0 to 1.")
 
     def recipe(self, preset: TrainingPreset) -> Recipe:
         if preset not in _PRESETS:
@@ -197,7 +205,7 @@ class Growth:
     def recipe(self) -> Recipe:
         sizes = {name: getattr(self, name) for name in ("max_depth", "steps", "checkpoints", "seed")}
         training = Training(batch=64, learning_rate=3e-3, optimizer="muon", **sizes)
-        usual = replace(_laptop(self.max_depth), warmup=0.015, held=0.5, weight_decay=0.1, close_calls=True)
+        usual = replace(_laptop(self.max_depth), warmup=0.015, weight_decay=0.1)
         usual = replace(usual, max_digits=self.max_digits)
         return training.applied_to(usual).in_groups(self.token_digits, keep_digits=True)
 
@@ -214,8 +222,10 @@ def _laptop(depth: int) -> Recipe:
         epochs=1,
         batch=16,
         max_digits=max(8, depth + 4),
-        learning_rate=2e-4,
+        learning_rate=3e-4,
         warmup=0.03,
+        held=0.5,
+        close_calls=True,
         adam_beta2=0.98,
         optimizer="adamw_torch_fused",
         bf16=False,

@@ -5,7 +5,7 @@ mean over all scored tokens of the step, so any number of processes trains the s
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from math import ceil, isfinite
 from operator import itemgetter
 from pathlib import Path
@@ -17,6 +17,7 @@ from torch import Tensor
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
 from carrylens.arithmetic.prompts import Prompter
+from carrylens.engine.anatomy import attention_set_to
 from carrylens.engine.budget import is_out_of_memory
 from carrylens.engine.linear import quick_linears, quickens_training
 from carrylens.errors import CarrylensError
@@ -62,7 +63,7 @@ def train(
         trainer = _PackedTrainer(model, arguments, itemgetter(0), data, optimizers=(optimizer, None))
         trainer.remove_callback(PrinterCallback)
         trainer.add_callback(_Watch(trainer, prompter, recipe, checkpoints, progress))
-        with quick_linears(model) if device.type == "cpu" and quickens_training() else nullcontext():
+        with _quickened(model, recipe) if device.type == "cpu" else nullcontext():
             trainer.train(resume_from_checkpoint=str(resume) if resume else None)
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
@@ -70,6 +71,13 @@ def train(
         raise CarrylensError("Training ran out of memory. Use a smaller --batch, and another --out.") from error
     if not was_connected:
         trainer.accelerator.end_training()
+
+
+def _quickened(model: Any, recipe: Recipe) -> AbstractContextManager[None]:
+    """For a CPU. There, PyTorch's fused attention takes four times as long in bfloat16 as the plain one."""
+    if recipe.bf16:
+        return attention_set_to(model, "eager")
+    return quick_linears(model) if quickens_training() else nullcontext()
 
 
 class _Steps(torch.utils.data.Dataset[Packed]):
