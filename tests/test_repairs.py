@@ -14,7 +14,8 @@ from carrylens.heads import Head
 from carrylens.repair import batches, blind
 from carrylens.repair.apply import Treatment, solve, told_aims
 from carrylens.repair.calibration import Calibrator
-from carrylens.repair.losses import writing_loss
+from carrylens.repair.curvature import Curvature
+from carrylens.repair.lessons import writing
 from carrylens.repair.paper import fallbacks
 from carrylens.repair.plan import ROLES, WRITING_ROLES
 from carrylens.repair.pointers import Pointing, to_pointers, to_strengths
@@ -60,6 +61,45 @@ def test_fallbacks_and_shuffled_carries(engine_for):
     assert [fallbacks(plan, problem) for problem in PROBLEMS] == [1, 2, 0, 0, 0]
     problems = uniform_problems(6, 12, "test")
     assert outputs(engine, problems, plan) != outputs(engine, problems, plan, "shuffled carries")
+
+
+def test_a_stacked_plan_equals_a_model_that_is_given_one_position_for_each_number(engine_for):
+    engine = engine_for(tiny.digit_writer())
+    plan = plan_for(engine, "blind", isolate=True, pointers=random_pointers(engine, ROLES))
+    problems, plain = [Problem(3556, 2447), Problem(4999, 5001)], engine.prompter.prompt(Problem(1, 1)).layout
+    stacked = outputs(engine, problems, replace(plan, stacked=True))
+    assert stacked != outputs(engine, problems, plan)
+    ids = sorted([*range(plain.length), *(plain.x + plain.y) * 3, *[plain.length] * 50])
+
+    def stack(_module, args, kwargs):
+        return args, kwargs | {"position_ids": torch.tensor(ids)[kwargs["position_ids"]]}
+
+    with engine.model.register_forward_pre_hook(stack, with_kwargs=True):
+        assert outputs(engine, problems, plan) == stacked
+
+
+def test_other_columns_of_an_isolated_sum_have_the_digit_of_their_own_two_column_sum(engine_for):
+    engine = engine_for(tiny.digit_writer())
+    pointing = Pointing(to_strengths({}, engine), [1], True)
+    batch = next(batches.Batches(engine, SMALL, pointing).parts_for(0))
+    lesson = writing(engine, None, True, batch, 0)
+    assert lesson.aims != writing(engine, None, True, batch, 1).aims
+    for problem, aims, wanted in zip(batch.problems, lesson.aims, lesson.wanted.tolist(), strict=True):
+        for aim, token in ((aim, token) for aim, token in zip(aims, wanted, strict=True) if aim.role == "digit"):
+            later = (0, 0) if aim.deciding is None else problem.columns[aim.deciding]
+            assert sum(later) != 9
+            total = 10 * sum(problem.columns[aim.column]) + sum(later)
+            assert engine.tokenizer.decode([token]) == f"{total:02}"[-2]
+
+
+def test_a_dropped_head_s_work_goes_to_one_that_does_the_same():
+    """Heads 0 and 1 are twins and head 2 is on its own, so dropping the smallest strengths would lose head 2."""
+    twin, other = torch.randn(2, 2000, 6, generator=torch.Generator().manual_seed(0))
+    curvature = Curvature.unknown(1, 3)
+    curvature.observe(torch.zeros(2000), torch.ones(2000), torch.cat([twin, twin, other], 1))
+    kept, strengths = curvature.prune(torch.tensor([[2.0, 1.0, 0.5]]).repeat_interleave(6, 1), 2)
+    assert kept.tolist() == [True, False, True]
+    torch.testing.assert_close(strengths, torch.tensor([[3.0, 0.5]]).repeat_interleave(6, 1), atol=0.06, rtol=0)
 
 
 @pytest.mark.parametrize("isolate", [False, True])
@@ -139,11 +179,9 @@ def test_a_fit_lowers_the_loss_on_short_tuning_problems_with_the_weights_frozen(
         assert all(map(torch.equal, weights, engine.model.parameters()))
         assert (len(plan.heads), set(plan.pointers)) == (SMALL.heads, set(ROLES))
         fitted = Pointing.of(plan, engine)
-        batch = batches.Batches(engine, SMALL, fitted).for_step(0)
-        after, before = (
-            writing_loss(engine, None, batch, pointing)
-            for pointing in (fitted, replace(fitted, strengths=0 * fitted.strengths))
-        )
+        batch = next(batches.Batches(engine, SMALL, fitted).parts_for(0))
+        lesson = writing(engine, None, True, batch, 0)
+        after, before = (lesson.losses(fitted, scale * fitted.of_queries(lesson.aims)).mean() for scale in (1, 0))
         assert after < 0.9 * before
         used = [problem for batch in batches.draw_problems(engine, Calibration()) for problem in batch]
     assert {split_of(problem) for problem in used} == {"tune"}
@@ -154,15 +192,15 @@ def test_a_fit_lowers_the_loss_on_short_tuning_problems_with_the_weights_frozen(
 def test_an_interrupted_calibration_resumes_to_the_same_plan(adder, tmp_path, monkeypatch):
     options = {"calibration": SMALL, "prompting": ADDER}
     unbroken = carrylens.calibrate(adder, "guided", **options)
-    for_step, steps = batches.Batches.for_step, []
+    parts_for, steps = batches.Batches.parts_for, []
 
     def interrupted(self, step):
         steps.append(step)
         if len(steps) == 17:
             raise KeyboardInterrupt
-        return for_step(self, step)
+        return parts_for(self, step)
 
-    monkeypatch.setattr(batches.Batches, "for_step", interrupted)
+    monkeypatch.setattr(batches.Batches, "parts_for", interrupted)
     with pytest.raises(KeyboardInterrupt):
         carrylens.calibrate(adder, "guided", out=tmp_path / "plan.json", **options)
     carrylens.calibrate(adder, "guided", out=tmp_path / "plan.json", **options)

@@ -12,7 +12,7 @@ from carrylens.progress import Advance, ignore
 from carrylens.repair.blind import Ask, blind_aims
 from carrylens.repair.paper import paper_steering
 from carrylens.repair.plan import Plan
-from carrylens.repair.pointers import Aim, Pointing, answer_aims
+from carrylens.repair.pointers import Aim, Pointing, answer_aims, digit_positions
 from carrylens.repair.settings import Control
 from carrylens.sums.decoding import Decoded, Prefill, Steering, decode, prefill
 from carrylens.sums.engine import SumEngine
@@ -43,7 +43,10 @@ def check_plan(plan: Plan, engine: SumEngine) -> None:
 
 def told_aims(problem: Problem, control: Control | None = None) -> list[Aim]:
     """The aims of `redirect` and `guided`, which are told which columns pass and how long the answer is."""
-    aims = answer_aims(problem.passes, len(problem.answer_digits))
+    return under_control(answer_aims(problem.passes, len(problem.answer_digits)), problem, control)
+
+
+def under_control(aims: list[Aim], problem: Problem, control: Control | None) -> list[Aim]:
     if control == "no pointers":
         return [Aim(aim.role) for aim in aims]
     if control == "wrong columns":
@@ -66,19 +69,19 @@ def solve(
     advance: Advance = ignore,
 ) -> dict[str, list[Decoded]]:
     """Each treatment's outputs. Treatments that read the prompt alike share one pass over it."""
-    readings: dict[bool, list[str]] = {}
+    readings: dict[tuple[bool, bool], list[str]] = {}
     for name, treatment in treatments.items():
-        if treatment.plan is not None:
-            check_plan(treatment.plan, engine)
-            treatment.plan.check_problems(problems)
-        readings.setdefault(treatment.plan is not None and treatment.plan.isolate, []).append(name)
+        if (plan := treatment.plan) is not None:
+            check_plan(plan, engine)
+            plan.check_problems(problems)
+        readings.setdefault((plan.isolate, plan.stacked) if plan else (False, False), []).append(name)
 
     def decoded(prompts: list[Prompt]) -> list[dict[str, Decoded]]:
         layout, outputs = prompts[0].layout, {}
-        for names in readings.values():
+        for (_, stacked), names in readings.items():
             plan = treatments[names[0]].plan
             hiding = Pointing.of(plan, engine).hide_digits(layout, layout.start, layout.length - 2) if plan else []
-            start = prefill(engine, prompts, hiding)
+            start = prefill(engine, prompts, hiding, digit_positions(layout, layout.length + 1) if stacked else None)
             for name in names:
                 outputs[name] = decode(engine, start, _steering(engine, start, treatments[name]), patience)
                 advance(len(prompts) / (len(problems) * len(treatments)))

@@ -13,12 +13,14 @@ from carrylens.arithmetic.prompts import Layout
 from carrylens.arithmetic.sampling import close_calls
 from carrylens.batching import even_chunks, grouped
 from carrylens.engine.cache import Cache
-from carrylens.repair.pointers import Pointing
-from carrylens.repair.settings import LONGEST_FITTED, Calibration
+from carrylens.repair.pointers import Pointing, digit_positions
+from carrylens.repair.settings import Calibration
 from carrylens.sums.engine import SumEngine
 
-_BATCH = 8
-_WIDTHS = (LONGEST_FITTED, 10, 8, LONGEST_FITTED, 11, 5, 9)
+# A batch of the longest problems has so many columns.
+_COLUMNS = 192
+# In twelfths of the longest.
+_WIDTHS = (12, 10, 8, 10, 11, 3, 9)
 _EVERY_UNEQUAL = 4
 
 
@@ -40,36 +42,32 @@ class Batches:
 
     def __init__(self, engine: SumEngine, settings: Calibration, pointing: Pointing) -> None:
         self._engine, self._settings, self._pointing = engine, settings, pointing
-        self._problems = draw_problems(engine, settings)
+        self.layer, self._problems = pointing.layers[0], draw_problems(engine, settings)
         self._recorded: dict[int, Batch] = {}
 
-    def for_step(self, step: int) -> Batch:
-        """Each epoch has an order of its own, which depends on nothing but the seed."""
-        epoch, place = divmod(step, len(self._problems))
-        order = list(range(len(self._problems)))
-        random.Random(f"order {self._settings.seed} {epoch}").shuffle(order)
-        if order[place] not in self._recorded:
-            self._recorded[order[place]] = self._record(self._problems[order[place]])
-        return self._recorded[order[place]]
-
-    def parts_of(self, batch: Batch) -> Iterator[tuple[Batch, float]]:
-        """Each with its share of the rows. There are several once the memory has run out."""
+    def parts_for(self, step: int) -> Iterator[Batch]:
+        """The step's batch, in several parts once the memory has run out."""
+        if (number := self._number(step)) not in self._recorded:
+            self._recorded[number] = self._record(self._problems[number])
+        batch = self._recorded[number]
         for rows in even_chunks(range(len(batch.problems)), self._engine.budget.most_rows):
             if len(rows) == len(batch.problems):
-                yield batch, 1.0
+                yield batch
                 continue
             parts = (part[rows] for part in (batch.tokens, batch.position_ids, batch.hidden))
             problems = [batch.problems[row] for row in rows]
-            yield (
-                Batch(problems, batch.layout, batch.layer, batch.cache.select(rows), *parts),
-                len(rows) / len(batch.problems),
-            )
+            yield Batch(problems, batch.layout, batch.layer, batch.cache.select(rows), *parts)
 
     def is_new(self, step: int) -> bool:
-        return step < len(self._problems)
+        return step < len(self._problems) and self._number(step) not in self._recorded
+
+    def _number(self, step: int) -> int:
+        """Each epoch has an order of its own, which depends on nothing but the seed."""
+        epoch, place = divmod(step, count := len(self._problems))
+        return random.Random(f"order {self._settings.seed} {epoch}").sample(range(count), count)[place]
 
     def _record(self, problems: Sequence[Problem]) -> Batch:
-        engine, layer = self._engine, self._pointing.layers[0]
+        engine, layer = self._engine, self.layer
         prompts = [engine.prompter.prompt(problem) for problem in problems]
         layout = prompts[0].layout
         tokens, cache = engine.start(prompts)
@@ -91,26 +89,25 @@ class Batches:
         )
 
     def _positions(self, problem: Problem, layout: Layout, total: int) -> Annotated[Tensor, "tokens"]:
-        """Random gaps between digits, so that the fit meets the distances of long numbers on short ones."""
-        rng = random.Random(f"gaps {problem}")
-        steps = torch.ones(total, dtype=torch.long)
-        longest_gap = round(4 * (self._settings.spread - 1) * rng.random() ** 2)
-        for position in (*layout.x[1:], *layout.y[1:], *range(layout.length + 1, total)):
-            steps[position] += rng.randint(0, longest_gap) if rng.random() < 0.5 else 0
-        context = self._engine.prompter.context
-        return steps.cumsum(0) - 1 if context is None or steps.sum() <= context else torch.arange(total)
+        """With a spread, random gaps let the fit meet the distances of long numbers on short ones."""
+        if self._settings.stacked:
+            return digit_positions(layout, total)
+        rng, context = random.Random(f"gaps {problem}"), self._engine.prompter.context
+        longest = round(4 * ((self._settings.spread or 1) - 1) * rng.random() ** 2)
+        spread = digit_positions(layout, total, lambda: 1 + rng.randint(0, longest) * (rng.random() < 0.5))
+        return spread if context is None or spread[-1] < context else torch.arange(total)
 
 
 def draw_problems(engine: SumEngine, settings: Calibration) -> list[list[Problem]]:
     rng = random.Random(f"widths {settings.seed}")
-    shapes = []
-    for index in range(-(-settings.problems // _BATCH)):
-        width = _WIDTHS[index % len(_WIDTHS)]
+    shapes, rows = [], _COLUMNS // settings.longest_fitted
+    for index in range(-(-settings.problems // rows)):
+        width = _WIDTHS[index % len(_WIDTHS)] * settings.longest_fitted // max(_WIDTHS)
         other = rng.randint(1, width - 1) if index % _EVERY_UNEQUAL == _EVERY_UNEQUAL - 1 else width
         shapes.append((width, other) if index // _EVERY_UNEQUAL % 2 else (other, width))
     batches = []
     for x_width, y_width in sorted(set(shapes)):
-        problems = close_calls(x_width, y_width, _BATCH * shapes.count((x_width, y_width)), "tune", settings.seed)
+        problems = close_calls(x_width, y_width, rows * shapes.count((x_width, y_width)), "tune", settings.seed)
         for indices in grouped(problems, lambda problem: engine.prompter.prompt(problem).layout).values():
-            batches += [[problems[i] for i in indices[at : at + _BATCH]] for at in range(0, len(indices), _BATCH)]
+            batches += [[problems[i] for i in indices[at : at + rows]] for at in range(0, len(indices), rows)]
     return batches

@@ -20,8 +20,8 @@ def column_questions(width: int) -> list[Aim]:
     return [Aim("ask column", column) for column in range(width)]
 
 
-def overflow_question(passes: list[bool]) -> Aim:
-    return Aim("ask overflow", None, next_deciding(passes, OVERFLOW))
+def overflow_question(passes: list[bool], column: int = OVERFLOW) -> Aim:
+    return Aim("ask overflow", None, next_deciding(passes, column))
 
 
 def blind_aims(rows: int, width: int, ask: Ask) -> list[list[Aim]]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from itertools import product
+from math import ceil
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,8 +22,8 @@ from carrylens.progress import Advance, ignore, part_of
 from carrylens.repair.apply import told_aims
 from carrylens.repair.batches import Batches
 from carrylens.repair.checkpoints import Checkpoints
-from carrylens.repair.fit import fit
-from carrylens.repair.losses import asking_loss, writing_loss
+from carrylens.repair.fit import Fit, HeadIndices, layers_of, pointed_heads
+from carrylens.repair.lessons import asking, writing
 from carrylens.repair.plan import ASKING_ROLES, ROLES, SLOTS, WRITING_ROLES, Plan, Pointers
 from carrylens.repair.pointers import Pointing, to_pointers, to_strengths
 from carrylens.repair.settings import TOP, TUNING_WIDTH, Calibration, Control, Repair
@@ -33,6 +34,10 @@ from carrylens.sums.tracing import Tracer
 _KEPT, _WEIGHTS = (0.0, 1.0), (0.25, 0.5, 0.75, 1.0)
 _TUNING_DEPTHS = (1, 2, 4)
 _LEAST_TO_CONFIRM = 32
+# As a share of the layers.
+_ROOM_BELOW = 1 / 4
+# A step's solve takes the cube of this.
+_MOST_CANDIDATES = 512
 
 
 class Calibrator:
@@ -54,7 +59,7 @@ class Calibrator:
         self._engine, self._settings, self._known = engine, settings, dict(carry_heads or {})
         identity = (engine.identity, engine.prompter.prompting, settings, self._known.get(1))
         self._checkpoints = Checkpoints(folder, identity)
-        self._batches: dict[tuple[bool, int], Batches] = {}
+        self._batches: dict[Calibration, Batches] = {}
 
     def plan(self, repair: Repair, advance: Advance = ignore) -> Plan:
         if repair == "paper":
@@ -65,44 +70,53 @@ class Calibrator:
             return self.guided(advance)
         return self.blind(self.guided(part_of(advance, 0.85)), part_of(advance, 0.15))
 
-    def guided(self, advance: Advance, control: Control | None = None) -> Plan:
-        """`guided`, or the same fit as one of its controls."""
-        engine, settings = self._engine, self._settings
+    def guided(self, advance: Advance, control: Control | None = None, **changes: Any) -> Plan:
+        """`guided`, or the same fit as one of its controls, or with `changes` to its settings."""
+        engine, settings = self._engine, replace(self._settings, **changes)
         engine.require_fitting()
-        carry = self._carry_heads(1, part_of(advance, 0.03))
+        carry = self._carry_heads(1, part_of(advance, 0.06))
         fetch = {
-            side: self._search(side, fetch_pairs(side, settings.pairs, "find", settings.seed), part_of(advance, 0.04))
+            side: self._search(side, fetch_pairs(side, settings.pairs, "find", settings.seed), part_of(advance, 0.07))
             for side in SIDES
         }
         strengths = to_strengths({}, engine)
-        for side, fetching in fetch.items():
+        for side, fetching in fetch.items() if control != "no pointers" else ():
             strengths[ROLES.index("digit"), *fetching[0], SLOTS.index(side)] = 1.0
             for role in ("overflow", "digit"):
                 strengths[ROLES.index(role), *carry[0], SLOTS.index(f"deciding {side}")] = 0.5
-        # The layers below the found heads give the model room to settle a close carry before it adds it.
-        lowest = max(0, min(heads[0].layer for heads in (carry, *fetch.values())) - engine.layers // 3)
-        # Without pointers an isolated model could see no digit at all, which would be no fair control.
-        start = Pointing(strengths, range(lowest, engine.layers), settings.isolate and control != "no pointers")
-        if control is not None:
-            start = replace(start, strengths=strengths * (control == "wrong columns"))
-        name, loss, batches = f"writing {control}", partial(writing_loss, engine, control), self._batches_for(start)
-        steps, heads = settings.steps, settings.heads
-        strengths = fit(name, start, loss, steps, heads, batches, self._checkpoints, part_of(advance, 0.89))
-        found = {"fetch_heads": {side: [str(head) for head in heads] for side, heads in fetch.items()}}
+        free = self._candidates([heads[0] for heads in (carry, *fetch.values())], settings.heads)
+        start = Pointing(strengths, layers_of(free, strengths), settings.isolate)
+        lesson = partial(writing, engine, control, settings.isolate)
+        fit = Fit(f"writing {control} {settings}", start, lesson, WRITING_ROLES, free, settings.heads, settings.steps)
+        strengths = fit.run(self._batches_for(start, settings), self._checkpoints, part_of(advance, 0.8))
+        found = {"fetch_heads": {side: [str(head) for head in heads] for side, heads in fetch.items()}} | changes
         pointers = to_pointers(strengths, WRITING_ROLES)
-        return self._plan("guided", {1: carry}, found, isolate=start.isolate, pointers=pointers)
+        return self._plan(
+            "guided", {1: carry}, found, isolate=settings.isolate, stacked=settings.stacked, pointers=pointers
+        )
 
     def blind(self, guided: Plan, advance: Advance) -> Plan:
         """`guided`'s pointers as they are, and on the same heads, strengths for the two questions."""
-        start = Pointing.of(guided, self._engine)
+        start, steps = Pointing.of(guided, self._engine), -(-self._settings.steps // 4)
         for role in ASKING_ROLES:
             start.strengths[ROLES.index(role)] = start.strengths[ROLES.index("digit")]
         start.strengths[ROLES.index("ask column"), ..., SLOTS.index("deciding x") : SLOTS.index("first token")] = 0
         start.strengths[ROLES.index("ask overflow"), ..., SLOTS.index("x") : SLOTS.index("deciding x")] = 0
-        steps = -(-self._settings.steps // 4)
-        name, loss, batches = f"asking {guided.pointers}", partial(asking_loss, self._engine), self._batches_for(start)
-        pointers = to_pointers(fit(name, start, loss, steps, None, batches, self._checkpoints, advance), ROLES)
-        return replace(guided, repair="blind", pointers=pointers)
+        free, lesson = pointed_heads(start.strengths), partial(asking, self._engine)
+        fit = Fit(f"asking {guided.pointers}", start, lesson, ASKING_ROLES, free, len(free), steps)
+        strengths = fit.run(self._batches_for(start, self._settings), self._checkpoints, advance)
+        return replace(guided, repair="blind", pointers=to_pointers(strengths, ROLES))
+
+    def _candidates(self, found: Sequence[Head], wanted: int) -> HeadIndices:
+        """The heads from a little below the found ones on, or of as many layers near them as are needed or affordable.
+
+        The layers below give the model room to settle a close carry before it adds it.
+        """
+        engine, layers = self._engine, {head.layer for head in found}
+        needed, lowest = ceil(wanted / engine.heads), min(layers) - ceil(engine.layers * _ROOM_BELOW)
+        nearest = sorted(range(engine.layers), key=lambda at: (at < lowest, min(abs(at - own) for own in layers)))
+        count = max(needed, len(layers), min(engine.layers - lowest, _MOST_CANDIDATES // engine.heads))
+        return torch.arange(engine.layers * engine.heads).view(engine.layers, -1)[sorted(nearest[:count])].flatten()
 
     def _paper(self, advance: Advance) -> Plan:
         settings = self._settings
@@ -179,11 +193,11 @@ class Calibrator:
         advance(1.0)
         return tuple(Head(*head) for head in found.tolist())
 
-    def _batches_for(self, pointing: Pointing) -> Batches:
-        """Recordings take memory, so only the latest kind is kept."""
-        key = (pointing.isolate, pointing.layers[0])
-        if key not in self._batches:
-            self._batches = {key: Batches(self._engine, self._settings, pointing)}
+    def _batches_for(self, pointing: Pointing, settings: Calibration) -> Batches:
+        """Recordings take memory, so only the latest are kept. They serve any fit that starts no lower."""
+        key = replace(settings, heads=1, depths=(1,))
+        if key not in self._batches or self._batches[key].layer > pointing.layers[0]:
+            self._batches = {key: Batches(self._engine, settings, pointing)}
         return self._batches[key]
 
     def _plan(self, repair: Repair, carry: dict[int, tuple[Head, ...]], found: dict[str, Any], **rest: Any) -> Plan:

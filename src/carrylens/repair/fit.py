@@ -1,11 +1,10 @@
-"""Fitting the pointers' strengths with Adam, the model frozen.
+"""Fitting the pointers' strengths, with the model frozen.
 
-All heads of the pointed layers start free. The least missed are dropped a few at a time until the wanted number is
-left, and the last steps tune those alone.
+Many heads start free. They are dropped a few at a time until the wanted number is left, and the last steps tune those.
 """
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 import torch
@@ -15,66 +14,82 @@ from carrylens.errors import CarrylensError
 from carrylens.progress import Advance
 from carrylens.repair.batches import Batch, Batches
 from carrylens.repair.checkpoints import Checkpoints
+from carrylens.repair.curvature import Curvature
+from carrylens.repair.lessons import UNSCORED, Lesson
+from carrylens.repair.plan import ROLES, SLOTS
 from carrylens.repair.pointers import Pointing, Strengths
 
-_RATE = 0.03
+# In nats. It shrinks to nothing over the last two thirds of the steps.
+_REACH = 0.025
 # As shares of the steps.
-_PRUNING_STARTS, _PRUNING_ENDS = 0.25, 0.6
+_PRUNING_STARTS, _PRUNING_ENDS = 0.25, 0.7
 _STEPS_BETWEEN_SAVES = 10
 # Recording a batch costs about as much as this many steps on it.
-_RECORDING_COST = 2.0
+_RECORDING_COST = 3.0
 
-HeadMask = Annotated[Tensor, "layers heads"]
+# A head's index is `layer * heads in a layer + head`.
+HeadIndices = Annotated[Tensor, "heads"]
 
 
-def fit(
-    name: str,
-    start: Pointing,
-    loss: Callable[[Batch, Pointing], Annotated[Tensor, ""]],
-    steps: int,
-    heads: int | None,
-    batches: Batches,
-    checkpoints: Checkpoints,
-    advance: Advance,
-) -> Strengths:
-    """Tune the roles that `loss` uses, ending with so many `heads`; with None, those that `start` already points."""
-    strengths, done = start.strengths.clone(), 0
-    free = strengths.any(-1).any(0)
-    if heads is not None:
-        free[list(start.layers)] = True
-    candidates = int(free.sum())
-    optimizer = torch.optim.Adam([strengths], _RATE, betas=(0.9, 0.98))
-    if saved := checkpoints.read(name):
-        free, done = saved.pop("free"), int(saved["step"])
-        strengths.copy_(saved.pop("strengths"))
-        optimizer.state[strengths] = saved
-    costs = [1 + _RECORDING_COST * (heads is not None and batches.is_new(step)) for step in range(steps)]
-    advance(sum(costs[:done]) / sum(costs))
-    for step in range(done, steps):
-        batch = batches.for_step(step)
+@dataclass(frozen=True)
+class Fit:
+    """Tunes these `roles` of the `free` heads, and ends with at most so many `heads`. `name` is for its checkpoint."""
+
+    name: str
+    start: Pointing
+    lesson: Callable[[Batch, int], Lesson]
+    roles: Sequence[str]
+    free: HeadIndices
+    heads: int
+    steps: int
+
+    def run(self, batches: Batches, checkpoints: Checkpoints, advance: Advance) -> Strengths:
+        strengths, free, done = self.start.strengths.clone(), self.free, 0
+        curvature = Curvature.unknown(len(self.roles), len(free))
+        if saved := checkpoints.read(self.name):
+            strengths, free, done = saved.pop("strengths"), saved.pop("free"), int(saved.pop("done"))
+            curvature = Curvature(**saved)
+        roles, by_head = torch.tensor([[ROLES.index(role)] for role in self.roles]), strengths.flatten(1, 2)
+        costs = [1 + _RECORDING_COST * batches.is_new(step) for step in range(self.steps)]
+        advance(sum(costs[:done]) / sum(costs))
+        for step in range(done, self.steps):
+            pointing = replace(self.start, strengths=strengths, layers=layers_of(free, strengths))
+            parts = [self._measure(self.lesson(part, step), pointing, free) for part in batches.parts_for(step)]
+            curvature.observe(*map(torch.cat, zip(*parts, strict=True)))
+            tuned = by_head[roles, free].flatten(1) + curvature.step(
+                _REACH * min(1, 1.5 * (1 - step / self.steps)) ** 2
+            )
+            by_head[roles, free] = 0
+            if (count := self._heads_after(step)) < len(free):
+                kept, tuned = curvature.prune(tuned, count)
+                free = free[kept]
+            by_head[roles, free] = tuned.unflatten(1, (-1, len(SLOTS)))
+            if (self.steps - 1 - step) % _STEPS_BETWEEN_SAVES == 0:
+                state = {"strengths": strengths, "free": free, "done": torch.tensor(step + 1)}
+                checkpoints.write(self.name, state | vars(curvature))
+            advance(costs[step] / sum(costs))
+        return strengths
+
+    def _measure(self, lesson: Lesson, pointing: Pointing, free: HeadIndices) -> tuple[Tensor, Tensor, Tensor]:
+        """Each scored query's role among the fitted ones, its loss, and the gradient of its own strengths."""
         with torch.enable_grad():
-            pointing = replace(start, strengths=strengths.detach().requires_grad_())
-            parts = (loss(part, pointing) * share for part, share in batches.parts_of(batch))
-            strengths.grad = torch.stack([torch.autograd.grad(part, pointing.strengths)[0] for part in parts]).sum(0)
-        strengths.grad *= free[..., None]
-        if not torch.nn.utils.clip_grad_norm_([strengths], 1.0).isfinite():
+            of_queries = pointing.of_queries(lesson.aims).requires_grad_()
+            losses = lesson.losses(pointing, of_queries)
+            gradients = torch.autograd.grad(losses.sum(), of_queries)[0].flatten(2, 3)[:, :, free].flatten(2)
+        if not gradients.isfinite().all():
             raise CarrylensError("The fit's gradient is not finite. Use another --seed, and float32 if you do not.")
-        optimizer.param_groups[0]["lr"] = _RATE * min(1.0, 1.5 * (1 - step / steps))
-        optimizer.step()
-        state = optimizer.state[strengths]
-        if heads is not None and heads < candidates:
-            pruned = min(1.0, max(0.0, ((step + 1) / steps - _PRUNING_STARTS) / (_PRUNING_ENDS - _PRUNING_STARTS)))
-            count = round(candidates * (heads / candidates) ** pruned)
-            free = _most_missed(strengths, state["exp_avg_sq"], free, count)
-        strengths *= free[..., None]
-        if (steps - 1 - step) % _STEPS_BETWEEN_SAVES == 0:
-            checkpoints.write(name, {"free": free, "strengths": strengths, **state})
-        advance(costs[step] / sum(costs))
-    return strengths
+        roles = torch.tensor([[self.roles.index(aim.role) for aim in row] for row in lesson.aims])
+        scored = lesson.wanted != UNSCORED
+        return roles[scored], losses.detach()[scored], gradients[scored]
+
+    def _heads_after(self, step: int) -> int:
+        pruned = ((step + 1) / self.steps - _PRUNING_STARTS) / (_PRUNING_ENDS - _PRUNING_STARTS)
+        return round(len(self.free) * (self.heads / len(self.free)) ** min(1, max(0, pruned)))
 
 
-def _most_missed(strengths: Strengths, squared_gradient: Strengths, free: HeadMask, count: int) -> HeadMask:
-    """Zeroing a strength costs about its square times the loss's curvature, for which the squared gradient stands."""
-    missed = (strengths**2 * squared_gradient).sum((0, 3)).masked_fill(~free, -1)
-    kept = missed.flatten().topk(count).indices
-    return torch.zeros(free.numel(), dtype=torch.bool).index_fill(0, kept, True).view_as(free)
+def pointed_heads(strengths: Strengths) -> HeadIndices:
+    return strengths.any(-1).any(0).flatten().nonzero()[:, 0]
+
+
+def layers_of(heads: HeadIndices, strengths: Strengths) -> list[int]:
+    return (heads // strengths.shape[2]).unique().tolist()

@@ -46,6 +46,7 @@ class Plan:
     pointers: Pointers = field(default_factory=dict, repr=False)
     calibration: dict[str, Any] = field(default_factory=dict, repr=False)
     identity: Identity | None = field(default=None, repr=False)
+    stacked: bool = False
 
     @property
     def told(self) -> str:
@@ -88,7 +89,7 @@ class Plan:
             "format": FORMAT if self.identity else 1,
             "told": self.told,
             "fitted": self.fitted,
-            **{name: value for name, value in asdict(self).items() if name != "identity" or value},
+            **{name: value for name, value in asdict(self).items() if name not in ("identity", "stacked") or value},
             "prompting": self.prompting.stored(),
             "carry_heads": {str(depth): [str(head) for head in heads] for depth, heads in self.carry_heads.items()},
             "pointers": {role: {str(h): list(w) for h, w in heads.items()} for role, heads in self.pointers.items()},
@@ -125,6 +126,7 @@ class _StoredPlan:
     pointers: dict[str, dict[str, list[float]]]
     calibration: dict[str, Any]
     identity: Identity | None = None
+    stacked: bool = False
 
     def __post_init__(self) -> None:
         check_strength(self.strength)

@@ -3,7 +3,7 @@
 Nothing here sees a problem. It works from a layout and from aims, which name columns and hold no digit's value.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, NamedTuple
 
@@ -19,6 +19,7 @@ from carrylens.sums.decoding import Steering, Step
 from carrylens.sums.engine import SumEngine
 
 Strengths = Annotated[Tensor, "roles layers heads slots"]
+QueryStrengths = Annotated[Tensor, "rows queries layers heads slots"]
 
 
 class Aim(NamedTuple):
@@ -65,9 +66,19 @@ class Pointing:
         scale = visible.maximum(torch.eye(last + 1)[first:])[None, None]
         return [Rewrite(layer, last, scale, renormalise=True) for layer in range(from_layer, self.strengths.shape[1])]
 
-    def edits(self, layout: Layout, aims: Sequence[Sequence[Aim]], last: int, from_layer: int = 0) -> list[Rewrite]:
+    def of_queries(self, aims: Sequence[Sequence[Aim]]) -> QueryStrengths:
+        return self.strengths[torch.tensor([[ROLES.index(aim.role) for aim in row] for row in aims])]
+
+    def edits(
+        self,
+        layout: Layout,
+        aims: Sequence[Sequence[Aim]],
+        last: int,
+        from_layer: int = 0,
+        of_queries: QueryStrengths | None = None,
+    ) -> list[Rewrite]:
         """The rewrites for `aims[row][query]`, whose last query stands at position `last`."""
-        by_layer = self.strengths[torch.tensor([[ROLES.index(aim.role) for aim in row] for row in aims])].unbind(2)
+        by_layer = (self.of_queries(aims) if of_queries is None else of_queries).unbind(2)
         keys = torch.tensor([[_keys(layout, aim) for aim in row] for row in aims])
         targets = (keys[..., None] == torch.arange(last + 1)).float()
         edits = self.hide_digits(layout, last + 1 - len(aims[0]), last, from_layer)
@@ -87,6 +98,18 @@ class Pointing:
             )
 
         return Steering(edits)
+
+
+def digit_positions(layout: Layout, total: int, gap: Callable[[], int] = lambda: 0) -> Annotated[Tensor, "total"]:
+    """Position ids for a prompt and its answer, with a `gap` from each digit of a number to the next.
+
+    Without gaps the digits are stacked, and every sum takes the positions of a one-digit sum. An isolated digit's
+    value otherwise varies with its position about half as much as with the digit itself.
+    """
+    steps = torch.ones(total, dtype=torch.long)
+    for position in (*layout.x[1:], *layout.y[1:], *range(layout.length + 1, total)):
+        steps[position] = gap()
+    return steps.cumsum(0) - 1
 
 
 def _keys(layout: Layout, aim: Aim) -> list[int]:

@@ -23,9 +23,10 @@ TOLD = {
     "shuffled carries": "as paper, with another problem's carries",
     "right columns": "as guided",
     "wrong columns": "as guided, with every pointer at a random wrong column",
+    "own positions": "as guided",
+    "no isolation": "as guided",
     "no pointers": "the answer's length",
 }
-LONGEST_FITTED = 12
 TUNING_WIDTH = 5
 
 # The paper edits the two best heads of each depth.
@@ -54,15 +55,18 @@ class Calibration:
     ablate
         paper: without a carry, zero the next column (Algorithm 1) or the deciding one (Algorithm 2).
     problems
-        guided and blind: how many problems, of at most 12 digits, the strengths are fitted on.
+        guided and blind: how many problems the strengths are fitted on. They have at most 12 digits, or 24 without
+        isolation.
     steps
-        guided and blind: Adam steps. blind takes a quarter as many again for its questions.
+        guided and blind: steps of the fit. blind takes a quarter as many again for its questions.
     heads
         guided and blind: how many heads keep their pointers.
     isolate
-        guided and blind: hide each digit from all other tokens, so that digits travel by the pointers alone.
+        guided and blind: hide each digit from all other tokens, so that digits travel by the pointers alone, and
+        give all digits of a number one position.
     spread
-        guided and blind: while fitting, space the digits' positions as in numbers up to this many times as long.
+        guided and blind: leave the digits their own positions, and while fitting, space them as in numbers up to
+        this many times as long.
     seed
         Seeds the problems and their order.
     """
@@ -72,16 +76,25 @@ class Calibration:
     depths: tuple[int, ...] = (1, 2, 3, 4)
     strength: float = 0.6
     ablate: Literal["next", "deciding"] = "next"
-    problems: int = 768
-    steps: int = 520
+    problems: int = 192
+    steps: int = 200
     heads: int = 96
     isolate: bool = True
-    spread: float = 8.0
+    spread: float | None = None
     seed: int = 0
+
+    @property
+    def stacked(self) -> bool:
+        return self.isolate and self.spread is None
+
+    @property
+    def longest_fitted(self) -> int:
+        """Without isolation, the other heads misread a long sum in ways that the fit must meet to undo them."""
+        return 12 if self.isolate else 24
 
     def widest(self, repair: str) -> Problem:
         """A problem as long as any that the calibration uses."""
-        digits = {"paper": 2 * max(self.depths), "redirect": TUNING_WIDTH}.get(repair, LONGEST_FITTED)
+        digits = {"paper": 2 * max(self.depths), "redirect": TUNING_WIDTH}.get(repair, self.longest_fitted)
         return Problem(10**digits - 1, 10**digits - 1, self.op)
 
     def check(self, repair: str) -> None:
@@ -98,7 +111,7 @@ class Calibration:
         for name in ("pairs", "problems", "steps"):
             check_size(name, getattr(self, name))
         for name in ("heads", "spread"):
-            if not 1 <= getattr(self, name) < inf:
+            if getattr(self, name) is not None and not 1 <= getattr(self, name) < inf:
                 raise CarrylensError(f"{name} is {getattr(self, name)}. Make it a finite number, at least 1.")
         check_strength(self.strength)
         if self.ablate not in ("next", "deciding"):

@@ -1,0 +1,84 @@
+"""Natural-gradient steps, and dropping heads, from one running estimate of the loss's curvature.
+
+Heads that share values move the same directions of the residual stream, so a step that ignores how they overlap
+needs several times as many problems. The estimate costs no pass, since every query has a gradient of its own.
+"""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+import torch
+from torch import Tensor
+
+from carrylens.repair.plan import SLOTS
+
+# A role's strengths, or their gradients, with the slots of each free head side by side.
+Flat = Annotated[Tensor, "roles heads*slots"]
+
+_MEMORY, _MOMENTUM = 0.95, 0.5
+# As shares of the mean curvature: a role's own, and that of all roles, for a role that makes no mistakes.
+_DAMPING, _SHARED = 0.05, 0.02
+_LEAST_DOUBT = 0.03
+_BLOCK = len(SLOTS)
+
+
+@dataclass
+class Curvature:
+    """Running means over the queries. Roles are fitted apart, since a query has only one."""
+
+    matrix: Annotated[Tensor, "roles heads*slots heads*slots"]
+    gradient: Flat
+    # What the means are divided by, while they have seen few steps.
+    filled: Annotated[Tensor, ""]
+
+    @classmethod
+    def unknown(cls, roles: int, heads: int) -> "Curvature":
+        size = heads * _BLOCK
+        return cls(torch.zeros(roles, size, size), torch.zeros(roles, size), torch.zeros(()))
+
+    def observe(
+        self,
+        roles: Annotated[Tensor, "queries"],
+        losses: Annotated[Tensor, "queries"],
+        gradients: Annotated[Tensor, "queries heads*slots"],
+    ) -> None:
+        """A nearly right token's gradient is as small as its doubt, and its curvature is too, not the square of it."""
+        weighted = gradients / (1 - (-losses).exp() + _LEAST_DOUBT).sqrt()[:, None]
+        for role, matrix in enumerate(self.matrix):
+            own = weighted[roles == role]
+            matrix.addmm_(own.T, own, beta=_MEMORY, alpha=(1 - _MEMORY) / len(roles))
+            self.gradient[role].lerp_(gradients[roles == role].sum(0) / len(roles), 1 - _MOMENTUM)
+        self.filled = self.filled.lerp(torch.ones(()), 1 - _MEMORY)
+
+    def step(self, reach: float) -> Flat:
+        """Newton's step, shortened until it changes the model's predictions by at most about `reach` nats."""
+        direction = torch.cholesky_solve(self.gradient[..., None], self._factor())[..., 0]
+        return -direction * (2 * reach / (direction * self.gradient).sum().abs()).sqrt().clamp_max(1)
+
+    def prune(self, strengths: Flat, count: int) -> tuple[Annotated[Tensor, "heads"], Flat]:
+        """Which `count` heads stay, and their strengths.
+
+        One at a time, the head goes whose work the others can best take over, and they do: Optimal Brain Surgeon.
+        """
+        inverse, heads = torch.cholesky_inverse(self._factor()), strengths.shape[1] // _BLOCK
+        kept = torch.ones(heads, dtype=torch.bool)
+        for _ in range(heads - count):
+            blocks = inverse.reshape(-1, heads, _BLOCK, heads, _BLOCK).diagonal(dim1=1, dim2=3).movedim(-1, 1)
+            blocks = blocks + torch.eye(_BLOCK) * ~kept[:, None, None]
+            by_head = strengths.unflatten(1, (heads, _BLOCK))
+            pulls = torch.linalg.solve(blocks, by_head[..., None])
+            dropped = int((pulls[..., 0] * by_head).sum((0, 2)).masked_fill(~kept, torch.inf).argmin())
+            overlap = inverse[..., dropped * _BLOCK : (dropped + 1) * _BLOCK].clone()
+            strengths = strengths - (overlap @ pulls[:, dropped])[..., 0]
+            inverse.baddbmm_(overlap, torch.linalg.solve(blocks[:, dropped], overlap.mT), alpha=-1)
+            kept[dropped] = False
+        slots = kept.repeat_interleave(_BLOCK)
+        self.matrix, self.gradient = self.matrix[:, slots][..., slots], self.gradient[:, slots]
+        return kept, strengths[:, slots]
+
+    def _factor(self) -> Annotated[Tensor, "roles heads*slots heads*slots"]:
+        damped = self.matrix / self.filled
+        diagonal = damped.diagonal(dim1=1, dim2=2)
+        usual = diagonal.mean(1, keepdim=True)
+        diagonal += _DAMPING * (usual + _SHARED * usual.sum()) + 1e-12
+        return torch.linalg.cholesky(damped)
