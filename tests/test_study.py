@@ -17,14 +17,16 @@ from transformers import LlamaForCausalLM
 
 import carrylens
 from carrylens import Problem
+from carrylens.api.upgrade import calibration_as_begun
 from carrylens.arithmetic.sampling import balanced_problems, split_of
 from carrylens.cli.main import main
 from carrylens.experiments.heads import SHORTLIST, found_heads, held_out
 from carrylens.experiments.lists import STUDY_EXPERIMENTS
+from carrylens.experiments.repair_units import stored_plans
 from carrylens.experiments.settings import PRESETS, Scope, StudySettings
 from carrylens.experiments.states import measure as states
 from carrylens.runs.design import Design
-from carrylens.runs.folder import claim, read_run
+from carrylens.runs.folder import RunFolder, claim, read_run
 from carrylens.runs.manifest import FORMAT
 from carrylens.sums.opening import open_sums
 
@@ -63,6 +65,35 @@ def test_heads_are_found_and_measured_on_different_problems(whole_study):
 def test_depth_2_tests_every_head_that_may_lead_at_depth_1(whole_study):
     record = read_run(whole_study.folder)
     assert all(len(held_out(record, 2, head)) for head in found_heads(record, 1)[:SHORTLIST])
+
+
+def test_each_control_changes_one_thing_and_meets_the_same_sums(whole_study):
+    plans = stored_plans(read_run(whole_study.folder).of(op="+"))
+    shapes = {name: (plan.isolate, plan.stacked, len(plan.heads)) for name, plan in plans.items()}
+    assert plans["right columns"] == plans["guided"]
+    assert shapes["wrong columns"] == shapes["guided"] == (True, True, 5)
+    assert (shapes["own positions"], shapes["no isolation"]) == ((True, False, 5), (False, False, 5))
+    pointers = [each for role in plans["no pointers"].pointers.values() for each in role.values()]
+    assert {weights[1:5] for weights in pointers} == {(0, 0, 0, 0)}
+    assert len(plans["no pointers"].heads) > 5
+    rows = whole_study.tables["controls"]
+    assert set(rows["length"]) == {2, 10}
+    assert set(rows.groupby(["x", "y"])["repair"].nunique()) == {8}
+
+
+def test_each_head_count_is_a_fit_of_its_own(whole_study):
+    rows, answers = whole_study.tables["head_counts"], whole_study.tables["answers"]
+    assert set(zip(rows["heads"], rows["isolate"], strict=True)) == {(2, False), (5, False), (2, True), (5, True)}
+    guided = answers.query("repair == 'guided' and length == 10")
+    assert rows.query("heads == 5 and isolate")["output"].tolist() == guided["output"].tolist()
+    assert rows.query("heads == 5 and not isolate")["output"].tolist() != guided["output"].tolist()
+
+
+def test_a_folder_keeps_the_calibration_that_was_the_default_when_it_began():
+    folder = RunFolder(STORED / "run-2")
+    assert calibration_as_begun(folder, carrylens.Calibration(steps=7)) == carrylens.Calibration(
+        problems=768, steps=7, spread=8.0
+    )
 
 
 def test_subtraction_goes_through_every_experiment(whole_study):

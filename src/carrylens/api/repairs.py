@@ -28,7 +28,7 @@ from carrylens.errors import CarrylensError, CarrylensWarning
 from carrylens.evidence.record import Record
 from carrylens.experiments import behaviour
 from carrylens.experiments.attention import pattern_figure
-from carrylens.experiments.repairs import lengths_figure
+from carrylens.experiments.repair_figures import lengths_figure
 from carrylens.experiments.worked import on_the_digits
 from carrylens.heads import Head
 from carrylens.progress import meter

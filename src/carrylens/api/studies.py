@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from carrylens.api.inputs import PathLike, as_plan, model_for, prompting_for
 from carrylens.api.results import Study
 from carrylens.api.stored import finish
-from carrylens.api.upgrade import store_upgrade, upgrade_study
+from carrylens.api.upgrade import calibration_as_begun, store_upgrade, upgrade_study
 from carrylens.arithmetic.prompting import Prompting
 from carrylens.engine.settings import Loading
 from carrylens.evidence.record import Record
@@ -104,7 +104,8 @@ def _continuing(folder: RunFolder, design: Design) -> Design:
     folder.require(study={"seed": design.study.seed})
     upgrade_study(folder, design)
     if folder.manifest:
-        design = replace(design, study=replace(design.study, rules=Record(folder.manifest, {}).rules))
+        rules, calibration = Record(folder.manifest, {}).rules, calibration_as_begun(folder, design.study.calibration)
+        design = replace(design, study=replace(design.study, rules=rules, calibration=calibration))
     design = replace(design, study=design.study.with_parts(folder.manifest.get("sizes", {}).get("parts", ())))
     joined(folder, design.entries)
     return design

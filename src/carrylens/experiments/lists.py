@@ -15,8 +15,10 @@ from carrylens.experiments import (
     comparison,
     confounds,
     further,
+    head_counts,
     heads,
     lean,
+    repair_controls,
     repairs,
     robustness,
     shares,
@@ -60,6 +62,8 @@ _ON_SUMS = [
     confounds.EXPERIMENT,
     repairs.EXPERIMENT,
     column_loop.EXPERIMENT,
+    repair_controls.EXPERIMENT,
+    head_counts.EXPERIMENT,
 ]
 STUDY_EXPERIMENTS = [
     *_ON_SUMS,
@@ -84,7 +88,7 @@ _ON_SUMS_TABLES = (
     *("ablation", "answers", "behaviour", "chains", "confirmation", "control_patch", "controls", "edges", "effects"),
     *("fits", "grid", "looks", "mediation", "neuron_ablation", "neuron_grid", "neuron_mediation", "neuron_tests"),
     *("neurons", "pattern", "plans", "prompts", "sites", "sites_confirmation", "staircase", "states", "together"),
-    *("column_loop", "fixed_width", "shares", "steps", "tokens", "worked"),
+    *("column_loop", "fixed_width", "head_counts", "shares", "steps", "tokens", "worked"),
 )
 STUDY_TABLES = tuple(prefix + table for prefix in ("", FURTHER, robustness.VARIED) for table in _ON_SUMS_TABLES)
 TUNING_TABLES = (

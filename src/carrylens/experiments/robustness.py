@@ -51,7 +51,7 @@ def repeating(experiments: Sequence[Experiment]) -> Experiment:
 
 
 def _core(study: StudySettings) -> StudySettings:
-    length = min(study.scope.lengths or (_LENGTH,), key=lambda digits: abs(digits - _LENGTH))
+    length = study.length_near(_LENGTH)
     scope = replace(study.scope, depths=(1, 4), lengths=(length,), sums=study.scope.sums or 100, force=False)
     return replace(StudySettings.of("quick", replace(scope, add=(), skip=())), group=study.group)
 

@@ -16,13 +16,15 @@ from carrylens.storage import validated
 
 Preset = Literal["quick", "standard", "paper"]
 Part = Literal[
-    "circuit", "sites", "last-token", "states", "repairs", "fits", "controls", "subtraction", "confounds", "robustness"
-]
+    "circuit", "sites", "last-token", "states", "repairs", "fits", "controls", "head-counts", "subtraction",
+    "confounds", "robustness",
+]  # fmt: skip
 PRESETS: tuple[Preset, ...] = get_args(Preset)
 PARTS: tuple[Part, ...] = get_args(Part)
 Size = TypeVar("Size")
 
 _QUICK_PARTS = ("circuit", "sites", "states", "repairs")
+_WITH_REPAIRS = ("fits", "controls", "head-counts")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,11 +114,11 @@ class StudySettings:
         if preset not in PRESETS:
             raise CarrylensError(f"Unknown preset {preset!r}. Choose one of {', '.join(PRESETS)}.")
         wanted = {*(_QUICK_PARTS if preset == "quick" else PARTS), *scope.add}
-        skipped = {*scope.skip, *(("fits", "controls") if "repairs" in scope.skip else ())}
+        skipped = {*scope.skip, *(_WITH_REPAIRS if "repairs" in scope.skip else ())}
         parts, given = tuple(part for part in PARTS if part in wanted - skipped), _by_repair(plans)
-        if "repairs" not in parts and (given or {"fits", "controls"} & set(scope.add)):
+        if "repairs" not in parts and (given or set(_WITH_REPAIRS) & set(scope.add)):
             raise CarrylensError(
-                "Plans, fits and controls belong to the repairs part. Do not skip it, or leave them out."
+                "Plans, fits, controls and head-counts belong to the repairs part. Do not skip it, or leave them out."
             )
         return cls(preset, scope, parts, calibration or _calibration(given, scope), given)
 
@@ -143,6 +145,10 @@ class StudySettings:
     def depths(self, quick: Sequence[int], standard: Sequence[int], paper: Sequence[int]) -> list[int]:
         """The preset's, unless the user has chosen them."""
         return sorted({1, *(self.scope.depths or self.by_preset(quick, standard, paper))})
+
+    def length_near(self, digits: int) -> int:
+        """Or the nearest of the lengths that the user has chosen."""
+        return min(self.scope.lengths or (digits,), key=lambda chosen: abs(chosen - digits))
 
     def unit_key(self, *details: object) -> str:
         return "-".join(("add" if self.op == "+" else "subtract", *map(str, details)))
