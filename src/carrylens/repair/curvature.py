@@ -18,6 +18,8 @@ Flat = Annotated[Tensor, "roles heads*slots"]
 _MEMORY, _MOMENTUM = 0.95, 0.5
 # As shares of the mean curvature: a role's own, and that of all roles, for a role that makes no mistakes.
 _DAMPING, _SHARED = 0.05, 0.02
+# How far a step at full pace may move the predictions, in nats.
+_REACH = 0.025
 _LEAST_DOUBT = 0.03
 _BLOCK = len(SLOTS)
 
@@ -50,10 +52,10 @@ class Curvature:
             self.gradient[role].lerp_(gradients[roles == role].sum(0) / len(roles), 1 - _MOMENTUM)
         self.filled = self.filled.lerp(torch.ones(()), 1 - _MEMORY)
 
-    def step(self, reach: float) -> Flat:
-        """Newton's step, shortened until it changes the model's predictions by at most about `reach` nats."""
+    def step(self, pace: float) -> Flat:
+        """At most `pace` of Newton's step, and shorter if that would change the model's predictions too much."""
         direction = torch.cholesky_solve(self.gradient[..., None], self._factor())[..., 0]
-        return -direction * (2 * reach / (direction * self.gradient).sum().abs()).sqrt().clamp_max(1)
+        return -direction * (2 * pace * _REACH / (direction * self.gradient).sum().abs()).sqrt().clamp_max(pace)
 
     def prune(self, strengths: Flat, count: int) -> tuple[Annotated[Tensor, "heads"], Flat]:
         """Which `count` heads stay, and their strengths.

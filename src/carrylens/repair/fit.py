@@ -19,8 +19,6 @@ from carrylens.repair.lessons import UNSCORED, Lesson
 from carrylens.repair.plan import ROLES, SLOTS
 from carrylens.repair.pointers import Pointing, Strengths
 
-# In nats. It shrinks to nothing over the last two thirds of the steps.
-_REACH = 0.025
 # As shares of the steps.
 _PRUNING_STARTS, _PRUNING_ENDS = 0.25, 0.7
 _STEPS_BETWEEN_SAVES = 10
@@ -56,9 +54,8 @@ class Fit:
             pointing = replace(self.start, strengths=strengths, layers=layers_of(free, strengths))
             parts = [self._measure(self.lesson(part, step), pointing, free) for part in batches.parts_for(step)]
             curvature.observe(*map(torch.cat, zip(*parts, strict=True)))
-            tuned = by_head[roles, free].flatten(1) + curvature.step(
-                _REACH * min(1, 1.5 * (1 - step / self.steps)) ** 2
-            )
+            # The pace falls over the last two thirds, so that the end is a mean over many steps' problems.
+            tuned = by_head[roles, free].flatten(1) + curvature.step(min(1, 1.5 * (1 - step / self.steps)) ** 2)
             by_head[roles, free] = 0
             if (count := self._heads_after(step)) < len(free):
                 kept, tuned = curvature.prune(tuned, count)

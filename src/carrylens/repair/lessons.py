@@ -1,6 +1,7 @@
 """What the pointers are fitted to do: write the answer, or reply to the `blind` repair's questions."""
 
 import random
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Annotated
 
@@ -48,6 +49,9 @@ class Lesson:
 def writing(engine: SumEngine, control: Control | None, isolate: bool, batch: Batch, step: int) -> Lesson:
     """The answer's digits, and then its end."""
     queries, aims, wanted = batch.tokens.shape[1], [], []
+    if isolate and batch.layout.width > 1:
+        # A first digit follows no digit, and is too rare to be learnt unless the second query writes one too.
+        batch = _with_queries(batch, lambda part: part[:, [0, 0, *range(2, queries)]])
     for problem in batch.problems:
         own = answer_aims(problem.passes, len(problem.answer))
         if isolate:
@@ -66,12 +70,13 @@ def asking(engine: SumEngine, batch: Batch, _step: int) -> Lesson:
         own = [*column_questions(width), *(overflow_question(problem.passes, at) for at in carried_into)]
         aims += [[aim] for aim in own]
         wanted += [[_right_token(engine, problem, aim)] for aim in own]
-    tokens, position_ids, hidden = (
-        part[:, :1].repeat_interleave(len(aims) // len(part), 0)
-        for part in (batch.tokens, batch.position_ids, batch.hidden)
-    )
-    return Lesson(
-        engine, replace(batch, tokens=tokens, position_ids=position_ids, hidden=hidden), aims, torch.tensor(wanted)
+    questions = _with_queries(batch, lambda part: part[:, :1].repeat_interleave(len(aims) // len(part), 0))
+    return Lesson(engine, questions, aims, torch.tensor(wanted))
+
+
+def _with_queries(batch: Batch, chosen: Callable[[Tensor], Tensor]) -> Batch:
+    return replace(
+        batch, tokens=chosen(batch.tokens), position_ids=chosen(batch.position_ids), hidden=chosen(batch.hidden)
     )
 
 
