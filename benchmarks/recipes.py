@@ -30,9 +30,8 @@ DEPTH, DIGITS = 4, 6
 RECIPES = {
     "plain": {"learning_rate": 2e-4, "held": 0.0, "close_calls": False, "trained_layers": 0},
     "held": {"trained_layers": 0},
-    "last-layers": {"trained_layers": 20},
-    "large-batch": {"trained_layers": 20, "learning_rate": 4e-4, "batch": 32},
-    "muon": {"trained_layers": 20, "learning_rate": 5e-4, "batch": 32, "optimizer": "muon"},
+    "laptop": {},
+    "muon": {"learning_rate": 5e-4, "batch": 32, "optimizer": "muon"},
 }
 
 

@@ -94,7 +94,7 @@ def main():
     prompter = Prompter(AutoTokenizer.from_pretrained(arguments.model), Prompting())
     steps, recipe = (
         WARM_UP + arguments.steps,
-        Training(checkpoints=1).recipe("laptop"),
+        Training(checkpoints=1, trained_layers=0).recipe("laptop"),
     )
     ways = {
         "finetune": finetune_rate,

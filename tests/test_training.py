@@ -22,7 +22,7 @@ from carrylens.training import needs, trainer
 from carrylens.training.packing import answer_logits
 from carrylens.training.processes import Processes
 
-SHORT = ["--max-depth", 2, "--steps", 24, "--batch", 5, "--checkpoints", 6, "--no-analyse"]
+SHORT = ["--max-depth", 2, "--steps", 24, "--batch", 5, "--checkpoints", 6, "--trained-layers", 0, "--no-analyse"]
 
 
 def weights(folder):
@@ -35,7 +35,7 @@ def command(*arguments, launcher=()):
 
 @pytest.fixture(scope="module")
 def unbroken(random_model, tmp_path_factory):
-    training = carrylens.Training(max_depth=2, steps=24, batch=5, checkpoints=6)
+    training = carrylens.Training(max_depth=2, steps=24, batch=5, checkpoints=6, trained_layers=0)
     out = tmp_path_factory.mktemp("tuned") / "short"
     return carrylens.finetune(
         random_model, out=out, training=training, analysis=carrylens.Analysis(analyse=False)
@@ -204,7 +204,7 @@ def test_a_loaded_model_is_left_as_it_was_and_the_analysis_can_follow_later(tmp_
 
 def test_a_tuning_of_the_first_release_goes_on_with_the_recipe_that_it_began_with(random_model, tmp_path, cli):
     flags = [random_model, "--out", tmp_path, "--max-depth", 1, "--steps", 2, "--no-analyse"]
-    cli("finetune", *flags, "--learning-rate", 2e-4, "--held", 0, "--no-close-calls")
+    cli("finetune", *flags, "--learning-rate", 2e-4, "--held", 0, "--no-close-calls", "--trained-layers", 0)
     cli("finetune", *flags)
     assert "held = 0.0" in cli("finetune", *flags, "--held", 0.5, status=2)
 
@@ -219,4 +219,5 @@ def test_the_memory_estimate_follows_the_recipe():
         return needs.Needs.of(config, prompter, recipe, Processes.launched()).memory
 
     assert memory(trained_layers=6) < memory(optimizer="muon") < memory() < memory("gentle") < memory(batch=64)
-    assert memory() > 4 * 4 * 24 * 3 * 2048 * 8192
+    assert memory() < memory(trained_layers=0)
+    assert memory(trained_layers=0) > 4 * 4 * 24 * 3 * 2048 * 8192

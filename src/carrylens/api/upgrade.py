@@ -20,7 +20,7 @@ from carrylens.training.settings import Recipe, Training
 Settings = TypeVar("Settings", Calibration, Training)
 # The defaults of the first release that have changed since.
 _FORMER_CALIBRATION = {"problems": 768, "steps": 520, "spread": 8.0}
-_FORMER_LAPTOP = {"learning_rate": 2e-4, "held": 0.0, "close_calls": False}
+_FORMER_LAPTOP = {"learning_rate": 2e-4, "held": 0.0, "close_calls": False, "trained_layers": 0}
 
 
 def calibration_as_begun(folder: RunFolder, calibration: Calibration) -> Calibration:
@@ -28,8 +28,8 @@ def calibration_as_begun(folder: RunFolder, calibration: Calibration) -> Calibra
 
 
 def training_as_begun(folder: RunFolder, training: Training) -> Training:
-    """Format 1 did not store the settings that it had no choice of."""
-    stored = folder.manifest.get("training")
+    """A setting that the folder does not have, or has as None, was not in use."""
+    stored = {name: value for name, value in folder.manifest.get("training", {}).items() if value is not None}
     return _as_begun(training, _FORMER_LAPTOP, _FORMER_LAPTOP | stored) if stored else training
 
 

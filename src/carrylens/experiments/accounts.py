@@ -135,7 +135,11 @@ def tuning_methods(record: Record) -> str:
 
 def _training(record: Record) -> str:
     manifest, recipe = record.manifest, record.manifest["training"]
-    trained = f"the last {layers} layers" if (layers := recipe.get("trained_layers")) else "every weight"
+    trained = (
+        f"the last {layers} layers"
+        if (layers := min(recipe.get("trained_layers") or 0, manifest["model"]["layers"]))
+        else "every weight"
+    )
     optimizer = "Muon" if recipe["optimizer"] == "muon" else "AdamW"
     held = f" for {recipe['held']:.0%} of the steps, before it fell linearly" if recipe.get("held") else ""
     return (

@@ -89,7 +89,7 @@ class Training:
     max_digits
         The longest operands: 8, or four more than the depth, and 80 in the paper preset.
     learning_rate
-        The peak of the schedule: 3e-4, or 5e-5 in the paper preset.
+        The peak of the schedule: 3e-4, or 1.5e-4 in the gentle preset and 5e-5 in the paper preset.
     bf16
         Compute in bfloat16, with the weights kept in float32, as the paper preset does.
     checkpoints
@@ -100,8 +100,8 @@ class Training:
     optimizer
         adamw, or muon, which trains the layers' matrices with Muon and the rest with AdamW.
     trained_layers
-        Train only so many layers, counted from the last, and not the embeddings. By default, or with 0, all
-        weights are trained.
+        Train only so many layers, counted from the last, and not the embeddings: 20. With 0, as in the paper
+        preset, all weights are trained.
     held
         The share of the steps before the learning rate starts to fall: 0.5, or 0 in the paper preset.
     close_calls
@@ -205,7 +205,7 @@ class Growth:
     def recipe(self) -> Recipe:
         sizes = {name: getattr(self, name) for name in ("max_depth", "steps", "checkpoints", "seed")}
         training = Training(batch=64, learning_rate=3e-3, optimizer="muon", **sizes)
-        usual = replace(_laptop(self.max_depth), warmup=0.015, weight_decay=0.1)
+        usual = replace(_laptop(self.max_depth), warmup=0.015, weight_decay=0.1, trained_layers=None)
         usual = replace(usual, max_digits=self.max_digits)
         return training.applied_to(usual).in_groups(self.token_digits, keep_digits=True)
 
@@ -226,6 +226,7 @@ def _laptop(depth: int) -> Recipe:
         warmup=0.03,
         held=0.5,
         close_calls=True,
+        trained_layers=20,
         adam_beta2=0.98,
         optimizer="adamw_torch_fused",
         bf16=False,
@@ -235,7 +236,7 @@ def _laptop(depth: int) -> Recipe:
 
 
 def _gentle(depth: int) -> Recipe:
-    return replace(_laptop(depth), passages=2)
+    return replace(_laptop(depth), passages=2, learning_rate=1.5e-4)
 
 
 def _paper(depth: int) -> Recipe:
