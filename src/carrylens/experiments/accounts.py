@@ -135,11 +135,8 @@ def tuning_methods(record: Record) -> str:
 
 def _training(record: Record) -> str:
     manifest, recipe = record.manifest, record.manifest["training"]
-    trained = (
-        f"the last {layers} layers"
-        if (layers := min(recipe.get("trained_layers") or 0, manifest["model"]["layers"]))
-        else "every weight"
-    )
+    layers = min(recipe.get("trained_layers") or 0, manifest["model"]["layers"])
+    trained = f"the last {layers} layers" if layers else "every weight"
     optimizer = "Muon" if recipe["optimizer"] == "muon" else "AdamW"
     held = f" for {recipe['held']:.0%} of the steps, before it fell linearly" if recipe.get("held") else ""
     return (

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import pandas as pd
 
@@ -26,9 +25,6 @@ from carrylens.report.drawing import (
     sample_sizes,
     side_by_side,
 )
-
-if TYPE_CHECKING:
-    pass
 
 IDEAL, UNTOUCHED = "ideal one-column adder", "untouched"
 _SHADES = {UNTOUCHED: "#222222", "paper": ORANGE, "redirect": PINK, "guided": BLUE, "blind": GREEN, IDEAL: GREY}

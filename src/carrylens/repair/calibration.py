@@ -194,8 +194,8 @@ class Calibrator:
         return tuple(Head(*head) for head in found.tolist())
 
     def _batches_for(self, pointing: Pointing, settings: Calibration) -> Batches:
-        """Recordings take memory, so only the latest are kept. They serve any fit that starts no lower."""
-        key = replace(settings, heads=1, depths=(1,))
+        """Recordings take memory, so only the latest are kept. They serve any number of heads, from no lower layer."""
+        key = replace(settings, heads=1)
         if key not in self._batches or self._batches[key].layer > pointing.layers[0]:
             self._batches = {key: Batches(self._engine, settings, pointing)}
         return self._batches[key]

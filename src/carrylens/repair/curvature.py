@@ -1,7 +1,7 @@
 """Natural-gradient steps, and dropping heads, from one running estimate of the loss's curvature.
 
-Heads that share values move the same directions of the residual stream, so a step that ignores how they overlap
-needs several times as many problems. The estimate costs no pass, since every query has a gradient of its own.
+Heads that share values move the same directions of the residual stream, and the curvature says how far they
+overlap. The estimate costs no pass, since every query has a gradient of its own.
 """
 
 from dataclasses import dataclass

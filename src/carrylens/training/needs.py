@@ -49,13 +49,10 @@ class Needs:
         choose_trained(model, recipe)
         prose = recipe.passages * PASSAGE_TOKENS
         in_a_step = ((_LONG_STEP * count + prose) / processes.count for count in (tokens, answers))
-        weights, memory = (
-            _bytes(model.parameters()),
-            _state(model, recipe, processes) + _step(model, recipe, *in_a_step),
-        )
+        memory = _state(model, recipe, processes) + _step(model, recipe, *in_a_step)
         steps = recipe.steps or ceil((recipe.tokens or 0) / tokens)
         # The moments are on disk twice while a checkpoint replaces the one before.
-        disk = weights * (min(recipe.checkpoints, steps) + 4)
+        disk = _bytes(model.parameters()) * (min(recipe.checkpoints, steps) + 4)
         return cls(steps, round(steps * tokens), round(_FRAGMENTED * memory + _LIBRARIES), disk)
 
     def check_memory(self, device: torch.device, processes: Processes) -> None:
