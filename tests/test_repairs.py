@@ -11,6 +11,7 @@ import carrylens
 from carrylens import Calibration, CarrylensError, Plan, Problem, Prompting
 from carrylens.arithmetic.sampling import split_of, uniform_problems
 from carrylens.heads import Head
+from carrylens.progress import ignore
 from carrylens.repair import batches, blind
 from carrylens.repair.apply import Treatment, solve, told_aims
 from carrylens.repair.calibration import Calibrator
@@ -97,7 +98,7 @@ def test_a_dropped_head_s_work_goes_to_one_that_does_the_same():
     twin, other = torch.randn(2, 2000, 6, generator=torch.Generator().manual_seed(0))
     curvature = Curvature.unknown(1, 3)
     curvature.observe(torch.zeros(2000), torch.ones(2000), torch.cat([twin, twin, other], 1))
-    kept, strengths = curvature.prune(torch.tensor([[2.0, 1.0, 0.5]]).repeat_interleave(6, 1), 2)
+    kept, strengths = curvature.prune(curvature.factor(), torch.tensor([[2.0, 1.0, 0.5]]).repeat_interleave(6, 1), 2)
     assert kept.tolist() == [True, False, True]
     torch.testing.assert_close(strengths, torch.tensor([[3.0, 0.5]]).repeat_interleave(6, 1), atol=0.06, rtol=0)
 
@@ -187,6 +188,18 @@ def test_a_fit_lowers_the_loss_on_short_tuning_problems_with_the_weights_frozen(
     assert {split_of(problem) for problem in used} == {"tune"}
     assert max(problem.width for problem in used) == 12
     assert any(len(str(problem.x)) != len(str(problem.y)) for problem in used)
+
+
+def test_fits_for_several_numbers_of_heads_share_their_first_steps_and_end_as_if_alone(adder, monkeypatch):
+    steps, observe = [], Curvature.observe
+    monkeypatch.setattr(Curvature, "observe", lambda *given: (steps.append(1), observe(*given)))
+    with open_sums(adder, prompting=ADDER) as engine:
+        alone = Calibrator(engine, SMALL).guided(ignore, heads=2)
+        calibrator = Calibrator(engine, SMALL)
+        assert len(calibrator.guided(ignore).heads) == 4
+        steps.clear()
+        assert calibrator.guided(ignore, heads=2) == alone
+    assert len(steps) == SMALL.steps * 3 // 4
 
 
 def test_an_interrupted_calibration_resumes_to_the_same_plan(adder, tmp_path, monkeypatch):

@@ -39,7 +39,7 @@ def study(
     out
         The run folder; by default runs/MODEL-PRESET.
     preset
-        quick takes minutes on two cores, standard about an hour, and paper needs a GPU.
+        quick takes minutes on two cores, standard an hour or two, and paper needs a GPU.
     plan
         Plans from calibrate, to use instead of calibrating those repairs.
     ray

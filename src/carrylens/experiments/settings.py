@@ -23,7 +23,12 @@ PRESETS: tuple[Preset, ...] = get_args(Preset)
 PARTS: tuple[Part, ...] = get_args(Part)
 Size = TypeVar("Size")
 
-_QUICK_PARTS = ("circuit", "sites", "states", "repairs")
+# The ten fits of head-counts would take as long as all the rest of a standard study.
+_PARTS_OF = {
+    "quick": ("circuit", "sites", "states", "repairs"),
+    "standard": tuple(part for part in PARTS if part != "head-counts"),
+    "paper": PARTS,
+}
 _WITH_REPAIRS = ("fits", "controls", "head-counts")
 
 
@@ -113,7 +118,7 @@ class StudySettings:
     ) -> "StudySettings":
         if preset not in PRESETS:
             raise CarrylensError(f"Unknown preset {preset!r}. Choose one of {', '.join(PRESETS)}.")
-        wanted = {*(_QUICK_PARTS if preset == "quick" else PARTS), *scope.add}
+        wanted = {*_PARTS_OF[preset], *scope.add}
         skipped = {*scope.skip, *(_WITH_REPAIRS if "repairs" in scope.skip else ())}
         parts, given = tuple(part for part in PARTS if part in wanted - skipped), _by_repair(plans)
         if "repairs" not in parts and (given or set(_WITH_REPAIRS) & set(scope.add)):

@@ -87,7 +87,8 @@ class Calibrator:
         free = self._candidates([heads[0] for heads in (carry, *fetch.values())], settings.heads)
         start = Pointing(strengths, layers_of(free, strengths), settings.isolate)
         lesson = partial(writing, engine, control, settings.isolate)
-        fit = Fit(f"writing {control} {settings}", start, lesson, WRITING_ROLES, free, settings.heads, settings.steps)
+        name = f"writing {control} {replace(settings, heads=1)}"
+        fit = Fit(name, start, lesson, WRITING_ROLES, free, settings.heads, settings.steps)
         strengths = fit.run(self._batches_for(start, settings), self._checkpoints, part_of(advance, 0.8))
         found = {"fetch_heads": {side: [str(head) for head in heads] for side, heads in fetch.items()}} | changes
         pointers = to_pointers(strengths, WRITING_ROLES)

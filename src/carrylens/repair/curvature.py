@@ -14,6 +14,7 @@ from carrylens.repair.plan import SLOTS
 
 # A role's strengths, or their gradients, with the slots of each free head side by side.
 Flat = Annotated[Tensor, "roles heads*slots"]
+Square = Annotated[Tensor, "roles heads*slots heads*slots"]
 
 _MEMORY, _MOMENTUM = 0.95, 0.5
 # As shares of the mean curvature: a role's own, and that of all roles, for a role that makes no mistakes.
@@ -28,7 +29,7 @@ _BLOCK = len(SLOTS)
 class Curvature:
     """Running means over the queries. Roles are fitted apart, since a query has only one."""
 
-    matrix: Annotated[Tensor, "roles heads*slots heads*slots"]
+    matrix: Square
     gradient: Flat
     # What the means are divided by, while they have seen few steps.
     filled: Annotated[Tensor, ""]
@@ -52,17 +53,17 @@ class Curvature:
             self.gradient[role].lerp_(gradients[roles == role].sum(0) / len(roles), 1 - _MOMENTUM)
         self.filled = self.filled.lerp(torch.ones(()), 1 - _MEMORY)
 
-    def step(self, pace: float) -> Flat:
+    def step(self, factor: Square, pace: float) -> Flat:
         """At most `pace` of Newton's step, and shorter if that would change the model's predictions too much."""
-        direction = torch.cholesky_solve(self.gradient[..., None], self._factor())[..., 0]
+        direction = torch.cholesky_solve(self.gradient[..., None], factor)[..., 0]
         return -direction * (2 * pace * _REACH / (direction * self.gradient).sum().abs()).sqrt().clamp_max(pace)
 
-    def prune(self, strengths: Flat, count: int) -> tuple[Annotated[Tensor, "heads"], Flat]:
+    def prune(self, factor: Square, strengths: Flat, count: int) -> tuple[Annotated[Tensor, "heads"], Flat]:
         """Which `count` heads stay, and their strengths.
 
         One at a time, the head goes whose work the others can best take over, and they do: Optimal Brain Surgeon.
         """
-        inverse, heads = torch.cholesky_inverse(self._factor()), strengths.shape[1] // _BLOCK
+        inverse, heads = torch.cholesky_inverse(factor), strengths.shape[1] // _BLOCK
         kept = torch.ones(heads, dtype=torch.bool)
         for _ in range(heads - count):
             blocks = inverse.reshape(-1, heads, _BLOCK, heads, _BLOCK).diagonal(dim1=1, dim2=3).movedim(-1, 1)
@@ -78,7 +79,8 @@ class Curvature:
         self.matrix, self.gradient = self.matrix[:, slots][..., slots], self.gradient[:, slots]
         return kept, strengths[:, slots]
 
-    def _factor(self) -> Annotated[Tensor, "roles heads*slots heads*slots"]:
+    def factor(self) -> Square:
+        """Cholesky's, of the damped matrix."""
         damped = self.matrix / self.filled
         diagonal = damped.diagonal(dim1=1, dim2=2)
         usual = diagonal.mean(1, keepdim=True)

@@ -31,7 +31,10 @@ HeadIndices = Annotated[Tensor, "heads"]
 
 @dataclass(frozen=True)
 class Fit:
-    """Tunes these `roles` of the `free` heads, and ends with at most so many `heads`. `name` is for its checkpoint."""
+    """Tunes these `roles` of the `free` heads, and ends with at most so many `heads`.
+
+    `name` is for its checkpoints. Fits that differ only in `heads` share one, and the steps before any head is dropped.
+    """
 
     name: str
     start: Pointing
@@ -44,7 +47,8 @@ class Fit:
     def run(self, batches: Batches, checkpoints: Checkpoints, advance: Advance) -> Strengths:
         strengths, free, done = self.start.strengths.clone(), self.free, 0
         curvature = Curvature.unknown(len(self.roles), len(free))
-        if saved := checkpoints.read(self.name):
+        own, shared = f"{self.name} to {self.heads}", f"{self.name} from {self.free.tolist()}"
+        if saved := checkpoints.read(own) or checkpoints.read(shared):
             strengths, free, done = saved.pop("strengths"), saved.pop("free"), int(saved.pop("done"))
             curvature = Curvature(**saved)
         roles, by_head = torch.tensor([[ROLES.index(role)] for role in self.roles]), strengths.flatten(1, 2)
@@ -55,15 +59,18 @@ class Fit:
             parts = [self._measure(self.lesson(part, step), pointing, free) for part in batches.parts_for(step)]
             curvature.observe(*map(torch.cat, zip(*parts, strict=True)))
             # The pace falls over the last two thirds, so that the end is a mean over many steps' problems.
-            tuned = by_head[roles, free].flatten(1) + curvature.step(min(1, 1.5 * (1 - step / self.steps)) ** 2)
+            factor, pace = curvature.factor(), min(1, 1.5 * (1 - step / self.steps)) ** 2
+            tuned = by_head[roles, free].flatten(1) + curvature.step(factor, pace)
             by_head[roles, free] = 0
             if (count := self._heads_after(step)) < len(free):
-                kept, tuned = curvature.prune(tuned, count)
+                kept, tuned = curvature.prune(factor, tuned, count)
                 free = free[kept]
             by_head[roles, free] = tuned.unflatten(1, (-1, len(SLOTS)))
+            state = {"strengths": strengths, "free": free, "done": torch.tensor(step + 1)} | vars(curvature)
+            if step + 1 == int(self.steps * _PRUNING_STARTS):
+                checkpoints.write(shared, state)
             if (self.steps - 1 - step) % _STEPS_BETWEEN_SAVES == 0:
-                state = {"strengths": strengths, "free": free, "done": torch.tensor(step + 1)}
-                checkpoints.write(self.name, state | vars(curvature))
+                checkpoints.write(own, state)
             advance(costs[step] / sum(costs))
         return strengths
 
