@@ -9,7 +9,7 @@ from studies import verdicts_of
 from carrylens import Loading, Prompting
 from carrylens.evidence.record import Record
 from carrylens.experiments.lists import TUNING_EXPERIMENTS
-from carrylens.experiments.tuning import circuit
+from carrylens.experiments.tuning import circuit, patterns
 from carrylens.experiments.tuning.stages import TuningSettings
 from carrylens.heads import Head
 from carrylens.progress import ignore
@@ -96,6 +96,16 @@ def test_the_planted_circuit_s_verdicts(found, noise):
     assert {judged[name] for name in ("stops", "two-mechanisms", "target-cut", "detection-cut")} == {"contradicted"}
     assert outcomes(tuning(found, found))["targets"] == "not enough data"
     assert outcomes(tuning(noise, found, followed_already=True))["targets"] != "supported"
+
+
+def test_a_picture_names_a_head_for_its_role_only_if_that_was_confirmed(found, noise):
+    def titles(record):
+        return list(next(patterns.figures(record)).table["panel"].unique())
+
+    assert titles(tuning(noise, found)) == ["Detection head L0H1", "Target head L1H2"]
+    fixed = found.rows("following_confirmation").assign(deciding=lambda rows: rows["elsewhere"])
+    doubted = tuning(noise, found, following_confirmation=fixed)
+    assert titles(doubted) == ["L0H1, not confirmed as Detection", "L1H2, not confirmed as Target"]
 
 
 def test_the_verdicts_turn_with_the_tables(found, noise):

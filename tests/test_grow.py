@@ -98,8 +98,10 @@ def test_the_passages_are_the_model_s_own():
     model, tokenizer = tiny.digit_writer(), tiny.tokenizer()
     with torch.no_grad():
         model.lm_head.weight *= 50
-    passages = own_passages(model, tokenizer, 3, seed=0)
-    assert passages == own_passages(model, tokenizer, 3, seed=0)
+    said = []
+    passages = own_passages(model, tokenizer, 3, 0, said.append)
+    assert "0 of 3 passages" in said[0]
+    assert passages == own_passages(model, tokenizer, 3, 0, print)
     for tokens, targets in passages:
         assert (tokens[0], tokens[1:]) == (tokenizer.bos_token_id, targets[:-1])
         assert (model(torch.tensor([tokens])).logits[0].argmax(-1) == torch.tensor(targets)).float().mean() > 0.8

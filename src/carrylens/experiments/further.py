@@ -21,6 +21,9 @@ from carrylens.evidence.verdicts import is_open
 from carrylens.experiments.settings import StudySettings
 from carrylens.runs.experiment import Experiment, Sizes, Unit, Work, is_wanted
 
+# For the time left: about this share of the claims is still open after a look.
+_LEFT_OPEN = 1 / 4
+
 
 def sampling(experiments: Sequence[Experiment]) -> Experiment:
     return Experiment(
@@ -52,5 +55,13 @@ def _again(unit: Unit, experiment: Experiment, fresh: StudySettings, claim: Clai
     def is_needed(record: Record) -> bool:
         return is_wanted(unit, record) and is_open(claim, record, before=look)
 
-    key, label = f"{claim.name}-{sample}-{unit.key}", f"More problems for the claim {claim.name}"
-    return replace(unit, table=FURTHER + unit.table, run=run, key=key, label=label, reads=None, only_if=is_needed)
+    return replace(
+        unit,
+        table=FURTHER + unit.table,
+        run=run,
+        key=f"{claim.name}-{sample}-{unit.key}",
+        label=f"The claim {claim.name} is open: further sample {sample} of at most {2**fresh.further_looks - 1}",
+        reads=None,
+        cost=unit.cost * _LEFT_OPEN**look,
+        only_if=is_needed,
+    )

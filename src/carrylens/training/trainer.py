@@ -54,7 +54,7 @@ def train(
     try:
         model.to("cpu" if is_sharded() else arguments.device)
         with quick_linears(model):
-            passages = own_passages(model, prompter.tokenizer, steps * recipe.passages, recipe.seed)
+            passages = own_passages(model, prompter.tokenizer, steps * recipe.passages, recipe.seed, progress.say)
         if resume:
             # Some families' weights have other names on disk, which the Trainer's own loading would pass over.
             model.load_state_dict(read_weights(resume).state_dict())

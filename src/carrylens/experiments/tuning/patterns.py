@@ -12,7 +12,7 @@ import pandas as pd
 from carrylens.arithmetic.problem import Problem
 from carrylens.evidence.record import Record
 from carrylens.experiments.attention import pattern_figure
-from carrylens.experiments.tuning.circuit import Role, candidates, doubt, was_searched
+from carrylens.experiments.tuning.circuit import Role, candidates, detection_heads, doubt, target_heads, was_searched
 from carrylens.experiments.tuning.stages import TuningSettings, after
 from carrylens.report.drawing import BLUE, GREY, RED, Figure, data
 from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
@@ -52,8 +52,13 @@ def _on_the_digits(stage: Record) -> Figure:
     deciding = digits[problem.deciding(0) :: problem.width]
     tokens = tokens.assign(decides=tokens["key"].isin(deciding))
     looking: dict[Role, list[int]] = {"detection": digits[problem.width :], "target": [last]}
+    confirmed = {"detection": detection_heads(stage), "target": target_heads(stage)}
     table = pd.concat(
-        rows[(rows["head"] == str(head)) & rows["query"].isin(queries)].assign(panel=f"{role.title()} head {head}")
+        rows[(rows["head"] == str(head)) & rows["query"].isin(queries)].assign(
+            panel=f"{role.title()} head {head}"
+            if head in confirmed[role]
+            else f"{head}, not confirmed as {role.title()}"
+        )
         for role, queries in looking.items()
         for head in candidates(stage, role)
     )[["panel", "query", "key", "query_token", "key_token", "weight"]]
