@@ -1,7 +1,7 @@
 """Time decoding with the paper's repair in carrylens, in nnsight with a cache, and with the text run again each time.
 
-All decode one batch with the same edits, and drop a row when its number ends. The uncached loop runs once, first, and
-the others must write its texts before they are timed.
+All decode one batch with the same edits and the same matrix library, and drop a row when its number ends. The uncached
+loop runs once, first, and the others must write its texts before they are timed.
 """
 
 import argparse
@@ -15,6 +15,7 @@ from harness import MEDIUM, SMALL, apart, load, measure
 from carrylens.arithmetic.output import is_finished, written_digits
 from carrylens.arithmetic.prompts import Prompter
 from carrylens.arithmetic.sampling import uniform_problems
+from carrylens.engine.linear import quick_linears
 from carrylens.repair.apply import Treatment, solve
 from carrylens.repair.calibration import Calibrator
 from carrylens.repair.paper import paper_steering
@@ -64,11 +65,12 @@ def time_tool(tool, name, plan, problems, repeats, expected=None):
     if tool == "carrylens":
         with open_sums(model, tokenizer) as engine:
             return checked(partial(with_carrylens, engine, plan, problems))
-    start = (
-        import_module("with_nnsight").cached(model, tokenizer) if tool == "nnsight" else partial(plain.uncached, model)
-    )
     prompter, heads = Prompter(tokenizer, plan.prompting), model.config.num_attention_heads
-    return checked(partial(by_hand, start, prompter, heads, plan, problems))
+    with quick_linears(model):
+        start = partial(plain.uncached, model)
+        if tool == "nnsight":
+            start = import_module("with_nnsight").cached(model, tokenizer)
+        return checked(partial(by_hand, start, prompter, heads, plan, problems))
 
 
 def main():

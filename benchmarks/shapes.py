@@ -26,12 +26,16 @@ SHAPES = {
 TOLERANCE = 1e-3
 
 
-def run(name, layers, count, device, dtype, repeats):
+def config_of(name, layers=0):
     family, depth, *sizes = SHAPES[name]
-    config = AutoConfig.for_model(family, num_hidden_layers=layers or depth, **dict(zip(FIELDS, sizes, strict=True)))
+    return AutoConfig.for_model(family, num_hidden_layers=layers or depth, **dict(zip(FIELDS, sizes, strict=True)))
+
+
+def run(name, layers, count, device, dtype, repeats):
     torch.manual_seed(0)
     with torch.device(device):
-        model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype)).eval().requires_grad_(False)
+        model = AutoModelForCausalLM.from_config(config_of(name, layers), dtype=getattr(torch, dtype))
+    model.eval().requires_grad_(False)
     pairs = carry_pairs(1, count, "find")
     with open_sums(model, adder_tokenizer(1)) as engine:
         screen, screen_timing = measure(partial(Tracer(engine, pairs).map, "screen", 4 if layers else 12), repeats)
