@@ -60,7 +60,10 @@ EXPERIMENT = Experiment(
     figures=figures,
     claims=(
         Claim(
-            "effect-falls", "The largest head effect falls with it", _effect_falls, "Gemma2-2B: a chart, and no figure"
+            "effect-falls",
+            "The largest head effect falls beyond the trained depth",
+            _effect_falls,
+            "Gemma2-2B: a chart, and no figure",
         ),
     ),
     summary=lambda record: heads.summary(after(record)),
