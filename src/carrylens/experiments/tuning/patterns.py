@@ -68,9 +68,8 @@ def _on_the_digits(stage: Record) -> Figure:
         "token in the lower row to one that it looks at in the upper row, and is stronger for more attention. A "
         f"Detection head is drawn from the second number's digits, and a Target head from the last token.{doubt(stage)}"
     )
-    return Figure(
-        "circuit-digits", "The circuit on one sum", caption, table, alt.concat(*panels, columns=2, spacing=36)
-    )
+    title = "The circuit on one sum" if confirmed["target"] else "The best candidates on one sum"
+    return Figure("circuit-digits", title, caption, table, alt.concat(*panels, columns=2, spacing=36))
 
 
 def _lines(weights: pd.DataFrame, tokens: pd.DataFrame) -> alt.LayerChart:
