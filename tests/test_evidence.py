@@ -1,7 +1,9 @@
 """Further samples, robustness and controls, on the tiny adder."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
+import numpy as np
 import pandas as pd
 import pytest
 import tiny
@@ -15,6 +17,7 @@ from carrylens.evidence.intervals import mean_change
 from carrylens.evidence.record import Record
 from carrylens.experiments.column_loop import add_by_columns
 from carrylens.experiments.robustness import gain_over_seeds
+from carrylens.experiments.states import after_shuffling
 
 pytestmark = pytest.mark.xdist_group("evidence")
 SCOPE = Scope(
@@ -81,7 +84,17 @@ def test_each_variant_has_problems_or_a_prompt_of_its_own(study):
     again = leaders.str.startswith(f"{head},")
     assert leaders["a word problem"] == "cannot add"
     assert f"{head} leads again in {again.sum()} of 4 other seeds, and under 0 of 3" in " ".join(study.findings)
+    assert "or a word problem." in next(each for each in study.findings if "cannot add at all" in each)
     assert set(study.tables["varied_plans"]["variant"]) >= set(leaders.index[again]) > set()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_probe_that_learns_from_shuffled_labels_is_at_chance_on_clustered_states(seed):
+    rng, labels = np.random.default_rng(seed), np.arange(400) % 2
+    seen, unseen = 10 * labels[:, None] + rng.normal(size=(2, 400, 30))
+    assert 0.42 < np.mean(after_shuffling(seen, labels, unseen, 1e4, rng) == labels) < 0.58
+    unshuffled = SimpleNamespace(permutation=lambda given: given)
+    assert after_shuffling(seen, labels, unseen, 1e4, unshuffled).tolist() == labels.tolist()
 
 
 def test_a_repair_s_interval_holds_the_spread_between_seeds_that_each_chose_their_heads():

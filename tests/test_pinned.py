@@ -78,8 +78,10 @@ def test_a_small_study_gives_the_stored_tables_and_findings(tmp_path, monkeypatc
     expected = carrylens.open_study(PINNED / "study").tables
     assert [name for name in found.tables if name != "worked"] == list(expected)
     # A plan names its model's path, t-SNE makes much of rounding, and the search under each prompt is a screen.
+    # The probes' controls had one shuffle for all problems, which could score far from chance.
+    changed = ["u", "v", "carry_shuffled", "column_sum_shuffled"]
     for name in expected.keys() - {"plans", "prompts"}:
-        ours, theirs = found.tables[name], expected[name].drop(columns=["u", "v"], errors="ignore")
+        ours, theirs = found.tables[name], expected[name].drop(columns=changed, errors="ignore")
         ours = ours.query("method != 'matched'").reset_index(drop=True) if name == "ablation" else ours
         assert_frame_equal(ours[theirs.columns], theirs, atol=1e-4, obj=name)
 

@@ -159,9 +159,10 @@ def _findings(record: Record) -> Iterator[str]:
     if (head := lead_head(record)) is None or not (variants := _variants(record)):
         return
     seeds, prompts = (sum(lead_head(variants[name]) == head for name in names) for names in (_SEEDS, _TEMPLATES))
+    lost = [name for name in _TEMPLATES if not can_carry(variants[name])]
     yield (
         f"{head} leads again in {seeds} of {len(_SEEDS)} other seeds, and under {prompts} of {len(_TEMPLATES)} other "
-        "prompts."
+        "prompts." + (f" The model cannot add at all when it is given {' or '.join(lost)}." if lost else "")
     )
     if (paper := gain_over_seeds(record, "paper")) and (redirect := gain_over_seeds(record, "redirect")):
         length = record.rows(VARIED + "answers")["length"].iloc[0]

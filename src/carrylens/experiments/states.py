@@ -98,7 +98,6 @@ def measure(engine: SumEngine, train: Sequence[Problem], test: Sequence[Problem]
             np.array([10 * problem.digit(0, False) // problem.base for problem in part]) for part in (train, test)
         ],
     }
-    labels |= {f"{name}_shuffled": [rng.permutation(seen), truth] for name, (seen, truth) in labels.items()}
     about = pd.DataFrame(describe(p) | {"kind": p.kind[:2], "answer_digit": p.answer[0]} for p in test)
     probe = make_pipeline(StandardScaler(), RidgeClassifierCV(_PENALTIES))
     taught, truth = labels["carry"]
@@ -106,11 +105,34 @@ def measure(engine: SumEngine, train: Sequence[Problem], test: Sequence[Problem]
     about["carry_from_the_embeddings"] = probe.fit(seen, taught).predict(unseen) == truth
     tables, start = [], None
     for layer, (seen, unseen) in enumerate(zip(_last_states(engine, train), _last_states(engine, test), strict=True)):
-        right = {name: probe.fit(seen, taught).predict(unseen) == truth for name, (taught, truth) in labels.items()}
+        right, controls = {}, {}
+        for name, (taught, truth) in labels.items():
+            right[name] = probe.fit(seen, taught).predict(unseen) == truth
+            controls[f"{name}_shuffled"] = after_shuffling(seen, taught, unseen, probe[-1].alpha_, rng) == truth
         start = _map(unseen[:_PLOTTED], start, seed)
         places = pd.DataFrame(start, columns=["u", "v"], dtype=float)
-        tables.append(about.assign(layer=layer, **right).join(places))
+        tables.append(about.assign(layer=layer, **right, **controls).join(places))
     return pd.concat(tables, ignore_index=True)
+
+
+def after_shuffling(
+    seen: Annotated[np.ndarray, "train hidden"],
+    taught: Annotated[np.ndarray, "train"],
+    unseen: Annotated[np.ndarray, "test hidden"],
+    penalty: float,
+    rng: np.random.Generator,
+) -> Annotated[np.ndarray, "test"]:
+    """What the probe says after learning from shuffled labels, with a shuffle of its own for each test problem.
+
+    Where the states form clusters, one shuffle for all would get whole clusters right or wrong together, and score far
+    from chance. A ridge probe is linear in its labels, so one fit gives each training problem's vote on each test.
+    """
+    from sklearn.linear_model import Ridge
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
+    votes = make_pipeline(StandardScaler(), Ridge(penalty)).fit(seen, np.eye(len(seen))).predict(unseen)
+    return np.array([np.bincount(rng.permutation(taught), weights).argmax() for weights in votes])
 
 
 def _last_states(engine: SumEngine, problems: Sequence[Problem]) -> States:
