@@ -15,9 +15,13 @@ from carrylens.arithmetic.prompting import PAPER_PREFIXES, other_question
 from carrylens.arithmetic.sampling import uniform_problems
 from carrylens.evidence.intervals import mean_change
 from carrylens.evidence.record import Record
+from carrylens.experiments import ablation, repairs
 from carrylens.experiments.column_loop import add_by_columns
 from carrylens.experiments.robustness import gain_over_seeds
+from carrylens.experiments.settings import StudySettings
 from carrylens.experiments.states import after_shuffling
+from carrylens.runs.experiment import Sizes
+from carrylens.runs.opening import Opening
 
 pytestmark = pytest.mark.xdist_group("evidence")
 SCOPE = Scope(
@@ -49,6 +53,26 @@ def test_only_open_claims_get_more_problems_and_each_look_doubles_them(study, ad
     assert again.verdicts.equals(study.verdicts)
     with pytest.raises(carrylens.CarrylensError, match="further_looks = 2"):
         carrylens.run_study(adder, prompting=PROMPTING, out=study.folder, scope=replace(SCOPE, looks=4))
+
+
+@pytest.mark.parametrize(
+    ("claim", "experiment", "column", "kept"),
+    [
+        ("reweighting", ablation, "method", {"baseline", "zero", "reweight"}),
+        ("repair", repairs, "repair", {"none", "paper"}),
+        ("mistakes", repairs, "repair", {"none"}),
+    ],
+)
+def test_a_further_sample_measures_only_what_its_claim_reads(claim, experiment, column, kept, study, adder):
+    settings = replace(StudySettings.of("quick", SCOPE), claim=claim)
+    units = experiment.units(Sizes(**experiment.sizes(settings)), settings)
+    unit = next(unit for unit in units if unit.table != "plans")
+    with Opening(adder, None, PROMPTING, carrylens.Loading()).open() as work:
+        rows = unit.run(replace(work, record=Record(study.manifest, study.tables)))
+    assert set(rows[column]) == kept
+    both = rows.merge(study.tables[unit.table], on=["x", "y", column])
+    assert len(both) == len(rows)
+    assert both["first_digit_x"].equals(both["first_digit_y"])
 
 
 def test_no_ablation_or_plan_has_a_head_that_is_not_reliable(study):

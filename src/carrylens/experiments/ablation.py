@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from math import nan
 from typing import TYPE_CHECKING, Annotated, Any
 
 import pandas as pd
@@ -94,8 +95,11 @@ def sizes(study: StudySettings) -> dict[str, Any]:
 @needs_carrying
 def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
     def run(problems: Sequence[Problem], depth: int, work: Work) -> pd.DataFrame:
-        heads, donors = heads_to_edit(work.record, depth, study), donors_for(problems[0], study.seed)
-        return measure(work.engine, problems, donors, heads, sizes.strength, sizes.renormalise, study.seed)
+        heads = heads_to_edit(work.record, depth, study)
+        donors = [] if study.claim == "reweighting" else donors_for(problems[0], study.seed)
+        # Neither claim counts OC problems.
+        needed = [problem for problem in problems if study.claim is None or problem.carries_into(0)]
+        return measure(work.engine, needed, donors, heads, sizes.strength, sizes.renormalise, study.seed)
 
     def has_heads(depth: int, record: Record) -> bool:
         return bool(heads_to_edit(record, depth, study))
@@ -133,29 +137,30 @@ def measure(
     """For problems of one depth, a row under `baseline`, `zero`, `reweight`, `mean`, `resample` and each `random` draw.
 
     `mean` and `resample` leave the attention alone, and give the heads the values of `donors` in that column instead.
-    `matched` zeroes other heads, whose `attention` to that column in the donors is nearest to theirs.
+    `matched` zeroes other heads, whose `attention` to that column in the donors is nearest to theirs. Without donors
+    there are only the first three rows.
     """
     from carrylens.sums.decoding import rest_is_right
 
     engine.check_heads(heads)
     (depth,) = {problem.deciding(0) for problem in (*problems, *donors)}
     methods = [_Method("baseline", ()), _Method("zero", heads), _Method("reweight", heads, strength)]
-    methods += [_Method("random", drawn, draw=i) for i, drawn in enumerate(other_heads(heads, engine.heads, seed))]
-    attention = _attention_to_the_column(engine, donors)
-    methods.append(_Method("matched", _looking_as_much(heads, attention)))
+    layers, attention, given = sorted({head.layer for head in heads}), dict.fromkeys(heads, nan), {}
+    if donors:
+        attention, given = _attention_to_the_column(engine, donors), _deciding_values(engine, donors, layers)
+        methods += [_Method("random", drawn, draw=i) for i, drawn in enumerate(other_heads(heads, engine.heads, seed))]
+        methods.append(_Method("matched", _looking_as_much(heads, attention)))
     lowest = min(head.layer for method in methods for head in method.heads)
-    given = _deciding_values(engine, donors, sorted({head.layer for head in heads}))
 
     def ablated(prompts: list[Prompt]) -> Iterator[list[dict[str, Any]]]:
-        layout, run = prompts[0].layout, engine.run(prompts, keep=engine.to_resume_at({lowest, min(given)}))
+        layout, run = prompts[0].layout, engine.run(prompts, keep=engine.to_resume_at({lowest, layers[0]}))
         rest, keys = rest_is_right(engine, prompts, run), [layout.position(side, depth) for side in SIDES]
-        picks = [stable_hash(f"donor {prompt.problem} {seed}") % len(donors) for prompt in prompts]
-        swaps = {
-            "mean": {layer: values.mean(0, keepdim=True) for layer, values in given.items()},
-            "resample": {layer: values[picks] for layer, values in given.items()},
-        }
         outcomes = [*_nudged(engine, run, lowest, methods, layout.column(depth), renormalise)]
-        outcomes += [(_Method(name, heads), _swapped(engine, run, heads, keys, swap)) for name, swap in swaps.items()]
+        if donors:
+            picks = [stable_hash(f"donor {prompt.problem} {seed}") % len(donors) for prompt in prompts]
+            mean = {layer: values.mean(0, keepdim=True) for layer, values in given.items()}
+            for name, swap in (("mean", mean), ("resample", {layer: values[picks] for layer, values in given.items()})):
+                outcomes.append((_Method(name, heads), _swapped(engine, run, heads, keys, swap)))
         by_method = [(method, engine.judge_first_digits(prompts, logits)) for method, logits in outcomes]
         for row, (prompt, finishes) in enumerate(zip(prompts, rest, strict=True)):
             judged = [(method, found[row]) for method, found in by_method]

@@ -38,9 +38,10 @@ def _units(experiments: Sequence[Experiment], sizes: Sizes, study: StudySettings
     chosen = [each for each in experiments if sizes.further_looks and each.is_among(study.parts)]
     listed = [(each, unit) for each in chosen for unit in each.units(Sizes(**each.sizes(study)), study)]
     for sample, claim in product(range(1, 2**sizes.further_looks), [claim for each in chosen for claim in each.claims]):
+        fresh = replace(study.reseeded(f"further {sample}"), claim=claim.name)
         for experiment, unit in listed:
             if any(fnmatch(f"{unit.table}/{unit.key}", pattern) for pattern in claim.rests_on):
-                yield _again(unit, experiment, study.reseeded(f"further {sample}"), claim, sample)
+                yield _again(unit, experiment, fresh, claim, sample)
 
 
 def _again(unit: Unit, experiment: Experiment, fresh: StudySettings, claim: Claim, sample: int) -> Unit:

@@ -40,6 +40,7 @@ from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
 
 _CHAIN_DEPTH, _CHAIN_WIDTH = 4, 5
 _SHORT, _LONG = 5, 10
+_READ_BY: dict[str | None, list[str]] = {"repair": ["none", "paper"], "mistakes": ["none"]}
 
 
 def sizes(study: StudySettings) -> dict[str, Any]:
@@ -78,7 +79,9 @@ def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
     # Lengths are in digits, and are rounded up to whole columns.
     for length, count in {-(-digits // group): count for digits, count in sizes.lengths.items()}.items():
         problems = uniform_problems(length, count, "test", seed, op, group)
-        yield from answer_units("answers", study.unit_key(length), problems, ["none", *repairs[:2]])
+        yield from answer_units(
+            "answers", study.unit_key(length), problems, _READ_BY.get(study.claim, ["none", *repairs[:2]])
+        )
         # In units of their own, so that a folder can gain them.
         for name in repairs[2:]:
             yield from answer_units("answers", study.unit_key(name, length), problems, [name])

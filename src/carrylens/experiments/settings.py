@@ -100,7 +100,8 @@ class Scope:
 class StudySettings:
     """`plans` are the user's, by repair. `op` is the operation that is being measured, in columns of `group` digits.
 
-    A folder goes on under the version of the `rules` that it began with.
+    A folder goes on under the version of the `rules` that it began with. A further sample is for one `claim`, and may
+    leave out whatever that claim does not read.
     """
 
     preset: Preset
@@ -111,6 +112,7 @@ class StudySettings:
     op: Op = "+"
     group: int = 1
     rules: int = RULES
+    claim: str | None = None
 
     @classmethod
     def of(
