@@ -229,5 +229,6 @@ def test_a_real_model_s_patches_equal_the_slow_ones():
         leaders = Tracer(engine, PAIRS[:2]).top_heads(2)
         found = Tracer(engine, PAIRS[:2]).joint([head] for head in leaders).change[0]
         for (index, pair), (place, head) in product(enumerate(PAIRS[:2]), enumerate(leaders)):
-            assert found[index, place] == pytest.approx(slow.effect(engine, pair, "value", *head), abs=1e-5)
+            # After 32 layers in float32, each side can be 7e-6 from the effect in float64.
+            assert found[index, place] == pytest.approx(slow.effect(engine, pair, "value", *head), abs=5e-5)
         assert found[:, 0].mean() > 0.01
