@@ -10,7 +10,7 @@ import tiny
 from studies import unit_times
 
 import carrylens
-from carrylens import Plan, Prompting, Scope
+from carrylens import Plan, Problem, Prompting, Scope
 from carrylens.arithmetic.prompting import PAPER_PREFIXES, other_question
 from carrylens.arithmetic.sampling import uniform_problems
 from carrylens.evidence.intervals import mean_change
@@ -152,11 +152,12 @@ def test_a_template_that_asks_another_question_is_warned_of(template, adder):
 
 
 def test_the_column_loop_is_as_good_as_the_answers_that_it_is_given():
-    said, problems = {(x, y): x + y for x in range(19) for y in range(10)}, uniform_problems(20, 50, "test")
+    said, problems = {(x, y): x + y for x in range(10) for y in range(10)}, uniform_problems(20, 50, "test")
     assert all(add_by_columns(problem, said) == problem.answer for problem in problems)
     wrong = [add_by_columns(problem, said | {(7, 8): 14}) != problem.answer for problem in problems]
     assert wrong == [(7, 8) in problem.columns for problem in problems] != [False] * 50
     assert add_by_columns(problems[0], {}) is None
+    assert add_by_columns(Problem(95, 15), said | {(0, 1): 3}) == "130"
 
 
 def test_templates_that_ask_for_the_sum_are_not():

@@ -5,7 +5,7 @@ It is the fair baseline for a repair in which code lines up the columns: nothing
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import product
 
@@ -36,12 +36,9 @@ def _measure(problems: Sequence[Problem], work: Work) -> pd.DataFrame:
     """Greedy answers never change, so each question is put to the model only once."""
     from carrylens.repair.apply import Treatment, solve
 
-    def ask(questions: Iterable[tuple[int, ...]]) -> dict[tuple[int, int], int]:
-        asked = [Problem(x, y) for x, y in questions]
-        outputs = (decoded.output or "" for decoded in solve(work.engine, asked, {"none": Treatment()})["none"])
-        return {(each.x, each.y): int(text) for each, text in zip(asked, outputs, strict=True) if text.isdecimal()}
-
-    said = ask([*product(range(10), repeat=2), *((total, 1) for total in range(10, 19))])
+    asked = [Problem(x, y) for x, y in product(range(10), repeat=2)]
+    outputs = (decoded.output or "" for decoded in solve(work.engine, asked, {"none": Treatment()})["none"])
+    said = {(each.x, each.y): int(text) for each, text in zip(asked, outputs, strict=True) if text.isdecimal()}
     return pd.DataFrame(
         describe(each) | {"length": each.digits, "correct": add_by_columns(each, said) == each.answer}
         for each in problems
@@ -49,16 +46,18 @@ def _measure(problems: Sequence[Problem], work: Work) -> pd.DataFrame:
 
 
 def add_by_columns(problem: Problem, said: Said) -> str | None:
-    """From the right, a column's two digits are one question, and adding a carry to the model's answer is another."""
+    """From the right, a column's two digits are one question, and adding a carry to the answer's last digit is another.
+
+    Every question is of two single digits, since a model may never have seen numbers of unequal width.
+    """
     digits, carry = "", 0
     for column in reversed(problem.columns):
-        total = said.get(column)
-        if total is not None and carry:
-            total = said.get((total, carry))
-        if total is None:
+        if (total := said.get(column)) is None:
             return None
-        carry, digit = divmod(total, 10)
-        digits = f"{digit}{digits}"
+        tens, ones = divmod(total, 10)
+        if (carried := said.get((ones, 1)) if carry else ones) is None:
+            return None
+        carry, digits = int(tens > 0 or carried > 9), f"{carried % 10}{digits}"
     return f"{carry or ''}{digits}"
 
 
