@@ -246,7 +246,12 @@ def _accuracy(record: Record) -> Iterator[str]:
         if depth is None:
             sentence += f", and in {accuracy[max(accuracy)].percent()} at depth {max(accuracy)}, the deepest tried"
         else:
-            sentence += f". At depth {depth} that is {accuracy[depth].percent()}, not clearly above the 50% of a guess"
+            # Deeper problems are wider too, and the width alone may be what the model fails at.
+            columns = rows.loc[rows["depth"] == depth, "width"].max()
+            sentence += (
+                f". At depth {depth}, where the sums have grown to {columns} columns, that is "
+                f"{accuracy[depth].percent()}, not clearly above the 50% of a guess"
+            )
     yield sentence + "."
 
 

@@ -201,7 +201,8 @@ def how_it_carries(record: Record) -> str | None:
     deciding = [_name(each) for each in neurons if each.layer >= head.layer and _stepness(record, each) > 0.5]
     if deciding and held is not None and held.low > 0.5:
         return f"Head {head} fetches the next column's digits, and neuron {deciding[0]} turns them into the carry."
-    return f"Head {head} brings what decides the carry to the last token."
+    # A value patch does not show which token the head hands them to: a Detection head never writes to the last.
+    return f"Head {head} reads the digits that decide the carry."
 
 
 def findings(record: Record) -> Iterator[str]:
