@@ -74,6 +74,7 @@ def test_a_small_study_gives_the_stored_tables_and_findings(tmp_path, monkeypatc
     )
     found = carrylens.run_study(STORED / "tuning-1", out=tmp_path, scope=scope, calibration=CALIBRATION)
     assert_says_all(found.findings, pinned("study")["findings"])
+    assert found.findings[0].endswith("Those sums have 8 columns, so their width may be at fault as well.")
     assert dict(said(found)["verdicts"]) == dict(pinned("study")["verdicts"])
     expected = carrylens.open_study(PINNED / "study").tables
     assert [name for name in found.tables if name != "worked"] == list(expected)

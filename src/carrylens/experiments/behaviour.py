@@ -246,12 +246,10 @@ def _accuracy(record: Record) -> Iterator[str]:
         if depth is None:
             sentence += f", and in {accuracy[max(accuracy)].percent()} at depth {max(accuracy)}, the deepest tried"
         else:
-            # Deeper problems are wider too, and the width alone may be what the model fails at.
-            columns = rows.loc[rows["depth"] == depth, "width"].max()
-            sentence += (
-                f". At depth {depth}, where the sums have grown to {columns} columns, that is "
-                f"{accuracy[depth].percent()}, not clearly above the 50% of a guess"
-            )
+            sentence += f". At depth {depth} that is {accuracy[depth].percent()}, not clearly above the 50% of a guess"
+            if depth > 1:
+                columns = rows.loc[rows["depth"] == depth, "width"].max()
+                sentence += f". Those sums have {columns} columns, so their width may be at fault as well"
     yield sentence + "."
 
 
