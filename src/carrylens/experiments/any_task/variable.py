@@ -230,6 +230,8 @@ def _answer(record: Record) -> str:
     swap = f"Swapping {directions} of {_site(record)} gives the predicted answer in {share}"
     if verdict(HOLDS, record).verdict != "supported":
         return f"{what.capitalize()} was not found. {swap}, which is not clear of the bar and the controls."
+    if scores[_WHOLE].high > scores[_ITSELF].low:
+        return f"{swap}. The whole state does as well, so these pairs do not tell {what} from the answer itself."
     return f"{swap}, as if {what} had been swapped."
 
 
@@ -238,8 +240,6 @@ def findings(record: Record) -> Iterator[str]:
     scores = _scores(record)
     controls = [name for name in (_NOTHING, _WHOLE, _RANDOM, _MEANS, _SHUFFLED, _UNTRAINED) if name in scores]
     yield f"The controls give: {'; '.join(f'{name}, {scores[name].value:.0%}' for name in controls)}."
-    if scores[_WHOLE].high > scores[_ITSELF].low > 0.5:
-        yield "The whole state does as well, so these pairs do not tell the variable from the rest of it."
     if verdict(CLAIMS[2], record).verdict == "contradicted":
         yield "Most of the effect needs directions that real texts hardly move, so the fit may have woken one."
     if not (rows := record.rows("variable_widths")).empty:
