@@ -10,6 +10,7 @@ import torch
 
 WIDTH, SIZE = 6, 16
 ONE, DIGIT, PARTNER, DECIDES, GENERATES, TOTAL = range(6)
+CARRY = 40
 X, Y = range(10, 10 + WIDTH), range(20, 20 + WIDTH)
 
 
@@ -31,8 +32,8 @@ def circuit():
 
     for head in (0, 1):
         for column in range(WIDTH):
-            _looks(low, head, Y[column], {X[column]: 30}, slot=column)
-    _copies(low, 1, DIGIT, PARTNER)
+            looks(low, head, Y[column], {X[column]: 30}, slot=column)
+    copies(low, 1, DIGIT, PARTNER)
     # A difference of two ramps is a step: sum >= 10 for the first couple, and sum <= 8 for the second.
     for unit, (sign, bias) in enumerate([(1, -9), (1, -10), (-1, 9), (-1, 8)]):
         low.mlp.c_fc.weight[[DIGIT, PARTNER], unit] = sign
@@ -40,20 +41,29 @@ def circuit():
         low.mlp.c_fc.bias[unit] = bias - 100
         low.mlp.c_proj.weight[unit, [DECIDES, GENERATES] if unit < 2 else [DECIDES]] = (-1) ** unit
 
-    _looks(high, 2, ONE, {DECIDES: 100} | {Y[column]: -10 * column for column in range(WIDTH)})
-    _copies(high, 2, GENERATES, TOTAL)
+    looks(high, 2, ONE, {DECIDES: 100} | {Y[column]: -10 * column for column in range(WIDTH)})
+    copies(high, 2, GENERATES, TOTAL)
     for head, first in ((0, X[0]), (3, Y[0])):
-        _looks(high, head, ONE, {first: 30})
-        _copies(high, head, DIGIT, TOTAL)
+        looks(high, head, ONE, {first: 30})
+        copies(high, head, DIGIT, TOTAL)
     return model
 
 
-def _looks(layer, head, query, keys, slot=0):
+def with_two_variables():
+    """Its last MLP finds the carry alone in one coordinate, and adds it to the column's total."""
+    model = circuit()
+    high = model.transformer.h[1]
+    high.attn.c_proj.weight[2 * SIZE] = torch.eye(4 * SIZE)[CARRY]
+    high.mlp.c_fc.weight[CARRY, 0] = high.mlp.c_proj.weight[0, TOTAL] = 1
+    return model
+
+
+def looks(layer, head, query, keys, slot=0):
     layer.attn.c_attn.weight[query, head * SIZE + slot] = 1
     for feature, score in keys.items():
         layer.attn.c_attn.weight[feature, (4 + head) * SIZE + slot] = score
 
 
-def _copies(layer, head, source, target):
+def copies(layer, head, source, target):
     layer.attn.c_attn.weight[source, (8 + head) * SIZE] = 1
     layer.attn.c_proj.weight[head * SIZE, target] = 1

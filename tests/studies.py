@@ -10,7 +10,7 @@ from carrylens.experiments.settings import PARTS
 from carrylens.sums.tracing import patch
 
 SMALL = ["--template", tiny.ADDER_TEMPLATE, "--depths", 1, 2, "--pairs", 12, "--problems", 8]
-SMALL += ["--lengths", 2, "--sums", 8, "--skip", "circuit", "sites", "states"]
+SMALL += ["--lengths", 2, "--sums", 8, "--skip", "circuit", "algorithm", "sites", "states"]
 # Robustness is seven more studies. It has a test of its own, as any-task has.
 WHOLE = {
     "scope": carrylens.Scope(depths=(1, 2, 4), pairs=16, problems=12, lengths=(2, 10), sums=12, add=PARTS[:-2]),

@@ -147,7 +147,7 @@ def test_a_right_answer_is_never_given_up_on(number, form):
         ("123+456", "1579", "extra carry", 0),
         ("523-498", "125", "missing carry", 0),
         ("950+150", "1000", "missing carry", 1),
-        ("12+34", "49", "column sum", 1),
+        ("12+34", "49", "unexplained", 1),
         ("1203142+3121514", "4334556", "extra carry", 2),
         ("1203142+3121514", "4318282", "misalignment", 2),
         ("12+34", "460", "wrong length", 2),

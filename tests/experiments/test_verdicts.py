@@ -38,6 +38,12 @@ def table(*parts):
     return pd.concat(pd.DataFrame({"op": "+", "x": IDS, "y": IDS, "base": IDS, "source": IDS} | part) for part in parts)
 
 
+def wrong_answers(kind, share):
+    """That share of them are mistakes of this kind, and the rest are unexplained."""
+    x, y, output = {"missing carry": ("318", "214", "522"), "misalignment": ("31425", "12341", "26599")}[kind]
+    return {"x": x, "y": y, "output": np.where(yes(share), output, "99999")}
+
+
 def made_up(**changes):
     """L5H0 leads at depth 1, and L4H1 beyond."""
     k = SUPPORTING | changes
@@ -116,9 +122,9 @@ def made_up(**changes):
         ),
         "states": table(*({"layer": i, "carry": yes(p)} for i, p in {4: k["probe_before"], 5: 1, 7: 1}.items())),
         "answers": table(
-            {"length": 20, "repair": "paper", "correct": yes(k["repaired"]), "mistake": ""},
+            {"length": 20, "repair": "paper", "correct": yes(k["repaired"])},
             *(
-                {"length": n, "repair": "none", "correct": False, "mistake": np.where(yes(p), kind, "column sum")}
+                {"length": n, "repair": "none", "correct": False} | wrong_answers(kind, p)
                 for n, (kind, p) in mistakes.items()
             ),
         ),
@@ -232,12 +238,14 @@ def test_further_rows_count_for_their_claim_alone_and_widen_its_interval():
 
 @pytest.mark.parametrize(("name", "doubt", "contradiction"), TURNS)
 def test_each_rule_has_all_three_outcomes(name, doubt, contradiction):
-    found = [outcomes(made_up(**changes))[name] for changes in ({}, doubt, contradiction)]
+    found = [verdict(claim_of(name), made_up(**changes)).verdict for changes in ({}, doubt, contradiction)]
     assert found == ["supported", "not enough data", "contradicted"]
 
 
 def test_every_claim_is_turned():
-    assert {name for name, _, _ in TURNS} == {claim.name for each in STUDY_EXPERIMENTS for claim in each.claims}
+    assert {name for name, _, _ in TURNS} == {
+        claim.name for each in STUDY_EXPERIMENTS for claim in each.claims if claim.paper
+    }
 
 
 def test_without_a_reliable_head_no_claim_about_heads_is_judged():

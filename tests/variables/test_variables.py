@@ -18,22 +18,12 @@ pytestmark = pytest.mark.xdist_group("variables")
 PROMPTING = carrylens.Prompting(template="{x}+{y}=")
 
 
-def with_a_carry_of_its_own():
-    """The planted circuit, whose last MLP finds the carry alone in one coordinate, and adds it to the total."""
-    model = planted.circuit()
-    high = model.transformer.h[1]
-    high.attn.c_proj.weight[2 * planted.SIZE] = torch.eye(4 * planted.SIZE)[CARRY]
-    high.mlp.c_fc.weight[CARRY, 0] = high.mlp.c_proj.weight[0, planted.TOTAL] = 1
-    return model
-
-
-CARRY = 40
 HOW = {"width": planted.WIDTH, "depths": (1, 3), "count": 48, "steps": 40, "component": "L1ATT"}
 
 
 @pytest.fixture(scope="module")
 def model():
-    return carrylens.open_model(with_a_carry_of_its_own(), tokenizer=tiny.tokenizer(), prompting=PROMPTING)
+    return carrylens.open_model(planted.with_two_variables(), tokenizer=tiny.tokenizer(), prompting=PROMPTING)
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +34,7 @@ def carry(model, tmp_path_factory):
 def test_a_planted_direction_is_found_and_no_control_reaches_it(carry):
     found = carry.to_json()
     assert (found["found"], found["rank"], found["accuracy"]) == (True, 1, 1)
-    assert abs(carry.subspace.basis[CARRY, 0]) > 0.8
+    assert abs(carry.subspace.basis[planted.CARRY, 0]) > 0.8
     controls = found["controls"]
     assert (
         max(controls[name] for name in ("no swap", "the whole state", "a random subspace", "a fit to shuffled targets"))
@@ -55,7 +45,7 @@ def test_a_planted_direction_is_found_and_no_control_reaches_it(carry):
 
 
 def test_the_stored_basis_gives_the_same_answers_through_plain_hooks(carry):
-    stock, basis = with_a_carry_of_its_own(), load_file(carry.folder / "subspace.safetensors")["basis"]
+    stock, basis = planted.with_two_variables(), load_file(carry.folder / "subspace.safetensors")["basis"]
     for row in carry.tables["variable_tests"].query("swapped == 'the subspace'")[:12].itertuples():
         base, source = (carrylens.Problem.parse(text) for text in (row.base, row.source))
         given = slow.activations(stock, tiny.tokenizer().encode(row.source))["attention", 1][0, -1]
@@ -105,7 +95,7 @@ def test_a_stopped_search_goes_on_to_the_same_subspace(model, carry):
 
 
 def test_a_model_that_lacks_the_variable_gets_not_found(tmp_path):
-    stock = with_a_carry_of_its_own()
+    stock = planted.with_two_variables()
     stock.transformer.h[1].attn.c_proj.weight[2 * planted.SIZE] = 0
     model = carrylens.open_model(stock, tokenizer=tiny.tokenizer(), prompting=PROMPTING)
     found = carrylens.variable(model, out=tmp_path, **HOW | {"component": None, "steps": 12})

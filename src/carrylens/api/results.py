@@ -55,7 +55,11 @@ class Result:
 
 @dataclass(frozen=True, eq=False)
 class Explanation:
-    """One problem. `frame` has a row for each answer digit, and `first_wrong_digit` counts from 1."""
+    """One problem. `frame` has a row for each answer digit, and `first_wrong_digit` counts from 1.
+
+    That digit `depends_on` these columns of x and of y, which `taken_from` puts in words. It is `mended_by` the true
+    value of a variable.
+    """
 
     problem: Problem
     output: str
@@ -67,6 +71,9 @@ class Explanation:
     frame: pd.DataFrame = field(repr=False)
     _figure: Figure | None = field(repr=False)
     _sum: Figure | None = field(default=None, repr=False)
+    depends_on: Mapping[str, list[int]] = field(default_factory=dict)
+    taken_from: str | None = None
+    mended_by: str | None = None
 
     @property
     def picture(self) -> Any:
@@ -102,6 +109,12 @@ class Explanation:
         lines.append(wrote + (", which is right." if self.mistake is None else "."))
         if self.mistake is not None and self.output:
             lines.append(f"It first goes wrong at digit {self.first_wrong_digit}: {self.mistake}.")
+        if self.taken_from is not None:
+            places = [f"{side}'s column {', '.join(map(str, own))}" for side, own in self.depends_on.items()]
+            detail = f": it goes when a digit changes in {' or in '.join(places)}" if places else ""
+            lines.append(f"That digit depends on {self.taken_from}{detail}.")
+        if self.mended_by is not None:
+            lines.append(f"Of the two variables, set to their true values, it is mended by {self.mended_by}.")
         if not self.heads:
             lines.append("No head was found that moves the carry reliably, so none is shown.")
         if self.repair is not None:

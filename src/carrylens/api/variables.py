@@ -9,14 +9,14 @@ from carrylens.api.inputs import PathLike, as_place, check_choice
 from carrylens.api.results import Variable
 from carrylens.api.stored import finish
 from carrylens.api.tasks import Given, checked_on, require_same_task
-from carrylens.arithmetic.interchange import VariableName
+from carrylens.arithmetic.interchange import VariableName, in_words
 from carrylens.arithmetic.prompting import Prompting
 from carrylens.arithmetic.sampling import check_depth
 from carrylens.engine.settings import Loading
 from carrylens.errors import CarrylensError
 from carrylens.experiments.lists import VARIABLE_EXPERIMENTS
 from carrylens.experiments.task_settings import task_digest
-from carrylens.experiments.variable_settings import VariableSettings, from_pairs, from_sums
+from carrylens.experiments.variable_settings import STEPS, VariableSettings, from_pairs, from_sums
 from carrylens.limits import check_size
 from carrylens.model.opening import Opening
 from carrylens.runs.design import Design, joined
@@ -34,7 +34,7 @@ def variable(
     component: str | None = None,
     at: str | int = "last",
     rank: int | None = None,
-    steps: int = 60,
+    steps: int = STEPS,
     count: int = 200,
     width: int | None = None,
     depths: Sequence[int] = (1,),
@@ -80,7 +80,7 @@ def variable(
         flags |= {"name": name, "width": width, "depths": sorted(set(depths)), "test_widths": list(test_widths)}
         usual = asdict(Prompting().settled())
         flags |= {key: value for key, value in asdict(sections["prompting"]).items() if value != usual[key]}
-        what = f"the {name.replace('-', ' ')}"
+        what = in_words(name)
         asked = Tasked(
             name=what, digest=f"{name} {width} {flags['depths']} {count}", seed=seed, counts=[], parts=[], flags=flags
         )

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import permutations, product
 
 from carrylens.arithmetic.problem import OVERFLOW, Problem
 
-KINDS = ("missing carry", "extra carry", "misalignment", "column sum", "wrong length", "no number")
+KINDS = ("missing carry", "extra carry", "copying", "misalignment", "unexplained", "wrong length", "no number")
 # One digit fits some shift by chance, so a shift must explain this many in a row.
 EVIDENCE = 3
 _DONORS_TRIED = 10
@@ -34,17 +34,19 @@ def find_mistake(problem: Problem, output: str) -> Mistake | None:
         return Mistake("wrong length", min(len(answer), len(output)))
     if problem.negative:
         if index == 0:
-            return Mistake("column sum", 0)
+            return Mistake("unexplained", 0)
         unsigned = find_mistake(Problem(problem.y, problem.x, "-"), output[1:])
         assert unsigned is not None
         return Mistake(unsigned.kind, unsigned.index + 1)
+    if _copies(problem, output, index):
+        return Mistake("copying", index)
     if kind := _leading_carry(problem, output[: index + EVIDENCE]):
         return Mistake(kind, index)
     return Mistake(_kind(problem, problem.answer_columns[index], output[index:]), index)
 
 
 def shuffled_kinds(problems: Sequence[Problem], outputs: Sequence[str]) -> list[str]:
-    """The null for the misalignment rule: each wrong output, from its first wrong digit on, gets another one's digits.
+    """The null for copying and misalignment: each wrong output, from its first wrong digit on, gets another's digits.
 
     The kind is empty for a right output, and where no other fits.
     """
@@ -59,6 +61,20 @@ def shuffled_kinds(problems: Sequence[Problem], outputs: Sequence[str]) -> list[
                 kinds[row] = mistake.kind
                 break
     return kinds
+
+
+def _copies(problem: Problem, output: str, index: int) -> bool:
+    """Whether it is an operand, or goes on as one from the wrong digit, counted from the answer's start or its end.
+
+    Beside zeros of the other operand, a lost carry would look the same.
+    """
+    for own, other in permutations(str(each).zfill(problem.width) for each in (problem.x, problem.y)):
+        for start in {index, index - (len(problem.answer) - problem.width)} - {-1}:
+            window = slice(start, start + EVIDENCE)
+            is_long_enough = len(own[window]) == EVIDENCE or output == own
+            if output[index:].startswith(own[window]) and is_long_enough and len(other[window].replace("0", "")) > 1:
+                return True
+    return False
 
 
 def _leading_carry(problem: Problem, start: str) -> str | None:
@@ -76,12 +92,15 @@ def _leading_carry(problem: Problem, start: str) -> str | None:
 
 
 def _kind(problem: Problem, column: int, rest: str) -> str:
-    if any(_shifted(problem, column, shifts) == rest[:EVIDENCE] for shifts in _SHIFTS):
-        return "misalignment"
     carried = problem.carries_into(column)
+    # Beside zeros or nines, a shifted operand gives the very digits that a lost carry does.
+    columns = range(column, min(column + EVIDENCE, problem.width))
+    is_one_carry = rest[:EVIDENCE] == "".join(str(problem.digit(at, not carried)) for at in columns)
+    if not is_one_carry and any(_shifted(problem, column, shifts) == rest[:EVIDENCE] for shifts in _SHIFTS):
+        return "misalignment"
     if rest[0] == str(problem.digit(column, not carried)):
         return "missing carry" if carried else "extra carry"
-    return "column sum"
+    return "unexplained"
 
 
 def _shifted(problem: Problem, column: int, shifts: tuple[int, ...]) -> str | None:

@@ -30,6 +30,13 @@ PAPER_PREFIXES = (
     "Perform the operation:",
 )
 
+# What a result is tried under, besides the prompt that it was found with.
+OTHER_TEMPLATES = {
+    "a bare sum": "{x} + {y} = ",
+    "a question": "Q: What is {x} plus {y}?\nA: ",
+    "a word problem": "A shop sold {x} pens in May and {y} in June. The total number of pens sold is ",
+}
+
 _LITTLE_ON_DIGITS = 0.5
 _OPERAND = r"\{[xy]\}"
 # Any sign but a plus or a mark that only lists the operands, and the words for the other operations.

@@ -101,6 +101,23 @@ def both_kinds(
     return [problem for couple in zip(*kinds, strict=True) for problem in couple]
 
 
+def mostly_close(
+    depth: int, count: int, split: Split, seed: int = 0, width: int | None = None, op: Op = "+", group: int = 1
+) -> list[Problem]:
+    """As `both_kinds`, with many more whose deciding column nearly goes the other way. A fit learns most from those."""
+
+    def distance(problem: Problem) -> int:
+        x, y = problem.columns[depth]
+        return abs(x + y - (problem.base - 1) if op == "+" else y - x)
+
+    kinds = []
+    for carry in (True, False):
+        drawn = chain_problems(depth, carry, 2 * count, split, seed, width, op, group)
+        plain = count // 3
+        kinds.append(drawn[:plain] + sorted(drawn[plain:], key=distance)[: count - plain])
+    return [problem for couple in zip(*kinds, strict=True) for problem in couple]
+
+
 def balanced_problems(count: int, split: Split, seed: int = 0, width: int = 3, group: int = 1) -> list[Problem]:
     """CC1 and OC1 sums by turns, each couple with one first answer digit, which so tells nothing of the carry."""
 
@@ -180,6 +197,25 @@ def uniform_problems(
 
     stream = f"{_STREAMS[checked_op(op)]} of {width} digits"
     return _distinct(draw, count, stream, split, seed, f"{width}-digit problems")
+
+
+def without_overflow(width: int, count: int, split: Split, seed: int = 0) -> list[Problem]:
+    """Uniform sums whose answer is as long as their operands, so that each of its digits has a column."""
+
+    def draw(rng: random.Random, _index: int) -> Problem | None:
+        x, y = (rng.randrange(10 ** (width - 1), 10**width) for _ in SIDES)
+        problem = Problem(x, y)
+        return problem if len(problem.answer) == width and split_of(problem) == split else None
+
+    return _distinct(draw, count, f"sums that stay at {width} digits", split, seed, f"{width}-digit sums")
+
+
+def digit_grid(group: int = 1) -> list[Problem]:
+    """Sums of two columns, with every two digits in the second. In a token of several digits, all are alike."""
+    ones = int("1" * group)
+    return [
+        join_columns([(3 * ones, 2 * ones), (x * ones, y * ones)], "+", group) for x, y in product(range(10), repeat=2)
+    ]
 
 
 def single_carries(place: int | None, count: int, split: Split, seed: int, group: int) -> list[Problem]:

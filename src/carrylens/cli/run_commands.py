@@ -98,7 +98,7 @@ def variable(
     component: str | None = None,
     at: str = "last",
     rank: int | None = None,
-    steps: int = 60,
+    steps: int = 80,
     count: int = 200,
     width: int | None = None,
     depths: tuple[int, ...] = (1,),

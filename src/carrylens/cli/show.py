@@ -231,7 +231,8 @@ def answers(result: Result, json: bool) -> None:
 def explanation(found: Explanation, json: bool) -> None:
     digits = records(found.frame)
     if json:
-        names = ("output", "mistake", "first_wrong_digit", "heads", "repair", "repaired")
+        names = ["output", "mistake", "first_wrong_digit", "depends_on", "taken_from", "mended_by"]
+        names += ["heads", "repair", "repaired"]
         told = {name: getattr(found, name) for name in names}
         print_json(_problem(found.problem) | told | {"correct": found.mistake is None, "columns": digits})
         return

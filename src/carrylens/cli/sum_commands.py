@@ -46,7 +46,8 @@ def calibrate(
     model
         A hub id or a folder.
     repair
-        paper is told every carry; redirect and guided the deciding columns; blind only where the digits sit.
+        paper is told every carry; redirect and guided the deciding columns; blind only where the digits sit;
+        uncopy, which zeroes the heads that copy an operand, nothing.
     out
         The plan's JSON file.
     """
@@ -90,6 +91,7 @@ def explain(
     *,
     plan: Path | None = None,
     heads: tuple[str, ...] = (),
+    study: Path | None = None,
     save: Path | None = None,
     prompting: Prompts = None,
     loading: Loads = None,
@@ -108,6 +110,8 @@ def explain(
         Also answer with this repair.
     heads
         The heads to show, such as L24H0; by default the plan's, or those that a short search finds.
+    study
+        The folder of a study with the part wrong-digits, to say which variable mends a wrong digit.
     save
         Also write the sum with their attention on its digits (.svg, .png, .pdf).
     """
@@ -115,7 +119,9 @@ def explain(
         raise CarrylensError('Give the problem first and in quotes, then the model: explain "44 + 28" my/model.')
     if save:
         check_ending(save)
-    found = carrylens.explain(problem, model, plan=plan, heads=heads, prompting=prompting, loading=loading, quiet=quiet)
+    found = carrylens.explain(
+        problem, model, plan=plan, heads=heads, study=study, prompting=prompting, loading=loading, quiet=quiet
+    )
     show.explanation(found, json)
     if save:
         found.save(save)

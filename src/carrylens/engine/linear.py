@@ -3,7 +3,7 @@
 On an AMD EPYC with AVX-512, oneDNN does SmolLM2-360M's products 1.3 to 1.9 times as fast.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Annotated, Any
@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from carrylens.engine.anatomy import forward_replaced
+
+_NEGLIGIBLE = -1e4
 
 
 @contextmanager
@@ -35,6 +37,25 @@ def forgetting_offloaded(model: nn.Module) -> Iterator[None]:
         for module in model.modules():
             if any(weight.is_meta and weight.dim() > 1 for weight in module.parameters(recurse=False)):
                 stack.enter_context(forward_replaced(module, partial(checkpoint, module.forward, use_reentrant=False)))
+        yield
+
+
+@contextmanager
+def only_logits_of(model: Any, tokens: Sequence[int]) -> Iterator[None]:
+    """All other tokens get a logit that counts for nothing. A small model's vocabulary costs as much as five layers."""
+    head = model.get_output_embeddings()
+    if type(head) is not nn.Linear or head.weight.is_meta:
+        yield
+        return
+    chosen = torch.tensor(tokens, device=head.weight.device)
+    weight = head.weight[chosen].detach()
+    bias = None if head.bias is None else head.bias[chosen].detach()
+
+    def forward(hidden: Annotated[Tensor, "rows tokens hidden"]) -> Annotated[Tensor, "rows tokens vocabulary"]:
+        logits = nn.functional.linear(hidden.to(weight.device), weight, bias)
+        return logits.new_full((*logits.shape[:-1], len(head.weight)), _NEGLIGIBLE).index_copy(-1, chosen, logits)
+
+    with forward_replaced(head, forward):
         yield
 
 

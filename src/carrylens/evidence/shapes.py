@@ -9,9 +9,11 @@ from typing import Annotated, Literal
 
 import numpy as np
 
+from carrylens.evidence.intervals import Estimate, resamples
+
 Values = Annotated[np.ndarray, "cells"]
 _ENOUGH = 0.5
-_CLEAR_LEAD = 0.1
+CLEAR_LEAD = 0.1
 
 
 @dataclass(frozen=True)
@@ -29,11 +31,21 @@ class Shape:
 
     @property
     def kind(self) -> Literal["decision", "quantity", "unclear"]:
-        if self.step > max(_ENOUGH, self.line + _CLEAR_LEAD) and self.step >= self.best_step:
+        if self.step > max(_ENOUGH, self.line + CLEAR_LEAD) and self.step >= self.best_step:
             return "decision"
-        if self.line > max(_ENOUGH, self.best_step + _CLEAR_LEAD):
+        if self.line > max(_ENOUGH, self.best_step + CLEAR_LEAD):
             return "quantity"
         return "unclear"
+
+
+def lead_of_the_step(activations: Values, sums: Values, threshold: float) -> Estimate:
+    """What a step at the threshold explains minus what a line does, with a bootstrap's interval."""
+
+    def lead(cells: np.ndarray) -> float:
+        return _explained(activations[cells], sums[cells] >= threshold) - _explained(activations[cells], sums[cells])
+
+    low, high = np.quantile(list(map(lead, resamples(len(sums)))), [0.025, 0.975])
+    return Estimate(lead(np.arange(len(sums))), float(low), float(high), len(sums))
 
 
 def _explained(values: Values, by: Values) -> float:

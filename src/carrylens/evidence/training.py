@@ -121,3 +121,10 @@ def with_targets(record: Record) -> Record:
     if not target_heads(stage := tuned_and_able(record)):
         raise NoEvidence("No Target head was found.")
     return stage
+
+
+def stays_above(table: pd.DataFrame, curve: str, bar: float) -> int | None:
+    """The first checkpoint from which the curve never falls to the bar again."""
+    points = table[table["curve"] == curve].sort_values("step", ascending=False)
+    steps = points["step"][(points["value"] > bar).cummin()]
+    return None if steps.empty else int(steps.min())

@@ -44,7 +44,7 @@ KINDS = {
     STUDY: RunKind(
         experiments=STUDY_EXPERIMENTS,
         heading="How {} carries digits",
-        opening=("worked-sum", "circuit"),
+        opening=("algorithm", "worked-sum", "circuit"),
         variant=lambda run: f"{run.asked.preset}, seed {run.asked.seed}",
         group=lambda run: f"the {run.asked.preset} preset",
         details=partial(accounts.study_details, STUDY_EXPERIMENTS),
@@ -91,7 +91,7 @@ KINDS = {
     TUNING: RunKind(
         experiments=TUNING_EXPERIMENTS,
         heading="What training teaches {} about carries",
-        opening=("circuit-digits", "forming"),
+        opening=("circuit-digits", "forming", "variables-forming"),
         variant=lambda run: f"depth {run.recipe.max_depth}, seed {run.recipe.seed}",
         group=lambda run: f"training to depth {run.recipe.max_depth}",
         details=accounts.tuning_details,

@@ -3,14 +3,17 @@
 from carrylens.experiments import further, one_circuit
 from carrylens.experiments.addition import (
     ablation,
+    algorithm,
     attention,
     behaviour,
     carry_circuit,
     column_loop,
     confounds,
+    copying,
     head_counts,
     heads,
     lean,
+    lookahead,
     repair_controls,
     repairs,
     robustness,
@@ -19,7 +22,10 @@ from carrylens.experiments.addition import (
     states,
     subtraction,
     tokens,
+    variables,
     worked,
+    writers,
+    wrong_digits,
 )
 from carrylens.experiments.any_task import ablation as task_ablation
 from carrylens.experiments.any_task import attention as task_attention
@@ -31,6 +37,7 @@ from carrylens.experiments.training import (
     circuit,
     controls,
     cuts,
+    forming,
     generalisation,
     history,
     maps,
@@ -65,6 +72,12 @@ _ON_SUMS = usable(
         attention.EXPERIMENT,
         ablation.EXPERIMENT,
         carry_circuit.EXPERIMENT,
+        variables.searching(variable.EXPERIMENT),
+        writers.EXPERIMENT,
+        lookahead.EXPERIMENT,
+        algorithm.EXPERIMENT,
+        wrong_digits.EXPERIMENT,
+        copying.EXPERIMENT,
         sites.EXPERIMENT,
         states.EXPERIMENT,
         confounds.EXPERIMENT,
@@ -94,6 +107,8 @@ TUNING_EXPERIMENTS = usable(
         cuts.EXPERIMENT,
         controls.EXPERIMENT,
         history.EXPERIMENT,
+        forming.searching(variable.EXPERIMENT),
+        forming.EXPERIMENT,
         prose.EXPERIMENT,
     ]
 )

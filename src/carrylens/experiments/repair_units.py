@@ -27,8 +27,8 @@ FITTED = ("guided", "blind")
 _UNIT_TOKENS = 6000
 
 
-def stored_plans(record: Record) -> dict[str, Plan]:
-    return {row.repair: Plan.from_json(json.loads(row.plan)) for row in record.rows("plans").itertuples()}
+def stored_plans(record: Record, table: str = "plans") -> dict[str, Plan]:
+    return {row.repair: Plan.from_json(json.loads(row.plan)) for row in record.rows(table).itertuples()}
 
 
 def plan_row(name: str, plan: Plan) -> pd.DataFrame:

@@ -15,8 +15,8 @@ from carrylens.storage import validated
 
 Preset = Literal["quick", "standard", "paper"]
 Part = Literal[
-    "circuit", "sites", "last-token", "states", "repairs", "fits", "controls", "head-counts", "subtraction",
-    "confounds", "robustness", "any-task",
+    "circuit", "algorithm", "wrong-digits", "copying", "sites", "last-token", "states", "repairs", "fits", "controls",
+    "head-counts", "subtraction", "confounds", "robustness", "any-task",
 ]  # fmt: skip
 PRESETS: tuple[Preset, ...] = get_args(Preset)
 PARTS: tuple[Part, ...] = get_args(Part)
@@ -24,7 +24,7 @@ Size = TypeVar("Size")
 
 # The ten fits of head-counts would take as long as all the rest of a standard study.
 _PARTS_OF = {
-    "quick": ("circuit", "sites", "states", "repairs"),
+    "quick": ("circuit", "algorithm", "sites", "states", "repairs"),
     "standard": tuple(part for part in PARTS if part not in ("head-counts", "any-task")),
     "paper": tuple(part for part in PARTS if part != "any-task"),
 }
@@ -119,6 +119,10 @@ class StudySettings:
             raise CarrylensError(f"Unknown preset {preset!r}. Choose one of {', '.join(PRESETS)}.")
         wanted = {*_PARTS_OF[preset], *scope.add}
         skipped = {*scope.skip, *(_WITH_REPAIRS if "repairs" in scope.skip else ())}
+        if "algorithm" in scope.skip:
+            if "wrong-digits" in scope.add:
+                raise CarrylensError("The part wrong-digits needs the algorithm. Do not skip that, or leave it out.")
+            skipped.add("wrong-digits")
         parts = tuple(part for part in PARTS if part in wanted - skipped)
         given = _by_repair(plans)
         if "repairs" not in parts and (given or set(_WITH_REPAIRS) & set(scope.add)):
@@ -163,6 +167,16 @@ class StudySettings:
         """For the repairs' deep chains and controls."""
         return self.scope.problems or self.by_preset(24, 100, 1000)
 
+    @property
+    def swaps(self) -> int:
+        """Test sums for a variable, at the width that it was fitted on."""
+        return 4 * self.pairs
+
+    @property
+    def long_sums(self) -> int:
+        """Of each length, for following wrong digits."""
+        return self.scope.sums or self.by_preset(32, 64, 200)
+
     def reseeded(self, purpose: str) -> "StudySettings":
         """With samples that are independent of this study's, and of those for any other purpose."""
         if isinstance(seed := self.seed, FurtherSeed):
@@ -202,6 +216,8 @@ def _by_repair(plans: Sequence[Plan]) -> dict[str, Plan]:
     given: dict[str, Plan] = {plan.repair: plan for plan in plans}
     if len(given) < len(plans):
         raise CarrylensError("Two of the plans are for the same repair. Give at most one of each.")
+    if "uncopy" in given:
+        raise CarrylensError("A study finds the copying heads itself. Give the uncopy plan to solve instead.")
     if "blind" in given:
         given.setdefault("guided", given["blind"].without_questions())
     return given

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from math import ceil
 from typing import TYPE_CHECKING, Literal
 
-from carrylens.arithmetic.interchange import VariableName
-from carrylens.arithmetic.sampling import Split, both_kinds, check_depth
+import pandas as pd
+
+from carrylens.arithmetic.interchange import VARIABLES, VariableName, in_words
+from carrylens.arithmetic.sampling import Split, both_kinds, check_depth, mostly_close
+from carrylens.arithmetic.signs import Op
 from carrylens.batching import grouped
 from carrylens.errors import CarrylensError
+from carrylens.evidence.record import Record
 from carrylens.limits import check_size
 from carrylens.patching.pairs import Where
+from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
 from carrylens.sites import Component
 from carrylens.tasks.splitting import leading, split
 from carrylens.tasks.task import Task
@@ -23,11 +28,15 @@ if TYPE_CHECKING:
 
 # The `idle` pairs are of test texts whose swap should change nothing. A number is a further width to test at.
 SetName = Literal["find", "tune", "test", "idle"] | int
+STEPS = 80
+# In columns: the sums on which a study fits its variables.
+FITTED_WIDTH = 2
 _RANKS = (1, 2, 4, 8, 16)
 _SHARES = (0.5, 0.25, 0.25)
 _LEAST_PAIRS = 48
-_SOURCES_FOR_A_FIT = 4
-_SUMS = {"find": 128, "tune": 64}
+_SOURCES = {"find": 8, "tune": 3}
+_TUNING_SUMS = 64
+_FINDING_SUMS = 192
 _PAIRS = {"find": 512, "tune": 128}
 
 
@@ -37,12 +46,13 @@ class VariableSettings:
 
     what: str
     draw: Callable[[Model, SetName], Task]
-    at: Where
-    component: str | None
-    rank: int | None
-    steps: int
+    at: Where = "last"
+    component: str | None = None
+    rank: int | None = None
+    steps: int = STEPS
     seed: int
     widths: tuple[int, ...] = ()
+    with_random_weights: bool = True
     parts: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -67,15 +77,39 @@ def from_sums(
 
     def draw(model: Model, chosen: SetName) -> Task:
         own: Split = chosen if chosen in ("find", "tune") else "test"
-        each = ceil(_SUMS.get(own, count) / 2 / len(depths))
+        each = ceil({"find": _FINDING_SUMS, "tune": _TUNING_SUMS}.get(own, count) / 2 / len(depths))
         columns = chosen if isinstance(chosen, int) else width
-        op: Literal["+", "-"] = "-" if name == "borrow" else "+"
-        problems = [one for depth in depths for one in both_kinds(depth, each, own, seed, columns, op, group)]
-        return model.sums.interchanges(
-            name, problems, _SOURCES_FOR_A_FIT if own == "find" else 1, seed, chosen == "idle"
-        )
+        op: Op = "-" if name == "borrow" else "+"
+        sample = mostly_close if own == "find" else both_kinds
+        problems = [one for depth in depths for one in sample(depth, each, own, seed, columns, op, group)]
+        return model.sums.interchanges(name, problems, _SOURCES.get(own, 1), seed, chosen == "idle")
 
     return draw
+
+
+def searches(
+    search: Experiment, depths: Sequence[int], width: int, count: int, seed: int, group: int, with_random_weights: bool
+) -> Iterator[Unit]:
+    """The units of the `search` for each variable of a sum's digit. Their rows gain the column `variable`."""
+    for name in VARIABLES:
+        settings = VariableSettings(
+            what=in_words(name),
+            draw=from_sums(name, depths, width, (), count, seed, group),
+            seed=seed,
+            with_random_weights=with_random_weights,
+        )
+        for unit in search.units(Sizes(**search.sizes(settings)), settings):
+            yield _for_variable(name, unit)
+
+
+def _for_variable(name: VariableName, unit: Unit) -> Unit:
+    def run(work: Work) -> pd.DataFrame:
+        return unit.run(replace(work, record=work.record.of(variable=name))).assign(variable=name)
+
+    def can_follow(record: Record) -> bool:
+        return not unit.reads or not record.rows("variable_sites", variable=name).empty
+
+    return replace(unit, run=run, key=f"{name}-{unit.key}", label=f"{unit} for {in_words(name)}", only_if=can_follow)
 
 
 def from_pairs(task: Task, count: int, seed: int) -> tuple[Callable[[Model, SetName], Task], list[int]]:

@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Literal
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 
 from carrylens.batching import grouped
 from carrylens.engine.core import Engine, Outcome
+from carrylens.engine.linear import only_logits_of
 from carrylens.engine.loading import Source, open_engine
 from carrylens.errors import CarrylensError
 from carrylens.patching.pairs import Where
@@ -20,10 +22,13 @@ from carrylens.patching.tokens import Tokenized
 from carrylens.progress import Advance, ignore
 from carrylens.sites import Component
 from carrylens.tasks.task import Task
-from carrylens.variables import fitting
+from carrylens.variables import fitting, writers
+from carrylens.variables.subspace import Directions
 from carrylens.variables.swaps import Move, Swaps
 
 Basis = Annotated[np.ndarray, "width rank"]
+_USUAL_RANKS = (1, 8)
+_MOST_USUAL_RANK = 16
 _SEARCHED = ("residual", "attention", "mlp")
 # If a rival gives the target this often, the pairs cannot tell it from the variable.
 _MOST_FOR_A_RIVAL = 0.8
@@ -32,7 +37,9 @@ _MOST_FOR_A_RIVAL = 0.8
 class Interchanges:
     """Made by `model.interchanges`. Without `components`, it records every residual, attention block and MLP."""
 
-    def __init__(self, source: Source, task: Task, at: Where, components: Sequence[str]) -> None:
+    def __init__(
+        self, source: Source, task: Task, at: Where, components: Sequence[str], like: "Interchanges | None" = None
+    ) -> None:
         self._source = source
         self._task = Tokenized.of(task, source)
 
@@ -41,23 +48,23 @@ class Interchanges:
             parts = list(map(Component.parse, components)) or [
                 each for site in sites for each in engine.anatomy.components(site)
             ]
-            return parts, Swaps.record(engine, self._task.checked(engine), at, parts)
+            return parts, Swaps.record(
+                engine, self._task.checked(engine), at, parts, None if like is None else like._swaps.held
+            )
 
-        self._parts, self._swaps = self._on(record)
+        self._parts, self._swaps = _on(self._source, record)
         self._guesses: dict[Component, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def width(self, component: str) -> int:
-        return self._swaps.activations(self._swaps.bases[:1], Component.parse(component)).shape[1]
+        return self._swaps.held.activations(self._swaps.bases[:1], Component.parse(component)).shape[1]
 
     def require_telling(self) -> None:
         """Refuse pairs on which doing nothing, a constant push, or copying the source would do as well."""
         swaps = self._swaps
         pairs = swaps.pairs
-        written = swaps.untouched(swaps.sources).argmax(1).tolist()
+        written, is_right = _on(self._source, swaps.untouched)
         rivals = {
-            "the base gives its target without any swap": swaps.are_right(
-                swaps.untouched(swaps.bases), range(len(pairs))
-            ).tolist(),
+            "the base gives its target without any swap": is_right,
             "the target is what the model writes after the source itself": [
                 any(target[0] == token for target in pair.targets) for pair, token in zip(pairs, written, strict=True)
             ],
@@ -80,18 +87,28 @@ class Interchanges:
         gains = {str(part): float(self._guesses[part][1][:rank].sum()) for part in self._parts}
         return pd.Series(gains).sort_values(ascending=False, kind="stable")
 
-    def fit(self, component: str, ranks: Sequence[int], steps: int, seed: int, advance: Advance = ignore) -> Basis:
-        """For each of the `ranks`, so many of its first columns are a fitted basis."""
+    @property
+    def likely_ranks(self) -> list[int]:
+        """A variable of so many values needs at most one direction fewer. A file does not say how many it has."""
+        known = self._task.task.columns.get("value")
+        return list(_USUAL_RANKS) if known is None else [max(1, known.nunique() - 1)]
+
+    def fit(
+        self, component: str, rank: int, steps: int, seed: int, advance: Advance = ignore, start: Basis | None = None
+    ) -> Basis:
+        """From the better of two bases: that between the values' means, and the `start`, or else a gradient's."""
         part = Component.parse(component)
-        self._guess([part], max(ranks))
-        guess = self._guesses[part][0][:, : max(ranks)]
-        means = torch.tensor(self.between_means(component, max(ranks)))
+        if start is None:
+            self._guess([part], rank)
+        guess = self._guesses[part][0][:, :rank] if start is None else torch.tensor(start)
+        means = torch.tensor(self.between_means(component, rank))
 
         def learn(engine: Engine) -> torch.Tensor:
-            start = fitting.better_start(engine, self._swaps, part, guess, means, ranks)
-            return fitting.fitted(engine, self._swaps, part, start, ranks, steps, seed, advance)
+            with only_logits_of(engine.model, self._swaps.contenders):
+                first = fitting.better_start(engine, self._swaps, part, guess, means)
+                return fitting.fitted(engine, self._swaps, part, first, steps, seed, advance)
 
-        return self._on(learn).numpy()
+        return _on(self._source, learn).numpy()
 
     def shuffled(self, seed: int) -> "Interchanges":
         """The same texts, each pair with another's answers and value."""
@@ -111,7 +128,9 @@ class Interchanges:
         swaps = self._swaps
         known = self._task.task.columns.get("value")
         values = grouped(swaps.pairs, lambda pair: pair.targets if known is None else str(known[pair.number]))
-        return fitting.between_means(swaps.activations(swaps.sources, Component.parse(component)), values, rank).numpy()
+        return fitting.between_means(
+            swaps.held.activations(swaps.sources, Component.parse(component)), values, rank
+        ).numpy()
 
     def where_texts_vary(self, component: str, basis: Basis) -> Basis:
         return fitting.where_texts_vary(
@@ -127,13 +146,48 @@ class Interchanges:
             move = fitting.random_subspaces(self.width(component), swapped, seed)
         else:
             move = fitting.everything if swapped == "whole" else fitting.nothing
-        right = self._on(lambda engine: self._swaps.outcomes(engine, Component.parse(component), move))
+        right = _on(self._source, lambda engine: self._swaps.outcomes(engine, Component.parse(component), move))
         return described(self._task, self._swaps.pairs).assign(right=right.numpy())
 
     def _guess(self, parts: Sequence[Component], rank: int) -> None:
         if wanted := [part for part in parts if part not in self._guesses or len(self._guesses[part][1]) < rank]:
-            self._guesses |= self._on(lambda engine: fitting.first_guesses(engine, self._swaps, wanted, rank))
+            self._guesses |= _on(self._source, partial(self._first_guesses, wanted, max(rank, _MOST_USUAL_RANK)))
 
-    def _on(self, measure: Callable[[Engine], Outcome]) -> Outcome:
-        with open_engine(self._source) as engine:
-            return engine.budget.within(lambda: measure(engine))
+    def _first_guesses(
+        self, parts: Sequence[Component], rank: int, engine: Engine
+    ) -> dict[Component, tuple[torch.Tensor, torch.Tensor]]:
+        with only_logits_of(engine.model, self._swaps.contenders):
+            return fitting.first_guesses(engine, self._swaps, parts, rank)
+
+
+class Writers:
+    """Made by `model.writers`: the task's texts with every head and neuron that could write these directions."""
+
+    def __init__(self, source: Source, task: Task, directions: Directions) -> None:
+        self._source = source
+        self._task = Tokenized.of(task, source)
+        self._directions = directions
+
+        def record(engine: Engine) -> Swaps:
+            parts = [each for site in ("head", "neuron") for each in writers.feeding(engine, site, directions.part)]
+            return Swaps.record(engine, self._task.checked(engine), "last", [directions.part, *parts])
+
+        self._swaps = _on(source, record)
+
+    def nominate(self, site: str, count: int) -> list[Component]:
+        return _on(self._source, lambda engine: writers.nominated(engine, self._swaps, self._directions, site, count))
+
+    def patch(self, parts: Sequence[Component]) -> pd.DataFrame:
+        """For each pair, the `effect` of these parts together on the coordinates, and the `whole` source's."""
+
+        def measure(engine: Engine) -> tuple[torch.Tensor, torch.Tensor]:
+            with only_logits_of(engine.model, [0]):
+                return writers.effects(engine, self._swaps, self._directions, parts)
+
+        effect, whole = _on(self._source, measure)
+        return described(self._task, self._swaps.pairs).assign(effect=effect.numpy(), whole=whole.numpy())
+
+
+def _on(source: Source, measure: Callable[[Engine], Outcome]) -> Outcome:
+    with open_engine(source) as engine:
+        return engine.budget.within(lambda: measure(engine))

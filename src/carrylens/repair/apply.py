@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from carrylens.arithmetic.problem import Problem
 from carrylens.arithmetic.prompts import Prompt
 from carrylens.batching import even_chunks
+from carrylens.engine.held import zeroing
 from carrylens.errors import CarrylensError
 from carrylens.progress import Advance, ignore
 from carrylens.repair.blind import Ask, blind_aims
@@ -14,6 +15,7 @@ from carrylens.repair.paper import paper_steering
 from carrylens.repair.plan import Plan
 from carrylens.repair.pointers import Aim, Pointing, answer_aims, digit_positions
 from carrylens.repair.settings import Control
+from carrylens.sites import Component
 from carrylens.sums.decoding import Decoded, Prefill, Steering, decode, prefill
 from carrylens.sums.engine import SumEngine
 
@@ -38,7 +40,7 @@ def check_plan(plan: Plan, engine: SumEngine) -> None:
             "carrylens calibrate for this one."
         )
     plan.check_prompting(engine.prompter.prompting)
-    engine.check_heads([*plan.heads, *plan.carry_heads[1]])
+    engine.check_heads([*plan.heads, *plan.carry_heads.get(1, ())])
 
 
 def told_aims(problem: Problem, control: Control | None = None) -> list[Aim]:
@@ -97,6 +99,8 @@ def _steering(engine: SumEngine, start: Prefill, treatment: Treatment) -> Steeri
     layout = start.prompts[0].layout
     if plan is None:
         return Steering()
+    if plan.zeroed:
+        return Steering(lambda step: [zeroing(engine, Component("head", *head), step.position) for head in plan.zeroed])
     for prompt in start.prompts:
         # It raises unless each token of the answer is a column, which every repair counts on.
         engine.prompter.answer_places(prompt.problem)

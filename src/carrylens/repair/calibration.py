@@ -26,7 +26,8 @@ from carrylens.repair.fit import Fit, HeadIndices, layers_of, pointed_heads
 from carrylens.repair.lessons import asking, writing
 from carrylens.repair.plan import ASKING_ROLES, ROLES, SLOTS, WRITING_ROLES, Plan, Pointers
 from carrylens.repair.pointers import Pointing, to_pointers, to_strengths
-from carrylens.repair.settings import TUNING_WIDTH, Calibration, Control, Repair
+from carrylens.repair.settings import COPIED, SPARED, TUNING_WIDTH, Calibration, Control, Repair
+from carrylens.sums.copying import copying_heads
 from carrylens.sums.engine import SumEngine
 from carrylens.sums.tracing import patch
 
@@ -69,6 +70,8 @@ class Calibrator:
             return self._paper(advance)
         if repair == "redirect":
             return self._redirect(advance)
+        if repair == "uncopy":
+            return self._uncopy(advance)
         if repair == "guided":
             return self.guided(advance)
         return self.blind(self.guided(part_of(advance, 0.85)), part_of(advance, 0.15))
@@ -126,6 +129,20 @@ class Calibrator:
         nearest = sorted(range(engine.layers), key=lambda at: (at < lowest, min(abs(at - own) for own in layers)))
         count = max(needed, len(layers), min(engine.layers - lowest, _MOST_CANDIDATES // engine.heads))
         return torch.arange(engine.layers * engine.heads).view(engine.layers, -1)[sorted(nearest[:count])].flatten()
+
+    def zeroing(self, heads: Sequence[Head]) -> Plan:
+        return self._plan("uncopy", {}, {}, zeroed=tuple(heads))
+
+    def _uncopy(self, advance: Advance) -> Plan:
+        long, short = (ceil(digits / self._engine.prompter.group) for digits in (COPIED, SPARED))
+        rows = copying_heads(self._engine, long, short, self._settings.pairs, self._settings.seed)
+        advance(1.0)
+        if not (heads := list(map(Head.parse, rows[rows["chosen"]]["head"]))):
+            raise Unsupported(
+                f"No head was found whose zeroing helps {COPIED}-digit sums and spares short ones, so this model may "
+                "not fail by copying. Run a study with --add wrong-digits to see how it fails."
+            )
+        return self.zeroing(heads)
 
     def _paper(self, advance: Advance) -> Plan:
         settings = self._settings

@@ -16,7 +16,7 @@ from carrylens.identity import Identity
 from carrylens.repair.settings import TOLD, Repair, check_strength
 from carrylens.storage import read_versioned, validated, write_atomically
 
-FORMAT = 2
+FORMAT = 3
 KIND = "carrylens plan"
 
 # What a row is doing. Only `blind` has the last two, its questions to the model.
@@ -26,6 +26,7 @@ ROLES = WRITING_ROLES + ASKING_ROLES
 # A pointed row is `(1 + own) * the head's own row`, plus a weight on each of five tokens.
 SLOTS = ("own", "x", "y", "deciding x", "deciding y", "first token")
 _LARGEST_POINTER = 1000
+_LATER = ("identity", "stacked", "zeroed")
 
 Pointers = dict[str, dict[Head, tuple[float, ...]]]
 
@@ -48,6 +49,7 @@ class Plan:
     calibration: dict[str, Any] = field(default_factory=dict, repr=False)
     identity: Identity | None = field(default=None, repr=False)
     stacked: bool = False
+    zeroed: tuple[Head, ...] = ()
 
     @property
     def told(self) -> str:
@@ -56,9 +58,9 @@ class Plan:
 
     @property
     def heads(self) -> list[Head]:
-        """The heads that are re-weighted or pointed."""
+        """The heads that are re-weighted, pointed or zeroed."""
         groups = self.pointers.values() if self.pointers else self.carry_heads.values()
-        return sorted({head for group in groups for head in group})
+        return sorted({head for group in (*groups, self.zeroed) for head in group})
 
     @property
     def fitted(self) -> int:
@@ -84,16 +86,17 @@ class Plan:
         return replace(self, repair="guided", pointers={role: self.pointers[role] for role in WRITING_ROLES})
 
     def to_json(self) -> dict[str, Any]:
-        """A plan of format 1, which has no identity, stays one."""
+        """In the earliest format that holds it: format 1 has no identity, and format 2 zeroes no heads."""
         return {
             "kind": KIND,
-            "format": FORMAT if self.identity else 1,
+            "format": FORMAT if self.zeroed else 2 if self.identity else 1,
             "told": self.told,
             "fitted": self.fitted,
-            **{name: value for name, value in asdict(self).items() if name not in ("identity", "stacked") or value},
+            **{name: value for name, value in asdict(self).items() if name not in _LATER or value},
             "prompting": self.prompting.stored(),
             "carry_heads": {str(depth): [str(head) for head in heads] for depth, heads in self.carry_heads.items()},
             "pointers": {role: {str(h): list(w) for h, w in heads.items()} for role, heads in self.pointers.items()},
+            **({"zeroed": list(map(str, self.zeroed))} if self.zeroed else {}),
         }
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -109,7 +112,9 @@ class Plan:
         carry_heads = {depth: tuple(map(Head.parse, heads)) for depth, heads in found.carry_heads.items()}
         pointers = {role: {Head.parse(h): tuple(w) for h, w in heads.items()} for role, heads in found.pointers.items()}
         depths = {int(depth): heads for depth, heads in carry_heads.items()}
-        return replace(cls(**vars(found)), carry_heads=depths, pointers=pointers)
+        return replace(
+            cls(**vars(found)), carry_heads=depths, pointers=pointers, zeroed=tuple(map(Head.parse, found.zeroed))
+        )
 
 
 @dataclass(kw_only=True)
@@ -128,20 +133,24 @@ class _StoredPlan:
     calibration: dict[str, Any]
     identity: Identity | None = None
     stacked: bool = False
+    zeroed: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         check_strength(self.strength)
-        if "1" not in self.carry_heads or not all(
-            int(depth) > 0 and heads for depth, heads in self.carry_heads.items()
-        ):
+        if (self.repair == "uncopy") != bool(self.zeroed):
+            raise ValueError("an uncopy plan has heads to zero, and no other has")
+        has_every_depth = all(int(depth) > 0 and heads for depth, heads in self.carry_heads.items())
+        if not has_every_depth or not (self.zeroed or "1" in self.carry_heads):
             raise ValueError("it needs carry heads at depth 1, and at each depth that it lists")
-        roles = {"paper": (), "blind": ROLES}.get(self.repair, WRITING_ROLES)
+        roles = {"paper": (), "uncopy": (), "blind": ROLES}.get(self.repair, WRITING_ROLES)
         if set(self.pointers) != set(roles) or not all(self.pointers[role] for role in roles if role != "end"):
             raise ValueError(f"a {self.repair} plan has pointers for the roles {list(roles)}")
         for weights in (weights for heads in self.pointers.values() for weights in heads.values()):
             if len(weights) != len(SLOTS) or not all(abs(weight) < _LARGEST_POINTER for weight in weights):
                 raise ValueError(f"a pointer has {len(SLOTS)} numbers, each smaller than {_LARGEST_POINTER}")
-        for name in (name for heads in (*self.carry_heads.values(), *self.pointers.values()) for name in heads):
+        for name in (
+            name for heads in (*self.carry_heads.values(), *self.pointers.values(), self.zeroed) for name in heads
+        ):
             Head.parse(name)
 
 

@@ -10,8 +10,8 @@ from carrylens.arithmetic.signs import Op
 from carrylens.errors import CarrylensError
 from carrylens.limits import check_size
 
-Repair = Literal["paper", "redirect", "guided", "blind"]
-REPAIRS: tuple[Repair, ...] = ("paper", "redirect", "guided", "blind")
+Repair = Literal["paper", "redirect", "guided", "blind", "uncopy"]
+REPAIRS: tuple[Repair, ...] = ("paper", "redirect", "guided", "blind", "uncopy")
 Control = Literal["shuffled carries", "wrong columns", "no pointers"]
 CONTROLS: tuple[Control, ...] = ("shuffled carries", "wrong columns", "no pointers")
 
@@ -21,6 +21,7 @@ TOLD = {
     "redirect": "the deciding columns and the answer's length, but no carry",
     "guided": "the deciding columns and the answer's length, but no carry",
     "blind": "only where the operands' digits sit",
+    "uncopy": "nothing",
     "shuffled carries": "as paper, with another problem's carries",
     "right columns": "as guided",
     "wrong columns": "as guided, with every pointer at a random wrong column",
@@ -29,6 +30,9 @@ TOLD = {
     "no pointers": "the answer's length",
 }
 TUNING_WIDTH = 5
+# In digits: the sums on which copying heads are found, and those that zeroing them must spare.
+COPIED = 12
+SPARED = 4
 
 
 def check_strength(strength: float) -> None:
@@ -43,7 +47,7 @@ class Calibration:
     Parameters
     ----------
     pairs
-        Pairs for each search for heads.
+        Pairs for each search for heads, or for uncopy, sums.
     op
         paper: repair sums (+) or differences (-).
     depths
@@ -92,7 +96,9 @@ class Calibration:
 
     def widest(self, repair: str) -> Problem:
         """A problem as long as any that the calibration uses."""
-        digits = {"paper": 2 * max(self.depths), "redirect": TUNING_WIDTH}.get(repair, self.longest_fitted)
+        digits = {"paper": 2 * max(self.depths), "redirect": TUNING_WIDTH, "uncopy": COPIED}.get(
+            repair, self.longest_fitted
+        )
         return Problem(10**digits - 1, 10**digits - 1, self.op)
 
     def check(self, repair: str) -> None:

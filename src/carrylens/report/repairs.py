@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from carrylens.arithmetic.mistakes import KINDS
+from carrylens.evidence.digits import with_kinds
 from carrylens.evidence.intervals import paired, proportion, summarise
 from carrylens.evidence.record import Record
 from carrylens.repair.settings import REPAIRS, TOLD
@@ -113,17 +114,19 @@ def _deep_chains(rows: pd.DataFrame) -> Figure:
 
 
 def _mistakes_figure(rows: pd.DataFrame) -> Figure:
-    null = "misalignment after shuffling"
+    rows = with_kinds(rows)
+    nulls = {f"{kind} after shuffling": kind for kind in ("misalignment", "copying")}
     parts = [rows.assign(mistake=kind, it=rows["mistake"] == kind) for kind in KINDS]
-    parts.append(rows.assign(mistake=null, it=rows["shuffled_mistake"] == "misalignment"))
+    parts += [rows.assign(mistake=null, it=rows["shuffled_mistake"] == kind) for null, kind in nulls.items()]
     table = summarise(pd.concat(parts).rename(columns={"length": "digits"}), ["mistake", "digits"], "it")
     caption = (
-        "The untouched model's mistakes, judged at the first wrong digit. A missing or an extra carry is the digit "
-        "with its carry the other way. A misalignment is three digits in a row that a shifted operand would give. A "
-        "wrong length stops early or runs on, no number is other text, and a column sum is any other wrong digit. "
-        "Grey is how often a shifted operand seems "
-        f"to explain another problem's wrong digits. {sample_sizes(table, 'wrong answers to test problems')} at each "
-        "length. The paper's Figure 18."
+        "The untouched model's mistakes, judged from their text at the first wrong digit. A missing or an extra carry "
+        "is the digit with its carry the other way. Copying is three digits in a row of an operand itself, and a "
+        "misalignment three that a shifted operand would give, so a slip of one column goes unseen. A wrong length "
+        "stops early or runs on, and no number is other text. Grey is how often a rule seems to explain another "
+        f"problem's wrong digits. {sample_sizes(table, 'wrong answers to test problems')} at each length. The paper's "
+        "Figure 18."
     )
-    chart = curves(table, "digits", "mistake", "share of mistakes", log_x=True, fixed={null: GREY})
+    shades = dict(zip(nulls, (GREY, "#c3c9d0"), strict=True))
+    chart = curves(table, "digits", "mistake", "share of mistakes", log_x=True, fixed=shades)
     return Figure("mistakes", "Kinds of mistake", caption, table, chart)

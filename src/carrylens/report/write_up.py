@@ -132,7 +132,8 @@ class RunReport:
 
     @property
     def answer(self) -> str:
-        return self.summary.get("answer") or next(iter(self.findings), "")
+        answer = self.summary.get("answer") or next(iter(self.findings), "")
+        return " ".join(filter(None, [answer, self.summary.get("proviso")]))
 
     @property
     def findings(self) -> list[str]:

@@ -102,7 +102,8 @@ class Experiment:
 
     One with `parts`, names and what they add, runs only if one of them is chosen. In a tuning, it measures the model
     before and after, and with `every_checkpoint` also between. `summary` adds to the run's JSON, where the last
-    `answer` opens the page, and `files` to its folder. Its section is headed by its `question`, or else its `title`.
+    `answer` and `proviso` open the page, and `files` to its folder. Its section is headed by its `question`, or else
+    its `title`.
     """
 
     name: str

@@ -5,12 +5,11 @@ from typing import Annotated, Any
 
 import numpy as np
 import pandas as pd
-import torch
 
 from carrylens.arithmetic.problem import Problem
 from carrylens.arithmetic.prompts import Prompt
 from carrylens.engine.devices import stacked
-from carrylens.engine.edits import Patch
+from carrylens.engine.held import zeroing
 from carrylens.sites import Component
 from carrylens.sums.engine import SumEngine
 
@@ -24,16 +23,12 @@ def without(engine: SumEngine, problems: Sequence[Problem], variants: Sequence[S
     """As `first_digits`, for each `variant`: some parts that are zeroed at the last token. A prompt is read once."""
     lowest = min(part.layer for parts in variants for part in parts)
 
-    def zeroed(part: Component, position: int) -> Patch:
-        is_it = torch.arange(engine.anatomy.width(*part[:2])) == part.head
-        return Patch(*part.activation, position, torch.zeros(1, 1, 1, 1), is_it.float()[None, None])
-
     def judged(prompts: list[Prompt]) -> Iterable[tuple[dict[str, Any], ...]]:
         run = engine.run(prompts, keep=engine.to_resume_at([lowest]))
         last = prompts[0].layout.length - 1
         found = []
         for number, parts in enumerate(variants):
-            logits = engine.resume(run, {lowest: 1}, last, [zeroed(part, last) for part in parts])[:, 0]
+            logits = engine.resume(run, {lowest: 1}, last, [zeroing(engine, part, last) for part in parts])[:, 0]
             found.append([row | {"variant": number} for row in engine.judged(prompts, logits)])
         return zip(*found, strict=True)
 

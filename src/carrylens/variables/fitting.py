@@ -4,22 +4,21 @@
    source's activation minus the base's. So the best directions are the leading eigenvectors of the mean of g dᵀ, made
    symmetric. One backward pass gives them for every site.
 2. The directions between the means of the variable's values are another start, and the better of the two is taken.
-3. Adam goes on from there. QR keeps the basis orthonormal, and each leading set of its columns a basis too, so one fit
-   can serve several ranks: each row of a batch swaps only so many.
+3. Adam goes on from there, and QR keeps the basis orthonormal.
 """
 
 import random
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 
 from carrylens.engine.core import Engine
+from carrylens.engine.held import Vectors
 from carrylens.progress import Advance, ignore
 from carrylens.sites import Component
-from carrylens.variables.swaps import Move, Swaps, Vectors
+from carrylens.variables.swaps import Move, Swaps
 
 Basis = Annotated[Tensor, "width rank"]
 _PAIRS_FOR_A_START = 192
@@ -50,7 +49,7 @@ def first_guesses(
     indices = range(min(len(swaps.pairs), _PAIRS_FOR_A_START))
     differences = {part: swaps.differences(part)[: len(indices)] for part in parts}
     slopes = {part: torch.zeros_like(own) for part, own in differences.items()}
-    for batch in swaps.batches(engine.rows_that_fit(swaps.suffix, "gradient"), indices):
+    for batch in swaps.batches(engine, "gradient", indices):
         with torch.enable_grad():
             zeros = {part: torch.zeros_like(own[batch]).requires_grad_() for part, own in differences.items()}
             lead = swaps.margins(swaps.resumed(engine, batch, zeros), batch).sum()
@@ -67,9 +66,7 @@ def _leading_directions(slopes: Vectors, differences: Vectors, rank: int) -> tup
     return (span @ vectors).flip(1)[:, :rank], values.flip(0)[:rank]
 
 
-def better_start(
-    engine: Engine, swaps: Swaps, part: Component, guess: Basis, means: Basis, ranks: Sequence[int]
-) -> Basis:
+def better_start(engine: Engine, swaps: Swaps, part: Component, guess: Basis, means: Basis) -> Basis:
     """The means may give too few directions, so the guess fills them up."""
     filled = torch.linalg.qr(torch.cat([means, guess], 1)).Q[:, : guess.shape[1]]
     differences = swaps.differences(part)
@@ -77,12 +74,12 @@ def better_start(
 
     def right(basis: Basis) -> float:
         total = 0.0
-        for batch in swaps.batches(engine.rows_that_fit(swaps.suffix, "resume"), indices):
+        for batch in swaps.batches(engine, "resume", indices):
             logits = swaps.resumed(engine, batch, {part: differences[batch] @ basis @ basis.T})
             total += float(swaps.margins(logits, batch).sigmoid().sum())
         return total
 
-    return max([filled, guess], key=lambda start: max(right(start[:, :rank]) for rank in {min(ranks), max(ranks)}))
+    return max([filled, guess], key=right)
 
 
 def fitted(
@@ -90,36 +87,28 @@ def fitted(
     swaps: Swaps,
     part: Component,
     start: Basis,
-    ranks: Sequence[int],
     steps: int,
     seed: int,
     advance: Advance = ignore,
 ) -> Basis:
     rng = random.Random(seed)
     differences = swaps.differences(part)
-    alike = list(swaps.batches(len(swaps.pairs)))
-    most = engine.rows_that_fit(swaps.suffix, "gradient")
+    alike = swaps.held.alike(swaps.bases)
     free = start.clone().requires_grad_()
     optimizer = torch.optim.Adam([free], _TURN / len(start) ** 0.5)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
     for _ in range(steps):
         optimizer.zero_grad()
-        for batch in swaps.batches(most, _drawn(alike, rng)):
+        for batch in swaps.batches(engine, "gradient", _drawn(alike, rng)):
             with torch.enable_grad():
-                options = torch.stack([differences[batch] @ basis @ basis.T for basis in _nested(free, ranks)])
-                added = options[[rng.randrange(len(ranks)) for _ in batch], range(len(batch))]
+                basis = torch.linalg.qr(free).Q
+                added = differences[batch] @ basis @ basis.T
                 lead = swaps.margins(swaps.resumed(engine, batch, {part: added}), batch)
                 torch.nn.functional.softplus(-lead).sum().backward()
         optimizer.step()
         schedule.step()
         advance(1 / steps)
     return torch.linalg.qr(free.detach()).Q
-
-
-def _nested(free: Basis, ranks: Sequence[int]) -> Iterator[Basis]:
-    """Each rank learns only the columns that it adds, so that needless ones cannot spoil a smaller rank's."""
-    for smaller, rank in pairwise([0, *ranks]):
-        yield torch.linalg.qr(torch.cat([free[:, :smaller].detach(), free[:, smaller:rank]], 1)).Q
 
 
 def _drawn(alike: Sequence[list[int]], rng: random.Random) -> list[int]:

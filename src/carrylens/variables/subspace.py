@@ -21,13 +21,11 @@ _FORMAT = "1"
 
 
 @dataclass(frozen=True, eq=False)
-class Subspace:
-    """Orthonormal directions in the activation of one `component`, of the `model` that they were learned on."""
+class Directions:
+    """They are orthonormal, and lie in the activation of one `component`."""
 
     component: str
     basis: Annotated[np.ndarray, "width rank"] = field(repr=False)
-    model: str
-    identity: Identity = field(repr=False)
 
     @property
     def rank(self) -> int:
@@ -39,6 +37,14 @@ class Subspace:
 
     def __str__(self) -> str:
         return f"{self.component}[{self.rank}]"
+
+
+@dataclass(frozen=True, eq=False)
+class Subspace(Directions):
+    """Directions in the `model` that they were learned on."""
+
+    model: str
+    identity: Identity = field(repr=False)
 
     def require_model(self, name: str, identity: Identity) -> None:
         if difference := self.identity.difference(identity):

@@ -10,13 +10,12 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import product
 from typing import Any
 
 import pandas as pd
 
 from carrylens.arithmetic.problem import Pair, Problem
-from carrylens.arithmetic.sampling import both_kinds, carry_pairs, join_columns
+from carrylens.arithmetic.sampling import both_kinds, carry_pairs, digit_grid
 from carrylens.arithmetic.signs import Op
 from carrylens.evidence.carry import CONFIRMED, MAPS, can_carry, found_heads, lead_head, ranked
 from carrylens.evidence.intervals import Estimate, mean, ratio, summarise
@@ -113,14 +112,11 @@ def _hold(pairs: Sequence[Pair], work: Work) -> pd.DataFrame:
 
 
 def _grid(group: int, work: Work) -> pd.DataFrame:
-    """For tokens of several digits, each axis is the token whose digits are all alike."""
     neurons = _neurons(work)
-    ones = int("1" * group)
-    cells = list(product(range(10), repeat=2))
-    problems = [join_columns([(3 * ones, 2 * ones), (x * ones, y * ones)], "+", group) for x, y in cells]
+    problems = digit_grid(group)
     return pd.DataFrame(
-        {"neuron": str(neuron), "x_digit": x, "y_digit": y, "activation": value}
-        for (x, y), values in zip(cells, work.model.sums.activations(problems, neurons)[:, :, 0].T, strict=True)
+        {"neuron": str(neuron), "x_digit": problem.x % 10, "y_digit": problem.y % 10, "activation": value}
+        for problem, values in zip(problems, work.model.sums.activations(problems, neurons)[:, :, 0].T, strict=True)
         for neuron, value in zip(neurons, values, strict=True)
     )
 

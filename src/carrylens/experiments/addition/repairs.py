@@ -18,6 +18,7 @@ from carrylens.arithmetic.mistakes import KINDS
 from carrylens.arithmetic.sampling import both_kinds, uniform_problems
 from carrylens.evidence.carry import CONFIRMED, able_rows, can_carry, require_reliable, required_lead
 from carrylens.evidence.claims import Check, Claim, some
+from carrylens.evidence.digits import with_kinds
 from carrylens.evidence.intervals import paired, proportion
 from carrylens.evidence.record import Record
 from carrylens.experiments.repair_units import FITTED, answer_units, calibrator, fit_cost, plan_row, stored_plans
@@ -156,7 +157,7 @@ def _repair_helps(record: Record) -> list[Check]:
 
 
 def _mistakes(record: Record) -> list[Check]:
-    rows = able_rows(record, "answers", "kinds of mistake", repair="none", correct=False)
+    rows = with_kinds(able_rows(record, "answers", "kinds of mistake", repair="none", correct=False))
     checks = []
     for kind, part, sums in (
         ("missing carry", rows[rows["length"] <= _SHORT], f"sums of up to {_SHORT} digits"),

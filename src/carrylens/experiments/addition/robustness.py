@@ -13,6 +13,7 @@ from typing import Any
 
 import pandas as pd
 
+from carrylens.arithmetic.prompting import OTHER_TEMPLATES
 from carrylens.evidence.carry import CONFIRMED, can_carry, held_out, lead_head
 from carrylens.evidence.intervals import Estimate, mean_change, paired
 from carrylens.evidence.record import VARIED, Record
@@ -24,11 +25,6 @@ from carrylens.report.pictures import verdict_grid
 from carrylens.runs.experiment import Experiment, Sizes, Unit, Work, is_wanted
 
 _SEEDS = [f"seed {letter}" for letter in "ABCD"]
-_TEMPLATES = {
-    "a bare sum": "{x} + {y} = ",
-    "a question": "Q: What is {x} plus {y}?\nA: ",
-    "a word problem": "A shop sold {x} pens in May and {y} in June. The total number of pens sold is ",
-}
 _LENGTH = 5
 _CLAIMS = ("depth", "few-heads", "lean", "staircase", "modular")
 _CORE = ("behaviour", "fixed_width", "effects", "confirmation", "together", "staircase", "ablation")
@@ -62,7 +58,7 @@ def _sizes(experiments: Sequence[Experiment], study: StudySettings) -> dict[str,
 
 
 def _units(experiments: Sequence[Experiment], sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
-    for number, variant in enumerate([*_SEEDS, *_TEMPLATES]):
+    for number, variant in enumerate([*_SEEDS, *OTHER_TEMPLATES]):
         # The prompts meet the first seed's problems, so that only the prompt differs.
         own = _core(study).reseeded(variant if variant in _SEEDS else _SEEDS[0])
         wanted = _CORE + _REPAIRS if variant in _SEEDS and "repairs" in study.parts else _CORE
@@ -73,7 +69,9 @@ def _units(experiments: Sequence[Experiment], sizes: Sizes, study: StudySettings
 
 def _in_variant(unit: Unit, variant: str, number: int) -> Unit:
     def run(work: Work) -> pd.DataFrame:
-        model = work.model.with_prompting(template=_TEMPLATES[variant]) if variant in _TEMPLATES else work.model
+        model = (
+            work.model.with_prompting(template=OTHER_TEMPLATES[variant]) if variant in OTHER_TEMPLATES else work.model
+        )
         return unit.run(replace(work, model=model, record=_view(work.record, variant))).assign(variant=variant)
 
     return replace(
@@ -114,7 +112,7 @@ def _figures(experiments: Sequence[Experiment], record: Record) -> Iterator[Figu
         for variant, run in variants.items()
         for claim in claims
     )
-    prompts = "; ".join(f"{name} is {template!r}" for name, template in _TEMPLATES.items())
+    prompts = "; ".join(f"{name} is {template!r}" for name, template in OTHER_TEMPLATES.items())
     caption = (
         "Each row searches for its own heads at depth 1, names the leader with its effect on test pairs, and judges "
         f"the claims that so small a study can reach. The seeds keep this study's prompt. Of the others, {prompts}."
@@ -144,11 +142,11 @@ def gain_over_seeds(record: Record, repair: str) -> Estimate | None:
 def _findings(record: Record) -> Iterator[str]:
     if (head := lead_head(record)) is None or not (variants := _variants(record)):
         return
-    seeds, prompts = (sum(lead_head(variants[name]) == head for name in names) for names in (_SEEDS, _TEMPLATES))
-    lost = [name for name in _TEMPLATES if not can_carry(variants[name])]
+    seeds, prompts = (sum(lead_head(variants[name]) == head for name in names) for names in (_SEEDS, OTHER_TEMPLATES))
+    lost = [name for name in OTHER_TEMPLATES if not can_carry(variants[name])]
     yield (
-        f"{head} leads again in {seeds} of {len(_SEEDS)} other seeds, and under {prompts} of {len(_TEMPLATES)} other "
-        "prompts." + (f" The model cannot add at all when it is given {' or '.join(lost)}." if lost else "")
+        f"{head} leads again in {seeds} of {len(_SEEDS)} other seeds, and under {prompts} of {len(OTHER_TEMPLATES)} "
+        "other prompts." + (f" The model cannot add at all when it is given {' or '.join(lost)}." if lost else "")
     )
     if (paper := gain_over_seeds(record, "paper")) and (redirect := gain_over_seeds(record, "redirect")):
         length = record.rows(VARIED + "answers")["length"].iloc[0]

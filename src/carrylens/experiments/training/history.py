@@ -19,6 +19,7 @@ from carrylens.evidence.training import (
     detection_heads,
     doubt,
     following_scores,
+    stays_above,
     target_heads,
     trained_depth,
 )
@@ -127,28 +128,21 @@ def _forming(record: Record, accuracy: pd.DataFrame) -> Figure:
     return Figure("forming", "The circuit forming", caption, pd.concat([accuracy, attention]), chart)
 
 
-def _stays_above(table: pd.DataFrame, curve: str, bar: float) -> int | None:
-    """The first checkpoint from which the curve never falls to the bar again."""
-    points = table[table["curve"] == curve].sort_values("step", ascending=False)
-    steps = points["step"][(points["value"] > bar).cummin()]
-    return None if steps.empty else int(steps.min())
-
-
 def findings(record: Record) -> Iterator[str]:
     if (accuracy := _accuracy(record)).empty or not (targets := target_heads(after(record))):
         return
     following = _attention(record, "Target")
     deepest = f"depth {trained_depth(record)}"
     events = {
-        f"first digits at {depth} stay above {_LEARNT:.0%}": _stays_above(accuracy, depth, _LEARNT)
+        f"first digits at {depth} stay above {_LEARNT:.0%}": stays_above(accuracy, depth, _LEARNT)
         for depth in dict.fromkeys(["depth 1", deepest])
     }
     for head in targets:
-        events[f"{head} follows the deciding column"] = _stays_above(following, f"Target {head}", FOLLOWS)
+        events[f"{head} follows the deciding column"] = stays_above(following, f"Target {head}", FOLLOWS)
     pairing = _attention(record, "Detection")
     for head in detection_heads(after(record)):
         last = pairing[pairing["curve"] == f"Detection {head}"]["value"].iloc[-1]
-        events[f"{head} has half of its final attention within columns"] = _stays_above(
+        events[f"{head} has half of its final attention within columns"] = stays_above(
             pairing, f"Detection {head}", last / 2
         )
     if dated := sorted((step, what) for what, step in events.items() if step is not None):

@@ -1,0 +1,167 @@
+"""Texts that are recorded once, and then resumed at one token under any number of edits.
+
+Only the layers from the edit on, and the tokens from there on, are run again. A text that another starts with is not
+run by itself, so all the digits of an answer cost one pass.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, NamedTuple
+
+import torch
+from torch import Tensor
+
+from carrylens.batching import even_chunks, grouped
+from carrylens.engine.budget import Purpose
+from carrylens.engine.core import Engine, Run, Tokens
+from carrylens.engine.edits import Patch
+from carrylens.sites import EVERY, Component
+
+Vectors = Annotated[Tensor, "spots width"]
+Logits = Annotated[Tensor, "spots vocabulary"]
+# From the indices of a batch's spots, and their position, to its edits.
+Editing = Callable[[list[int], int], Sequence[Patch]]
+_LIKELY = 8
+
+
+class Spot(NamedTuple):
+    """The token of a text that is read or edited. The logits are always those after the whole text."""
+
+    text: Tokens
+    position: int
+
+
+@dataclass(frozen=True)
+class Held:
+    """`homes` has each text's run and row. `likely` are the tokens that the model nearly wrote after any of them."""
+
+    runs: Sequence[Run]
+    homes: Mapping[Tokens, tuple[int, int]]
+    top: int
+    likely: frozenset[int]
+
+    @classmethod
+    def record(
+        cls, engine: Engine, spots: Sequence[Spot], parts: Sequence[Component], zeroed: Sequence[Component] = ()
+    ) -> "Held":
+        """The `parts` can be read and edited. Those that are `zeroed` are so from each text's first spot on."""
+        hosts = _hosts(engine, {spot.text for spot in spots})
+        earliest: dict[Tokens, int] = {}
+        for text, position in spots:
+            earliest[hosts[text]] = min(position, earliest.get(hosts[text], position))
+        keep = [*(part.activation for part in parts), *engine.to_resume_at(part.layer for part in parts)]
+        texts = list(earliest)
+        runs: list[Run] = []
+        homes: dict[Tokens, tuple[int, int]] = {}
+        likely: set[int] = set()
+        for (length, first), alike in grouped(texts, lambda text: (len(text), earliest[text])).items():
+            standing = tuple(zeroing(engine, part, first, length - first) for part in zeroed)
+            for chunk in even_chunks([texts[index] for index in alike], engine.rows_that_fit(length)):
+                run = engine.forward(*engine.split_prefix(chunk, first), standing, keep)
+                homes |= {text: (len(runs), row) for row, text in enumerate(chunk)}
+                likely.update(run.logits.topk(min(_LIKELY, run.logits.shape[-1])).indices.flatten().tolist())
+                runs.append(_from(run, first, standing))
+        top = max(part.layer for part in parts)
+        return cls(runs, {text: homes[host] for text, host in hosts.items()}, top, frozenset(likely))
+
+    def has(self, spots: Sequence[Spot], parts: Sequence[Component]) -> bool:
+        has_parts = all(part.activation in self.runs[0].kept for part in parts)
+        return has_parts and all(
+            text in self.homes and position >= self.runs[self.homes[text][0]].start for text, position in spots
+        )
+
+    def activations(self, spots: Sequence[Spot], part: Component) -> Vectors:
+        """A part with a star has those of its layer side by side."""
+        rows = []
+        for text, position in spots:
+            number, row = self.homes[text]
+            run = self.runs[number]
+            found = run.kept[part.activation][row, position - run.start]
+            rows.append(found.flatten() if part.head == EVERY else found[part.head])
+        return torch.stack(rows).float().cpu()
+
+    def alike(self, spots: Sequence[Spot], indices: Sequence[int] | None = None) -> list[list[int]]:
+        """Sets of indices, each of spots that can share a pass."""
+        chosen = range(len(spots)) if indices is None else indices
+
+        def key(index: int) -> tuple[int, int, int]:
+            text, position = spots[index]
+            return self.homes[text][0], position, len(text)
+
+        return [[chosen[at] for at in own] for own in grouped(chosen, key).values()]
+
+    def batches(
+        self, engine: Engine, spots: Sequence[Spot], purpose: Purpose, indices: Sequence[int] | None = None
+    ) -> Iterator[list[int]]:
+        for own in self.alike(spots, indices):
+            text, position = spots[own[0]]
+            yield from even_chunks(own, engine.rows_that_fit(len(text) - position, purpose))
+
+    def resumed(self, engine: Engine, spots: Sequence[Spot], patches: Sequence[Patch] = ()) -> Logits:
+        """Of one batch."""
+        text, position = spots[0]
+        lowest = min((patch.layer for patch in patches), default=self.top)
+        run = self.runs[self.homes[text][0]]
+        count = len(text) - run.start
+        entrance = {place: run.kept[place][:, :count] for place in engine.to_resume_at([lowest])}
+        cache = run.cache.from_layer(lowest).before(len(text))
+        run = replace(run, tokens=run.tokens[:, :count], cache=cache, kept=entrance)
+        rows = [self.homes[spot.text][1] for spot in spots]
+        return engine.resume(run.select(rows), {lowest: 1}, position, patches)[:, 0]
+
+    def under(
+        self, engine: Engine, spots: Sequence[Spot], editing: Editing, read: Callable[[Logits, list[int]], Tensor]
+    ) -> Annotated[Tensor, "spots ..."]:
+        """What is `read` from each batch's logits, in the order of the spots."""
+        order: list[int] = []
+        found = []
+        for batch in self.batches(engine, spots, "resume"):
+            logits = self.resumed(engine, [spots[at] for at in batch], editing(batch, spots[batch[0]].position))
+            found.append(read(logits, batch).cpu())
+            order += batch
+        return torch.cat(found)[torch.tensor(order).argsort()]
+
+
+def setting(
+    engine: Engine,
+    part: Component,
+    position: int,
+    values: Vectors,
+    basis: Annotated[Tensor, "width rank"] | None = None,
+) -> Patch:
+    """The part takes these values, or with a `basis` only their share in it."""
+    directions = None if basis is None else basis[None]
+    weight = _only(engine, part)
+    source = values.reshape(len(values), 1, weight.shape[2] if part.head == EVERY else 1, -1)
+    return Patch(*part.activation, position, source, weight, basis=directions)
+
+
+def adding(engine: Engine, part: Component, position: int, vectors: Vectors) -> Patch:
+    return replace(setting(engine, part, position, vectors), origin=torch.zeros(1, 1, 1, 1))
+
+
+def zeroing(engine: Engine, part: Component, position: int, tokens: int = 1) -> Patch:
+    return Patch(*part.activation, position, torch.zeros(1, 1, 1, 1), _only(engine, part).expand(1, tokens, -1))
+
+
+def _only(engine: Engine, part: Component) -> Annotated[Tensor, "1 1 heads"]:
+    heads = torch.arange(engine.anatomy.width(*part[:2]))
+    return ((heads == part.head) | (part.head == EVERY)).float()[None, None]
+
+
+def _hosts(engine: Engine, texts: set[Tokens]) -> dict[Tokens, Tokens]:
+    """For each text, the longest that starts with it, unless the model or a hook goes by the length of the whole."""
+    hosts = {}
+    longer: Tokens = ()
+    for text in sorted(texts, reverse=True):
+        if longer[: len(text)] != text or engine.runs_whole(len(longer)):
+            longer = text
+        hosts[text] = longer
+    return hosts
+
+
+def _from(run: Run, position: int, standing: tuple[Patch, ...]) -> Run:
+    """Without the logits, and the activations before that position, which nothing reads."""
+    skipped = position - run.start
+    kept = {place: found[:, skipped:].clone() for place, found in run.kept.items()}
+    return Run(run.tokens[:, skipped:], position, run.logits[..., :1].clone(), run.cache, kept, standing)

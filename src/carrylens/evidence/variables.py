@@ -1,0 +1,92 @@
+"""What a run has found of a variable: its site, its rank and its directions, and whether they stood up."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from carrylens.arithmetic.interchange import VARIABLES, VariableName, in_words
+from carrylens.evidence.claims import Check, Claim, NoEvidence, some
+from carrylens.evidence.intervals import Estimate, paired, proportion, ratio
+from carrylens.evidence.record import Record
+from carrylens.evidence.verdicts import verdict
+from carrylens.variables.subspace import Directions
+
+# What a unit reads to know the subspaces, and whether they were found.
+SEARCHED = ("variable_sites", "variable_ranks", "subspace", "variable_tests")
+ITSELF = "the subspace"
+NOTHING = "no swap"
+RANDOM = "a random subspace"
+SHUFFLED = "a fit to shuffled targets"
+# More than this share of the swaps must give their target.
+HOLDS_IT = 0.6
+# A site or a rank is nearly as good as the best if it is within so much of it.
+_NEARLY = 0.05
+
+
+def site(record: Record) -> str:
+    """The first that was tried of those that are nearly the best."""
+    scores = record.rows("variable_sites").groupby(["component", "rank"], sort=False)["right"].mean()
+    return str(scores.index[scores >= scores.max() - _NEARLY][0][0])
+
+
+def rank(record: Record) -> int:
+    return smallest_good_rank(record.rows("variable_ranks"))
+
+
+def smallest_good_rank(trials: pd.DataFrame) -> int:
+    scores = trials.groupby("rank")["right"].mean()
+    return int(scores.index[scores >= scores.max() - _NEARLY][0])
+
+
+def directions(record: Record) -> Directions:
+    columns = record.rows("subspace").filter(regex="^[0-9]+$").dropna(axis=1)
+    return Directions(site(record), columns.to_numpy(np.float32))
+
+
+def outcomes(record: Record, swapped: str) -> pd.Series:
+    return some(record.rows("variable_tests", swapped=swapped), f"test of {swapped}")["right"]
+
+
+def accuracy(record: Record) -> Estimate:
+    return proportion(outcomes(record, ITSELF))
+
+
+def _holds(record: Record) -> Iterator[Check]:
+    yield Check("Share of the swaps that give their target", accuracy(record), HOLDS_IT, is_share=True)
+    for control in (NOTHING, RANDOM, SHUFFLED):
+        yield Check(f"Its lead over {control}", paired(outcomes(record, ITSELF), outcomes(record, control)), 0.2)
+
+
+HOLDS = Claim("variable", "A small subspace holds the variable", _holds)
+
+
+def is_found(record: Record) -> bool:
+    return verdict(HOLDS, record).verdict == "supported"
+
+
+def found_variables(record: Record) -> dict[VariableName, Directions]:
+    """Those of a sum's digit."""
+    if found_variables not in record.memo:
+        views = {name: record.of(variable=name) for name in VARIABLES}
+        record.memo[found_variables] = {name: directions(own) for name, own in views.items() if is_found(own)}
+    return dict(record.memo[found_variables])
+
+
+def has_both(record: Record) -> bool:
+    return len(found_variables(record)) == len(VARIABLES)
+
+
+def rows_once_found(record: Record, table: str, *names: VariableName, **wanted: object) -> pd.DataFrame:
+    some(record.rows("variable_tests"), "search for the variables")
+    for name in names:
+        if name not in found_variables(record):
+            raise NoEvidence(f"No subspace was found for {in_words(name)}.")
+    return some(record.rows(table, **wanted), "such measurement")
+
+
+def leading_writers(record: Record, name: VariableName, site: str) -> tuple[list[str], Estimate] | None:
+    """The heads or the neurons that were nominated, and their share of the variable's change on test pairs."""
+    rows = record.rows("writers", variable=name, site=site, how="together")
+    share = None if rows.empty else ratio(rows["effect"], rows["whole"])
+    return share and (rows["parts"].iloc[0].split(), share)

@@ -1,0 +1,82 @@
+"""Why is a digit wrong? Each variable is set to its true value, and each of the operands' digits is changed in turn."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import pandas as pd
+
+from carrylens.arithmetic.interchange import VARIABLES
+from carrylens.arithmetic.problem import Problem
+from carrylens.arithmetic.sampling import without_overflow
+from carrylens.evidence.digits import digits_to_trace, taken_from
+from carrylens.evidence.record import Record
+from carrylens.evidence.variables import SEARCHED, found_variables
+from carrylens.experiments.settings import StudySettings
+from carrylens.experiments.units import once_found
+from carrylens.report.digits import dependence_figure, mends_figure, mostly_mended_by, mostly_taken_from
+from carrylens.report.drawing import Figure
+from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
+
+_DONORS = 64
+_DONOR_WIDTH = 4
+
+
+def sizes(study: StudySettings) -> dict[str, Any]:
+    lengths = sorted(study.scope.lengths or (3, 5, 8, 12))
+    return {"diagnosed_lengths": lengths if study.group == 1 else [], "diagnosed": study.long_sums}
+
+
+def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
+    def values(work: Work) -> pd.DataFrame:
+        donors = without_overflow(_DONOR_WIDTH, _DONORS, "tune", study.seed)
+        return work.model.sums.true_values(donors, found_variables(work.record))
+
+    def mend(problems: Sequence[Problem], work: Work) -> pd.DataFrame:
+        return work.model.sums.mends(problems, found_variables(work.record), work.tables["true_values"])
+
+    def depend(width: int, work: Work) -> pd.DataFrame:
+        return work.model.sums.dependence(digits_to_trace(work.record.rows("mends", width=width)))
+
+    if sizes.diagnosed_lengths:
+        yield once_found(Unit("true_values", values, label="Reading the true values"), *VARIABLES)
+    for width in sizes.diagnosed_lengths:
+        problems = without_overflow(width, sizes.diagnosed, "test", study.seed)
+        how: dict[str, Any] = {"key": str(width), "label": f"Why digits of {width}-digit sums are wrong"}
+        how |= {"longest": problems[0], "reads": ("true_values", "mends")}
+        cost = 5 * width * len(problems)
+        yield once_found(Unit("mends", partial(mend, problems), cost=cost, **how), *VARIABLES)
+        yield once_found(Unit("dependence", partial(depend, width), cost=cost * width / 4, **how), *VARIABLES)
+
+
+def figures(record: Record) -> Iterator[Figure]:
+    if not (rows := record.rows("mends")).empty and not rows["right"].all():
+        yield mends_figure(rows, "mends", "What mends a sum's first wrong digit")
+        yield dependence_figure(record.rows("dependence"), "dependence", "Which digits a written one depends on")
+
+
+def findings(record: Record) -> Iterator[str]:
+    if (rows := record.rows("mends")).empty:
+        return
+    for width, own in rows.groupby("width"):
+        if own["right"].all():
+            yield f"At {width} digits, none of {len(own)} digits was wrong."
+        else:
+            traced = taken_from(record.rows("dependence", width=width))
+            yield f"At {width} digits, {mostly_mended_by(own)} {mostly_taken_from(traced)}"
+
+
+EXPERIMENT = Experiment(
+    name="wrong-digits",
+    title="Wrong digits",
+    question="Why is a digit wrong?",
+    tables=("true_values", "mends", "dependence"),
+    needs=SEARCHED,
+    parts={"wrong-digits": "which variable mends a wrong digit, and which column that digit was taken from"},
+    sizes=sizes,
+    units=units,
+    figures=figures,
+    findings=findings,
+)
