@@ -121,3 +121,10 @@ def test_a_tuning_of_format_1_still_resumes(tmp_path):
     )
     assert stored.items() < found.manifest["training"].items()
     assert len(found.tables["loss"]) == 800
+
+
+def test_all_one_digit_sums_are_scored_and_the_methods_name_both_optimizers(whole_tuning):
+    rows = whole_tuning.tables["answers"].query("width == 1 and step > 0")
+    assert len(rows[["x", "y"]].drop_duplicates()) == 100
+    methods = whole_tuning._said.methods
+    assert "AdamW for the embeddings" in methods and "weight decay of 0.1" in methods and "rose for 1.5%" in methods

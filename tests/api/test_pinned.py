@@ -60,7 +60,11 @@ def test_a_stored_run_finds_what_it_found(name):
 
 def test_a_small_study_gives_the_first_release_s_tables(tmp_path):
     scope = carrylens.Scope(
-        **SCOPE, add=("last-token", "subtraction", "confounds"), skip=("circuit",), method="exact", force=True
+        **SCOPE,
+        add=("last-token", "subtraction", "confounds"),
+        skip=("circuit", "algorithm"),
+        method="exact",
+        force=True,
     )
     found = carrylens.run_study(STORED / "tuning-1", out=tmp_path, scope=scope, calibration=CALIBRATION)
     expected = carrylens.open_study(PINNED / "study").tables
@@ -75,4 +79,6 @@ def test_a_small_study_gives_the_first_release_s_tables(tmp_path):
         assert_frame_equal(found.tables[name][theirs.columns], theirs, atol=1e-4, obj=name)
     for name, untouched in (("ablation", "method == 'baseline'"), ("answers", "repair == 'none'")):
         ours, theirs = (tables[name].query(untouched).reset_index(drop=True) for tables in (found.tables, expected))
+        # The first release had no rule for copying.
+        theirs = theirs.drop(columns=["mistake", "shuffled_mistake"], errors="ignore")
         assert_frame_equal(ours[theirs.columns], theirs, atol=1e-4, obj=name)

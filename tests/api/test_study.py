@@ -215,7 +215,7 @@ def test_a_model_that_cannot_add_gets_no_heads_and_no_support(force, random_mode
     printed = cli("study", random_model, "--out", tmp_path, *SMALL, *force, "--json")
     assert "cannot add" in printed["findings"][0]
     assert not any(printed["top_heads"].values())
-    assert {row["verdict"] for row in printed["verdicts"]} == {"not enough data"}
+    assert {row["verdict"] for row in printed["verdicts"]} == {"does not apply", "not enough data"}
     assert bool(printed["ablation"]) == bool(force)
     page = (tmp_path / "report.html").read_text()
     assert "cannot add" in page

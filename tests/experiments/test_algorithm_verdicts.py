@@ -104,7 +104,7 @@ def test_every_claim_is_turned():
 
 
 def test_a_setting_in_which_the_model_cannot_add_contradicts_nothing():
-    assert verdicts_of([algorithm.EXPERIMENT], made_up(own=0.2, prompts=0.1))["serve-prompts"] == "not enough data"
+    assert verdicts_of([algorithm.EXPERIMENT], made_up(own=0.2, prompts=0.1))["serve-prompts"] == "does not apply"
 
 
 def test_the_page_opens_with_the_algorithm_only_if_both_variables_were_found_and_work_together():

@@ -12,7 +12,7 @@ from carrylens import Loading, Prompting
 from carrylens.evidence.record import Record
 from carrylens.experiments.analysis import TuningSettings
 from carrylens.experiments.lists import TUNING_EXPERIMENTS
-from carrylens.experiments.training import circuit, patterns
+from carrylens.experiments.training import circuit, controls, cuts, design, patterns
 from carrylens.heads import Head
 from carrylens.model.opening import Opening
 from carrylens.progress import ignore
@@ -111,29 +111,46 @@ def test_a_picture_names_a_head_for_its_role_only_if_that_was_confirmed(found, n
     assert titles(tuning(noise, found)) == ["Detection head L0H1", "Target head L1H2"]
     fixed = found.rows("following_confirmation").assign(deciding=lambda rows: rows["elsewhere"])
     doubted = tuning(noise, found, following_confirmation=fixed)
-    assert titles(doubted) == ["L0H1, not confirmed as Detection", "L1H2, not confirmed as Target"]
+    assert titles(doubted) == ["deep-chain head L1H2"]
+    idle = found.rows("target_confirmation").assign(effect=0.0)
+    assert not list(patterns.figures(tuning(noise, found, following_confirmation=fixed, target_confirmation=idle)))
+
+
+def test_a_model_with_a_head_for_each_depth_is_said_to_have_that_design(found, noise):
+    assert design.summary(tuning(noise, found))["design"] == "one head finds the deciding column"
+    fixed = found.rows("following_confirmation").assign(deciding=lambda rows: rows["elsewhere"])
+    moved = {
+        name: rows.assign(head=rows["head"].where(rows["depth"] > 1, 3 - rows["head"]))
+        for name, rows in found.tables.items()
+        if name in ("effects", "confirmation")
+    }
+    record = tuning(noise, found, following_confirmation=fixed, **moved)
+    assert "L1H1 at depth 1; L1H2 at depths 2, 3, 4" in design.summary(record)["answer"]
+    drawn = [figure for each in (design, patterns, cuts, controls) for figure in each.figures(record)]
+    assert drawn[0].name == "design"
+    assert not [each.name for each in drawn if "Target" in each.title + each.caption + each.table.to_csv()]
 
 
 def test_the_verdicts_turn_with_the_tables(found, noise):
-    behaviour, effects, cuts, stairs, following = (
+    behaviour, effects, ablated, stairs, following = (
         found.tables[name]
         for name in ("behaviour", "confirmation", "circuit_ablation", "staircase", "following_confirmation")
     )
     fading = {
         "behaviour": behaviour.assign(first_digit=behaviour["depth"] <= 4),
         "confirmation": effects.assign(effect=effects["effect"].where(effects["depth"] <= 4, 0)),
-        "circuit_ablation": cuts.assign(first_digit=cuts["first_digit"] | (cuts["depth"] == 1)),
+        "circuit_ablation": ablated.assign(first_digit=ablated["first_digit"] | (ablated["depth"] == 1)),
         "staircase": stairs.assign(share=0.9),
         "cut_controls": found.tables["cut_controls"].eval("first_digit = first_digit or depth == 1"),
     }
     assert set(outcomes(tuning(noise, found, **fading)).values()) == {"supported"}
     contrary = {
         "confirmation": effects.assign(effect=effects["effect"].where(effects["depth"] != 4, 0)),
-        "circuit_ablation": cuts.assign(target_attention=1.0),
+        "circuit_ablation": ablated.assign(target_attention=1.0),
         "staircase": stairs.assign(share=0.1),
     }
     judged = outcomes(tuning(noise, found, **contrary))
     assert [judged[name] for name in ("effect-falls", "detection", "staircase-stays")] == ["contradicted"] * 3
     static = following.assign(elsewhere=following["deciding"])
     judged = outcomes(tuning(noise, found, following_confirmation=static))
-    assert (judged["targets"], judged["detection"]) == ("contradicted", "not enough data")
+    assert (judged["targets"], judged["detection"]) == ("contradicted", "does not apply")

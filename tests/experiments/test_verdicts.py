@@ -11,6 +11,7 @@ from studies import verdicts_of
 
 from carrylens.evidence import intervals
 from carrylens.evidence.carry import heads_to_edit, ranked, top_heads
+from carrylens.evidence.claims import Check, Claim
 from carrylens.evidence.record import Record
 from carrylens.evidence.reliability import moves_the_carry
 from carrylens.evidence.verdicts import verdict
@@ -26,7 +27,9 @@ SUPPORTING = {
     "deep_cc": 0.2, "deep_oc": 0.8, "together": 0.8, "layers": 8, "first_at_2": 0.01, "second_at_2": 0.1,
     "at_4": 0.02, "stair": 0.7, "flipped": 0.9, "reweighted_4": 0.6, "reweighted_1": 0.6, "key": 0.0, "frozen": 0.02,
     "probe_before": 0.5, "repaired": 0.4, "missing": 0.8, "misaligned": 0.8, "first_at_1": 0.4,
-    "whole_at_4": 0.5, "step_before": 0.0, "embedding": 0.0,
+    "whole_at_4": 0.5, "step_before": 0.0, "embedding": 0.0, "deep_stair": 0.25, "with_carry": 0.9, "borrow": 0.9,
+    "untouched_4": 0.3, "aligned_4": 1.0, "zeroed_4": 0.25, "steepest": 0.2, "carries": 0.5, "at_60": 0.0,
+    "right_slips": 0.0, "short_right": False,
 }  # fmt: skip
 
 
@@ -35,13 +38,25 @@ def yes(share):
 
 
 def table(*parts):
-    return pd.concat(pd.DataFrame({"op": "+", "x": IDS, "y": IDS, "base": IDS, "source": IDS} | part) for part in parts)
+    return pd.concat(
+        pd.DataFrame({"op": "+", "x": IDS, "y": IDS, "base": IDS, "source": IDS} | part) for part in parts
+    ).reset_index(drop=True)
 
 
-def wrong_answers(kind, share):
-    """That share of them are mistakes of this kind, and the rest are unexplained."""
-    x, y, output = {"missing carry": ("318", "214", "522"), "misalignment": ("31425", "12341", "26599")}[kind]
-    return {"x": x, "y": y, "output": np.where(yes(share), output, "99999")}
+def lost_carries(share):
+    """That share of the wrong answers lack a carry, and the rest have one too many."""
+    return {"x": "318", "y": np.where(yes(share), "214", "211"), "output": np.where(yes(share), "522", "539")}
+
+
+def traced(right, share):
+    """That share of these digits depend on the next column of y, and the rest on their own."""
+    parts = [("x", 0, 1.0), ("y", 0, 1.0 - yes(share)), ("y", 1, 1.0 * yes(share))]
+    return table(
+        *(
+            {"width": 12, "column": 1 + right, "right": right, "side": side, "offset": at, "loss": loss}
+            for side, at, loss in parts
+        )
+    )
 
 
 def made_up(**changes):
@@ -69,15 +84,21 @@ def made_up(**changes):
         (1, "mean"): (0.3, 0.6),
         (1, "resample"): (0.5, 0.4),
         (1, "reweight"): (k["reweighted_1"], 0),
-        (4, "baseline"): (0.3, 0),
+        (4, "baseline"): (k["untouched_4"], k["aligned_4"]),
+        (4, "zero"): (k["zeroed_4"], 0),
         (4, "reweight"): (k["reweighted_4"], 0),
     }
-    mistakes = {3: ("missing carry", k["missing"]), 20: ("misalignment", k["misaligned"])}
+    ablated = {("+", *key): shares for key, shares in ablated.items()}
+    ablated |= {("-", 1, method): shares for (_, depth, method), shares in ablated.items() if depth == 1}
+    ablated["-", 1, "zero"] = 0, k["borrow"]
+    probed = np.cumsum([0, k["steepest"], *[(1 - k["steepest"]) / 6] * 6])
+    untouched = {"x": "318", "y": "214", "output": np.where(yes(k["carries"]), "522", "987")}
     digits = table(
         *({"depth": d, "kind": kind, "first_digit": yes(p), "flipped": ~yes(p)} for (d, kind), p in accuracy.items())
     )
+    both = pd.concat([patches, patches.assign(op="-")])
     tables = {
-        "behaviour": digits,
+        "behaviour": pd.concat([digits, digits.assign(op="-")]),
         "fixed_width": digits,
         "shares": table(
             {"depth": 1, "heads": "L5H0", "effect": k["first_at_1"] + JITTER, "whole": 0.5},
@@ -90,13 +111,20 @@ def made_up(**changes):
             )
         ),
         # The finding set flatters, so a rule that read its figures would be caught.
-        "effects": patches.assign(effect=5 * patches["effect"] + 0.3 * (patches["depth"] == 4)),
-        "confirmation": patches,
+        "effects": both.assign(effect=5 * both["effect"] + 0.3 * (both["depth"] == 4)),
+        "confirmation": both,
         "together": table({"count": 4, "effect": k["together"] / 2 + JITTER, "whole": 0.5}),
-        "staircase": table({"head": "L5H0", "offset": 1, "width": 5, "share": k["stair"] + JITTER}),
+        "staircase": table(
+            {"head": "L5H0", "offset": 1, "width": 5, "share": k["stair"] + JITTER},
+            {"head": "L4H1", "offset": 1, "width": 5, "share": 0.2},
+            {"head": "L4H1", "offset": 2, "width": 5, "share": k["deep_stair"] - JITTER},
+        ),
+        "looks": table({"head": "L5H0", "without_carry": 0.8 + JITTER, "with_carry": k["with_carry"] - JITTER}),
+        "dependence": pd.concat([traced(False, k["misaligned"]), traced(True, k["right_slips"])]),
         "ablation": table(
             *(
                 {
+                    "op": op,
                     "depth": d,
                     "method": method,
                     "heads": "L5H0",
@@ -105,7 +133,7 @@ def made_up(**changes):
                     "whole_answer": False,
                     "flipped": yes(flipped),
                 }
-                for (d, method), (p, flipped) in ablated.items()
+                for (op, d, method), (p, flipped) in ablated.items()
             )
         ),
         "sites_confirmation": table(
@@ -120,13 +148,14 @@ def made_up(**changes):
             {"layer": 3, "frozen": "", "effect": 0.2},
             {"layer": 3, "frozen": "L5H0", "effect": k["frozen"] + JITTER},
         ),
-        "states": table(*({"layer": i, "carry": yes(p)} for i, p in {4: k["probe_before"], 5: 1, 7: 1}.items())),
+        "states": table(
+            *({"layer": i, "carry": yes(k["probe_before"]), "column_sum": yes(p)} for i, p in enumerate(probed))
+        ),
         "answers": table(
             {"length": 20, "repair": "paper", "correct": yes(k["repaired"])},
-            *(
-                {"length": n, "repair": "none", "correct": False} | wrong_answers(kind, p)
-                for n, (kind, p) in mistakes.items()
-            ),
+            {"length": 60, "repair": "paper", "correct": yes(k["at_60"])},
+            {"length": 20, "repair": "none", "correct": False} | untouched,
+            {"length": 3, "repair": "none", "correct": k["short_right"]} | lost_carries(k["missing"]),
         ),
     }
     return Record(SimpleNamespace(model=SimpleNamespace(layers=k["layers"]), sizes={}), tables)
@@ -136,25 +165,35 @@ def outcomes(record):
     return verdicts_of(STUDY_EXPERIMENTS, record)
 
 
-# For each claim: changes that leave its figure on the bar, and changes that put it clearly on the wrong side.
-TURNS = [
-    ("depth", {"deep_cc": 0.8}, {"deep_cc": 0.9, "deep_oc": 0.9}),
-    ("few-heads", {"together": 1 / 3}, {"together": 0.1}),
-    ("few-heads", {"together": 1 / 3}, {"layers": 40}),
-    ("different-heads", {"first_at_2": 0.1}, {"first_at_2": 0.2}),
-    ("fading", {"at_4": 0.4}, {"at_4": 0.5}),
-    ("lean", {"deep_cc": 0.7}, {"deep_cc": 0.8}),
-    ("staircase", {"stair": 0.4}, {"stair": 0.2}),
-    ("modular", {"flipped": 0.45}, {"flipped": 0.1}),
-    ("reweighting", {"reweighted_4": 0.32}, {"reweighted_4": 0.1}),
-    ("reweighting", {"reweighted_1": 0.9}, {"reweighted_1": 1.0}),
-    ("only-values", {"key": 0.1}, {"key": 0.3}),
-    ("mlps", {"frozen": 0.1}, {"frozen": 0.19}),
-    ("sudden", {"step_before": 0.2}, {"step_before": 0.4}),
-    ("repair", {"repaired": 0.02}, {"repaired": 0.0}),
-    ("mistakes", {"missing": 0.5}, {"missing": 0.2}),
-    ("mistakes", {"misaligned": 0.5}, {"misaligned": 0.2}),
-]
+OPEN, WEAKER, AGAINST, MOOT = "not enough data", "holds, but weaker", "contradicted", "does not apply"
+# For each claim, the changes that give each of its other answers.
+TURNS = {
+    "depth": {OPEN: {"deep_cc": 0.8}, AGAINST: {"deep_cc": 0.9, "deep_oc": 0.9}},
+    "few-heads": {OPEN: {"together": 1 / 3}, WEAKER: {"together": 0.1}, AGAINST: {"layers": 40}},
+    "different-heads": {OPEN: {"first_at_2": 0.1}, AGAINST: {"first_at_2": 0.2}},
+    "fading": {OPEN: {"at_4": 0.4}, AGAINST: {"at_4": 0.5}},
+    "lean": {OPEN: {"deep_cc": 0.7}, AGAINST: {"deep_cc": 0.8}, MOOT: {"deep_cc": 1, "deep_oc": 1}},
+    "staircase": {OPEN: {"stair": 0.4}, WEAKER: {"stair": 0.3}, AGAINST: {"stair": 0.2}},
+    "staircase-lost": {OPEN: {"deep_stair": 0.45}, WEAKER: {"deep_stair": 0.6}, AGAINST: {"deep_stair": 0.8}},
+    "same-attention": {OPEN: {"with_carry": 0.64}, AGAINST: {"with_carry": 0.99}},
+    "modular": {OPEN: {"flipped": 0.45}, WEAKER: {"flipped": 0.2}, AGAINST: {"flipped": 0}},
+    "borrow": {OPEN: {"borrow": 0.45}, WEAKER: {"borrow": 0.2}, AGAINST: {"borrow": 0}},
+    "ablation-fades": {
+        OPEN: {"untouched_4": 0.8, "zeroed_4": 0},
+        AGAINST: {"untouched_4": 0.94, "zeroed_4": 0},
+        MOOT: {"aligned_4": 0.4},
+    },
+    "reweighting": {OPEN: {"reweighted_1": 0.9}, AGAINST: {"reweighted_4": 0.1}, MOOT: {"at_4": 0.001}},
+    "reweighting-limited": {OPEN: {"reweighted_4": 0.9}, AGAINST: {"reweighted_4": 1}, MOOT: {"untouched_4": 1}},
+    "only-values": {OPEN: {"key": 0.1}, AGAINST: {"key": 0.3}},
+    "mlps": {OPEN: {"frozen": 0.1}, WEAKER: {"frozen": 0.15}, AGAINST: {"frozen": 0.2}},
+    "sudden": {OPEN: {"step_before": 0.2}, AGAINST: {"step_before": 0.4}},
+    "gradual": {OPEN: {"steepest": 0.5}, AGAINST: {"steepest": 0.9}},
+    "repair": {OPEN: {"repaired": 0.165}, WEAKER: {"repaired": 0.06}, AGAINST: {"repaired": 0}, MOOT: {"carries": 0.1}},
+    "repair-limit": {OPEN: {"at_60": 0.1}, AGAINST: {"at_60": 0.4}},
+    "mistakes": {OPEN: {"missing": 0.5}, AGAINST: {"missing": 0.2}, MOOT: {"short_right": True}},
+    "misalignment": {OPEN: {"misaligned": 0.5}, AGAINST: {"misaligned": 0.2}, MOOT: {"right_slips": 0.5}},
+}
 
 
 def test_a_confident_model_s_head_is_reliable_though_few_pairs_move_its_probability():
@@ -172,20 +211,20 @@ def test_sums_that_are_too_long_for_the_model_do_not_hide_its_lean():
     lost = [{"depth": d, "kind": k, "first_digit": False, "flipped": False} for d in range(5, 16) for k in ("CC", "OC")]
     digits = pd.concat([record.tables["fixed_width"], table(*lost).assign(depth=4)])
     found = outcomes(Record(record.manifest, record.tables | {"fixed_width": digits}))
-    assert (found["lean"], found["depth"]) == ("supported", "not enough data")
+    assert (found["lean"], found["depth"]) == ("supported", MOOT)
 
 
 @pytest.mark.parametrize(
     ("name", "changes", "outcome"),
     [
-        ("mlps", {"embedding": 2.0, "frozen": 0.19}, "contradicted"),
+        ("mlps", {"embedding": 2.0, "frozen": 0.2}, "contradicted"),
         ("sudden", {"probe_before": 0.98}, "supported"),
         ("fading", {"whole_at_4": 0.0}, "not enough data"),
         ("fading", {"whole_at_4": 0.02}, "contradicted"),
     ],
 )
 def test_the_embedding_a_probe_and_a_flat_model_decide_no_claim(name, changes, outcome):
-    assert outcomes(made_up(**changes))[name] == outcome
+    assert verdict(claim_of(name), made_up(**changes)).verdict == outcome
 
 
 def test_mistakes_of_width_are_not_counted_as_those_of_depth():
@@ -236,23 +275,37 @@ def test_further_rows_count_for_their_claim_alone_and_widen_its_interval():
     assert (often.high - often.low) / (once.high - once.low) == pytest.approx(2.498 / 1.96, abs=0.01)
 
 
-@pytest.mark.parametrize(("name", "doubt", "contradiction"), TURNS)
-def test_each_rule_has_all_three_outcomes(name, doubt, contradiction):
-    found = [verdict(claim_of(name), made_up(**changes)).verdict for changes in ({}, doubt, contradiction)]
-    assert found == ["supported", "not enough data", "contradicted"]
+@pytest.mark.parametrize("name", TURNS)
+def test_each_rule_gives_each_of_its_answers(name):
+    turns = {"supported": {}} | TURNS[name]
+    assert [verdict(claim_of(name), made_up(**changes)).verdict for changes in turns.values()] == list(turns)
 
 
-def test_every_claim_is_turned():
-    assert {name for name, _, _ in TURNS} == {
-        claim.name for each in STUDY_EXPERIMENTS for claim in each.claims if claim.paper
-    }
+def test_every_claim_of_the_paper_is_turned_and_cites_its_place():
+    cited = {claim.name: claim.paper for each in STUDY_EXPERIMENTS for claim in each.claims if claim.paper}
+    assert cited.keys() == TURNS.keys()
+    assert all(re.match("Section|Appendix|Figure", place) for place in cited.values())
+
+
+@pytest.mark.parametrize("truth", [0.0, 0.1])
+def test_with_four_looks_a_claim_is_wrongly_decided_at_most_one_time_in_twenty(truth):
+    """The gain is none, or lies exactly on the bar."""
+    rng, wrong = np.random.default_rng(0), 0
+    for _ in range(1000):
+        before, after = rng.random((2, 8 * 48)) < [[0.4], [0.4 + truth]]
+        for size in (48, 96, 192, 384):
+            check = Check("", intervals.paired(after[:size], before[:size], 4), 0.1, no_effect=0)
+            if (found := verdict(Claim("", "", lambda _, check=check: [check]), Record(None, {})).verdict) != OPEN:
+                wrong += bool(truth) or found != AGAINST
+                break
+    assert wrong <= 50
 
 
 def test_without_a_reliable_head_no_claim_about_heads_is_judged():
     record = made_up(first_at_1=0.001)
     assert top_heads(record)[1] == []
     judged = {name for name, outcome in outcomes(record).items() if outcome != "not enough data"}
-    assert judged == {"depth", "lean", "mistakes"}
+    assert judged == {"depth", "lean", "mistakes", "misalignment", "gradual"}
 
 
 def test_missing_tables_give_no_verdict():

@@ -6,10 +6,12 @@ import shutil
 import subprocess
 from dataclasses import replace
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pandas as pd
 import pytest
 import tiny
+import vl_convert
 from playwright.sync_api import expect, sync_playwright
 from scipy import stats
 from studies import SMALL
@@ -27,8 +29,15 @@ SMALLEST_TEXT = """Math.min(...[...document.querySelectorAll('.chart text')].map
         * Math.hypot(text.getScreenCTM().a, text.getScreenCTM().b)))"""
 
 
-def test_a_chart_s_dashed_line_is_drawn_on_the_page(visit, small_study):
-    assert visit(small_study[0] / "report.html").locator("#figure-behaviour line[stroke-dasharray]").count()
+def test_each_chart_has_the_same_marks_on_the_page_as_in_its_export(visit, whole_study):
+    page = visit(whole_study.report)
+    assert page.locator("#figure-behaviour line[stroke-dasharray]").count()
+    for figure in (each for each in whole_study._said.figures if each.chart is not None):
+        exported = ElementTree.fromstring(vl_convert.vegalite_to_svg(figure.spec))
+        marks = [group for group in exported.iter() if "role-mark" in group.get("class", "")]
+        assert page.locator(f"#figure-{figure.name} .role-mark > *").count() == sum(map(len, marks)), figure.name
+    finding = page.locator(".finding", has_text="Patching one head's value")
+    assert finding.get_by_role("link").get_attribute("href") == "#figure-confirmation"
 
 
 def program(name):
@@ -128,8 +137,10 @@ def test_any_page_fits_links_and_downloads(kind, width, pages, visit):
 
 def test_a_study_opens_with_its_answer_and_a_head_can_be_explored(whole_study, visit):
     page, rows = visit(whole_study.report), whole_study.tables["effects"].query("depth == 1 and op == '+'")
-    assert page.locator(".answer").inner_text().startswith(f"Head {whole_study.top_heads[1][0]} ")
-    expect(page.locator("#figure-worked-sum")).to_be_in_viewport()
+    assert re.search(
+        r"two separate variables.* \d+% \[\d+, \d+] of \d+ test sums", page.locator(".answer").inner_text()
+    )
+    expect(page.locator("#figure-algorithm")).to_be_in_viewport()
     assert page.locator(".chart").count() == len(whole_study.charts) > 25
     layer, head = rows.groupby(["layer", "head"])["effect"].mean().nlargest(2).index[1]
     maps, detail = page.locator("#figure-maps"), page.locator("#figure-maps-detail")
@@ -141,6 +152,9 @@ def test_a_study_opens_with_its_answer_and_a_head_can_be_explored(whole_study, v
         expect(maps.locator("output")).to_contain_text(f"effect: {effect.points()}; N: {effect.n}")
     expect(detail.locator("select")).to_have_value(f"L{layer}H{head} at depth 1")
     assert before != detail.locator("svg").text_content()
+    with page.expect_download() as saved:
+        detail.get_by_role("button", name="as SVG").click()
+    assert f"adder: One head at a time; Head L{layer}H{head} at depth 1" in saved.value.path().read_text()
     with page.expect_download() as saved:
         maps.get_by_role("button", name="as CSV").click()
     downloaded = pd.read_csv(saved.value.path()).query("depth == 1").set_index(["layer", "head"])["value"]
@@ -162,23 +176,27 @@ def test_the_page_s_command_is_the_run_s(small_study, whole_tuning, cli, tmp_pat
         assert carrylens.open_study(copy).manifest["seconds"] == study.manifest["seconds"]
 
 
-def test_an_export_compiles_in_two_columns_with_nothing_over_the_margin(small_study, tmp_path, cli):
+def test_an_export_compiles_in_one_and_two_columns_with_nothing_over_the_margin(small_study, tmp_path, cli):
     cli("report", small_study[0], "--out", tmp_path / "page.html", "--export", tmp_path, "--column-width", 80)
     for name in carrylens.open_study(small_study[0]).charts:
         starts = [(tmp_path / f"{name}.{ending}").read_bytes()[:4] for ending in ("svg", "png", "pdf")]
         assert starts == [b"<svg", b"\x89PNG", b"%PDF"]
-        assert len((tmp_path / f"{name}.tex").read_text().splitlines()) < 30
+        assert not re.search(r"True|False|\de-\d|raggedright value", (tmp_path / f"{name}.tex").read_text())
+    rows = len(pd.read_csv(tmp_path / "ablation.csv"))
+    assert (tmp_path / "ablation.tex").read_text().count("tabularnewline") > rows > 20
+    assert r"paper~\cite{stochastic-parrot}" in (tmp_path / "figures.tex").read_text()
     assert float(re.search(r'width="([0-9]+)', (tmp_path / "behaviour.svg").read_text())[1]) < 400
     assert "12 pairs of sums" in (tmp_path / "methods.tex").read_text()
-    (tmp_path / "paper.tex").write_text(
-        r"\documentclass[twocolumn]{article}\usepackage[margin=25mm]{geometry}\usepackage{booktabs,graphicx}"
-        r"\extrafloats{50}\begin{document}\sloppy\input{methods}\input{figures}\noindent\input{confirmation}"
-        r"\bibliographystyle{plain}\bibliography{references}\end{document}"
-    )
-    log = subprocess.run(
-        [program("pdflatex"), "-halt-on-error", "paper"], cwd=tmp_path, capture_output=True, check=True
-    ).stdout
-    assert not re.search(b"Overfull|too large", log)
+    for columns in ("onecolumn", "twocolumn"):
+        (tmp_path / "paper.tex").write_text(
+            rf"\documentclass[{columns}]{{article}}\usepackage[margin=25mm]{{geometry}}\usepackage{{booktabs,graphicx}}"
+            r"\extrafloats{50}\begin{document}\sloppy\input{methods}\input{figures}\clearpage\input{confirmation}\par"
+            r"\input{maps}\par\input{ablation}\bibliographystyle{plain}\bibliography{references}\end{document}"
+        )
+        command = [program("pdflatex"), "-halt-on-error", "paper"]
+        assert not re.search(
+            b"Overfull|too large", subprocess.run(command, cwd=tmp_path, capture_output=True, check=True).stdout
+        )
     subprocess.run(["bibtex", "paper"], cwd=tmp_path, capture_output=True, check=True)
     assert "Anonymous authors" in (tmp_path / "paper.bbl").read_text()
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import pandas as pd
 
-from carrylens.evidence.claims import Check, NoEvidence, some
-from carrylens.evidence.intervals import Estimate, mean_share, proportion
+from carrylens.evidence.claims import Check, DoesNotApply, NoEvidence, some
+from carrylens.evidence.intervals import Estimate, mean_change, mean_share, proportion
 from carrylens.evidence.record import Record, first_look
 from carrylens.evidence.reliability import SHORTLIST, TOP, moves_the_carry
 from carrylens.heads import Head
@@ -39,8 +39,9 @@ def is_aligned(rows: pd.DataFrame) -> pd.Series:
 
 
 def able_rows(record: Record, table: str, what: str, **wanted: object) -> pd.DataFrame:
+    some(record.rows("behaviour"), "first digits")
     if not can_carry(record):
-        raise NoEvidence("The model does not carry reliably even at depth 1.")
+        raise DoesNotApply("The model does not carry reliably even at depth 1.")
     return some(record.rows(table, **wanted), what)
 
 
@@ -152,11 +153,18 @@ def shows_a_staircase(record: Record) -> list[Check]:
     head = required_lead(record)
     rows = able_rows(record, "staircase", "staircase scores", head=str(head), offset=1)
     what = f"Share of {head}'s attention to digits that is on the next column (the bar is twice chance)"
-    return [Check(what, mean_share(rows["share"], record.looks), 2 / float(rows["width"].mean()), is_share=True)]
+    chance = 1 / float(rows["width"].mean())
+    return [Check(what, mean_share(rows["share"], record.looks), 2 * chance, is_share=True, no_effect=chance)]
+
+
+def how_surely(record: Record, head: Head) -> str:
+    effect = mean_change(held_out(record, 1, head)["effect"])
+    return f"That head alone moves the carry by {effect.points()}, in {effect.n} test pairs."
 
 
 def heads_summary(record: Record) -> dict[str, Any]:
     found = {"top_heads": {str(depth): list(map(str, heads)) for depth, heads in top_heads(record).items()}}
     if (head := lead_head(record)) is not None:
-        return found | {"answer": f"Head {head} does most to bring the carry from the next column to the first digit."}
+        answer = f"Head {head} does most to bring the carry from the next column to the first digit."
+        return found | {"answer": f"{answer} {how_surely(record, head)}"}
     return found | ({"answer": "This model carries, but no one head does it reliably."} if can_carry(record) else {})

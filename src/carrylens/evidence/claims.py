@@ -13,11 +13,16 @@ class NoEvidence(Exception):
     """The run holds nothing that bears on the claim. The message says why."""
 
 
+class DoesNotApply(NoEvidence):
+    """A premise of the claim fails in this model, or its test is at floor or ceiling. No larger sample would help."""
+
+
 @dataclass(frozen=True)
 class Check:
     """The claim needs `estimate` to lie above `bar`, or below it if not `above`.
 
-    It is shown in percentage points, as a percentage if it `is_share`, or as it is if it has a `unit`.
+    It is shown in percentage points, as a percentage if it `is_share`, or as it is if it has a `unit`. Where the bar
+    is a size, `no_effect` is the value that would show not even the direction.
     """
 
     what: str
@@ -26,6 +31,7 @@ class Check:
     above: bool = True
     is_share: bool = False
     unit: str | None = None
+    no_effect: float | None = None
 
 
 @dataclass(frozen=True)

@@ -50,12 +50,16 @@ def _source(rows: pd.DataFrame) -> str:
     return "its own column" if len(offsets) == rows[rows["offset"] == 0]["side"].nunique() else "one operand alone"
 
 
-def with_kinds(wrong: pd.DataFrame) -> pd.DataFrame:
-    """Rows of wrong answers, with each `mistake` and its null by today's rule, whichever release stored them."""
-    tables = []
-    for _, rows in wrong.groupby("length", sort=False):
-        problems = [Problem(int(row.x), int(row.y), row.op) for row in rows.itertuples()]
-        mistakes = map(find_mistake, problems, rows["output"])
-        kinds = [each.kind if each else "" for each in mistakes]
-        tables.append(rows.assign(mistake=kinds, shuffled_mistake=shuffled_kinds(problems, list(rows["output"]))))
-    return pd.concat(tables)
+def kinds_of(answers: pd.DataFrame) -> pd.Series:
+    """Each answer's mistake by today's rules, whichever release stored it. It is empty for a right one."""
+    mistakes = map(find_mistake, _problems(answers), answers["output"])
+    return pd.Series([each.kind if each else "" for each in mistakes], answers.index)
+
+
+def kinds_after_shuffling(answers: pd.DataFrame) -> pd.Series:
+    tables = (rows for _, rows in answers.groupby("length"))
+    return pd.concat(pd.Series(shuffled_kinds(_problems(rows), list(rows["output"])), rows.index) for rows in tables)
+
+
+def _problems(rows: pd.DataFrame) -> list[Problem]:
+    return [Problem(int(x), int(y), op) for x, y, op in zip(rows["x"], rows["y"], rows["op"], strict=True)]

@@ -12,6 +12,11 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+METHODS = (
+    "Intervals are 95%: Wilson's for proportions, Student's for means, Agresti and Min's for paired gains, Newcombe's "
+    "for differences between samples, and Fieller's for ratios. Those of a cut's share of attention, and of a step's "
+    "lead over a line, are a bootstrap's. They are not corrected across figures."
+)
 _RESAMPLES = 2000
 
 

@@ -4,8 +4,8 @@ from typing import Literal
 
 import pandas as pd
 
-from carrylens.evidence.carry import can_carry
-from carrylens.evidence.claims import NoEvidence, some
+from carrylens.evidence.carry import can_carry, top_heads
+from carrylens.evidence.claims import DoesNotApply, some
 from carrylens.evidence.intervals import Estimate, bootstrap_ratio, mean_change, mean_lead
 from carrylens.evidence.record import Record
 from carrylens.evidence.reliability import SHORTLIST, moves_the_carry
@@ -18,6 +18,10 @@ Role = Literal["target", "detection"]
 FOLLOWS = 0.2
 # Cutting the Detection heads takes at least this share of the Target heads' attention off the deciding column.
 DISRUPTS = 0.1
+TARGET = "one head finds the deciding column"
+BY_DEPTH = "different heads for different depths"
+UNCLEAR = "unclear"
+DESIGNS = (TARGET, BY_DEPTH, UNCLEAR)
 
 
 def trained_depth(record: Record) -> int:
@@ -40,7 +44,7 @@ def both_stages(record: Record, table: str) -> pd.DataFrame:
 def tuned_and_able(record: Record) -> Record:
     some(record.rows("behaviour"), "analysis")
     if not can_carry(after(record)):
-        raise NoEvidence("The tuned model does not carry reliably even at depth 1.")
+        raise DoesNotApply("The tuned model does not carry reliably even at depth 1.")
     return after(record)
 
 
@@ -110,16 +114,35 @@ def was_searched(stage: Record) -> bool:
     return can_carry(stage) and bool(candidates(stage, "target"))
 
 
-def doubt(stage: Record) -> str:
-    if detection_heads(stage):
-        return ""
-    role = "Detection" if target_heads(stage) else "Target and Detection"
-    return f" The {role} heads here are the best candidates, and were not confirmed."
+def roles(stage: Record) -> dict[Role, str]:
+    """What the candidates may be called. Only a confirmed head is a Target or a Detection head.
+
+    Candidates that do not even move deep carries reliably are noise, and have no role to be shown in.
+    """
+    if not was_searched(stage):
+        return {}
+    if not target_heads(stage):
+        carry_deep = all(moves_the_carry(_deep_patches(stage, head)) for head in candidates(stage, "target"))
+        return {"target": "deep-chain"} if carry_deep else {}
+    if not candidates(stage, "detection"):
+        return {"target": "Target"}
+    return {"target": "Target", "detection": "Detection" if detection_heads(stage) else "unconfirmed pairing"}
+
+
+def depth_heads(stage: Record, deepest: int) -> dict[int, Head]:
+    """The leading reliable head of each depth that has one."""
+    return {depth: heads[0] for depth, heads in top_heads(stage).items() if heads and depth <= deepest}
+
+
+def design(stage: Record, deepest: int) -> str:
+    if target_heads(stage):
+        return TARGET
+    return BY_DEPTH if len(set(depth_heads(stage, deepest).values())) > 1 else UNCLEAR
 
 
 def with_targets(record: Record) -> Record:
     if not target_heads(stage := tuned_and_able(record)):
-        raise NoEvidence("No Target head was found.")
+        raise DoesNotApply("No Target head was found.")
     return stage
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from carrylens.arithmetic.interchange import VARIABLES, VariableName, in_words
-from carrylens.evidence.claims import Check, Claim, NoEvidence, some
+from carrylens.evidence.claims import Check, Claim, DoesNotApply, some
 from carrylens.evidence.intervals import Estimate, paired, proportion, ratio
 from carrylens.evidence.record import Record
 from carrylens.evidence.verdicts import verdict
@@ -81,7 +81,7 @@ def rows_once_found(record: Record, table: str, *names: VariableName, **wanted: 
     some(record.rows("variable_tests"), "search for the variables")
     for name in names:
         if name not in found_variables(record):
-            raise NoEvidence(f"No subspace was found for {in_words(name)}.")
+            raise DoesNotApply(f"No subspace was found for {in_words(name)}.")
     return some(record.rows(table, **wanted), "such measurement")
 
 

@@ -1,17 +1,18 @@
 """One rule for every claim.
 
-A check holds if its whole 95% interval is on the claim's side of its bar, and fails if the whole interval is on the
-other side. A claim is contradicted if any check fails, supported if all hold, and otherwise has not enough data.
+A check holds if its whole interval is on the claim's side of its bar. If the whole interval is on the other side, it
+fails, or is weaker if it is still clear of no effect. A claim gets the worst of its checks' outcomes.
 """
 
 from dataclasses import dataclass, field
 from math import ceil, inf, isfinite
-from typing import Literal
+from typing import Literal, get_args
 
-from carrylens.evidence.claims import Check, Claim, NoEvidence
+from carrylens.evidence.claims import Check, Claim, DoesNotApply, NoEvidence
 from carrylens.evidence.record import Record
 
-Outcome = Literal["supported", "contradicted", "not enough data"]
+Outcome = Literal["supported", "holds, but weaker", "contradicted", "does not apply", "not enough data"]
+OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 _HOPELESS = 10
 
 
@@ -47,7 +48,8 @@ def verdict(claim: Claim, record: Record, before: float = inf) -> Verdict:
         if not (checks := list(claim.checks(record))):
             raise NoEvidence("This run has nothing that bears on it.")
     except NoEvidence as reason:
-        return Verdict(claim.name, claim.statement, "not enough data", [str(reason)], claim.paper, claim.figure)
+        outcome: Outcome = "does not apply" if isinstance(reason, DoesNotApply) else "not enough data"
+        return Verdict(claim.name, claim.statement, outcome, [str(reason)], claim.paper, claim.figure)
     outcomes = {_outcome(check) for check in checks}
     worst = next(outcome for outcome in _PRECEDENCE if outcome in outcomes)
     sentences = list(map(_sentence, checks))
@@ -81,7 +83,7 @@ def _judged(check: Check) -> Judged:
     return Judged(value, low, high, float(check.bar), check.above, _outcome(check))
 
 
-_PRECEDENCE: tuple[Outcome, ...] = ("contradicted", "not enough data", "supported")
+_PRECEDENCE: tuple[Outcome, ...] = ("contradicted", "not enough data", "holds, but weaker", "supported")
 
 
 def _outcome(check: Check) -> Outcome:
@@ -89,7 +91,12 @@ def _outcome(check: Check) -> Outcome:
     below = check.estimate.high < check.bar
     if not (above or below):
         return "not enough data"
-    return "supported" if above == check.above else "contradicted"
+    if above == check.above:
+        return "supported"
+    if check.no_effect is None:
+        return "contradicted"
+    has_the_direction = check.estimate.low > check.no_effect if check.above else check.estimate.high < check.no_effect
+    return "holds, but weaker" if has_the_direction else "contradicted"
 
 
 def _sentence(check: Check) -> str:

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any, cast
 
 from carrylens.arithmetic.prompting import Prompting
+from carrylens.evidence.intervals import METHODS
 from carrylens.evidence.record import Record
 from carrylens.experiments.analysis import Analysis, text_digest
 from carrylens.experiments.settings import PARTS, Preset, Scope, StudySettings
@@ -14,10 +15,6 @@ from carrylens.runs.experiment import Experiment
 from carrylens.runs.manifest import FORMAT, Manifest
 
 _SETS = "Heads were found, strengths were tuned and results were measured on three disjoint sets of problems."
-INTERVALS = (
-    "Intervals are 95%: Wilson's for proportions, Student's for means, and {ratios}. They are not corrected across "
-    "figures."
-)
 _TRAINING_FLAGS = (
     "preset",
     "max_depth",
@@ -102,8 +99,18 @@ def study_methods(record: Record) -> str:
         counts = record.rows("answers", repair="none").groupby("length").size()
         listed = ", ".join(f"{count} of {length} digits" for length, count in counts.items())
         sentences.append(f"Whole answers were decoded greedily on uniform sums: {listed}.")
+        sentences.append("A repair's interval leaves out the choice of heads.")
+    if "variable_tests" in record.tables:
+        sentences.append(
+            "With the model frozen, we fitted a subspace of the last token's state for the carry and one for the "
+            f"column's sum, by distributed alignment search, and tested each on {sizes['swaps']} fresh pairs."
+        )
+    if "copying_heads" in record.tables:
+        sentences.append(
+            "A gradient nominated the heads that copy an operand, and up to four were chosen greedily on tuning sums."
+        )
     sentences += [
-        INTERVALS.format(ratios="Fieller's for ratios"),
+        METHODS,
         _looks(manifest),
         f"The seed was {manifest.asked.seed}.",
     ]
@@ -139,22 +146,11 @@ def tuning_methods(record: Record) -> str:
             f"Each depth was scored on {sizes['problems']} sums with a carry and as many without. Heads were found by "
             f"patching their values on {sizes['pairs']} pairs, and confirmed on as many fresh ones."
         )
-    return " ".join([*sentences, INTERVALS.format(ratios="a bootstrap's for ratios")])
+    return " ".join([*sentences, METHODS])
 
 
 def _training(manifest: Manifest) -> str:
-    recipe = manifest.recipe
-    layers = min(recipe.trained_layers or 0, manifest.model.layers)
-    trained = f"the last {layers} layers" if layers else "every weight"
-    optimizer = "Muon" if recipe.optimizer == "muon" else "AdamW"
-    held = f" for {recipe.held:.0%} of the steps, before it fell linearly" if recipe.held else ""
-    precision = ", and the arithmetic was bfloat16" if recipe.bf16 else ""
-    close_calls = " Many columns of the random sums were made to come to 8, 9 or 10." if recipe.close_calls else ""
-    return (
-        f"{optimizer} trained {trained} for {manifest.steps:,} steps of {recipe.batch} sums, about "
-        f"{manifest.tokens:,} tokens, of up to {recipe.max_digits} digits and depth {recipe.max_depth}. The "
-        f"learning rate was {recipe.learning_rate}{held}. The seed was {recipe.seed}{precision}.{close_calls}"
-    )
+    return manifest.recipe.in_words(manifest.model.layers, manifest.steps, manifest.tokens)
 
 
 def the_model(manifest: Manifest) -> str:

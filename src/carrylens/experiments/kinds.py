@@ -91,7 +91,7 @@ KINDS = {
     TUNING: RunKind(
         experiments=TUNING_EXPERIMENTS,
         heading="What training teaches {} about carries",
-        opening=("circuit-digits", "forming", "variables-forming"),
+        opening=("design", "circuit-digits", "forming", "variables-forming"),
         variant=lambda run: f"depth {run.recipe.max_depth}, seed {run.recipe.seed}",
         group=lambda run: f"training to depth {run.recipe.max_depth}",
         details=accounts.tuning_details,

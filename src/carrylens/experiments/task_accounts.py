@@ -3,8 +3,9 @@
 import shlex
 from pathlib import Path
 
+from carrylens.evidence.intervals import METHODS
 from carrylens.evidence.record import Record
-from carrylens.experiments.accounts import INTERVALS, as_flags, own_experiments, the_model
+from carrylens.experiments.accounts import as_flags, own_experiments, the_model
 from carrylens.report.patches import MEASURES
 from carrylens.runs.manifest import Manifest
 
@@ -60,7 +61,7 @@ def methods(record: Record) -> str:
             f"A circuit was ranked by integrated gradients on finding pairs, and run on test pairs while all else "
             f"carried {carried}."
         )
-    return " ".join([*sentences, INTERVALS.format(ratios="Fieller's for shares"), f"The seed was {task.seed}."])
+    return " ".join([*sentences, METHODS, f"The seed was {task.seed}."])
 
 
 def search_command(name: str, manifest: Manifest) -> str:
@@ -74,7 +75,7 @@ def search_command(name: str, manifest: Manifest) -> str:
 def circuit_methods(record: Record) -> str:
     finding, testing = record.manifest.tasked.counts
     how = f"Gradients on {finding} pairs of texts ranked the parts of the model, and the circuit was run on {testing}."
-    return " ".join([the_model(record.manifest), how, INTERVALS.format(ratios="Fieller's for shares")])
+    return " ".join([the_model(record.manifest), how, METHODS])
 
 
 def variable_methods(record: Record) -> str:

@@ -90,6 +90,18 @@ class Figure:
             return self.chart.properties(config=_THEME).to_dict(validate=False)
 
 
+class Finding(str):
+    """A sentence that knows the name of its `figure`. A plain one leads to its experiment's first."""
+
+    figure = ""
+
+
+def about(figure: str, sentence: str) -> Finding:
+    finding = Finding(sentence)
+    finding.figure = figure
+    return finding
+
+
 def sample_sizes(table: pd.DataFrame, unit: str) -> str:
     least = table["n"].min()
     most = table["n"].max()
@@ -124,8 +136,8 @@ def with_readings(table: pd.DataFrame, unit: str) -> pd.DataFrame:
 
 
 def tooltip(names: Iterable[str], title: str) -> list[alt.Tooltip]:
-    about = [alt.Tooltip(f"{name}:N", title=name.replace("_", " ")) for name in dict.fromkeys(names)]
-    return [*about, alt.Tooltip("reading:N", title=title), alt.Tooltip("n:Q", title="N")]
+    named = [alt.Tooltip(f"{name}:N", title=name.replace("_", " ")) for name in dict.fromkeys(names)]
+    return [*named, alt.Tooltip("reading:N", title=title), alt.Tooltip("n:Q", title="N")]
 
 
 def _ticks(unit: str) -> dict[str, Any]:
@@ -243,7 +255,7 @@ def dots(
 
 
 def heatmap(
-    table: pd.DataFrame, x: alt.X, y: alt.Y, title: str, unit: str, about: list[str], boxed: str = "patched exactly"
+    table: pd.DataFrame, x: alt.X, y: alt.Y, title: str, unit: str, named: list[str], boxed: str = "patched exactly"
 ) -> Any:
     """Cells coloured by their `value`, on a square-root scale. If only some are `exact`, those are boxed."""
     reach = max(float(table["value"].abs().max()), 1e-6)
@@ -256,7 +268,7 @@ def heatmap(
     cells = (
         alt.Chart(shown.assign(how=np.where(table["exact"], boxed, plain)))
         .mark_rect(strokeWidth=0.9)
-        .encode(x=x, y=y, fill=alt.Fill("value:Q", scale=scale, legend=legend), tooltip=tooltip([*about, "how"], title))
+        .encode(x=x, y=y, fill=alt.Fill("value:Q", scale=scale, legend=legend), tooltip=tooltip([*named, "how"], title))
     )
     if table["exact"].all() and plain == "estimated":
         return cells

@@ -1,7 +1,9 @@
 """Short tables that wrap, floats with their captions, and references, for a paper in LaTeX."""
 
 import re
+from collections.abc import Iterable
 from importlib.metadata import version
+from textwrap import wrap
 
 import numpy as np
 import pandas as pd
@@ -11,7 +13,10 @@ from carrylens.report.drawing import Figure
 
 PAPER = "Is Transformer a Stochastic Parrot? A Case Study in Simple Arithmetic Task"
 _MOST_ROWS = 20
-_MOST_COLUMNS = 10
+_MOST_ROWS_OF_ANY = 300
+# Of the smallest usual type, on one page.
+_LINES = 46
+_HEADINGS = {"n": "N", "u": "map, across", "v": "map, up"}
 # Letters of the smallest usual type that fit across one column of a two-column page.
 _LETTERS_ACROSS = 56
 
@@ -21,17 +26,24 @@ def _value_column(table: pd.DataFrame) -> str | None:
 
 
 def _short(table: pd.DataFrame) -> tuple[pd.DataFrame, str]:
-    """What fits a page, as text, and a sentence on what was left out."""
+    """As text, with a sentence on what was left out. Only a map or a list of raw values loses rows."""
     rows = table.reset_index(drop=True)
     value = _value_column(table)
     notes = []
-    if len(rows) > _MOST_ROWS:
-        sizes = pd.to_numeric(rows[value], errors="coerce").abs().fillna(0) if value else -rows.index.to_series()
+    is_summary = "low" in table and "exact" not in table
+    if value and not is_summary and len(rows) > _MOST_ROWS:
+        sizes = pd.to_numeric(rows[value], errors="coerce").abs().fillna(0)
         rows = rows.loc[sizes.nlargest(_MOST_ROWS).index.sort_values()]
-        notes.append(f"the {_MOST_ROWS} {'largest' if value else 'first'} of {len(table):,} rows")
-    if len((texts := _as_texts(rows)).columns) > _MOST_COLUMNS:
-        notes.append(f"the first {_MOST_COLUMNS} of {len(texts.columns)} columns")
-    return texts.iloc[:, :_MOST_COLUMNS], f"This shows {' and '.join(notes)}." if notes else ""
+        notes.append(f"the {_MOST_ROWS} largest of {len(table):,} rows")
+    elif len(rows) > _MOST_ROWS_OF_ANY:
+        rows = rows[:_MOST_ROWS]
+        notes.append(f"the first {_MOST_ROWS} of {len(table):,} rows")
+    texts = _as_texts(rows)
+    room = _LETTERS_ACROSS if value else 2 * _LETTERS_ACROSS
+    count = max(2, int((_letters(texts)[0].cumsum() <= room).sum()))
+    if count < len(texts.columns):
+        notes.append(f"the first {count} of {len(texts.columns)} columns")
+    return texts.iloc[:, :count], f"This shows {' and '.join(notes)}." if notes else ""
 
 
 def _as_texts(table: pd.DataFrame) -> pd.DataFrame:
@@ -41,8 +53,8 @@ def _as_texts(table: pd.DataFrame) -> pd.DataFrame:
     if value and {"low", "high"} <= set(table):
         has_ends = np.isfinite(pd.to_numeric(table["low"], errors="coerce").to_numpy(float))
         texts[value] = texts[value] + np.where(has_ends, " [" + texts["low"] + ", " + texts["high"] + "]", "")
-        texts = texts.drop(columns=["low", "high"])
-    return texts.rename(columns=lambda name: str(name).replace("_", " "))
+        texts = texts.drop(columns=["low", "high"]).rename(columns={"value": "estimate [95% interval]"})
+    return texts.rename(columns=lambda name: _HEADINGS.get(name, str(name).replace("_", " ")))
 
 
 def _as_text(cell: object) -> str:
@@ -53,8 +65,10 @@ def _as_text(cell: object) -> str:
         return str(cell.tolist())
     if pd.api.types.is_scalar(cell) and pd.isna(cell):
         return ""
+    if isinstance(cell, bool | np.bool_):
+        return "yes" if cell else "no"
     if isinstance(cell, float):
-        return f"{cell:.0f}" if cell.is_integer() else f"{cell:.3g}"
+        return f"{cell:z.0f}" if cell.is_integer() or abs(cell) >= 100 else f"{round(cell, 4):z.3g}"
     return str(cell)
 
 
@@ -67,23 +81,33 @@ def _letters(table: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
 
 def tabular(table: pd.DataFrame, short: bool = False) -> str:
     """It fills the line, and needs only booktabs. A `short` one says in its last row what it leaves out."""
+    return "\n".join(_pieces(table, short))
+
+
+def _pieces(table: pd.DataFrame, short: bool) -> list[str]:
+    """A tabular cannot break, so a table that is longer than a page becomes several."""
     table, note = _short(table) if short else (_as_texts(table), "")
     needs, likes = _letters(table)
     room = 2 * _LETTERS_ACROSS if is_wide(table) else _LETTERS_ACROSS
     widths = needs + (likes - needs) * min(1, max(0, room - needs.sum()) / max(1, (likes - needs).sum()))
     columns = "".join(rf"p{{\dimexpr {share:.3f}\linewidth-2\tabcolsep}}" for share in 0.995 * widths / widths.sum())
-    head, *rows = (
-        " & ".join(rf"\raggedright {escaped(cell)}" for cell in cells) + r" \tabularnewline"
-        for cells in (table.columns, *table.itertuples(index=False))
-    )
-    lines = [
-        rf"{{\scriptsize\setlength{{\tabcolsep}}{{2pt}}\begin{{tabular}}{{{columns}}}",
-        r"\toprule",
-        head,
-        r"\midrule",
-    ]
-    notes = [rf"\multicolumn{{{len(table.columns)}}}{{p{{0.9\linewidth}}}}{{{note}}}"] if note else []
-    return "\n".join([*lines, *rows, r"\bottomrule", *notes, r"\end{tabular}}", ""])
+    opening = rf"\noindent{{\scriptsize\setlength{{\tabcolsep}}{{2pt}}\begin{{tabular}}{{{columns}}}"
+    pages: list[list[str]] = [[]]
+    used = 0
+    for cells in table.itertuples(index=False):
+        lines = max(len(wrap(cell, max(1, int(width) - 2))) for cell, width in zip(cells, widths, strict=True))
+        if pages[-1] and used + lines > _LINES:
+            pages.append([])
+            used = 0
+        pages[-1].append(_row(cells))
+        used += max(1, lines)
+    pages[-1] += [r"\midrule", rf"\multicolumn{{{len(widths)}}}{{p{{0.9\linewidth}}}}{{{note}}} \\"] if note else []
+    head = [opening, r"\toprule", _row(table.columns), r"\midrule"]
+    return ["\n".join([*head, *rows, r"\bottomrule", r"\end{tabular}}", ""]) for rows in pages]
+
+
+def _row(cells: Iterable[str]) -> str:
+    return " & ".join(rf"\raggedright {escaped(cell)}" for cell in cells) + r" \tabularnewline"
 
 
 def is_wide(texts: pd.DataFrame) -> bool:
@@ -95,15 +119,21 @@ def floating(figure: Figure, wide_chart: bool) -> str:
     """The chart, or the table of a figure that has none, with its caption and a label."""
     if figure.chart is None:
         kind = "table*" if is_wide(_short(figure.table)[0]) else "table"
-        body = rf"\input{{{figure.name}.tex}}"
+        bodies = _pieces(figure.table, short=True)
     else:
-        size = r"width=\linewidth,height=0.8\textheight,keepaspectratio"
+        size = r"width=\linewidth,height=0.7\textheight,keepaspectratio"
         kind = "figure*" if wide_chart else "figure"
-        body = rf"\includegraphics[{size}]{{{figure.name}.pdf}}"
-    # A paper has nothing to click.
-    caption = re.sub(r"(?:Click|Point at) [^.]*\. ?", "", f"{figure.title.rstrip('?')}. {figure.caption}")
-    lines = [rf"\begin{{{kind}}}[tp]", r"\centering", body, rf"\caption{{{escaped(caption)}}}"]
-    return "\n".join([*lines, rf"\label{{carrylens:{figure.name}}}", rf"\end{{{kind}}}", ""])
+        bodies = [rf"\includegraphics[{size}]{{{figure.name}.pdf}}"]
+    title = figure.title.rstrip("?")
+    # A paper has nothing to click, and is not itself the paper that a caption speaks of.
+    caption = escaped(re.sub(r"(?:Click|Point at) [^.]*\. ?", "", f"{title}. {figure.caption}"))
+    caption = re.sub(r"\b([Tt])he paper\b", r"\1he paper~\\cite{stochastic-parrot}", caption)
+    captions = [rf"\caption{{{caption}}}\label{{carrylens:{figure.name}}}"]
+    captions += [rf"\caption{{{escaped(title)}, continued.}}"] * (len(bodies) - 1)
+    return "".join(
+        "\n".join([rf"\begin{{{kind}}}[tp]", r"\centering", body, own, rf"\end{{{kind}}}", ""])
+        for body, own in zip(bodies, captions, strict=True)
+    )
 
 
 def references() -> str:

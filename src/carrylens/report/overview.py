@@ -3,8 +3,11 @@
 from collections import Counter
 from collections.abc import Sequence
 
+import numpy as np
 import pandas as pd
 
+from carrylens.evidence.intervals import proportion
+from carrylens.evidence.training import DESIGNS
 from carrylens.report.drawing import Figure
 from carrylens.report.write_up import RunReport, WriteUp
 
@@ -13,9 +16,11 @@ def overview(runs: Sequence[RunReport], groups: Sequence[str], joint: Sequence[F
     """`groups` names, for each run, the settings that it shares with other seeds."""
     members = {group: [run for run, own in zip(runs, groups, strict=True) if own == group] for group in groups}
     tally = pd.DataFrame({group: _tally(listed) for group, listed in members.items()}).fillna("")
-    caption = "Each run is judged alone, on the same test problems. The rest had not enough data."
+    caption = (
+        "Each run is judged alone, on the same test problems. In the rest the claim was weaker, open, or did not apply."
+    )
     heads = pd.DataFrame(
-        {"run": run.variant}
+        {"run": run.variant, "design": run.summary.get("design", "")}
         | {name.replace("_", " "): ", ".join(run.summary.get(name, ())) or "none" for name in _ROLES}
         for run in runs
     )
@@ -29,6 +34,10 @@ def overview(runs: Sequence[RunReport], groups: Sequence[str], joint: Sequence[F
         f"Detection heads in {_having(listed, _ROLES[1])}."
         for group, listed in members.items()
     ]
+    for group, listed in members.items():
+        designs = np.array([run.summary.get("design") for run in listed])
+        shares = "; ".join(f"{design}, {proportion(designs == design).percent()}" for design in DESIGNS)
+        findings.append(f"The designs of the {len(listed)} seeds with {group} are: {shares}.")
     together = WriteUp("Across the runs", findings, [], {}, lambda: figures)
     details = {"Runs": "; ".join(run.variant for run in runs)}
     return RunReport(f"What {len(runs)} runs show together", "all", details, runs[0].manifest, {"together": together})

@@ -10,8 +10,8 @@ from typing import Any
 import vl_convert
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from carrylens.evidence.verdicts import Judged, Verdict
-from carrylens.report.drawing import Figure
+from carrylens.evidence.verdicts import OUTCOMES, Judged, Verdict
+from carrylens.report.drawing import Figure, Finding
 from carrylens.report.export import as_csv
 from carrylens.report.fitting import stacked
 from carrylens.report.latex import PAPER
@@ -26,6 +26,7 @@ class Shown:
     anchor: str
     label: str = ""
     claims: Sequence[Verdict] = ()
+    model: str = ""
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,7 @@ def page_of(runs: Sequence[RunReport], joint: Sequence[Figure] = ()) -> str:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "sort_keys": True}
     environment.filters |= {"unbroken": _unbroken, "as_csv": as_csv, "layouts": _layouts, "on_a_line": _on_a_line}
+    environment.filters |= {"chart_among": _chart_among, "as_class": lambda words: re.sub(r"\W+", "-", words)}
     return environment.get_template("page.html").render(
         runs=runs,
         labels=names,
@@ -86,6 +88,7 @@ def page_of(runs: Sequence[RunReport], joint: Sequence[Figure] = ()) -> str:
         claims=_by_claim([run.verdicts for run in runs]),
         links=links,
         sections=sections,
+        outcomes=OUTCOMES,
         paper=PAPER,
         vega=vl_convert.javascript_bundle().replace("</script", r"<\/script"),  # type: ignore[call-arg]
     )
@@ -101,7 +104,7 @@ def _shown(run: RunReport, number: int, label: str) -> tuple[dict[str, Shown], d
     """A run's figures by name, and the anchor to which each of its claims and experiments leads."""
     suffix = f"-{number + 1}" if label else ""
     anchors = {figure.name: f"figure-{figure.name}{suffix}" for figure in run.figures}
-    links = {}
+    links = {f"to {name}": anchor for name, anchor in anchors.items()}
     claims = {name: list[Verdict]() for name in anchors}
     for name, write_up in run.write_ups.items():
         first = next((figure.name for figure in write_up.figures), "")
@@ -109,7 +112,13 @@ def _shown(run: RunReport, number: int, label: str) -> tuple[dict[str, Shown], d
             if (target := wanted if wanted in anchors else first) in anchors:
                 links[key] = anchors[target]
                 claims[target] += [each for each in write_up.verdicts if each.name == key]
-    return {each.name: Shown(each, anchors[each.name], label, claims[each.name]) for each in run.figures}, links
+    model = Path(run.manifest.model.name).name
+    return {each.name: Shown(each, anchors[each.name], label, claims[each.name], model) for each in run.figures}, links
+
+
+def _chart_among(finding: str, links: dict[str, str], experiment: str) -> str | None:
+    own = finding.figure if isinstance(finding, Finding) else ""
+    return links.get(f"to {own}") or links.get(f"of {experiment}")
 
 
 def _by_claim(of_each_run: Sequence[Sequence[Verdict]]) -> list[list[Verdict | None]]:

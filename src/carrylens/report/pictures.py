@@ -5,9 +5,15 @@ from typing import Any
 import altair as alt
 import pandas as pd
 
-from carrylens.report.drawing import BLUE, GREY, PALETTE, RED, data, map_axis
+from carrylens.report.drawing import BLUE, GREY, PALETTE, RED, SKY, data, map_axis
 
-_VERDICT_SHADES = {"supported": BLUE, "contradicted": RED, "not enough data": GREY}
+_VERDICT_MARKS = {
+    "supported": (BLUE, "circle"),
+    "holds, but weaker": (SKY, "diamond"),
+    "contradicted": (RED, "triangle-down"),
+    "does not apply": (GREY, "cross"),
+    "not enough data": (GREY, "square"),
+}
 
 
 def digit_grids(rows: pd.DataFrame) -> Any:
@@ -56,8 +62,8 @@ def state_map(points: pd.DataFrame, first_shown: int) -> Any:
 
 def verdict_grid(table: pd.DataFrame) -> Any:
     """A mark for the `verdict` on each `claim` in each `variant`."""
-    kinds = list(_VERDICT_SHADES)
-    shades = alt.Scale(domain=kinds, range=list(_VERDICT_SHADES.values()))
+    kinds = list(_VERDICT_MARKS)
+    shades, shapes = (alt.Scale(domain=kinds, range=list(own)) for own in zip(*_VERDICT_MARKS.values(), strict=True))
     return (
         alt.Chart(table.assign(row=table["variant"] + ": " + table["leading_head"]))
         .mark_point(filled=True, size=170, opacity=1)
@@ -65,7 +71,7 @@ def verdict_grid(table: pd.DataFrame) -> Any:
             x=alt.X("claim:N", sort=None, title=None, axis=map_axis(every_label=True, angle=-40)),
             y=alt.Y("row:N", sort=None, title=None, axis=alt.Axis(ticks=False, domain=False, labelPadding=8)),
             color=alt.Color("verdict:N", scale=shades, legend=alt.Legend(title=None, columns=2)),
-            shape=alt.Shape("verdict:N", scale=alt.Scale(domain=kinds, range=["circle", "triangle-down", "square"])),
+            shape=alt.Shape("verdict:N", scale=shapes),
             tooltip=["variant", alt.Tooltip("leading_head", title="leading head"), "claim", "verdict", "evidence"],
         )
         .properties(width=28 * table["claim"].nunique(), height=38 * table["variant"].nunique())

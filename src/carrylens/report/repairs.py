@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from carrylens.arithmetic.mistakes import KINDS
-from carrylens.evidence.digits import with_kinds
+from carrylens.evidence.digits import kinds_after_shuffling, kinds_of
 from carrylens.evidence.intervals import paired, proportion, summarise
 from carrylens.evidence.record import Record
 from carrylens.repair.settings import REPAIRS, TOLD
@@ -114,7 +114,7 @@ def _deep_chains(rows: pd.DataFrame) -> Figure:
 
 
 def _mistakes_figure(rows: pd.DataFrame) -> Figure:
-    rows = with_kinds(rows)
+    rows = rows.assign(mistake=kinds_of(rows), shuffled_mistake=kinds_after_shuffling(rows))
     nulls = {f"{kind} after shuffling": kind for kind in ("misalignment", "copying")}
     parts = [rows.assign(mistake=kind, it=rows["mistake"] == kind) for kind in KINDS]
     parts += [rows.assign(mistake=null, it=rows["shuffled_mistake"] == kind) for null, kind in nulls.items()]

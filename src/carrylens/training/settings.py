@@ -65,6 +65,30 @@ class Recipe:
         """One width for every tested depth, so that a problem's length says nothing of its depth."""
         return min(self.columns, MAX_DEPTH + 1)
 
+    def in_words(self, layers: int, steps: int, tokens: int) -> str:
+        count = min(self.trained_layers or 0, layers)
+        trained = f"the last {count} layers" if count else "every weight"
+        decay = f"a weight decay of {self.weight_decay}" if self.weight_decay else "no weight decay"
+        how = f"AdamW, with {decay},"
+        if self.optimizer == "muon":
+            rest = "the norms" if count else "the embeddings, the output layer and the norms"
+            how = f"Muon for the layers' matrices, with {decay}, and AdamW for {rest}, with none,"
+        rate = f"rose for {self.warmup:.1%} of the steps to" if self.warmup else "started at"
+        held = f", stayed there until {self.held:.0%} of them" if self.held else ""
+        sentences = [
+            f"We trained {trained} by {how} for {steps:,} steps of {self.batch} sums, about {tokens:,} tokens, of up "
+            f"to {self.max_digits} digits and depth {self.max_depth}.",
+            f"The learning rate {rate} {self.learning_rate}{held}, and then fell linearly.",
+            f"AdamW's betas were 0.9 and {self.adam_beta2}, and the seed was {self.seed}.",
+        ]
+        if self.bf16:
+            sentences.append("The arithmetic was bfloat16.")
+        if self.close_calls:
+            sentences.append("Many columns of the random sums were made to come to 8, 9 or 10.")
+        if self.passages:
+            sentences.append(f"Each step also showed {self.passages} passages that the untuned model had written.")
+        return " ".join(sentences)
+
     def saved_steps(self, steps: int) -> list[int]:
         return sorted({ceil(steps * part / self.checkpoints) for part in range(1, self.checkpoints + 1)})
 

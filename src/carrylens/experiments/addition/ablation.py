@@ -15,25 +15,28 @@ from carrylens.arithmetic.sampling import both_kinds
 from carrylens.batching import even_chunks
 from carrylens.evidence.carry import (
     CONFIRMED,
-    DEEP_CHAIN,
     ablation_summary,
     able_rows,
     deep_rows,
     heads_to_edit,
+    is_aligned,
     lead_head,
     per_problem,
     require_reliable,
     required_lead,
     top_heads,
 )
-from carrylens.evidence.claims import Check, Claim, NoEvidence, some
-from carrylens.evidence.intervals import paired, proportion
-from carrylens.evidence.record import Record
+from carrylens.evidence.claims import Check, Claim, DoesNotApply, some
+from carrylens.evidence.intervals import Estimate, difference, paired, proportion
+from carrylens.evidence.record import Record, first_look
 from carrylens.experiments.settings import StudySettings
 from carrylens.experiments.units import needs_carrying
 from carrylens.report.drawing import Figure
 from carrylens.report.first_digits import ablation_figure, ablation_table
 from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
+
+_CEILING = 0.95
+_AT_BOTH_DEPTHS = ("ablation/add-1-*", "ablation/add-[4-9]-*", "ablation/add-1?-*")
 
 
 def sizes(study: StudySettings) -> dict[str, Any]:
@@ -50,9 +53,9 @@ def sizes(study: StudySettings) -> dict[str, Any]:
 def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
     def run(problems: Sequence[Problem], depth: int, work: Work) -> pd.DataFrame:
         heads = heads_to_edit(work.record, depth, study.force)
-        # Neither claim counts OC problems.
+        # No claim counts OC problems.
         needed = [problem for problem in problems if study.claim is None or problem.carries_into(0)]
-        controls = study.claim != "reweighting"
+        controls = study.claim in (None, "modular")
         return work.model.sums.ablate(needed, heads, sizes.strength, sizes.renormalise, study.seed, controls)
 
     def has_heads(depth: int, record: Record) -> bool:
@@ -124,10 +127,15 @@ def _loses_just_the_carry(record: Record, ablation: str) -> Check:
     rows = _of_reliable_heads(record, "ablation at depth 1", depth=1)
     had_carry = _outcomes(rows, "baseline", "first_digit").to_numpy() == 1
     if not had_carry.any():
-        raise NoEvidence("The untouched model got no CC1 problem right.")
+        raise DoesNotApply("The untouched model got no CC1 problem right.")
     ablated, random = (_outcomes(rows, method, "flipped")[had_carry] for method in (ablation, "random"))
     gain = paired(ablated, random, record.looks)
-    return Check("Right CC1 first digits that lose just their carry: top heads ablated minus random heads", gain, 0.5)
+    return Check(
+        "Right CC1 first digits that lose just their carry or borrow: top heads ablated minus random heads",
+        gain,
+        0.5,
+        no_effect=0,
+    )
 
 
 def _modular(record: Record) -> list[Check]:
@@ -137,17 +145,60 @@ def _modular(record: Record) -> list[Check]:
     return [replace(zero, what=f"{zero.what}, {others}")]
 
 
-def _reweighting(record: Record) -> list[Check]:
+def _deep_and_shallow(record: Record) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The paper edits each depth's own heads, on sums whose other digits its models can add."""
     required_lead(record)
     rows = _of_reliable_heads(record, "ablation")
-    deep, shallow = (
-        paired(_outcomes(part, "reweight", "first_digit"), _outcomes(part, "baseline", "first_digit"), record.looks)
-        for part in (deep_rows(rows), some(rows[rows["depth"] == 1], "ablation at depth 1"))
-    )
+    deep = deep_rows(rows)
+    deep = deep[deep["depth"] == (depth := int(deep["depth"].min()))]
+    untouched = first_look(record.rows("ablation", depth=depth, kind="CC", method="baseline"))
+    if is_aligned(untouched).mean() <= 0.5:
+        raise DoesNotApply(f"At depth {depth}, most first digits are wrong by more than a carry.")
+    return deep, some(rows[rows["depth"] == 1], "ablation at depth 1")
+
+
+def _change(record: Record, rows: pd.DataFrame, method: str) -> Estimate:
+    return paired(_outcomes(rows, method, "first_digit"), _outcomes(rows, "baseline", "first_digit"), record.looks)
+
+
+def _with_its_own_heads(record: Record, deep: pd.DataFrame, method: str) -> int:
+    if not top_heads(record).get(depth := int(deep["depth"].iloc[0])):
+        heads = " and ".join(map(str, heads_to_edit(record, depth)))
+        raise DoesNotApply(
+            f"Depth {depth} has no reliable head of its own. With {heads}, of a shallower depth, its CC accuracy "
+            f"changes by {_change(record, deep, method).points()}."
+        )
+    return depth
+
+
+def _room_to_gain(record: Record) -> tuple[pd.DataFrame, pd.DataFrame, int]:
+    deep, shallow = _deep_and_shallow(record)
+    if (untouched := _outcomes(deep, "baseline", "first_digit").mean()) > _CEILING:
+        raise DoesNotApply(f"{untouched:.0%} of the deep chains' first digits are right already.")
+    return deep, shallow, _with_its_own_heads(record, deep, "reweight")
+
+
+def _reweighting(record: Record) -> list[Check]:
+    """The paper calls the gain limited, and has as little as 1.3 points, so only the directions are asked for."""
+    deep, shallow, depth = _room_to_gain(record)
     return [
-        Check(f"Change in CC accuracy at depth {DEEP_CHAIN} and beyond", deep, 0.02),
-        Check("Change in CC1 accuracy", shallow, 0.0, above=False),
+        Check(f"Change in CC{depth} accuracy", _change(record, deep, "reweight"), 0.0),
+        Check("Change in CC1 accuracy", _change(record, shallow, "reweight"), 0.0, above=False),
     ]
+
+
+def _gains_little(record: Record) -> list[Check]:
+    deep, shallow, depth = _room_to_gain(record)
+    sides = ((shallow, "baseline"), (deep, "reweight"))
+    gap = difference(*(proportion(_outcomes(rows, method, "first_digit"), record.looks) for rows, method in sides))
+    return [Check(f"Untouched CC1 accuracy minus re-weighted CC{depth} accuracy", gap, 0.0)]
+
+
+def _matters_less(record: Record) -> list[Check]:
+    deep, shallow = _deep_and_shallow(record)
+    depth = _with_its_own_heads(record, deep, "zero")
+    gap = difference(_change(record, deep, "zero"), _change(record, shallow, "zero"))
+    return [Check(f"CC accuracy that zeroing loses at depth 1, minus that at depth {depth}", gap, 0.1, no_effect=0)]
 
 
 EXPERIMENT = Experiment(
@@ -166,15 +217,29 @@ EXPERIMENT = Experiment(
             "modular",
             "Ablating them leaves modular addition",
             _modular,
-            "Mistral-7B: CC1 from 99.21% to 34.80%",
+            "Section 3.3 and Table 1. Mistral-7B: CC1 from 99.21% to 34.80%",
             rests_on=("ablation/add-1-*",),
+        ),
+        Claim(
+            "ablation-fades",
+            "Ablation matters less with depth",
+            _matters_less,
+            "Section 3.3 and Table 1. Mistral-7B: it loses 64.4 points at CC1, and 5.5 at CC4",
+            rests_on=_AT_BOTH_DEPTHS,
         ),
         Claim(
             "reweighting",
             "Re-weighting helps deep chains and harms CC1",
             _reweighting,
-            "Mistral-7B: CC4 from 29.99% to 41.83%, CC1 from 99.21% to 98.12%",
-            rests_on=("ablation/add-1-*", "ablation/add-[4-9]-*", "ablation/add-1?-*"),
+            "Sections 3.3 and 4.2. Mistral-7B: CC4 gains 11.8 points, CC10 gains 1.3, and CC1 loses 1.1",
+            rests_on=_AT_BOTH_DEPTHS,
+        ),
+        Claim(
+            "reweighting-limited",
+            "Re-weighting does not bring deep chains up to CC1",
+            _gains_little,
+            "Section 3.3 and Table 1. Mistral-7B: CC4 reaches 41.83%, where CC1 has 99.21%",
+            rests_on=_AT_BOTH_DEPTHS,
         ),
     ),
     summary=lambda record: ablation_summary(record.rows("ablation")),

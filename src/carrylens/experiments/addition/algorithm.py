@@ -19,7 +19,7 @@ from carrylens.arithmetic.prompts import tokens_in
 from carrylens.arithmetic.sampling import both_kinds
 from carrylens.arithmetic.signs import Op
 from carrylens.errors import Unsupported
-from carrylens.evidence.claims import Check, Claim, NoEvidence
+from carrylens.evidence.claims import Check, Claim, DoesNotApply, some
 from carrylens.evidence.intervals import Estimate, proportion, summarise
 from carrylens.evidence.record import Record
 from carrylens.evidence.variables import (
@@ -35,7 +35,7 @@ from carrylens.experiments.settings import StudySettings
 from carrylens.experiments.units import ALGORITHM, once_found
 from carrylens.experiments.variable_settings import FITTED_WIDTH
 from carrylens.report.algorithm import Step, algorithm_picture
-from carrylens.report.drawing import GREY, Figure, dots, sample_sizes
+from carrylens.report.drawing import GREY, Figure, about, dots, sample_sizes
 from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
 
 _WIDTHS = range(3, 9)
@@ -133,16 +133,17 @@ def _picture(record: Record) -> Figure:
 
 def findings(record: Record) -> Iterator[str]:
     if has_both(record) and not _rows(record).empty:
-        yield (
+        yield about(
+            "transfers",
             "With the column's sum from one other sum and the carry from another, the model writes the predicted digit "
-            f"in {_both(record).percent()} of {_both(record).n} sums. That digit is the answer to none of the three."
+            f"in {_both(record).percent()} of {_both(record).n} sums. That digit is the answer to none of the three.",
         )
     for kind, words in _KINDS.items():
         if not (rows := _where_it_adds(_rows(record, of=kind))).empty:
             scores = rows[rows["swapped"].isin(VARIABLES)].groupby("swapped")["right"]
             listed = " and ".join(f"{in_words(str(name))} in {proportion(own).percent()}" for name, own in scores)
             settings = f" ({', '.join(rows['setting'].unique())})" if kind in ("widths", "prompts") else ""
-            yield f"For {words}{settings}, the same subspaces swap {listed}."
+            yield about("transfers", f"For {words}{settings}, the same subspaces swap {listed}.")
 
 
 def summary(record: Record) -> dict[str, Any]:
@@ -170,8 +171,8 @@ def _compose(record: Record) -> list[Check]:
 
 def _serve(kind: str, record: Record) -> Iterator[Check]:
     rows_once_found(record, "transfers", *VARIABLES)
-    if (rows := _where_it_adds(_rows(record, of=kind))).empty:
-        raise NoEvidence(f"This run has no test of {_KINDS[kind]} in which most of the model's own digits are right.")
+    if (rows := _where_it_adds(some(_rows(record, of=kind), f"test of {_KINDS[kind]}"))).empty:
+        raise DoesNotApply(f"In {_KINDS[kind]}, most of the model's own digits are wrong.")
     for name in VARIABLES:
         share = proportion(rows[rows["swapped"] == name]["right"])
         yield Check(f"Swaps of {in_words(name)} that give the predicted digit", share, HOLDS_IT, is_share=True)

@@ -7,16 +7,27 @@ from typing import Any
 
 import pandas as pd
 
-from carrylens.evidence.carry import CONFIRMED, best_of_each_depth, lead_head, shows_a_staircase, top_heads
-from carrylens.evidence.claims import Claim
+from carrylens.evidence.carry import (
+    CONFIRMED,
+    able_rows,
+    best_of_each_depth,
+    lead_head,
+    required_lead,
+    shows_a_staircase,
+    top_heads,
+)
+from carrylens.evidence.claims import Check, Claim, NoEvidence, share_of
 from carrylens.evidence.intervals import mean_share
 from carrylens.evidence.record import Record
 from carrylens.evidence.reliability import TOP
 from carrylens.experiments.settings import StudySettings
 from carrylens.experiments.units import STAIRCASE_WIDTH, needs_carrying, staircase_units
+from carrylens.heads import Head
 from carrylens.report.attention import pattern_figure, staircase_figure
-from carrylens.report.drawing import Figure
+from carrylens.report.drawing import Figure, about
 from carrylens.runs.experiment import Experiment, Sizes, Unit
+
+_AHEAD = (1, 2, 3)
 
 
 def sizes(study: StudySettings) -> dict[str, Any]:
@@ -41,10 +52,30 @@ def figures(record: Record) -> Iterator[Figure]:
 def findings(record: Record) -> Iterator[str]:
     if head := lead_head(record):
         rows = record.rows("staircase", head=str(head), offset=1)
-        yield (
+        yield about(
+            "staircase",
             f"While the answer is written, {mean_share(rows['share']).percent()} of {head}'s attention to digits is "
-            f"on the next column; an even spread would put {1 / rows['width'].mean():.0%} there."
+            f"on the next column; an even spread would put {1 / rows['width'].mean():.0%} there.",
         )
+
+
+def _is_lost(record: Record) -> list[Check]:
+    """A staircase at any offset counts, since a deeper head would look farther ahead."""
+    first = required_lead(record)
+    rows = able_rows(record, "staircase", "staircase scores")
+    deeper = [head for depth, heads in top_heads(record).items() if depth > 1 for head in heads[:1] if head != first]
+    if not (scored := [head for head in deeper if str(head) in set(rows["head"])]):
+        raise NoEvidence("No deeper chain has a reliable leading head of its own.")
+
+    def above_chance(head: Head, offset: int) -> pd.Series:
+        own = rows[(rows["head"] == str(head)) & (rows["offset"] == offset)]
+        return own["share"] - 1 / own["width"]
+
+    head = scored[0]
+    offset = max(set(rows["offset"]) & set(_AHEAD), key=lambda at: above_chance(head, at).mean())
+    share = share_of(record, above_chance(head, offset), above_chance(first, 1), "The depth-1 head's staircase")
+    what = f"{head}'s best staircase, {offset} ahead, as a share of {first}'s; both are counted above chance"
+    return [Check(what, share, 0.5, above=False, is_share=True, no_effect=1)]
 
 
 EXPERIMENT = Experiment(
@@ -63,7 +94,15 @@ EXPERIMENT = Experiment(
             "staircase",
             "The carry heads show a staircase",
             shows_a_staircase,
-            "One example, without a score",
+            "Section 3.3 and Figure 5: one example, without a score",
+            "staircase",
+            rests_on=("staircase/*",),
+        ),
+        Claim(
+            "staircase-lost",
+            "The heads of deeper chains lose most of the staircase",
+            _is_lost,
+            "Section 3.3 and Figure 5: one example, without a score",
             "staircase",
             rests_on=("staircase/*",),
         ),

@@ -13,7 +13,7 @@ import pandas as pd
 from carrylens.arithmetic.prompting import other_question, template_advice
 from carrylens.arithmetic.sampling import MAX_DEPTH, both_kinds
 from carrylens.evidence.carry import DEEP_CHAIN, FIXED_WIDTH, able_rows, can_carry, is_aligned, skill
-from carrylens.evidence.claims import Check, Claim, NoEvidence
+from carrylens.evidence.claims import Check, Claim, DoesNotApply
 from carrylens.evidence.intervals import difference, proportion, summarise
 from carrylens.evidence.record import Record, first_look
 from carrylens.experiments.settings import StudySettings
@@ -110,11 +110,11 @@ def _fails_with_depth(record: Record) -> list[Check]:
     mistakes = {}
     for depth, part in rows.groupby("depth"):
         if is_aligned(first_look(part)).mean() <= 0.5:
-            raise NoEvidence(f"At {FIXED_WIDTH} columns, most first digits are wrong by more than a carry.")
+            raise DoesNotApply(f"At {FIXED_WIDTH} columns, most first digits are wrong by more than a carry.")
         mistakes[depth] = proportion(part[is_aligned(part)]["flipped"], record.looks)
     what = f"Carry mistakes at depth {DEEP_CHAIN} minus those at depth 1, at {FIXED_WIDTH} columns, "
     what += "among digits that are right but for the carry"
-    return [Check(what, difference(mistakes[DEEP_CHAIN], mistakes[1]), 0.1)]
+    return [Check(what, difference(mistakes[DEEP_CHAIN], mistakes[1]), 0.1, no_effect=0)]
 
 
 EXPERIMENT = Experiment(
@@ -132,7 +132,7 @@ EXPERIMENT = Experiment(
             "depth",
             "Carrying fails with depth",
             _fails_with_depth,
-            "Mistral-7B: 99.21% on CC1, 29.99% on CC4",
+            "Section 3.1 and Table 1. Mistral-7B: 99.21% on CC1, 29.99% on CC4",
             "fixed-width",
             rests_on=("fixed_width/*",),
         ),

@@ -17,7 +17,7 @@ import pandas as pd
 from carrylens.arithmetic.problem import Pair, Problem
 from carrylens.arithmetic.sampling import both_kinds, carry_pairs, digit_grid
 from carrylens.arithmetic.signs import Op
-from carrylens.evidence.carry import CONFIRMED, MAPS, can_carry, found_heads, lead_head, ranked
+from carrylens.evidence.carry import CONFIRMED, MAPS, can_carry, found_heads, how_surely, lead_head, ranked
 from carrylens.evidence.intervals import Estimate, mean, ratio, summarise
 from carrylens.evidence.record import Record
 from carrylens.evidence.reliability import SHORTLIST, moves_the_carry
@@ -26,7 +26,7 @@ from carrylens.experiments.settings import StudySettings
 from carrylens.experiments.units import needs_carrying
 from carrylens.heads import Head, other_heads
 from carrylens.report import circuits
-from carrylens.report.drawing import Figure, dots, sample_sizes
+from carrylens.report.drawing import Figure, about, dots, sample_sizes
 from carrylens.report.first_digits import BOTH, by_kind
 from carrylens.report.pictures import digit_grids
 from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
@@ -198,14 +198,15 @@ def findings(record: Record) -> Iterator[str]:
     if (neurons := _reliable(record)) and (share_of_it := _share(record, "carry", neurons[0])):
         rows = record.rows("neuron_ablation").groupby("method")["first_digit"].mean()
         shape = _shape(record, neurons[0])
-        yield (
+        yield about(
+            "neuron-grid",
             f"Neuron {_name(neurons[0])} alone moves {share_of_it.percent()} of the carry's change in logits, on fresh "
             f"pairs. Over the 100 pairs of deciding digits, a line in their sum explains {shape.line:.0%} of its "
             f"activation, and a step at 10 explains {shape.step:.0%}, so {_IS[shape.kind]}. "
             f"Zeroing the {SHORTLIST} leaders takes first digits from {rows['untouched']:.0%} to "
-            f"{rows['the leaders zeroed']:.0%}; with random neurons they are at {rows['random neurons zeroed']:.0%}."
+            f"{rows['the leaders zeroed']:.0%}; with random neurons they are at {rows['random neurons zeroed']:.0%}.",
         )
-        yield " ".join(_reuse(record, kind, neurons[0]) for kind in ("borrow", "second digit"))
+        yield about("neurons", " ".join(_reuse(record, kind, neurons[0]) for kind in ("borrow", "second digit")))
     if can_carry(record) and not record.rows("edges").empty:
         yield circuits.circuit_sentence(circuits.circuit_summary(_circuit(record)[1]), "edges")
 
@@ -257,6 +258,12 @@ def _neuron_figures(record: Record) -> Iterator[Figure]:
     yield Figure("neuron-ablation", "Ablating the neurons", caption, table, chart)
 
 
+def _summary(record: Record) -> dict[str, str]:
+    if (sentence := how_it_carries(record)) and (head := lead_head(record)):
+        return {"answer": f"{sentence} {how_surely(record, head)}"}
+    return {}
+
+
 EXPERIMENT = Experiment(
     name="carry-circuit",
     title="Circuit",
@@ -268,5 +275,5 @@ EXPERIMENT = Experiment(
     units=units,
     figures=figures,
     findings=findings,
-    summary=lambda record: {"answer": sentence} if (sentence := how_it_carries(record)) else {},
+    summary=_summary,
 )

@@ -12,7 +12,19 @@ import pandas as pd
 from carrylens.arithmetic.problem import Pair
 from carrylens.arithmetic.prompting import PAPER_PREFIXES, Prompting
 from carrylens.arithmetic.sampling import both_kinds, carry_pairs
-from carrylens.evidence.carry import CONFIRMED, MAPS, found_heads, held_out, lead_head, marked, ranked, with_head_names
+from carrylens.evidence.carry import (
+    CONFIRMED,
+    MAPS,
+    able_rows,
+    found_heads,
+    held_out,
+    lead_head,
+    marked,
+    ranked,
+    required_lead,
+    with_head_names,
+)
+from carrylens.evidence.claims import Check, Claim, share_of
 from carrylens.evidence.intervals import mean_change, resamples, summarise
 from carrylens.evidence.record import Record
 from carrylens.evidence.reliability import SHORTLIST
@@ -25,6 +37,7 @@ from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
 _GRID_DEPTHS = (1, 2, 3, 4)
 _GRID_WIDTHS = (5, 8, 12)
 _PROMPT_CANDIDATES = 3
+_ALIKE = 0.2
 
 
 def sizes(study: StudySettings) -> dict[str, Any]:
@@ -146,6 +159,14 @@ def _stability(record: Record) -> Figure:
     return Figure("stability", "How stable the ranking is", caption, table)
 
 
+def _looks_alike(record: Record) -> list[Check]:
+    head = required_lead(record)
+    rows = able_rows(record, "looks", "attention with and without a carry", head=str(head))
+    share = share_of(record, rows["with_carry"], rows["without_carry"], "Its attention to the deciding column")
+    what = f"{head}'s attention to the deciding column with a carry, as a share of that without"
+    return [Check(what, share, 1 - _ALIKE, is_share=True), Check("The same", share, 1 + _ALIKE, False, True)]
+
+
 EXPERIMENT = Experiment(
     name="confounds",
     title="Confounds",
@@ -158,4 +179,14 @@ EXPERIMENT = Experiment(
     sizes=sizes,
     units=units,
     figures=figures,
+    claims=(
+        Claim(
+            "same-attention",
+            "Attention is the same with and without a carry",
+            _looks_alike,
+            "Section 3.3: a statement, without a figure",
+            "looks",
+            rests_on=("looks/*",),
+        ),
+    ),
 )

@@ -16,7 +16,7 @@ import pandas as pd
 from carrylens.arithmetic.problem import Problem
 from carrylens.arithmetic.prompts import tokens_in
 from carrylens.arithmetic.sampling import uniform_problems, without_overflow
-from carrylens.evidence.claims import Check, Claim, NoEvidence, some
+from carrylens.evidence.claims import Check, Claim, DoesNotApply, some
 from carrylens.evidence.digits import digits_to_trace, first_wrong, taken_from
 from carrylens.evidence.intervals import Estimate, mean, mean_change, mean_share, paired, proportion, summarise
 from carrylens.evidence.record import Record
@@ -29,7 +29,7 @@ from carrylens.heads import Head, other_heads
 from carrylens.repair.plan import plan_text
 from carrylens.repair.settings import COPIED, SPARED
 from carrylens.report.digits import dependence_figure, mends_figure, mostly_mended_by, mostly_taken_from
-from carrylens.report.drawing import GREY, Figure, curves, dots, sample_sizes, side_by_side
+from carrylens.report.drawing import GREY, Figure, about, curves, dots, sample_sizes, side_by_side
 from carrylens.report.sums import sum_picture
 from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
 
@@ -187,8 +187,9 @@ def findings(record: Record) -> Iterator[str]:
     )
     lengths = record.rows("copying_answers").groupby("length")
     listed = ", ".join(f"{_change(own, 'correct').points()} at {length} digits" for length, own in lengths)
-    yield f"Whole answers change by {listed}."
-    yield f"As the first digit is written, {'; '.join(_looks(record, head) for head in heads)}."
+    yield about("copying-lengths", f"Whole answers change by {listed}.")
+    looks = "; ".join(_looks(record, head) for head in heads)
+    yield about("copying-attention", f"As the first digit is written, {looks}.")
     if not (rows := record.rows("copying_prose")).empty:
         listed = ", ".join(f"{head} {own.mean():.0%}" for head, own in rows.groupby("head", sort=False)["weight"])
         harm = mean(rows.drop_duplicates("passage")["harm"])
@@ -199,11 +200,12 @@ def findings(record: Record) -> Iterator[str]:
         )
     if not (rows := record.rows("copying_mends")).empty and not (wrong := first_wrong(rows)).empty:
         later = rows[rows["column"] > 1]
-        yield (
+        yield about(
+            "copying-mends",
             f"With the heads zeroed and the right digits fed in, {later['right'].mean():.0%} of later digits are "
             f"right, and {later['copies'].mean():.0%} are wrongly an operand's own digit in that column. A sum "
             f"typically goes wrong at digit {wrong['column'].median():.0f}, and {mostly_mended_by(rows)} "
-            f"{mostly_taken_from(taken_from(record.rows('copying_dependence')))}"
+            f"{mostly_taken_from(taken_from(record.rows('copying_dependence')))}",
         )
 
 
@@ -216,7 +218,7 @@ def _looks(record: Record, head: Head) -> str:
 def _with_heads(record: Record) -> None:
     some(record.rows("copying_heads"), "search for copying heads")
     if not _heads(record):
-        raise NoEvidence("No head helped long sums and spared short ones on the tuning set.")
+        raise DoesNotApply("No head helped long sums and spared short ones on the tuning set.")
 
 
 def _copy(record: Record) -> list[Check]:

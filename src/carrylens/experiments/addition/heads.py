@@ -31,6 +31,7 @@ from carrylens.evidence.reliability import TOP
 from carrylens.experiments.settings import StudySettings
 from carrylens.experiments.units import needs_carrying, search_units
 from carrylens.heads import Head
+from carrylens.report.drawing import about
 from carrylens.report.maps import head_figures
 from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
 
@@ -81,9 +82,10 @@ def findings(record: Record) -> Iterator[str]:
         )
 
     if found[1]:
-        yield (
+        yield about(
+            "confirmation",
             "Patching one head's value at the deciding digit moves the carry. At depth 1, on fresh pairs: "
-            f"{effects(1)}."
+            f"{effects(1)}.",
         )
     deeper = [f"at depth {depth}, {effects(depth)}" for depth in found if depth > 1 and found[depth]]
     missing = [str(depth) for depth in found if not found[depth]]
@@ -91,7 +93,7 @@ def findings(record: Record) -> Iterator[str]:
     if missing:
         sentences.append(f"No reliable head at depth {' or '.join(missing)}.")
     if sentences:
-        yield " ".join(sentences)
+        yield about("confirmation", " ".join(sentences))
     yield from _unexplained(record)
 
 
@@ -101,9 +103,10 @@ def _unexplained(record: Record) -> Iterator[str]:
         return
     rows = rows[rows["count"] == (count := rows["count"].max())]
     if (share := ratio(rows["effect"], rows["whole"])) and share.high < 0.5:
-        yield (
+        yield about(
+            "together",
             f"The {count} heads that the screen chose at depth 1 leave most of the carry unexplained: together they "
-            f"move {share.percent()} of it. It is spread widely, or a head was missed; --method exact would tell."
+            f"move {share.percent()} of it. It is spread widely, or a head was missed; --method exact would tell.",
         )
 
 
@@ -115,7 +118,13 @@ def _few_heads(record: Record) -> list[Check]:
     share = share_of(record, rows["effect"], rows["whole"], "The effect of changing the digit")
     height = (head.layer + 0.5) / record.manifest.model.layers
     return [
-        Check(f"Share of the whole change that the top {count} heads move together", share, 1 / 3, is_share=True),
+        Check(
+            f"Share of the whole change that the top {count} heads move together",
+            share,
+            1 / 3,
+            is_share=True,
+            no_effect=0,
+        ),
         Check(f"How far up the model {head} sits", Estimate(height, height, height, 1), 1 / 3, is_share=True),
     ]
 
@@ -157,7 +166,7 @@ EXPERIMENT = Experiment(
             "few-heads",
             "A few middle-to-late heads control the carry",
             _few_heads,
-            "Mistral-7B: up to 50 points, in layers 15 to 20 of 32",
+            "Section 3.2. Mistral-7B: up to 50 points, in layers 15 to 20 of 32",
             "together",
             rests_on=("together/*",),
         ),
@@ -165,7 +174,7 @@ EXPERIMENT = Experiment(
             "different-heads",
             "Different heads serve different depths",
             _different_heads,
-            "Mistral-7B: L17H25 at depth 1, L20H15 beyond",
+            "Section 3.3 and Figure 5. Mistral-7B: L17H25 at depth 1, L20H15 beyond",
             "confirmation",
             rests_on=("confirmation/add-[12]",),
         ),

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from carrylens.evidence.carry import DEEP_CHAIN, FIXED_WIDTH, able_rows, deep_rows, is_aligned
-from carrylens.evidence.claims import Check, Claim, some
+from carrylens.evidence.claims import Check, Claim, DoesNotApply, some
 from carrylens.evidence.intervals import difference, proportion
 from carrylens.evidence.record import Record
 from carrylens.runs.experiment import Experiment
+
+_SURE = 0.8
 
 
 def _leans(record: Record) -> list[Check]:
@@ -17,13 +19,15 @@ def _leans(record: Record) -> list[Check]:
     accuracy = {
         kind: proportion(some(torn[torn["kind"] == kind], what)["first_digit"], record.looks) for kind in ("CC", "OC")
     }
+    if min(each.low for each in accuracy.values()) > _SURE:
+        raise DoesNotApply(f"The model is not unsure: over {_SURE:.0%} of both kinds are right at depth {DEEP_CHAIN}.")
     worse, better = sorted(accuracy, key=lambda kind: accuracy[kind].value)
     gap = difference(accuracy[better], accuracy[worse])
     # Either direction would do, so the claim fails only if the gap is small both ways.
     gap = gap._replace(high=max(gap.high, -gap.low))
     where = f"depth {DEEP_CHAIN} and {FIXED_WIDTH} columns"
     what = f"{better} minus {worse} accuracy at {where}, among digits that are right but for the carry"
-    return [Check(what, gap, 0.1)]
+    return [Check(what, gap, 0.1, no_effect=0)]
 
 
 EXPERIMENT = Experiment(
@@ -37,7 +41,7 @@ EXPERIMENT = Experiment(
             "lean",
             "When unsure, the model leans to CC or to OC",
             _leans,
-            "Mistral-7B: 29.99% on CC4, 80.24% on OC4",
+            "Section 3.3. Mistral-7B: 29.99% on CC4, 80.24% on OC4",
             "fixed-width",
             rests_on=(f"fixed_width/{DEEP_CHAIN}",),
         ),

@@ -18,7 +18,7 @@ from carrylens.evidence.shapes import CLEAR_LEAD, Shape, lead_of_the_step
 from carrylens.evidence.variables import SEARCHED, found_variables, rows_once_found
 from carrylens.experiments.settings import StudySettings
 from carrylens.experiments.units import ALGORITHM, once_found
-from carrylens.report.drawing import Figure, curves, sample_sizes
+from carrylens.report.drawing import Figure, about, curves, sample_sizes
 from carrylens.report.first_digits import KIND_COLOURS
 from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
 
@@ -89,10 +89,11 @@ def findings(record: Record) -> Iterator[str]:
         if blind is None
         else f"up to depth {blind - 1}, and not clearly at {blind}"
     )
-    yield (
+    yield about(
+        "lookahead",
         f"When the next column comes to 9, the carry stands at {level.value:.2f} [{level.low:.2f}, {level.high:.2f}], "
         f"where {_SCALE[:-1]}. At depth 2, a true carry makes it act as one {_seen(rows, 2).points()} more often. "
-        f"This subspace tells a carry from none {reach}."
+        f"This subspace tells a carry from none {reach}.",
     )
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, cast
 
@@ -17,10 +17,10 @@ import pandas as pd
 from carrylens.arithmetic.mistakes import KINDS
 from carrylens.arithmetic.sampling import both_kinds, uniform_problems
 from carrylens.evidence.carry import CONFIRMED, able_rows, can_carry, require_reliable, required_lead
-from carrylens.evidence.claims import Check, Claim, some
-from carrylens.evidence.digits import with_kinds
+from carrylens.evidence.claims import Check, Claim, DoesNotApply, share_of, some
+from carrylens.evidence.digits import kinds_of
 from carrylens.evidence.intervals import paired, proportion
-from carrylens.evidence.record import Record
+from carrylens.evidence.record import Record, first_look
 from carrylens.experiments.repair_units import FITTED, answer_units, calibrator, fit_cost, plan_row, stored_plans
 from carrylens.experiments.settings import StudySettings
 from carrylens.experiments.units import needs_carrying
@@ -32,7 +32,10 @@ from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
 _CHAIN_DEPTH = 4
 _CHAIN_WIDTH = 5
 _SHORT = 5
-_LONG = 10
+_VERY_LONG = 40
+# Carries are what fails at a length if their mistakes are so common.
+_OF_THE_SUMS = 0.1
+_OF_THE_MISTAKES = 1 / 3
 _LONGEST_REPAIRED = 20
 _READ_BY: dict[str | None, list[str]] = {"repair": ["none", "paper"], "mistakes": ["none"]}
 
@@ -80,9 +83,9 @@ def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
         if not _is_read_by(study.claim, length * group):
             continue
         problems = uniform_problems(length, count, "test", seed, op, group)
-        yield from answer_units(
-            "answers", study.unit_key(length), problems, _READ_BY.get(study.claim, ["none", *repairs[:2]])
-        )
+        names = _READ_BY.get(study.claim, ["none", *repairs[:2]])
+        for unit in answer_units("answers", study.unit_key(length), problems, names):
+            yield replace(unit, only_if=partial(_is_judged_at, length * group)) if study.claim == "repair" else unit
         # In units of their own, so that a folder can gain them.
         for name in repairs[2:]:
             yield from answer_units("answers", study.unit_key(name, length), problems, [name])
@@ -93,8 +96,12 @@ def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
 
 def _is_read_by(claim: str | None, digits: int) -> bool:
     if claim == "repair":
-        return _LONG <= digits <= _LONGEST_REPAIRED
-    return claim != "mistakes" or not _SHORT < digits < _LONG
+        return _SHORT <= digits <= _LONGEST_REPAIRED
+    return claim != "mistakes" or digits <= _SHORT
+
+
+def _is_judged_at(digits: int, record: Record) -> bool:
+    return digits in _where_carries_fail(record)
 
 
 def _calibrate(name: str, study: StudySettings, work: Work) -> pd.DataFrame:
@@ -135,39 +142,75 @@ def findings(record: Record) -> Iterator[str]:
             f"look, by {gains['redirect']}."
         )
     yield sentence
+    if "paper" in gains:
+        yield "A repair's interval is of this run's sums, and leaves out the choice of heads."
     fitted = [name for name in ("guided", "blind") if (name, short) in correct]
     for length in sorted({near[20], lengths[-1]}) if fitted else ():
         scores = " and ".join(f"{name} {proportion(correct[name, length]).percent()}" for name in fitted)
         yield f"At {length} digits the untouched model scores {correct['none', length].mean():.0%}, {scores}."
 
 
-def _repair_helps(record: Record) -> list[Check]:
+def _where_carries_fail(record: Record) -> list[int]:
+    """The lengths at which enough of the untouched model's mistakes are of the kind that the paper's repair is for."""
+    if (rows := record.rows("answers", repair="none")).empty:
+        return []
+    lengths = []
+    for length, own in first_look(rows[rows["length"].between(_SHORT, _LONGEST_REPAIRED)]).groupby("length"):
+        carries = _is_of_a_carry(own).sum()
+        if carries >= max(len(own) * _OF_THE_SUMS, (~own["correct"]).sum() * _OF_THE_MISTAKES):
+            lengths.append(int(length))
+    return lengths
+
+
+def _is_of_a_carry(rows: pd.DataFrame) -> pd.Series:
+    return kinds_of(rows).isin(["missing carry", "extra carry"])
+
+
+def _repaired(record: Record) -> pd.DataFrame:
     rows = able_rows(record, "answers", "repairs")
     required_lead(record)
     if (plan := stored_plans(record).get("paper")) and not record.manifest.sizes.get("paper plan"):
         require_reliable(record, map(str, plan.heads), "repair")
+    return rows
+
+
+def _repair_helps(record: Record) -> list[Check]:
+    rows = _repaired(record)
+    span = f"{_SHORT} to {_LONGEST_REPAIRED} digits"
+    some(rows[rows["length"].between(_SHORT, _LONGEST_REPAIRED)], f"sums of {span}")
+    if not (lengths := _where_carries_fail(record)):
+        raise DoesNotApply(f"The repair mends only carries, and at no length of {span} are those what fails.")
+    rows = rows[rows["length"].isin(lengths)]
+    after, before = (some(rows[rows["repair"] == name], "repair of the paper's") for name in ("paper", "none"))
+    gain = pd.Series(after["correct"].to_numpy(float) - before["correct"].to_numpy(float))
+    share = share_of(record, gain, _is_of_a_carry(before), "The share of sums with a carry mistake")
+    what = (
+        f"Whole answers gained at {' and '.join(map(str, lengths))} digits, as a share of the sums that had a carry "
+        "mistake (the interval leaves out the choice of heads)"
+    )
+    return [Check(what, share, 1 / 3, is_share=True, no_effect=0)]
+
+
+def _has_a_limit(record: Record) -> list[Check]:
+    rows = _repaired(record)
     rows = some(
-        rows[rows["length"].between(_LONG, _LONGEST_REPAIRED)], f"sums of {_LONG} to {_LONGEST_REPAIRED} digits"
+        rows[(rows["length"] >= _VERY_LONG) & (rows["repair"] == "paper")], f"sums of {_VERY_LONG} digits or more"
     )
-    after, before = (
-        some(rows[rows["repair"] == name], "repair of the paper's")["correct"] for name in ("paper", "none")
-    )
-    what = f"Gain from the paper's repair on sums of {_LONG} to {_LONGEST_REPAIRED} digits"
-    return [Check(what, paired(after, before, record.looks), 0.02)]
+    what = f"Repaired sums of {_VERY_LONG} digits or more that are right"
+    return [Check(what, proportion(rows["correct"]), 0.1, above=False, is_share=True)]
 
 
 def _mistakes(record: Record) -> list[Check]:
-    rows = with_kinds(able_rows(record, "answers", "kinds of mistake", repair="none", correct=False))
-    checks = []
-    for kind, part, sums in (
-        ("missing carry", rows[rows["length"] <= _SHORT], f"sums of up to {_SHORT} digits"),
-        ("misalignment", rows[rows["length"] >= _LONG], f"sums of {_LONG} digits or more"),
-    ):
-        mistakes = some(part, f"mistakes on {sums}")["mistake"]
-        rival = max((other for other in KINDS if other != kind), key=list(mistakes).count)
-        lead = paired(mistakes == kind, mistakes == rival, record.looks)
-        checks.append(Check(f"Share of {kind} minus that of {rival}, among mistakes on {sums}", lead, 0.0))
-    return checks
+    """Digits that no rule explains are no rival: they may be of any kind."""
+    rows = able_rows(record, "answers", "kinds of mistake", repair="none")
+    rows = some(rows[rows["length"] <= _SHORT], f"sums of up to {_SHORT} digits")
+    if (wrong := rows[~rows["correct"]]).empty:
+        raise DoesNotApply(f"The model made no mistake in {len(rows)} sums of up to {_SHORT} digits.")
+    kinds = kinds_of(wrong)
+    rival = max((other for other in KINDS if other not in ("missing carry", "unexplained")), key=list(kinds).count)
+    lead = paired(kinds == "missing carry", kinds == rival, record.looks)
+    what = f"Share of missing carries minus that of {rival}, among mistakes on sums of up to {_SHORT} digits"
+    return [Check(what, lead, 0.0)]
 
 
 EXPERIMENT = Experiment(
@@ -188,16 +231,22 @@ EXPERIMENT = Experiment(
     claims=(
         Claim(
             "repair",
-            "The paper's repair helps long sums",
+            "The paper's repair helps where carries are what fails",
             _repair_helps,
-            "Mistral-7B: from 2.98% to 38.21% at 20 digits",
+            "Section 4.2. Mistral-7B: from 2.98% to 38.21% at 20 digits, which is 36% of its mistakes",
             rests_on=("answers/add-[0-9]*",),
         ),
         Claim(
+            "repair-limit",
+            "The paper's repair does not mend very long sums",
+            _has_a_limit,
+            "Section 4.2 and Table 2. Mistral-7B: 4.63% at 40 digits, and 0.22% at 60",
+        ),
+        Claim(
             "mistakes",
-            "Missing carries dominate short sums, and misalignment long ones",
+            "Missing carries are the commonest mistake in short sums",
             _mistakes,
-            "Mistral-7B: a chart, and no figure",
+            "Appendix C and Figure 18: a chart, and no figure",
             "mistakes",
             rests_on=("answers/add-[0-9]*",),
         ),

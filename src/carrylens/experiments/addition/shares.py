@@ -88,7 +88,7 @@ EXPERIMENT = Experiment(
             "fading",
             "The heads' effect fades with depth",
             _effect_fades,
-            "Mistral-7B: 50 points at depth 1, 2 at depth 2",
+            "Section 3.2. Mistral-7B: 50 points at depth 1, 2 at depth 2",
             "shares",
             rests_on=("shares/*",),
         ),

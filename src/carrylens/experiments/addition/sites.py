@@ -40,6 +40,7 @@ _PLACES: dict[str, list[tuple[str, At]]] = {
     ],
 }
 _RIVALS = ("query", "key", "head", "attention")
+_RIVAL_AT_THE_END: tuple[str, At] = ("head", "last")
 _AT = {"digit": "at the changed digit", "last": "at the last token"}
 
 
@@ -54,7 +55,8 @@ def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
     testing = carry_pairs(1, sizes.pairs, "test", study.seed, group=study.group)
     # A curve over the layers needs every value exact. Its units have keys of their own, since a folder may gain it.
     suffix = "-exact" if "last-token" in study.parts and sizes.method != "exact" else ""
-    for site, at in (place for part, places in _PLACES.items() if part in study.parts for place in places):
+    places = [place for part, listed in _PLACES.items() if part in study.parts for place in listed]
+    for site, at in dict.fromkeys([*places, _RIVAL_AT_THE_END]):
         is_curve = suffix and not has_heads(site)
         key = f"{site}-{at}{suffix if is_curve else ''}"
         yield from map_units("sites", key, finding, "exact" if is_curve else sizes.method, SHORTLIST, site, at)
@@ -136,6 +138,11 @@ def findings(record: Record) -> Iterator[str]:
             "Of the queries, keys and attention outputs at the changed digit, the strongest patch is at the "
             f"{site} site, and moves the carry by {effect.points()}."
         )
+    if lead_head(record) and not (rows := record.rows("sites_confirmation", site="head", at="last")).empty:
+        yield (
+            "At the changed digit, a query or an output can reach the answer only through a later layer. At the last "
+            f"token, the best head's output moves the carry by {mean_change(rows['effect']).points()}."
+        )
 
 
 def _only_values(record: Record) -> list[Check]:
@@ -144,6 +151,8 @@ def _only_values(record: Record) -> list[Check]:
     for site in _RIVALS:
         rows = able_rows(record, "sites_confirmation", f"patch of the {site} site", site=site, at="digit")
         what = f"Best {site} patch at the changed digit, as a share of the best value patch"
+        if site != "key":
+            what += " (this can hardly fail, since it acts only through later layers' values)"
         checks.append(
             Check(what, share_of(record, rows["effect"], value, "The value patch's effect"), 0.25, False, True)
         )
@@ -167,7 +176,7 @@ def _mlps_act_through_heads(record: Record) -> list[Check]:
     layers = " and ".join(map(str, later["layer"].unique()))
     frozen = later["frozen"].max().replace(" ", " and ")
     what = f"Share of the effect of MLP {layers} that goes with {frozen} frozen"
-    return [Check(what, _share_through_heads(record, later), 0.5, is_share=True)]
+    return [Check(what, _share_through_heads(record, later), 0.5, is_share=True, no_effect=0)]
 
 
 EXPERIMENT = Experiment(
@@ -187,16 +196,16 @@ EXPERIMENT = Experiment(
     claims=(
         Claim(
             "only-values",
-            "Only the value vectors matter",
+            "At the changed digit, only the value vectors matter",
             _only_values,
-            "Maps without a visible effect, and no figure",
+            "Section 3.2 and Appendix A: maps without a visible effect, and no figure",
             rests_on=("confirmation/add-1", *(f"sites_confirmation/{site}-digit*" for site in _RIVALS)),
         ),
         Claim(
             "mlps",
             "The MLPs act through those heads",
             _mlps_act_through_heads,
-            "The effect falls to an insignificant level",
+            "Appendix A: the effect falls to an insignificant level",
             "mediation",
             rests_on=("mediation/*",),
         ),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from carrylens.arithmetic.problem import Pair, Problem
 from carrylens.arithmetic.rows import describe
 from carrylens.arithmetic.sampling import balanced_problems, carry_pairs
 from carrylens.evidence.carry import able_rows, lead_head, required_lead
-from carrylens.evidence.claims import Check, Claim, share_of
+from carrylens.evidence.claims import Check, Claim, DoesNotApply, share_of
 from carrylens.evidence.intervals import ratio, shares_of_the_whole, summarise
 from carrylens.evidence.record import Record
 from carrylens.experiments.settings import StudySettings
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from carrylens.model.model import Model
 
 _PLOTTED = 240
+_FEWEST_LAYERS = 6
 _PENALTIES = np.logspace(-1, 5, 7)
 
 
@@ -188,6 +190,20 @@ def _sudden(record: Record) -> list[Check]:
     return [Check(what, share, 0.5, is_share=True)]
 
 
+def _gradual(record: Record) -> list[Check]:
+    """The paper looked at the states, so this reads them too, with a probe. Any layer might have been the steepest."""
+    rows = able_rows(record, "states", "probes")
+    right = [own.to_numpy(float) for _, own in rows.groupby("layer")["column_sum"]]
+    if len(right) < _FEWEST_LAYERS:
+        raise DoesNotApply(f"With fewer than {_FEWEST_LAYERS} layers, any rise is sudden.")
+    rises = [after - before for before, after in pairwise(right)]
+    steepest = max(range(len(rises)), key=lambda at: rises[at].mean())
+    if (share := ratio(rises[steepest], max(right, key=np.mean) - right[0], len(rises))) is None:
+        raise DoesNotApply("A probe reads the column's sum no better after any later layer than after the first.")
+    what = f"Share of the rise in a probe for the column's sum that comes in its steepest layer, {steepest + 1}"
+    return [Check(what, share, 0.5, above=False, is_share=True)]
+
+
 EXPERIMENT = Experiment(
     name="states",
     title="States",
@@ -204,9 +220,12 @@ EXPERIMENT = Experiment(
             "sudden",
             "The carry appears suddenly at their layer",
             _sudden,
-            "Mistral-7B: t-SNE clusters part at layer 17",
+            "Appendix B. Mistral-7B: t-SNE clusters part at layer 17",
             "steps",
             rests_on=("steps/*",),
+        ),
+        Claim(
+            "gradual", "Modular addition forms gradually", _gradual, "Appendix B: t-SNE maps, and no figure", "probes"
         ),
     ),
 )

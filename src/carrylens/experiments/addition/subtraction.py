@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from carrylens.evidence.carry import CONFIRMED, can_carry, held_out, lead_head, skill
+from carrylens.evidence.claims import Claim
 from carrylens.evidence.intervals import mean_change, mean_lead
 from carrylens.evidence.record import Record
 from carrylens.experiments.settings import StudySettings
@@ -39,6 +40,17 @@ def repeating(listed: Sequence[Experiment]) -> Experiment:
         units=partial(_units, experiments),
         figures=partial(_figures, experiments),
         findings=partial(_findings, [each for each in experiments if each.name == "ablation"]),
+        claims=[_in_subtraction(claim) for each in experiments for claim in each.claims if claim.name == "modular"],
+    )
+
+
+def _in_subtraction(claim: Claim) -> Claim:
+    return Claim(
+        "borrow",
+        "Ablation acts alike in subtraction",
+        lambda record: claim.checks(record.of(op="-")),
+        "Figure 6: one example, without a score",
+        "subtraction-ablation",
     )
 
 

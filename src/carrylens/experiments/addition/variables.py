@@ -16,7 +16,7 @@ from carrylens.evidence.variables import HOLDS, SEARCHED, found_variables
 from carrylens.experiments.settings import StudySettings
 from carrylens.experiments.units import ALGORITHM, needs_carrying
 from carrylens.experiments.variable_settings import FITTED_WIDTH, searches
-from carrylens.report.drawing import Figure
+from carrylens.report.drawing import Figure, about
 from carrylens.runs.experiment import Experiment, Sizes, Unit
 from carrylens.variables.subspace import SUFFIX, Subspace
 
@@ -36,7 +36,7 @@ def searching(search: Experiment) -> Experiment:
         units=needs_carrying(partial(_units, search)),
         figures=partial(_figures, search),
         findings=partial(_findings, search),
-        claims=[_about(name, claim) for name in VARIABLES for claim in claims],
+        claims=[_claim_on(name, claim) for name in VARIABLES for claim in claims],
         summary=lambda record: {"variables": {name: search.summary(own) for name, own in _searched(record).items()}},
         files=_files,
     )
@@ -52,7 +52,7 @@ def _searched(record: Record) -> dict[VariableName, Record]:
     return {name: own for name, own in views.items() if not own.rows("variable_tests").empty}
 
 
-def _about(name: VariableName, claim: Claim) -> Claim:
+def _claim_on(name: VariableName, claim: Claim) -> Claim:
     return replace(
         claim,
         name=claim.name.replace("variable", f"{name}-variable"),
@@ -69,8 +69,8 @@ def _figures(search: Experiment, record: Record) -> Iterator[Figure]:
 
 
 def _findings(search: Experiment, record: Record) -> Iterator[str]:
-    for own in _searched(record).values():
-        yield " ".join(search.findings(own))
+    for name, own in _searched(record).items():
+        yield about(f"{name}-variable", " ".join(search.findings(own)))
 
 
 def _files(record: Record) -> dict[str, bytes]:

@@ -44,7 +44,7 @@ def figures(record: Record) -> Iterator[Figure]:
         return
     if (head := lead_head(record)) is not None:
         own = record.rows("worked", depth=1, head=str(head))
-        caption = f"{_READING} These are single test sums; the sections below measure many."
+        caption = f"{_READING} These are single test sums."
         yield Figure("worked-sum", f"Where {head} looks", caption, own, sum_picture(own.reset_index(drop=True)))
     yield _explorer(record, rows)
 

@@ -18,7 +18,7 @@ from carrylens.evidence.variables import SEARCHED, found_variables, leading_writ
 from carrylens.experiments.settings import StudySettings
 from carrylens.experiments.units import ALGORITHM, once_found
 from carrylens.experiments.variable_settings import FITTED_WIDTH
-from carrylens.report.drawing import Figure, curves, dots, sample_sizes
+from carrylens.report.drawing import Figure, about, curves, dots, sample_sizes
 from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
 from carrylens.sites import Component
 
@@ -120,20 +120,17 @@ def figures(record: Record) -> Iterator[Figure]:
 
 def findings(record: Record) -> Iterator[str]:
     for name in found_variables(record):
-        sentences = []
+        what = in_words(name)
         if (at := _steepest(by_layer := _by_layer(record, name))) is not None:
             before, after = (by_layer[layer].mean() for layer in (at, at + 1))
-            sentences.append(
-                f"For {in_words(name)}, the largest step is in layer {at}: a swap works in {before:.0%} of pairs "
-                f"before it, and in {after:.0%} after it."
+            yield (
+                f"For {what}, the largest step is in layer {at}: a swap works in {before:.0%} of pairs before it, and "
+                f"in {after:.0%} after it."
             )
         for site in _LEADERS:
             if found := leading_writers(record, name, site):
                 parts, share = found
-                sentences.append(
-                    f"The {site}s {', '.join(parts)} together write {share.percent()} of {in_words(name)}."
-                )
-        yield " ".join(sentences)
+                yield about("writers", f"The {site}s {', '.join(parts)} together write {share.percent()} of {what}.")
 
 
 def _appears(name: VariableName, record: Record) -> list[Check]:

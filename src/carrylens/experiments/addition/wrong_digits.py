@@ -11,7 +11,9 @@ import pandas as pd
 from carrylens.arithmetic.interchange import VARIABLES
 from carrylens.arithmetic.problem import Problem
 from carrylens.arithmetic.sampling import without_overflow
+from carrylens.evidence.claims import Check, Claim, DoesNotApply, some
 from carrylens.evidence.digits import digits_to_trace, taken_from
+from carrylens.evidence.intervals import proportion
 from carrylens.evidence.record import Record
 from carrylens.evidence.variables import SEARCHED, found_variables
 from carrylens.experiments.settings import StudySettings
@@ -22,6 +24,8 @@ from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
 
 _DONORS = 64
 _DONOR_WIDTH = 4
+_LONG = 10
+_BLIND = 1 / 3
 
 
 def sizes(study: StudySettings) -> dict[str, Any]:
@@ -68,6 +72,18 @@ def findings(record: Record) -> Iterator[str]:
             yield f"At {width} digits, {mostly_mended_by(own)} {mostly_taken_from(traced)}"
 
 
+def _misaligned(record: Record) -> list[Check]:
+    rows = some(record.rows("dependence"), "traced digits")
+    traced = taken_from(some(rows[rows["width"] >= _LONG], f"traced digits of sums of {_LONG} digits or more"))
+    if (wrong := traced[~traced["right"]]).empty:
+        raise DoesNotApply("No digit of a long sum was wrong.")
+    every = taken_from(rows)
+    if (every[every["right"]]["source"] == "another column").mean() > _BLIND:
+        raise DoesNotApply("Even right digits seem to be taken from another column, so this test cannot see a slip.")
+    share = proportion(wrong["source"] == "another column")
+    return [Check("First wrong digits of long sums that depend on another column", share, 0.5, is_share=True)]
+
+
 EXPERIMENT = Experiment(
     name="wrong-digits",
     title="Wrong digits",
@@ -79,4 +95,13 @@ EXPERIMENT = Experiment(
     units=units,
     figures=figures,
     findings=findings,
+    claims=(
+        Claim(
+            "misalignment",
+            "Most mistakes in long sums are misalignments",
+            _misaligned,
+            "Appendix C and Figure 18: a chart, and no figure",
+            "dependence",
+        ),
+    ),
 )

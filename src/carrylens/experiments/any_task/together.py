@@ -120,7 +120,7 @@ def _answer(record: Record) -> str | None:
     if not (heads := [head for head in confirmed(record) if head in patched]):
         return None
     model = record.manifest.model
-    moved = f"{together.percent()} of the difference between a pair's texts"
+    moved = f"{together.percent()} of the difference between a pair's texts, in {together.n} test pairs"
     if len(patched) == 1:
         return f"Of the model's {model.layers * model.heads} heads, {heads[0]} alone moves {moved}."
     return (

@@ -17,7 +17,7 @@ import pandas as pd
 from carrylens.arithmetic.interchange import in_words
 from carrylens.errors import CarrylensError
 from carrylens.evidence import variables
-from carrylens.evidence.claims import Check, Claim, NoEvidence, share_of
+from carrylens.evidence.claims import Check, Claim, DoesNotApply, share_of, some
 from carrylens.evidence.intervals import Estimate, difference, paired, proportion, summarise
 from carrylens.evidence.record import Record
 from carrylens.evidence.variables import HOLDS, ITSELF, NOTHING, RANDOM, SEARCHED, SHUFFLED, is_found, outcomes
@@ -174,7 +174,8 @@ def _worth_trying(gains: pd.Series) -> list[str]:
 
 def _once_found(record: Record) -> pd.Series:
     if not is_found(record):
-        raise NoEvidence("No subspace was found.")
+        some(record.rows("variable_tests"), "search for the variable")
+        raise DoesNotApply("No subspace was found.")
     return outcomes(record, ITSELF)
 
 

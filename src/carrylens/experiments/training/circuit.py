@@ -15,8 +15,8 @@ import pandas as pd
 from carrylens.arithmetic.problem import Problem
 from carrylens.arithmetic.prompts import tokens_in
 from carrylens.arithmetic.rows import describe
-from carrylens.evidence.carry import CONFIRMED, ablation_summary, can_carry, found_heads, ranked
-from carrylens.evidence.claims import Check, Claim, NoEvidence
+from carrylens.evidence.carry import CONFIRMED, ablation_summary, found_heads, ranked
+from carrylens.evidence.claims import Check, Claim, DoesNotApply
 from carrylens.evidence.intervals import difference
 from carrylens.evidence.record import Record
 from carrylens.evidence.reliability import SHORTLIST
@@ -33,6 +33,7 @@ from carrylens.evidence.training import (
     following,
     following_gained,
     following_scores,
+    roles,
     target_heads,
     trained_depth,
     tuned_and_able,
@@ -47,6 +48,7 @@ from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
 # A head stays among the Detection heads if sparing it undoes this share of the harm that cutting them all does.
 _NEEDED = 0.05
 _PAIRING_SHORTLIST = 8
+_IN_THE_PAPER = "Section 5.2 and Figure 9: one example, without a score"
 
 
 def units(_: Sizes, tuning: TuningSettings) -> Iterator[Unit]:
@@ -90,13 +92,13 @@ def _pairing(problems: Sequence[Problem], work: Work) -> pd.DataFrame:
 
 
 def _choose(tuning: TuningSettings, problems: Sequence[Problem], work: Work) -> pd.DataFrame:
-    """Target candidates are the deep maps' leaders that follow the deciding column, or else the nearest to it."""
+    """Target candidates are the deep maps' leaders that follow the deciding column, or else the best of them."""
     record = work.record
     rows = record.rows("following")
     effects = record.rows("effects")
     scores = following_scores(rows).groupby(rows["head"]).mean()
     leaders = [head for head in ranked(effects[effects["depth"].isin(tuning.deep)]) if str(head) in scores]
-    targets = [head for head in leaders if scores[str(head)] > FOLLOWS][:SHORTLIST] or [Head.parse(scores.idxmax())]
+    targets = [head for head in leaders if scores[str(head)] > FOLLOWS][:SHORTLIST] or leaders[:1]
     weights = record.rows("pairing").groupby(["layer", "head"])["weight"].mean().sort_values(ascending=False)
     earlier = [Head(*map(int, at)) for at in weights.index if at[0] < max(targets).layer and at not in targets]
     earlier = [head for head in earlier if work.model.sums.width("head", head.layer)]
@@ -163,12 +165,14 @@ def _search(record: Record) -> Figure:
         for head in candidates(stage, "target"):
             follows = following(stage, head).points()
             effect = deep_effect(stage, head).points()
-            rows.append((model, "Target", str(head), follows, effect, "", head in target_heads(stage)))
+            rows.append(
+                (model, "follows the deciding column", str(head), follows, effect, "", head in target_heads(stage))
+            )
         if (share := disruption(stage)) is not None:
             heads = names(candidates(stage, "detection"))
             found = bool(detection_heads(stage))
-            rows.append((model, "Detection", heads, "", "", share.percent(), found))
-    columns = ["model", "role", "best candidates", "follows", "effect", "a cut takes", "confirmed"]
+            rows.append((model, "pairs a column's digits", heads, "", "", share.percent(), found))
+    columns = ["model", "searched for a head that", "best candidates", "follows", "effect", "a cut takes", "confirmed"]
     table = pd.DataFrame(rows, columns=columns)
     sample = following(after(record), candidates(after(record), "target")[0]).n
     caption = (
@@ -179,7 +183,7 @@ def _search(record: Record) -> Figure:
         "of the Target heads' attention off the deciding column, beyond a random cut."
     )
     table["confirmed"] = table["confirmed"].map({True: "yes", False: "no"})
-    return Figure("circuit", "Target and Detection heads", caption, table)
+    return Figure("circuit", "The search for the paper's two kinds of head", caption, table)
 
 
 def names(heads: Sequence[Head]) -> str:
@@ -198,7 +202,7 @@ def findings(record: Record) -> Iterator[str]:
     )
     if not targets:
         none = f"No Target head was found at depth {TARGET_DEPTH} or beyond, and so no Detection head."
-        yield f"{none} The nearest: {figures}."
+        yield f"{none} The best candidate: {figures}." if roles(stage) else none
         return
     untuned = target_heads(before(record))
     yield (
@@ -217,23 +221,13 @@ def findings(record: Record) -> Iterator[str]:
 def summary(record: Record) -> dict[str, Any]:
     stage = after(record)
     found = {"target_heads": target_heads(stage), "detection_heads": detection_heads(stage)}
-    answer = "No head was confirmed that finds the deciding column of a deep chain."
-    if targets := found["target_heads"]:
-        answer = f"After training, head {targets[0]} looks up the column that decides a carry, wherever it is"
-        detectors = found["detection_heads"]
-        answer += f", and it needs head {detectors[0]} to pair the digits of each column first." if detectors else "."
-    said = {"answer": answer} if candidates(stage, "target") and can_carry(stage) else {}
-    return (
-        said
-        | ablation_summary(stage.rows("circuit_ablation"))
-        | {role: list(map(str, heads)) for role, heads in found.items()}
-    )
+    return ablation_summary(stage.rows("circuit_ablation")) | {role: list(map(str, own)) for role, own in found.items()}
 
 
 def _targets(record: Record) -> list[Check]:
     stage = tuned_and_able(record)
     if trained_depth(record) < TARGET_DEPTH:
-        raise NoEvidence(f"Training showed no chain of depth {TARGET_DEPTH} or more.")
+        raise DoesNotApply(f"Training showed no chain of depth {TARGET_DEPTH} or more.")
     head = (target_heads(stage) or candidates(stage, "target"))[0]
     follows = following(stage, head)
     untuned = [following(before(record), other) for other in candidates(before(record), "target")]
@@ -247,7 +241,7 @@ def _targets(record: Record) -> list[Check]:
 
 def _detection(record: Record) -> list[Check]:
     if (found := disruption(with_targets(record))) is None:
-        raise NoEvidence("No layer lies below the Target heads.")
+        raise DoesNotApply("No layer lies below the Target heads.")
     what = "Share of the Target heads' attention that goes when the Detection heads are cut, beyond a random cut"
     return [Check(what, found, DISRUPTS, is_share=True)]
 
@@ -263,8 +257,8 @@ EXPERIMENT = Experiment(
     figures=figures,
     findings=findings,
     claims=(
-        Claim("targets", "New Target heads look at the deciding column", _targets, "One example, without a score"),
-        Claim("detection", "Detection heads steer the Target heads", _detection, "One example, without a score"),
+        Claim("targets", "New Target heads look at the deciding column", _targets, _IN_THE_PAPER),
+        Claim("detection", "Detection heads steer the Target heads", _detection, _IN_THE_PAPER),
     ),
     summary=summary,
 )

@@ -12,16 +12,17 @@ import pandas as pd
 
 from carrylens.arithmetic.problem import Problem
 from carrylens.arithmetic.prompts import tokens_in
-from carrylens.evidence.claims import Check, Claim, NoEvidence, some
+from carrylens.evidence.claims import Check, Claim, DoesNotApply, some
 from carrylens.evidence.intervals import paired, summarise
 from carrylens.evidence.record import Record
-from carrylens.evidence.training import Role, after, candidates, detection_heads, doubt, was_searched, with_targets
+from carrylens.evidence.training import Role, after, candidates, detection_heads, roles, with_targets
 from carrylens.experiments.analysis import TuningSettings
 from carrylens.heads import other_heads
 from carrylens.report.drawing import BLUE, GREY, RED, Figure, dots, sample_sizes
 from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
 
 _ROLES: tuple[Role, Role] = ("target", "detection")
+_LEFT = {"target": "51.58%", "detection": "55.42%"}
 _MOST_PROBLEMS = 24
 _UNTOUCHED = "untouched"
 _FOUND = "the heads found"
@@ -52,15 +53,16 @@ def measure(problems: Sequence[Problem], seed: int, work: Work) -> pd.DataFrame:
 
 
 def figures(record: Record) -> Iterator[Figure]:
-    if not was_searched(stage := after(record)) or (rows := stage.rows("cut_controls")).empty:
+    if not (called := roles(stage := after(record))) or (rows := stage.rows("cut_controls")).empty:
         return
-    rows = rows.assign(panel=rows["cut"].str.title() + " cut, depth " + rows["depth"].astype(str))
+    rows = rows[rows["cut"].isin(called)]
+    rows = rows.assign(panel=rows["cut"].map(called) + " heads cut, depth " + rows["depth"].astype(str))
     table = summarise(rows, ["panel", "method", "heads"], "first_digit")
     shades = {_UNTOUCHED: GREY, _FOUND: RED, _RANDOM: BLUE}
     chart = dots(table, "method", "method", "first digit right", panel="panel", fixed=shades, overlaid=True)
     caption = (
         "Each cut alone. Each blue dot is one draw of other heads of the same layers, given the same cut. "
-        f"{sample_sizes(table, 'test problems')} for every dot, half with a carry, so a guess gets 50%.{doubt(stage)}"
+        f"{sample_sizes(table, 'test problems')} for every dot, half with a carry, so a guess gets 50%."
     )
     yield Figure("cut-controls", "Each cut beside random ones", caption, table, chart)
 
@@ -73,7 +75,7 @@ def _by_problem(rows: pd.DataFrame, method: str) -> pd.Series:
 def _harms_only_deep_chains(role: Role, record: Record) -> list[Check]:
     stage = with_targets(record)
     if role == "detection" and not detection_heads(stage):
-        raise NoEvidence("No Detection head was confirmed.")
+        raise DoesNotApply("No Detection head was confirmed.")
     rows = some(stage.rows("cut_controls", cut=role), "random controls")
     deep = rows[rows["depth"] > 1]
     shallow = rows[rows["depth"] == 1]
@@ -99,6 +101,7 @@ EXPERIMENT = Experiment(
             f"{role}-cut",
             f"Cutting the {role.title()} heads alone harms deep chains and spares depth 1",
             partial(_harms_only_deep_chains, role),
+            f"Appendix D and Table 3. Gemma2-2B: CC4 from 99.67% to {_LEFT[role]}, CC1 stays at 100%",
         )
         for role in _ROLES
     ],

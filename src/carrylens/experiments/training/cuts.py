@@ -9,38 +9,34 @@ import pandas as pd
 from carrylens.evidence.claims import Check, Claim
 from carrylens.evidence.intervals import paired
 from carrylens.evidence.record import Record
-from carrylens.evidence.training import TARGET_DEPTH, after, candidates, doubt, was_searched, with_targets
+from carrylens.evidence.training import TARGET_DEPTH, after, candidates, roles, with_targets
 from carrylens.report.drawing import Figure, sample_sizes
 from carrylens.report.first_digits import BOTH, by_kind, percentages_by_kind
 from carrylens.runs.experiment import Experiment
 
-_METHODS = {
-    "baseline": "untouched",
-    "detection": "Detection cut",
-    "target": "Target cut",
-    "combined": "both cut",
-    "random": "random heads cut",
-}
-
 
 def figures(record: Record) -> Iterator[Figure]:
-    if not was_searched(stage := after(record)):
+    if not (called := roles(stage := after(record))):
         return
+    methods = {"baseline": "untouched"} | {role: f"{name} heads cut" for role, name in called.items()}
+    if "detection" in called:
+        methods["combined"] = "both cut"
     rows = stage.rows("circuit_ablation")
-    if not candidates(stage, "detection"):
-        rows = rows[~rows["method"].isin(["detection", "combined"])]
-    rows = rows.replace({"method": _METHODS})
+    # The random row makes both cuts, so it is no control for one of them alone.
+    if "detection" in called or not candidates(stage, "detection"):
+        methods["random"] = "random heads cut"
+    rows = rows[rows["method"].isin(methods)].replace({"method": methods})
     table, chart = by_kind(rows.assign(depth="depth " + rows["depth"].astype(str)), "method", panel="depth")
     caption = (
-        "A Detection head loses the edge within each column; a Target head's last row loses the deciding column. "
-        f"Random heads of the same layers get both cuts, in {rows['draw'].max() + 1} draws that the problems take by "
-        f"turns. {sample_sizes(table[table['kind'] != BOTH], 'test problems')} of each kind.{doubt(stage)}"
+        f"The {called['target']} heads lose the last token's attention to the deciding column, and any others the edge "
+        "within each column. Random heads of the same layers get all the cuts, in draws that the problems take by "
+        f"turns. {sample_sizes(table[table['kind'] != BOTH], 'test problems')} of each kind."
     )
     yield Figure("circuit-ablation", "Cutting the circuit", caption, table, chart)
     table = pd.DataFrame(
         {"depth": depth, "method": method}
         | percentages_by_kind(part, "first_digit", "whole_answer")
-        | {"Target's weight on the deciding column": f"{part['target_attention'].mean():.2f}"}
+        | {"their weight on the deciding column": f"{part['target_attention'].mean():.2f}"}
         for (depth, method), part in rows.groupby(["depth", "method"], sort=False)
     )
     yield Figure("circuit-table", "The same in figures", "The paper's Table 3.", table)
@@ -71,7 +67,7 @@ EXPERIMENT = Experiment(
             "two-mechanisms",
             "Cutting the circuit harms deep chains and spares depth 1",
             _two_mechanisms,
-            "Gemma2-2B: CC4 from 99.67% to 44.11%, CC1 stays at 100%",
+            "Appendix D and Table 3. Gemma2-2B: CC4 from 99.67% to 44.11%, CC1 stays at 100%",
         ),
     ),
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import Any
 
 import pandas as pd
@@ -17,13 +18,11 @@ from carrylens.evidence.intervals import difference, mean_change, proportion, su
 from carrylens.evidence.record import Record
 from carrylens.evidence.training import after, before, both_stages, trained_depth, tuned_and_able, untrained_rows
 from carrylens.experiments.analysis import GROW, TuningSettings
-from carrylens.report.drawing import GREEN, GREY, Figure, curves, dots, sample_sizes, side_by_side
+from carrylens.report.drawing import GREEN, GREY, Figure, about, curves, dots, sample_sizes, side_by_side
 from carrylens.report.first_digits import KIND_COLOURS, STAGE_COLOURS
 from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
 
 _SHORT_SUMS = 3
-# The test set has no more.
-_ONE_DIGIT_SUMS = 20
 _EFFECT = "largest head effect"
 _UNTUNED = "untuned, CC and OC"
 _SHADES = KIND_COLOURS | {_EFFECT: GREEN, _UNTUNED: GREY}
@@ -36,8 +35,10 @@ def units(_: Sizes, tuning: TuningSettings) -> Iterator[Unit]:
         )
     lengths = range(1, tuning.width + 1) if tuning.preset == GROW else {min(_SHORT_SUMS, tuning.width), tuning.width}
     for length in sorted(lengths):
-        count = min(2 * tuning.problems, _ONE_DIGIT_SUMS) if length * tuning.group == 1 else 2 * tuning.problems
-        problems = uniform_problems(length, count, "test", tuning.seed, group=tuning.group)
+        if length * tuning.group == 1:
+            problems = [Problem(x, y) for x, y in product(range(10), repeat=2)]
+        else:
+            problems = uniform_problems(length, 2 * tuning.problems, "test", tuning.seed, group=tuning.group)
         yield _decoding_unit("answers", length, f"Scoring {problems[0].digits}-digit sums", problems)
 
 
@@ -82,6 +83,9 @@ def figures(record: Record) -> Iterator[Figure]:
     caption = (
         f"Free greedy decoding on uniform sums, whose chains may be of any depth. {sample_sizes(table, 'test sums')}."
     )
+    if (one_digit := table[table["sums"] == "1-digit sums"]["n"]).any():
+        which = "all 100, trained ones included" if one_digit.max() == 100 else "only a sample, in which none has a 0"
+        caption += f" The one-digit sums are {which}."
     chart = dots(table, "sums", "model", "whole answers right", fixed=STAGE_COLOURS)
     yield Figure("sums", "Whole answers, before and after", caption, table, chart)
 
@@ -95,10 +99,11 @@ def _lengths(record: Record) -> Iterator[str]:
     widths, earlier = (dict(list(rows.groupby(rows["x"].str.len()))) for rows in (tuned, untuned))
     if len(widths) > 2:
         worst = min(widths, key=lambda width: widths[width]["whole_answer"].mean())
-        yield (
+        yield about(
+            "sums",
             f"On uniform sums of {min(widths)} to {max(widths)} digits, whose chains may be deeper, "
             f"{proportion(tuned['whole_answer']).percent()} of whole answers are right. The "
-            f"lowest is {proportion(widths[worst]['whole_answer']).percent()}, on {worst}-digit sums."
+            f"lowest is {proportion(widths[worst]['whole_answer']).percent()}, on {worst}-digit sums.",
         )
         return
     changes = [
@@ -106,7 +111,7 @@ def _lengths(record: Record) -> Iterator[str]:
         f"{proportion(rows['whole_answer']).percent()}"
         for width, rows in widths.items()
     ]
-    yield f"On uniform sums, whose chains may be deeper, whole answers go {', and '.join(changes)}."
+    yield about("sums", f"On uniform sums, whose chains may be deeper, whole answers go {', and '.join(changes)}.")
 
 
 def _depths(record: Record) -> Iterator[str]:
@@ -148,7 +153,7 @@ def _stops(record: Record) -> list[Check]:
     rows = tuned_and_able(record).rows("behaviour")
     unseen = untrained_rows(rows, record)
     drop = difference(proportion(rows.drop(unseen.index)["first_digit"]), proportion(unseen["first_digit"]))
-    return [Check("First-digit accuracy at the trained depths minus that beyond them", drop, 0.1)]
+    return [Check("First-digit accuracy at the trained depths minus that beyond them", drop, 0.1, no_effect=0)]
 
 
 EXPERIMENT = Experiment(
@@ -165,9 +170,14 @@ EXPERIMENT = Experiment(
             "learns",
             "Fine-tuning teaches the trained depths",
             _learns,
-            "Gemma2-2B: 91.72% on CC10, trained to depth 10",
+            "Section 5.1 and Table 3. Gemma2-2B: 91.72% on CC10, trained to depth 10",
         ),
-        Claim("stops", "Accuracy drops beyond the trained depth", _stops, "Gemma2-2B: a chart, and no figure"),
+        Claim(
+            "stops",
+            "Accuracy drops beyond the trained depth",
+            _stops,
+            "Section 5.1 and Figure 8: a chart, and no figure",
+        ),
     ),
     summary=summary,
 )

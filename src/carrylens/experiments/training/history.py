@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 
+from carrylens.arithmetic.problem import Pair
 from carrylens.arithmetic.prompts import tokens_in
 from carrylens.arithmetic.sampling import carry_pairs
 from carrylens.evidence.carry import can_carry, found_heads, with_head_names
@@ -16,9 +17,10 @@ from carrylens.evidence.training import (
     FOLLOWS,
     after,
     candidates,
+    depth_heads,
     detection_heads,
-    doubt,
     following_scores,
+    roles,
     stays_above,
     target_heads,
     trained_depth,
@@ -33,15 +35,21 @@ _LEARNT = 0.9
 
 
 def units(_: Sizes, tuning: TuningSettings) -> Iterator[Unit]:
-    shallow = carry_pairs(1, tuning.pairs, "test", tuning.seed, tuning.width, group=tuning.group)
+    def pairs_at(depth: int) -> list[Pair]:
+        return carry_pairs(depth, tuning.pairs, "test", tuning.seed, tuning.width, group=tuning.group)
+
+    shallow = pairs_at(1)
     deep = tuning.deep_pairs() if tuning.deep else []
     chains = [problem for depth in tuning.depths for problem in tuning.chains(depth, tuning.pairs, "test")]
 
     def effects(work: Work) -> pd.DataFrame:
         stage = tuning.tuned or work.record
         parts = {"depth 1": (shallow, found_heads(stage, 1)[:1]), "target": (deep, candidates(stage, "target"))}
+        if not target_heads(stage):
+            leaders = depth_heads(stage, tuning.trained_depth)
+            parts |= {f"depth {depth}": (pairs_at(depth), [head]) for depth, head in leaders.items() if depth > 1}
         tables = (
-            work.model.sums.patch(pairs, sorted(heads), advance=part_of(work.advance, 0.5)).assign(role=role)
+            work.model.sums.patch(pairs, sorted(heads), advance=part_of(work.advance, 1 / len(parts))).assign(role=role)
             for role, (pairs, heads) in parts.items()
             if heads
         )
@@ -77,13 +85,12 @@ def figures(record: Record) -> Iterator[Figure]:
     if not (accuracy := _accuracy(record)).empty:
         yield _forming(record, accuracy)
     rows = with_head_names(record.rows("history"))
+    if not roles(after(record)):
+        rows = rows[rows["role"] != "target"]
     role = rows["role"].replace({"target": "deep chains"})
     table = summarise(rows.assign(curve=rows["head"] + ", " + role), ["curve", "step"], "effect", mean_change)
     chart = _over_the_steps(table, "effect", unit=POINTS, shares=False, rule=0)
-    caption = (
-        "The tuned model's best head at depth 1 and its Target candidates, patched in each checkpoint. "
-        f"{sample_sizes(table, 'fresh test pairs')}."
-    )
+    caption = f"The tuned model's leading heads, patched in each checkpoint. {sample_sizes(table, 'fresh test pairs')}."
     if not (scores := _attention(record, "Target")).empty:
         right = _over_the_steps(scores, "following score", shares=False, rule=FOLLOWS)
         chart = side_by_side(chart, right)
@@ -103,11 +110,12 @@ def _accuracy(record: Record) -> pd.DataFrame:
 
 
 def _attention(record: Record, role: str) -> pd.DataFrame:
-    if (rows := record.rows("following_history" if role == "Target" else "pairing_history")).empty:
+    called = roles(after(record)).get("target" if role == "Target" else "detection")
+    if not called or (rows := record.rows("following_history" if role == "Target" else "pairing_history")).empty:
         return pd.DataFrame()
     scores = following_scores(rows) if role == "Target" else rows["weight"]
     return summarise(
-        rows.assign(curve=f"{role} " + rows["head"], score=scores), ["curve", "step"], "score", mean_change
+        rows.assign(curve=f"{called} " + rows["head"], score=scores), ["curve", "step"], "score", mean_change
     )
 
 
@@ -120,9 +128,9 @@ def _forming(record: Record, accuracy: pd.DataFrame) -> Figure:
     if not (attention := pd.concat([_attention(record, "Target"), _attention(record, "Detection")])).empty:
         panels.append(_over_the_steps(attention, "attention", shares=False))
         caption += (
-            " On the right, the heads that the last model uses. For a Target head it is how much more attention a "
-            "column gets when it decides. For a Detection head it is the attention from a column's second digit to "
-            f"its first. {sample_sizes(attention, 'test problems')}.{doubt(after(record))}"
+            " On the right, the heads that the last model uses. For one that reads deep chains, it is how much more "
+            "attention a column gets when it decides. For one that pairs digits, it is the attention from a column's "
+            f"second digit to its first. {sample_sizes(attention, 'test problems')}."
         )
     chart = side_by_side(*panels)
     return Figure("forming", "The circuit forming", caption, pd.concat([accuracy, attention]), chart)

@@ -55,7 +55,7 @@ EXPERIMENT = Experiment(
             "effect-falls",
             "The largest head effect falls beyond the trained depth",
             _effect_falls,
-            "Gemma2-2B: a chart, and no figure",
+            "Section 5.1 and Figure 8: a chart, and no figure",
         ),
     ),
     summary=lambda record: heads_summary(after(record)),

@@ -10,7 +10,7 @@ import pandas as pd
 
 from carrylens.arithmetic.problem import Problem
 from carrylens.evidence.record import Record
-from carrylens.evidence.training import Role, after, candidates, detection_heads, doubt, target_heads, was_searched
+from carrylens.evidence.training import Role, after, candidates, roles, target_heads
 from carrylens.experiments.analysis import TuningSettings
 from carrylens.report.attention import lines_between_tokens, pattern_figure
 from carrylens.report.drawing import Figure
@@ -31,7 +31,7 @@ def _record_attention(problem: Problem, work: Work) -> pd.DataFrame:
 
 
 def figures(record: Record) -> Iterator[Figure]:
-    if was_searched(stage := after(record)):
+    if roles(stage := after(record)):
         yield _on_the_digits(stage)
         yield _patterns(stage)
 
@@ -47,34 +47,30 @@ def _on_the_digits(stage: Record) -> Figure:
     deciding = digits[problem.deciding(0) :: problem.width]
     tokens = tokens.assign(decides=tokens["key"].isin(deciding))
     looking: dict[Role, list[int]] = {"detection": digits[problem.width :], "target": [last]}
-    confirmed = {"detection": detection_heads(stage), "target": target_heads(stage)}
+    called = roles(stage)
     table = pd.concat(
-        rows[(rows["head"] == str(head)) & rows["query"].isin(queries)].assign(
-            panel=f"{role.title()} head {head}"
-            if head in confirmed[role]
-            else f"{head}, not confirmed as {role.title()}"
-        )
+        rows[(rows["head"] == str(head)) & rows["query"].isin(queries)].assign(panel=f"{called[role]} head {head}")
         for role, queries in looking.items()
         for head in candidates(stage, role)
+        if role in called
     )[["panel", "query", "key", "query_token", "key_token", "weight"]]
     caption = (
         f"The sum {problem.x} + {problem.y}, whose first digit is decided by the column in orange. A line runs from a "
-        "token in the lower row to one that it looks at in the upper row, and is stronger for more attention. A "
-        f"Detection head is drawn from the second number's digits, and a Target head from the last token.{doubt(stage)}"
+        "token in the lower row to one that it looks at in the upper row, and is stronger for more attention."
     )
-    title = "The circuit on one sum" if confirmed["target"] else "The best candidates on one sum"
+    title = "The circuit on one sum" if target_heads(stage) else "The deep chains' head on one sum"
     return Figure("circuit-digits", title, caption, table, lines_between_tokens(table, tokens))
 
 
 def _patterns(stage: Record) -> Figure:
     rows = stage.rows("circuit_pattern")
-    targets = candidates(stage, "target")
-    rows = rows.assign(group=rows["cut"].map({True: "Target, with Detection cut", False: None}))
-    groups = {"Detection": candidates(stage, "detection"), "Target": targets, "Target, with Detection cut": targets}
-    if not groups["Detection"]:
-        groups = {"Target": targets}
-    reading = "Detection heads draw a diagonal from y's digits to x's; Target heads light the deciding column."
-    figure = pattern_figure(rows, groups, f"{reading} The paper's Figure 9.{doubt(stage)}")
+    called = roles(stage)
+    groups = {called[role]: candidates(stage, role) for role in sorted(called)}
+    after_the_cut = f"{called['target']}, with the others cut"
+    if "detection" in called:
+        groups[after_the_cut] = candidates(stage, "target")
+    reading = "Pairing heads draw a diagonal from y's digits to x's. The paper's Figure 9."
+    figure = pattern_figure(rows.assign(group=rows["cut"].map({True: after_the_cut, False: None})), groups, reading)
     return replace(figure, name="circuit-pattern", title="Where they look")
 
 

@@ -1,4 +1,4 @@
-"""Does the depth-1 staircase remain after tuning? (The paper's Figure 20.)"""
+"""Does the depth-1 staircase form in training, or remain after it? (The paper's Figure 20.)"""
 
 from __future__ import annotations
 
@@ -14,10 +14,11 @@ from carrylens.evidence.intervals import mean_share
 from carrylens.evidence.record import Record
 from carrylens.evidence.reliability import TOP
 from carrylens.evidence.training import after, before, tuned_and_able
+from carrylens.evidence.verdicts import verdict
 from carrylens.experiments.analysis import TuningSettings
 from carrylens.experiments.units import STAIRCASE_WIDTH, staircase_units
 from carrylens.report.attention import pattern_figure, staircase_figure
-from carrylens.report.drawing import Figure
+from carrylens.report.drawing import Figure, about
 from carrylens.runs.experiment import Experiment, Sizes, Unit
 
 
@@ -55,24 +56,31 @@ def findings(record: Record) -> Iterator[str]:
         return f"{head} leads, with {share.percent()} of its attention to digits on the next column"
 
     if "staircase" in record.tables:
-        yield f"At depth 1, before tuning {score(before(record))}; after it {score(after(record))}."
+        yield about("staircase", f"At depth 1, before tuning {score(before(record))}; after it {score(after(record))}.")
+    if verdict(_CLAIM, record).verdict == "supported":
+        was_there = verdict(replace(_CLAIM, checks=shows_a_staircase), before(record)).verdict == "supported"
+        yield about("staircase", f"So a staircase {'remains after' if was_there else 'forms in'} training.")
 
 
 def _staircase_stays(record: Record) -> list[Check]:
     return shows_a_staircase(tuned_and_able(record))
 
 
+_CLAIM = Claim(
+    "staircase-stays",
+    "After training, the depth-1 head shows a staircase",
+    _staircase_stays,
+    "Appendix D and Figure 20: one example, without a score",
+)
 EXPERIMENT = Experiment(
     name="staircase",
     title="Staircase",
-    question="Is the staircase still there?",
+    question="Is there a staircase after training?",
     tables=("staircase", "pattern"),
     needs=CONFIRMED,
     sizes=sizes,
     units=units,
     figures=figures,
     findings=findings,
-    claims=(
-        Claim("staircase-stays", "The depth-1 staircase remains", _staircase_stays, "One example, without a score"),
-    ),
+    claims=(_CLAIM,),
 )

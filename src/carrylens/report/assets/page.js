@@ -1,3 +1,4 @@
+const HEADING = 28;
 const main = document.querySelector("main");
 const views = new Map();
 const stored = (figure, kind) => JSON.parse(figure.querySelector(`script.${kind}`).textContent);
@@ -70,6 +71,36 @@ function drawAll() {
   }
 }
 
+// A saved chart leaves the page behind, so it is headed by its model, its title and what was chosen in it.
+async function headed(figure, kind) {
+  const chosen = [...figure.querySelectorAll(".vega-bind")].map((bind) => {
+    const input = bind.querySelector("input:checked, select, input[type=range]");
+    return `${bind.querySelector(".vega-bind-name").textContent.trim()} ${input.value}`;
+  });
+  const heading = [figure.dataset.title, ...chosen].join("; ");
+  const chart = new DOMParser().parseFromString(await views.get(figure).toSVG(), "image/svg+xml").documentElement;
+  const svg = document.createElementNS(chart.namespaceURI, "svg");
+  const width = Math.max(Number(chart.getAttribute("width")), 7 * heading.length + 16);
+  const height = Number(chart.getAttribute("height")) + HEADING;
+  const part = (name, attributes) => {
+    const made = svg.appendChild(document.createElementNS(chart.namespaceURI, name));
+    Object.entries(attributes).forEach(([key, value]) => made.setAttribute(key, value));
+    return made;
+  };
+  svg.setAttribute("width", width);
+  svg.setAttribute("height", height);
+  part("rect", { width, height, fill: "white" });
+  part("text", { x: 8, y: 18, "font-size": 13, "font-family": "Helvetica, Arial, sans-serif" }).textContent = heading;
+  part("g", { transform: `translate(0 ${HEADING})` }).append(chart);
+  const url = `data:image/svg+xml,${encodeURIComponent(new XMLSerializer().serializeToString(svg))}`;
+  if (kind === "svg") return url;
+  const image = Object.assign(new Image(), { src: url });
+  await image.decode();
+  const canvas = Object.assign(document.createElement("canvas"), { width: 2 * width, height: 2 * height });
+  canvas.getContext("2d").drawImage(image, 0, 0, canvas.width, canvas.height);
+  return canvas.toDataURL();
+}
+
 async function save(figure, kind) {
   if (kind !== "csv" && !views.has(figure)) await drawing;
   const link = document.createElement("a");
@@ -77,7 +108,7 @@ async function save(figure, kind) {
   link.href =
     kind === "csv"
       ? URL.createObjectURL(new Blob([stored(figure, "csv")], { type: "text/csv" }))
-      : await views.get(figure).toImageURL(kind, kind === "png" ? 2 : 1);
+      : await headed(figure, kind);
   link.click();
 }
 
