@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN = .venv/bin
-BENCHMARKS ?= maps texts edges habits screening decoding scaling shapes identifying training
+BENCHMARKS ?= graphs maps texts edges habits screening decoding scaling shapes identifying training
 
 .PHONY: study test lint benchmark
 

@@ -43,6 +43,19 @@ def test_an_installed_copy_runs_a_study_outside_the_checkout(source, adder, tmp_
         installed = {path.name for path in (tmp_path / "site" / "carrylens").rglob("*")}
         assert {path.name for path in (ROOT / "src" / "carrylens" / "report" / "assets").iterdir()} < installed
         return
-    small = ["--depths", 1, "--pairs", 4, "--problems", 4, "--skip", "circuit", "sites", "states", "repairs"]
+    small = [
+        "--depths",
+        1,
+        "--pairs",
+        4,
+        "--problems",
+        4,
+        "--skip",
+        "algorithm",
+        "circuit",
+        "sites",
+        "states",
+        "repairs",
+    ]
     python("site/bin/carrylens", "study", adder, "--out", "run", "--template", tiny.ADDER_TEMPLATE, *small)
     assert 'data-name="maps"' in (tmp_path / "run" / "report.html").read_text()

@@ -21,7 +21,7 @@ from carrylens.experiments.lists import STUDY_EXPERIMENTS, TUNING_EXPERIMENTS
 
 STORED = Path(__file__).parents[1] / "stored"
 EXAMPLE = Path(__file__).parents[2] / "examples" / "three_operands.py"
-LEAST = {"depths": (1,), "pairs": 2, "problems": 2, "skip": ("circuit", "sites", "states", "repairs")}
+LEAST = {"depths": (1,), "pairs": 2, "problems": 2, "skip": ("algorithm", "circuit", "sites", "states", "repairs")}
 
 
 @pytest.fixture
@@ -91,7 +91,13 @@ def test_edited_words_are_written_again_and_an_edited_measurement_is_refused(fol
 def test_parts_added_one_by_one_give_the_tables_of_one_run(adder, tmp_path):
     def study(out, *add, skip=()):
         scope = carrylens.Scope(
-            depths=(1,), pairs=4, problems=2, lengths=(2,), sums=4, add=add, skip=("circuit", "states", *skip)
+            depths=(1,),
+            pairs=4,
+            problems=2,
+            lengths=(2,),
+            sums=4,
+            add=add,
+            skip=("algorithm", "circuit", "states", *skip),
         )
         prompting = carrylens.Prompting(template=tiny.ADDER_TEMPLATE)
         carrylens.run_study(adder, out=tmp_path / out, scope=scope, prompting=prompting, calibration=CALIBRATION)

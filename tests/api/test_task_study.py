@@ -177,7 +177,7 @@ def test_the_command_takes_a_file_a_metric_and_an_experiment(adder, cli, tmp_pat
 
 def test_the_carry_s_study_runs_the_same_experiments(adder, tmp_path):
     scope = carrylens.Scope(
-        depths=(1,), pairs=8, problems=2, add=("any-task",), skip=("circuit", "sites", "states", "repairs")
+        depths=(1,), pairs=8, problems=2, add=("any-task",), skip=("algorithm", "circuit", "sites", "states", "repairs")
     )
     prompting = carrylens.Prompting(template=tiny.ADDER_TEMPLATE)
     study = carrylens.run_study(adder, out=tmp_path, scope=scope, prompting=prompting)

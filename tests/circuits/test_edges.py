@@ -5,8 +5,10 @@ import re
 from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
+from types import SimpleNamespace
 
 import families
+import numpy as np
 import pandas as pd
 import pytest
 import slow
@@ -18,7 +20,9 @@ from torch.testing import assert_close
 import carrylens
 from carrylens import CarrylensError, CarrylensWarning
 from carrylens.circuits.edges import EdgeModel
-from carrylens.circuits.graph import Graph
+from carrylens.circuits.graph import Graph, in_order
+from carrylens.circuits.search import Search
+from carrylens.patching.pairs import TokenPair
 
 NAMES = ("Ann", "Sue", "Tom", "Bob", "Joe", "Kim", "Eve", "Max", "Ida")
 PAIRS = [(f"So {a} met us", f"So {b} met us", b[0], a[0]) for a, b in pairwise(NAMES)]
@@ -342,3 +346,20 @@ def test_the_study_s_neurons_hold_up_on_fresh_pairs(whole_study):
     assert grid.groupby("neuron").size().tolist() == [100] * 3
     assert any(sentence.startswith(f"Head {whole_study.top_heads[1][0]} ") for sentence in whole_study.findings)
     assert {"circuit", "faithfulness", "neuron-grid"} < whole_study.charts.keys()
+
+
+def test_a_large_graph_s_scores_keep_their_tokens():
+    """Six tokens of a 7B model's graph."""
+    every = np.ones((3105, 1057), bool)
+    found = torch.zeros(6, *every.shape)
+    found[2, 5, 1] = 1
+    model = SimpleNamespace(every=every, scores=lambda *_, **__: found, batches=lambda *_: [SimpleNamespace(rows=[0])])
+    scores = Search(model, [TokenPair((1,), (2,), ((1,),), ((2,),))], []).scores("gradient")
+    assert scores[:, 5, 1].tolist() == [0, 0, 1, 0, 0, 0]
+
+
+@pytest.mark.parametrize("count", [0, 1, 7, 50, 80])
+def test_the_largest_come_in_the_order_of_a_whole_stable_sort(count):
+    values = np.random.default_rng(0).integers(9, size=50).astype(float)
+    values[3] = -np.inf
+    assert in_order(values, count).tolist() == np.argsort(-values, kind="stable")[:count].tolist()

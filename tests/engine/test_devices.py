@@ -6,11 +6,17 @@ import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from pandas.testing import assert_frame_equal
 from pretend import Pretend, placed
+from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 import carrylens
 from carrylens import Edit
-from carrylens.engine import budget
+from carrylens.arithmetic.interchange import Digit
+from carrylens.arithmetic.sampling import both_kinds, without_overflow
+from carrylens.engine import budget, devices
+from carrylens.engine.saved import SavedModel
+from carrylens.heads import Head
+from carrylens.variables.subspace import Directions
 
 PROMPTING = carrylens.Prompting(template=tiny.ADDER_TEMPLATE)
 PAIRS = [("Tom met Ann so", "Sam met Ann to", "xy", "y"), ("A red hat", "A big hat", "q", "r")]
@@ -43,7 +49,9 @@ def test_the_pretence_refuses_what_cuda_would():
 def test_a_study_a_fit_patches_and_decoding(count, adder, tmp_path):
     def results(stock, out):
         model = carrylens.open_model(stock, tokenizer=tiny.tokenizer(), prompting=PROMPTING)
-        scope = carrylens.Scope(depths=(1,), pairs=2, problems=2, lengths=(2,), sums=2, add=("fits",), force=True)
+        scope = carrylens.Scope(
+            depths=(1,), pairs=2, problems=2, lengths=(2,), sums=2, add=("fits",), skip=("algorithm",), force=True
+        )
         calibration = carrylens.Calibration(pairs=2, problems=8, steps=2, heads=4)
         tables = carrylens.run_study(model, out=tmp_path / out, scope=scope, calibration=calibration).tables
         patches = carrylens.patch(model, PAIRS, site="key", candidates=3, freeze="L1MLP").frame
@@ -77,3 +85,54 @@ def test_transfers_grow_with_neither_problems_nor_layers(work):
         return counter.transfers
 
     assert transfers(8, 32) <= 1.2 * transfers(2, 4)
+
+
+def test_a_container_s_limit_counts_and_its_cached_files_are_free(tmp_path, monkeypatch):
+    monkeypatch.setattr(devices, "_CGROUP", tmp_path)
+    told = {"max": "1000\n", "current": "700\n", "stat": "anon 400\nactive_file 100\ninactive_file 200\n"}
+    for name, text in told.items():
+        (tmp_path / f"memory.{name}").write_text(text)
+    assert devices.free_bytes(torch.device("cpu")) == 600
+    (tmp_path / "memory.max").write_text("max\n")
+    assert devices.free_bytes(torch.device("cpu")) > 2**20
+
+
+def test_a_model_on_several_gpus_is_budgeted_from_the_fullest(monkeypatch):
+    monkeypatch.setattr(budget, "free_bytes", lambda device: (8, 2)[device.index] * 2**30)
+    assert budget.Budget.of(None, [torch.device("cuda:0"), torch.device("cuda:1")]).size == 2**30
+
+
+def test_packed_weights_count_as_large_as_they_are_unpacked_on_a_cpu(adder, tmp_path):
+    weights = {"a.weight": torch.zeros(100, dtype=torch.float8_e4m3fn), "b_blocks": torch.zeros(10, dtype=torch.uint8)}
+    save_file(weights | {"c.qweight": torch.zeros(3, dtype=torch.int32)}, file := tmp_path / "model.safetensors")
+    assert SavedModel.find(str(adder), None)._sizes([file], torch.device("cpu")) == (120, 12)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_variables_and_the_copying_heads_mix_no_devices(adder):
+    sums = both_kinds(1, 6, "test")
+
+    def results(stock):
+        model = carrylens.open_model(stock, tokenizer=tiny.tokenizer(), prompting=PROMPTING)
+        task = model.sums.interchanges("carry", sums, 2, 0)
+        swaps = model.interchanges(task)
+        swaps.require_telling()
+        found = Directions("L1ATT", swaps.fit("L1ATT", 1, 2, 0))
+        writers, both = model.writers(task, found), dict.fromkeys(["carry", "column-sum"], found)
+        values = model.sums.true_values(without_overflow(3, 40, "tune"), both)
+        return [
+            swaps.test("L1ATT", found.basis),
+            writers.patch(writers.nominate("head", 2)),
+            model.sums.swaps(list(map(Digit, sums)), both),
+            model.sums.mends(sums[:2], both, values, [Head(0, 1)]),
+            model.sums.dependence([Digit(sums[0], 1)]),
+            model.sums.copying_heads(3, 2, 4, 0),
+            model.sums.repeats(["Twice is twice as much."], [Head(1, 0)]),
+        ]
+
+    expected = results(AutoModelForCausalLM.from_pretrained(adder))
+    stock = on_gpus(AutoModelForCausalLM.from_pretrained(adder), 2)
+    with Pretend():
+        found = results(stock)
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_frame_equal(ours, theirs, atol=1e-3)

@@ -64,7 +64,9 @@ def test_the_manual_lists_no_family_that_is_not_tested():
 def test_the_slow_way_gives_a_whole_study_s_tables_of_the_fast_way(adder, tmp_path):
     fast = carrylens.open_model(adder, prompting=carrylens.Prompting(template=tiny.ADDER_TEMPLATE))
     slow = Model(replace(fast._source, anatomy=replace(fast._source.anatomy, whole_from=2)), fast._prompting)
-    scope = carrylens.Scope(**LEAST | {"pairs": 4, "sums": 6, "lengths": (2, 4)}, skip=("circuit", "states"))
+    scope = carrylens.Scope(
+        **LEAST | {"pairs": 4, "sums": 6, "lengths": (2, 4)}, skip=("algorithm", "circuit", "states")
+    )
     ours, theirs = (
         carrylens.run_study(model, out=tmp_path / str(id(model)), scope=scope).tables for model in (slow, fast)
     )

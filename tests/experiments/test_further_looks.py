@@ -25,7 +25,14 @@ from carrylens.runs.experiment import Sizes, Work
 
 pytestmark = pytest.mark.xdist_group("evidence")
 SCOPE = Scope(
-    depths=(1, 2), pairs=16, problems=6, lengths=(2,), sums=8, looks=3, skip=("circuit",), add=("robustness",)
+    depths=(1, 2),
+    pairs=16,
+    problems=6,
+    lengths=(2,),
+    sums=8,
+    looks=3,
+    skip=("algorithm", "circuit"),
+    add=("robustness",),
 )
 PROMPTING = Prompting(template=tiny.ADDER_TEMPLATE)
 

@@ -54,7 +54,7 @@ def measured_again(folder, before):
 
 def test_a_folder_of_format_1_keeps_what_is_still_valid_and_measures_the_rest(adder, tmp_path):
     out, fresh = shutil.copytree(STORED / "run-1-with-units", tmp_path / "run"), tmp_path / "fresh"
-    sizes = SIZES | {"sums": 4, "skip": ("circuit", "states"), "add": ("last-token", "fits")}
+    sizes = SIZES | {"sums": 4, "skip": ("algorithm", "circuit", "states"), "add": ("last-token", "fits")}
     before, scope = unit_times(out), carrylens.Scope(**sizes)
     with pytest.raises(CarrylensError, match="heads has pairs = 4"):
         carrylens.run_study(MODEL, out=out, scope=carrylens.Scope(**sizes | {"pairs": 6}))
@@ -81,7 +81,7 @@ def test_a_folder_of_format_2_draws_its_further_looks_again_and_keeps_its_ablati
     out = shutil.copytree(STORED / "run-2-with-looks", tmp_path / "run")
     before = unit_times(out)
     scope = carrylens.Scope(
-        depths=(1, 4), pairs=8, problems=8, lengths=(2,), sums=4, looks=2, skip=("states", "repairs")
+        depths=(1, 4), pairs=8, problems=8, lengths=(2,), sums=4, looks=2, skip=("algorithm", "states", "repairs")
     )
     assert carrylens.run_study(MODEL, out=out, scope=scope).manifest["format"] == 3
     again = {table for table, _ in measured_again(out, before)}

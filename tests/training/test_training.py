@@ -43,7 +43,20 @@ def unbroken(random_model, tmp_path_factory):
 
 
 def test_its_template_is_remembered_by_every_command(whole_tuning, tmp_path, cli):
-    small = ["--depths", 1, "--pairs", 4, "--problems", 4, "--skip", "circuit", "sites", "states", "repairs"]
+    small = [
+        "--depths",
+        1,
+        "--pairs",
+        4,
+        "--problems",
+        4,
+        "--skip",
+        "algorithm",
+        "circuit",
+        "sites",
+        "states",
+        "repairs",
+    ]
     cli("study", whole_tuning.folder, "--out", tmp_path, *small)
     assert carrylens.open_study(tmp_path).manifest["example_prompt"] == "44+28="
     plan = carrylens.calibrate(whole_tuning.folder, "paper", calibration=carrylens.Calibration(pairs=2, depths=(1,)))

@@ -95,7 +95,7 @@ class Circuit:
     def _graph_file(self) -> str:
         if (graph := self._found.graph) is None:
             raise CarrylensError("A graph file holds edges, and this circuit has nodes. Save it as .csv.")
-        return json.dumps(graph.to_mib(self._found.scores, self._found.circuit))
+        return graph.to_mib(self._found.scores, self._found.circuit)
 
     def _files(self) -> Files:
         files = figure_files(self._figures[0]) | figure_files(self._figures[1])

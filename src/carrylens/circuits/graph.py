@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import isnan
 from pathlib import Path
 from typing import Annotated, Any
@@ -21,6 +21,7 @@ from carrylens.storage import validated
 Edges = Annotated[np.ndarray, "receivers senders"]
 EMBED = "embed"
 LOGITS = "logits"
+_ARROW = re.compile(r"\s*-?>\s*(?=\w)")
 _EXAMPLE = "Write a sender, > and a later receiver, such as L5H5>L8H6.v, embed>L0MLP or L9H9>logits."
 
 
@@ -121,21 +122,35 @@ class Graph:
             found[self.edge(sender, receiver)] = True
         return found
 
-    def to_mib(self, scores: Edges, circuit: Edges) -> dict[str, Any]:
+    def to_mib(self, scores: Edges, circuit: Edges) -> str:
+        """The file's text. A dictionary for each edge would take gigabytes for a large model."""
         used = {EMBED, LOGITS, *np.array(self.senders)[circuit.any(0)]}
-        senders, receivers = ([_in_mib(name) for name in names] for names in (self.senders, self.receivers))
-        return {
-            "cfg": self.shape,
-            "nodes": {_in_mib(name): {"in_graph": name in used} for name in (*self.senders, LOGITS)},
-            "edges": {
-                f"{senders[s]}->{receivers[r]}": {"score": float(scores[r, s]), "in_graph": bool(circuit[r, s])}
-                for r, s in zip(*self.every.nonzero(), strict=True)
-            },
-        }
+        nodes = {_in_mib(name): {"in_graph": name in used} for name in (*self.senders, LOGITS)}
+        senders = list(map(_in_mib, self.senders))
+        lines = []
+        for at, receiver in enumerate(map(_in_mib, self.receivers)):
+            count = self.every[at].sum()
+            numbers, marks = (json.dumps(own[at, :count].tolist())[1:-1].split(", ") for own in (scores, circuit))
+            edges = zip(senders[:count], numbers, marks, strict=True)
+            lines.append(",".join(f'"{a}->{receiver}":{{"score":{b},"in_graph":{c}}}' for a, b, c in edges))
+        return f'{{"cfg":{json.dumps(self.shape)},"nodes":{json.dumps(nodes)},"edges":{{{",".join(lines)}}}}}'
+
+
+def in_order(values: Annotated[np.ndarray, "cells"], count: int) -> Annotated[np.ndarray, "count"]:
+    """The places of the largest, first to last, without sorting the rest. Of equal ones, the earlier comes first."""
+    at = max(0, len(values) - max(1, count))
+    places = np.flatnonzero(values >= np.partition(values, at)[at])
+    return places[np.argsort(-values[places], kind="stable")[:count]]
+
+
+def largest(ranking: Edges, possible: Edges, count: int) -> Edges:
+    chosen = np.zeros_like(possible)
+    chosen.flat[np.flatnonzero(possible)[in_order(ranking[possible], count)]] = True
+    return chosen
 
 
 def split_edge(text: str) -> tuple[str, str]:
-    if len(ends := re.split(r"\s*-?>\s*(?=\w)", str(text).strip())) != 2:
+    if len(ends := _ARROW.split(str(text).strip())) != 2:
         raise CarrylensError(f"Cannot read {text!r} as an edge. {_EXAMPLE}")
     return _from_mib(ends[0]), _from_mib(ends[1])
 
@@ -164,7 +179,7 @@ class GraphFile:
         return found
 
 
-@dataclass
+@dataclass(slots=True)
 class _StoredEdge:
     in_graph: bool
     score: float | None = None
@@ -210,6 +225,7 @@ def _in_mib(name: str) -> str:
     return "input" if name == EMBED else re.sub(r"\.([qkv])$", r"<\1>", name)
 
 
+@lru_cache(maxsize=2**16)
 def _from_mib(name: str) -> str:
     name = re.sub(r"^a(\d+)\.h(\d+)", r"L\1H\2", re.sub(r"^m(\d+)$", r"L\1MLP", name))
     return EMBED if name == "input" else re.sub(r"<([qkv])>$", r".\1", name)

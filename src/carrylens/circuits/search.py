@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from carrylens.circuits.edges import Edge, EdgeModel
+from carrylens.circuits.graph import in_order, largest
 from carrylens.circuits.nodes import NodeModel
 from carrylens.errors import CarrylensError
 from carrylens.patching.contrast import Contrast
@@ -28,7 +29,6 @@ Parts = Annotated[np.ndarray, "receivers senders"]
 # It gives what was stored under a name, or works it out and stores it.
 Remember = Callable[[str, Callable[[], Tensor]], Tensor]
 POINTS = {"gradient": (0.0,), "integrated": (0.1, 0.3, 0.5, 0.7, 0.9)}
-_MOST_CELLS = 2**24
 _MOST_IN_MEMORY = 160
 _CANDIDATES_EACH = 4
 _OPPOSING = 0.2
@@ -61,21 +61,19 @@ class Search:
         return measure(contrast) if self.means is None else -measure(contrast.turned)
 
     def scores(self, method: str, advance: Advance = ignore) -> Annotated[Tensor, "tokens receivers senders"]:
-        """Mean estimates. Texts are lined up at their ends, and only a short one's tokens are kept apart."""
+        """Mean estimates. Texts are lined up at their ends."""
 
         def compute() -> Tensor:
             total = torch.zeros(1, *self.model.every.shape)
             count = len(rows_of(self.finding))
             for contrast in self.batches(self.finding, len(POINTS[method])):
                 found = self._towards_the_source(partial(self.model.scores, points=POINTS[method]), contrast)
-                if found.numel() >= _MOST_CELLS:
-                    found = found.sum(0, keepdim=True)
                 total = nn.functional.pad(total, (0, 0, 0, 0, max(0, len(found) - len(total)), 0))
                 total[-len(found) :] += found
                 advance(len(contrast.rows) / count)
             if not total.isfinite().all():
                 raise CarrylensError("A gradient was not finite, so nothing can be ranked. Check the metric.")
-            return total / len(self.finding)
+            return total.div_(len(self.finding))
 
         return self.remember("scores", compute)
 
@@ -103,10 +101,7 @@ class Search:
         return found
 
     def leaders(self, ranking: Parts, size: int) -> Parts:
-        chosen = np.zeros_like(self.model.every)
-        possible = np.flatnonzero(self.model.every)
-        chosen.flat[possible[np.argsort(-ranking.flat[possible], kind="stable")[:size]]] = True
-        return chosen
+        return largest(ranking, self.model.every, size)
 
     def smallest(self, scores: Parts, keep: float, most: int) -> int:
         """By doubling, then three halvings. Faithfulness need not rise with size, so a smaller one may exist."""
@@ -206,7 +201,7 @@ def _summed(
 
 
 def _places(sizes: Parts, count: int) -> list[Edge]:
-    order = [int(at) for at in np.argsort(-sizes, None, "stable")[:count] if sizes.flat[at] >= 0]
+    order = [int(at) for at in in_order(sizes.ravel(), count) if sizes.flat[at] >= 0]
     return [divmod(at, sizes.shape[1]) for at in order]
 
 

@@ -58,8 +58,8 @@ def find_circuit(
     search = Search(model, finding, testing, remember, means)
     if isinstance(model, EdgeModel):
         model.verify(next(search.batches(finding[:1])))
-    by_token = search.scores(wanted.method, part_of(advance, 0.25)).double().numpy()
-    scores = by_token.sum(0)
+    by_token = search.scores(wanted.method, part_of(advance, 0.25)).numpy()
+    scores = by_token.sum(0, dtype=float)
     total = int(model.every.sum())
     exact = search.exact(scores, wanted.candidates, part_of(advance, 0.15))
     if named is None:

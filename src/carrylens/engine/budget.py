@@ -1,7 +1,7 @@
 """How much memory a batch may take, and going on with smaller batches when that proves too much."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from sys import maxsize
 from typing import Literal, TypeVar
@@ -33,9 +33,10 @@ class Budget:
     last_rows: int = 1
 
     @classmethod
-    def of(cls, gib: float | None, device: torch.device) -> "Budget":
-        on_cpu = device.type == "cpu"
-        usual = min(free_bytes(device) // 2, GIB if on_cpu else maxsize)
+    def of(cls, gib: float | None, devices: Collection[torch.device]) -> "Budget":
+        """A batch passes through each of the model's devices, so the fullest decides."""
+        on_cpu = all(device.type == "cpu" for device in devices)
+        usual = min(min(map(free_bytes, devices)) // 2, GIB if on_cpu else maxsize)
         return cls(usual if gib is None else int(gib * GIB), on_cpu)
 
     def rows(self, row_size: int, tokens: int, purpose: Purpose) -> int:

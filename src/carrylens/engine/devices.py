@@ -2,6 +2,8 @@
 
 import gc
 from collections.abc import Iterable, Sequence
+from pathlib import Path
+from sys import maxsize
 
 import psutil
 import torch
@@ -13,6 +15,7 @@ from carrylens.errors import CarrylensError
 GIB = 2**30
 # Weights fit if this multiple of them does, which leaves room for a batch.
 _ROOM = 1.2
+_CGROUP = Path("/sys/fs/cgroup")
 
 
 def choose_device(wanted: str) -> torch.device:
@@ -42,9 +45,19 @@ def placement(parameters: int, loading: Loading, packed_bytes: int = 0) -> tuple
 
 def free_bytes(device: torch.device) -> int:
     if device.type != "cuda":
-        return psutil.virtual_memory().available
+        return min(psutil.virtual_memory().available, _free_in_the_container())
     # The driver counts the blocks that torch keeps for reuse as taken.
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def _free_in_the_container() -> int:
+    """A container sees its host's memory, and is killed at its own limit. Files that it has read can be dropped."""
+    try:
+        limit, used = (int((_CGROUP / name).read_text()) for name in ("memory.max", "memory.current"))
+        kinds = dict(map(str.split, (_CGROUP / "memory.stat").read_text().splitlines()))
+    except (OSError, ValueError):
+        return maxsize
+    return limit - used + int(kinds["active_file"]) + int(kinds["inactive_file"])
 
 
 def release_memory() -> None:

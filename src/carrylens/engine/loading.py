@@ -69,7 +69,9 @@ def open_engine(source: Source) -> Iterator[Engine]:
         stack.enter_context(_TURNS.setdefault(model.get_input_embeddings(), RLock()))
         for borrow in (borrowed, quick_linears, forgetting_offloaded):
             stack.enter_context(borrow(model))
-        budget = Budget.of(source.memory, model.device)
+        budget = Budget.of(
+            source.memory, {model.device, *(each.device for each in model.parameters() if not each.is_meta)}
+        )
         anatomy = source.anatomy or Anatomy.of(model)
         engine = Engine(model, source.tokenizer, source.name, source.revision, budget, anatomy)
         # A user may have wrapped or replaced a module since the model was opened.

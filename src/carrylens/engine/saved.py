@@ -27,6 +27,8 @@ from carrylens.storage import validated
 
 _TOKENIZER_FILES = ("tokenizer.json", "*.model", "vocab.json", "tekken.json")
 
+_FIRST_WITH_FP8 = (8, 9)
+
 
 @dataclass
 class _Adapter:
@@ -88,7 +90,7 @@ class SavedModel:
                 f"{self.name} has no safetensors weights, and pickled ones are never read. If you trust them, load the "
                 "model yourself and write it out again with save_pretrained."
             )
-        floats, packed_bytes = self._sizes(files)
+        floats, packed_bytes = self._sizes(files, choose_device(loading.device))
         dtype, device_map = placement(floats, loading, packed_bytes)
         options = {"dtype": dtype, "device_map": device_map, "use_safetensors": True, "use_kernels": False}
         model, outcome = self._read(model_class(self.config()), output_loading_info=True, **options)
@@ -96,18 +98,20 @@ class SavedModel:
             raise CarrylensError(f"{self.name} lacks weights such as {missing[0]}. Give a whole causal language model.")
         return model
 
-    def _sizes(self, files: list[Path]) -> tuple[int, int]:
+    def _sizes(self, files: list[Path], device: torch.device) -> tuple[int, int]:
         """How many weights take the model's dtype, and the bytes of the quantised ones, which keep their own."""
         floats = packed_bytes = 0
         for file in files:
             try:
                 with safe_open(file, "pt") as opened:
-                    for part in map(opened.get_slice, opened.keys()):
+                    for name in opened.keys():  # noqa: SIM118
+                        part = opened.get_slice(name)
                         count = prod(part.get_shape())
                         kind = part.get_dtype()
-                        is_float = kind in ("F64", "F32", "F16", "BF16")
-                        floats += count if is_float else 0
-                        packed_bytes += 0 if is_float else count * {"I64": 8, "I32": 4, "U32": 4, "I16": 2}.get(kind, 1)
+                        if each := _floats_in_one(name, kind, device):
+                            floats += each * count
+                        else:
+                            packed_bytes += count * {"I64": 8, "I32": 4, "U32": 4, "I16": 2}.get(kind, 1)
             except (SafetensorError, OSError) as error:
                 raise CarrylensError(
                     f"Cannot load {self.name}: {file.name} is cut short or damaged. Remove {file.resolve()} and fetch "
@@ -152,3 +156,13 @@ def model_class(config: Any) -> Any:
     """Some language models, such as Mistral 3, are listed only among those that also see images."""
     sees = type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     return AutoModelForImageTextToText if sees else AutoModelForCausalLM
+
+
+def _floats_in_one(name: str, kind: str, device: torch.device) -> int:
+    """For one stored element, or 0 if it stays packed. transformers unpacks FP8 and MXFP4 where it has no kernel."""
+    on_gpu = device.type == "cuda"
+    if kind.startswith("F8"):
+        return 0 if on_gpu and torch.cuda.get_device_capability(device) >= _FIRST_WITH_FP8 else 1
+    if kind == "U8" and name.endswith("_blocks"):
+        return 0 if on_gpu and find_spec("kernels") and find_spec("triton") else 2
+    return int(kind in ("F64", "F32", "F16", "BF16"))
