@@ -40,25 +40,25 @@ def test_the_json_that_scripts_rely_on(small_study):
     accuracy = {(row["depth"], row["method"], row["kind"]): row["first_digit"] for row in printed["ablation"]}
     assert accuracy[1, "baseline", "CC"] > 0.8
     assert {"zero", "random", "reweight", "mean", "resample"} <= {method for _, method, _ in accuracy}
-    assert len({row["claim"] for row in printed["verdicts"]}) == 13
+    assert len({row["claim"] for row in printed["verdicts"]}) == 40
     manifest = json.loads((folder / "manifest.json").read_text())
     assert (manifest["format"], manifest["study"]["seed"], manifest["model"]["revision"]) == (FORMAT, 0, None)
     assert {"torch", "transformers"} <= manifest["versions"].keys()
 
 
 def test_heads_are_found_and_measured_on_different_problems(whole_study):
+    sets = dict.fromkeys(["effects", "neurons", "sites", "prompts"], "find")
+    sets |= dict.fromkeys(["variable_sites", "variable_ranks"], "tune")
     for name, table in whole_study.tables.items():
-        if "side" in table:
-            problems = {Problem.parse(text) for text in (*table["base"], *table["source"])}
-        elif name not in ("plans", "pattern", "neuron_grid", "edges", "worked"):
+        if "base" in table and name != "edges":
+            problems = {Problem.parse(text) for text in {*table["base"], *table["source"]}}
+        elif "x" in table and name not in ("pattern", "carry_grid"):
             problems = {
                 Problem(int(x), int(y), op) for x, op, y in set(zip(table["x"], table["op"], table["y"], strict=True))
             }
         else:
             continue
-        assert {split_of(problem) for problem in problems} == {
-            "find" if name in ("effects", "neurons", "sites", "prompts") else "test"
-        }
+        assert {split_of(problem) for problem in problems} == {sets.get(name, "test")}, name
 
 
 def test_depth_2_tests_every_head_that_may_lead_at_depth_1(whole_study):

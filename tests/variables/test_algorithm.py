@@ -222,4 +222,9 @@ def test_a_stored_plan_that_zeroes_heads_opens_whole():
     model, sums = carrylens.open_model(STORED / "tuning-1"), uniform_problems(2, 20, "test")
     zeroed = carrylens.Edit.zero(list(map(str, plan.zeroed)), at="last")
     expected = model.generate(list(map(model.prompt, sums)), edits=zeroed, max_tokens=1)
-    assert carrylens.solve(model, sums, plan=plan).frame["wrote"].str[0].tolist() == expected
+    wrote = carrylens.solve(model, sums, plan=plan).frame["wrote"]
+    assert wrote.str[0].tolist() == expected
+    later = model.generate(
+        [model.prompt(each) + first for each, first in zip(sums, expected, strict=True)], max_tokens=1
+    )
+    assert wrote.str[1].tolist() == later

@@ -26,7 +26,6 @@ from carrylens.errors import CarrylensError
 from carrylens.storage import validated
 
 _TOKENIZER_FILES = ("tokenizer.json", "*.model", "vocab.json", "tekken.json")
-
 _FIRST_WITH_FP8 = (8, 9)
 
 

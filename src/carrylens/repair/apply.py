@@ -100,7 +100,9 @@ def _steering(engine: SumEngine, start: Prefill, treatment: Treatment) -> Steeri
     if plan is None:
         return Steering()
     if plan.zeroed:
-        return Steering(lambda step: [zeroing(engine, Component("head", *head), step.position) for head in plan.zeroed])
+        # Only for the first token: the later digits of short sums need these heads.
+        edits = [zeroing(engine, Component("head", *head), layout.length - 1) for head in plan.zeroed]
+        return Steering(lambda step: edits if step.position == layout.length - 1 else (), persist=False)
     for prompt in start.prompts:
         # It raises unless each token of the answer is a column, which every repair counts on.
         engine.prompter.answer_places(prompt.problem)

@@ -1,7 +1,7 @@
 """Which heads make the model write an operand out again, in place of a long sum's answer?
 
-Zeroing them is an edit that is told nothing about the sum. It is tested on first digits and on whole answers, and the
-later digits are followed to see what still fails.
+Zeroing them for the first digit is an edit that is told nothing about the sum. It is tested on first digits and on
+whole answers. To see what else fails, the later digits are followed with the heads zeroed throughout.
 """
 
 from __future__ import annotations
@@ -142,7 +142,7 @@ def figures(record: Record) -> Iterator[Figure]:
         for column, words in measures.items()
     )
     caption = (
-        f"{names} are zeroed from the prompt's last token on, in uniform sums of {record.manifest.sizes['copied']} "
+        f"{names} are zeroed at the prompt's last token, in uniform sums of {record.manifest.sizes['copied']} "
         f"digits. Random heads are 20 draws from the same layers. {sample_sizes(table, 'fresh test sums')}."
     )
     chart = dots(table, "method", "digit", "share of first digits")
@@ -202,9 +202,9 @@ def findings(record: Record) -> Iterator[str]:
         later = rows[rows["column"] > 1]
         yield about(
             "copying-mends",
-            f"With the heads zeroed and the right digits fed in, {later['right'].mean():.0%} of later digits are "
-            f"right, and {later['copies'].mean():.0%} are wrongly an operand's own digit in that column. A sum "
-            f"typically goes wrong at digit {wrong['column'].median():.0f}, and {mostly_mended_by(rows)} "
+            f"With the heads zeroed throughout and the right digits fed in, {later['right'].mean():.0%} of later "
+            f"digits are right, and {later['copies'].mean():.0%} are wrongly an operand's own digit in that column. A "
+            f"sum typically goes wrong at digit {wrong['column'].median():.0f}, and {mostly_mended_by(rows)} "
             f"{mostly_taken_from(taken_from(record.rows('copying_dependence')))}",
         )
 
