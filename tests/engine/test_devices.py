@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 import carrylens
 from carrylens import Edit
 from carrylens.arithmetic.interchange import Digit
-from carrylens.arithmetic.sampling import both_kinds, without_overflow
+from carrylens.arithmetic.sampling import both_kinds
 from carrylens.engine import budget, devices
 from carrylens.engine.saved import SavedModel
 from carrylens.heads import Head
@@ -119,12 +119,12 @@ def test_the_variables_and_the_copying_heads_mix_no_devices(adder):
         swaps.require_telling()
         found = Directions("L1ATT", swaps.fit("L1ATT", 1, 2, 0))
         writers, both = model.writers(task, found), dict.fromkeys(["carry", "column-sum"], found)
-        values = model.sums.true_values(without_overflow(3, 40, "tune"), both)
+        values = model.sums.true_values(sums, both, both)
         return [
             swaps.test("L1ATT", found.basis),
             writers.patch(writers.nominate("head", 2)),
             model.sums.swaps(list(map(Digit, sums)), both),
-            model.sums.mends(sums[:2], both, values, [Head(0, 1)]),
+            model.sums.mends(sums[:2], both, both, values, [Head(0, 1)]),
             model.sums.dependence([Digit(sums[0], 1)]),
             model.sums.copying_heads(3, 2, 4, 0),
             model.sums.repeats(["Twice is twice as much."], [Head(1, 0)]),

@@ -108,9 +108,11 @@ def test_a_step_leads_a_line_only_for_a_decision():
 
 
 def true_values():
-    values = [("carry", value) for value in range(2)] + [("column-sum", value) for value in range(10)]
+    values = [("carry", 0), ("carry", 1), *(("column-sum", digits) for digits in range(100))]
     return pd.DataFrame(
-        {"variable": name, "first": False, "value": at, "axis": 0, "mean": float(at)} for name, at in values
+        {"variable": name, "first": first, "value": at, "axis": 0, "mean": float(sum(divmod(at, 10)))}
+        for name, at in values
+        for first in (True, False)
     )
 
 
@@ -122,7 +124,7 @@ def test_a_planted_fault_is_mended_by_its_own_variable(zeroed, bias, cause):
     stock = planted.with_two_variables()
     stock.transformer.h[1].mlp.c_proj.bias[planted.TOTAL] = bias
     carrying = [problem for problem in SUMS if problem.carries_into(0)]
-    rows = opened(stock).sums.mends(carrying, VARIABLES, true_values(), [Head(1, head) for head in zeroed])
+    rows = opened(stock).sums.mends(carrying, VARIABLES, VARIABLES, true_values(), [Head(1, head) for head in zeroed])
     wrong = first_wrong(rows)
     assert len(wrong) == len(carrying) and set(wrong["column"]) == {1} and set(wrong["mended_by"]) == {cause}
 
@@ -204,6 +206,9 @@ def test_a_study_opens_with_the_algorithm_and_stores_subspaces_that_explain_uses
     blind = carrylens.Edit.zero(whole_study.top_heads[1])
     told = carrylens.explain("44+28", adder, study=whole_study.folder, edits=blind, heads="L0H0")
     assert (told.first_wrong_digit, told.mended_by) == (1, "the carry")
+    writers = whole_study.tables["writers"].drop_duplicates(["variable", "site", "how"])
+    for _, parts in writers[writers["how"] != "alone"].groupby(["variable", "site"])["parts"]:
+        assert len(set(" ".join(parts).split())) == len(" ".join(parts).split())
     assert "another model" in cli("explain", "44+28", STORED / "tuning-1", "--study", whole_study.folder, status=2)
     assert "--add wrong-digits" in cli("explain", "44+28", "--study", STORED / "run-2", status=2)
 

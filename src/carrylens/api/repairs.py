@@ -17,7 +17,7 @@ from carrylens.engine.settings import Loading
 from carrylens.errors import CarrylensError, CarrylensWarning
 from carrylens.evidence.digits import DEPENDS, first_wrong, taken_from
 from carrylens.evidence.record import Record
-from carrylens.evidence.variables import found_variables
+from carrylens.evidence.variables import for_later_digits, found_variables
 from carrylens.heads import Head
 from carrylens.model.edits import Edits, as_edits
 from carrylens.model.opening import Opening
@@ -187,8 +187,9 @@ def _causes(
         "depends_on": {side: list(own["column"] + own["offset"]) for side, own in needed.groupby("side")},
         "taken_from": taken_from(rows)["source"].iloc[0],
     }
-    if study is not None:
-        wrong = first_wrong(model.sums.mends([problem], found_variables(study), study.rows("true_values")))
+    if study is not None and problem.op == "+" and min(problem.columns[0]) > 0:
+        subspaces = found_variables(study), for_later_digits(study)
+        wrong = first_wrong(model.sums.mends([problem], *subspaces, study.rows("true_values")))
         causes["mended_by"] = next(iter(wrong["mended_by"]), None)
     return causes
 

@@ -12,7 +12,7 @@ import pandas as pd
 
 from carrylens.arithmetic.problem import Problem
 from carrylens.arithmetic.prompts import Prompter
-from carrylens.errors import CarrylensError
+from carrylens.errors import CarrylensError, Unsupported
 from carrylens.tasks.task import Answers, Task, TextPair
 
 VariableName = Literal["carry", "borrow", "column-sum"]
@@ -35,11 +35,30 @@ class Digit(NamedTuple):
     def right(self) -> int:
         return self.given(self.carry)
 
+    @property
+    def is_first(self) -> bool:
+        return self.column == self.problem.answer_columns[0]
+
+    def tokens_before(self, prompter: Prompter) -> list[int]:
+        """Those of the answer."""
+        if self.is_first:
+            return []
+        answer = prompter.answer_tokens(self.problem)
+        place = prompter.answer_places(self.problem)[self.problem.answer_columns.index(self.column)]
+        if self.problem.group > 1 or answer[place] != prompter.digit_tokens[self.right]:
+            raise Unsupported("Later digits are followed only where each is the token that it would be as the first.")
+        return answer[:place]
+
     def given(self, carry: bool) -> int:
         return self.problem.digit(self.column, carry)
 
     def value(self, name: VariableName) -> int:
         return self.given(carry=False) if name == COLUMN_SUM else int(self.carry)
+
+    def in_full(self, name: VariableName) -> int:
+        """A sum counts by its two digits: a model may hold 1 + 5 and 3 + 3 apart, and their mean is neither."""
+        x, y = self.problem.columns[self.column]
+        return x * self.problem.base + y if name == COLUMN_SUM else int(self.carry)
 
     def with_value_of(self, name: VariableName, source: "Digit") -> int:
         return source.given(self.carry) if name == COLUMN_SUM else self.given(source.carry)
@@ -72,15 +91,16 @@ def two_sources(base: Digit, digits: Sequence[Digit], rng: random.Random) -> dic
 
 def interchange_task(
     name: VariableName,
-    problems: Sequence[Problem],
+    places: Sequence[Problem | Digit],
     prompter: Prompter,
     sources_each: int,
     seed: int,
     idle: bool = False,
 ) -> Task:
-    """On first digits. The column `value` is the source's value of the variable."""
+    """A problem stands for its first digit. The column `value` is the source's value of the variable."""
     rng = random.Random(seed)
-    digits = list(map(Digit, problems))
+    digits = [each if isinstance(each, Digit) else Digit(each) for each in places]
+    texts = {digit: prompter.text(digit.problem) + prompter.decode(digit.tokens_before(prompter)) for digit in digits}
     pairs = []
     values = []
     for base in digits:
@@ -88,8 +108,19 @@ def interchange_task(
         for source in rng.sample(fitting, min(sources_each, len(fitting))):
             token = prompter.digit_tokens[base.with_value_of(name, source)]
             target = Answers((prompter.decode([token]),), (token,))
-            pairs.append(TextPair(prompter.text(base.problem), prompter.text(source.problem), target, Answers()))
+            pairs.append(TextPair(texts[base], texts[source], target, Answers()))
             values.append(source.value(name))
     if not pairs:
         raise CarrylensError("No two of these sums differ as a swap needs. Ask for more of them, with --count.")
     return Task(pairs, pd.DataFrame({"value": values}), "probability", complete=prompter.prompting.chat)
+
+
+def covering(problems: Sequence[Problem]) -> list[Problem]:
+    """Each that has a pair of digits, in its first column or in a later one, which no earlier one had there."""
+    seen: set[tuple[bool, tuple[int, int]]] = set()
+    kept = []
+    for problem in problems:
+        if own := {(at == 0, column) for at, column in enumerate(problem.columns)} - seen:
+            seen |= own
+            kept.append(problem)
+    return kept

@@ -1,6 +1,7 @@
 """What a run has found of a variable: its site, its rank and its directions, and whether they stood up."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -40,8 +41,11 @@ def smallest_good_rank(trials: pd.DataFrame) -> int:
 
 
 def directions(record: Record) -> Directions:
-    columns = record.rows("subspace").filter(regex="^[0-9]+$").dropna(axis=1)
-    return Directions(site(record), columns.to_numpy(np.float32))
+    return Directions(site(record), _basis(record.rows("subspace")))
+
+
+def _basis(rows: pd.DataFrame) -> np.ndarray:
+    return rows.filter(regex="^[0-9]+$").dropna(axis=1).to_numpy(np.float32)
 
 
 def outcomes(record: Record, swapped: str) -> pd.Series:
@@ -71,6 +75,14 @@ def found_variables(record: Record) -> dict[VariableName, Directions]:
         views = {name: record.of(variable=name) for name in VARIABLES}
         record.memo[found_variables] = {name: directions(own) for name, own in views.items() if is_found(own)}
     return dict(record.memo[found_variables])
+
+
+def for_later_digits(record: Record) -> dict[VariableName, Directions]:
+    """At the same sites, each fitted again on the digits after the first."""
+    found = found_variables(record)
+    return {
+        name: replace(own, basis=_basis(record.rows("later_subspace", variable=name))) for name, own in found.items()
+    }
 
 
 def has_both(record: Record) -> bool:

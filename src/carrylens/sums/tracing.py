@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from carrylens.arithmetic.interchange import VariableName, interchange_task
+from carrylens.arithmetic.interchange import Digit, VariableName, interchange_task
 from carrylens.arithmetic.problem import At, Pair, Problem
 from carrylens.arithmetic.task import carry_task
 from carrylens.circuits.settings import Wanted
@@ -78,7 +78,12 @@ def task(engine: SumEngine, pairs: Sequence[Pair]) -> Task:
 
 
 def interchanges(
-    engine: SumEngine, name: VariableName, problems: Sequence[Problem], sources_each: int, seed: int, idle: bool = False
+    engine: SumEngine,
+    name: VariableName,
+    problems: Sequence[Problem | Digit],
+    sources_each: int,
+    seed: int,
+    idle: bool = False,
 ) -> Task:
     """Pairs of these sums whose target has the source's value of that variable, and the base's of the other."""
     return interchange_task(name, problems, engine.prompter, sources_each, seed, idle)

@@ -7,8 +7,10 @@ from typing import Any
 import pandas as pd
 import torch
 
-from carrylens.arithmetic.interchange import CARRY, COLUMN_SUM, Digit, VariableName, sources_for, two_sources
+from carrylens.arithmetic.interchange import CARRY, COLUMN_SUM, Digit, VariableName, in_words, sources_for, two_sources
 from carrylens.arithmetic.problem import Problem
+from carrylens.batching import grouped
+from carrylens.errors import Unsupported
 from carrylens.heads import Head
 from carrylens.sums.engine import SumEngine
 from carrylens.sums.writing import Coordinates, Writing, describe_digit
@@ -75,17 +77,19 @@ def carry_levels(engine: SumEngine, problems: Sequence[Problem], carry: Directio
     )
 
 
-def true_values(engine: SumEngine, problems: Sequence[Problem], variables: Variables) -> pd.DataFrame:
+def true_values(engine: SumEngine, problems: Sequence[Problem], first: Variables, later: Variables) -> pd.DataFrame:
     """Each variable's mean coordinates for each of its values, among `first` digits and among later ones."""
     digits = _every_digit(problems)
-    writing = Writing(engine, digits, [each.part for each in variables.values()])
+    writing = Writing(engine, digits, [each.part for each in (*first.values(), *later.values())])
     rows = [
-        {"variable": name, "first": digit.column == 0, "value": digit.value(name), "axis": axis, "mean": coordinate}
+        {"variable": name, "first": is_first, "value": digit.in_full(name), "axis": axis, "mean": coordinate}
+        for is_first, variables in ((True, first), (False, later))
         for name, directions in variables.items()
         for digit, coordinates in zip(digits, writing.coordinates(directions).tolist(), strict=True)
         for axis, coordinate in enumerate(coordinates)
+        if digit.is_first == is_first
         # Where the next column comes to 9, the model itself may not know the carry.
-        if digit.problem.deciding(digit.column) in (digit.column + 1, None)
+        if name != CARRY or digit.problem.deciding(digit.column) in (digit.column + 1, None)
     ]
     return pd.DataFrame(rows).groupby(["variable", "first", "value", "axis"], as_index=False)["mean"].mean()
 
@@ -93,7 +97,8 @@ def true_values(engine: SumEngine, problems: Sequence[Problem], variables: Varia
 def mends(
     engine: SumEngine,
     problems: Sequence[Problem],
-    variables: Variables,
+    first: Variables,
+    later: Variables,
     values: pd.DataFrame,
     zeroed: Sequence[Head] = (),
 ) -> pd.DataFrame:
@@ -102,24 +107,29 @@ def mends(
     The control gives it another digit's values, drawn at random. If it `follows` those, the subspaces steer it.
     """
     digits = _every_digit(problems)
-    writing = Writing(engine, digits, [each.part for each in variables.values()], zeroed)
-    true = {name: _looked_up(values[values["variable"] == name], name, digits) for name in _IN_TURN}
-    others = random.Random(0).sample(range(len(digits)), len(digits))
-    settings = {
-        "right": [],
-        "with_carry": [(variables[CARRY], true[CARRY])],
-        "with_column_sum": [(variables[COLUMN_SUM], true[COLUMN_SUM])],
-        "with_both": [(variables[name], true[name]) for name in _IN_TURN],
-        "with_others": [(variables[name], true[name][others]) for name in _IN_TURN],
-    }
-    written = {name: writing.written(given) for name, given in settings.items()}
-    return pd.DataFrame(
-        describe_digit(digit)
-        | {name: own[row] == digit.right for name, own in written.items()}
-        | {"follows": written["with_others"][row] == digits[others[row]].right}
-        | {"copies": digit.right != written["right"][row] in digit.problem.columns[digit.column]}
-        for row, digit in enumerate(digits)
-    )
+    writing = Writing(engine, digits, [each.part for each in (*first.values(), *later.values())], zeroed)
+    found = {}
+    for is_first, rows in grouped(digits, lambda digit: digit.is_first).items():
+        variables = first if is_first else later
+        own = [digits[row] for row in rows]
+        means = values[values["first"] == is_first]
+        true = {name: _looked_up(means[means["variable"] == name], name, own) for name in _IN_TURN}
+        others = random.Random(0).sample(range(len(own)), len(own))
+        settings = {
+            "right": [],
+            "with_carry": [(variables[CARRY], true[CARRY])],
+            "with_column_sum": [(variables[COLUMN_SUM], true[COLUMN_SUM])],
+            "with_both": [(variables[name], true[name]) for name in _IN_TURN],
+            "with_others": [(variables[name], true[name][others]) for name in _IN_TURN],
+        }
+        written = {name: writing.written(given, rows) for name, given in settings.items()}
+        for at, (row, digit) in enumerate(zip(rows, own, strict=True)):
+            found[row] = describe_digit(digit) | {name: each[at] == digit.right for name, each in written.items()}
+            found[row]["follows"] = written["with_others"][at] == own[others[at]].right
+            found[row]["copies"] = (
+                not found[row]["right"] and written["right"][at] in digit.problem.columns[digit.column]
+            )
+    return pd.DataFrame(found[row] for row in range(len(digits)))
 
 
 def _every_digit(problems: Sequence[Problem]) -> list[Digit]:
@@ -128,7 +138,7 @@ def _every_digit(problems: Sequence[Problem]) -> list[Digit]:
 
 
 def _looked_up(values: pd.DataFrame, name: VariableName, digits: Sequence[Digit]) -> Coordinates:
-    """A value that no first digit had is taken from the later ones."""
-    means = {key: own["mean"].tolist() for key, own in values.groupby(["first", "value"])}
-    keys = [(digit.column == 0, digit.value(name)) for digit in digits]
-    return torch.tensor([means.get(key) or means[False, key[1]] for key in keys])
+    means = {value: own["mean"].tolist() for value, own in values.groupby("value")}
+    if unknown := [digit for digit in digits if digit.in_full(name) not in means]:
+        raise Unsupported(f"No tuning sum had the value that {in_words(name)} has in {unknown[0].problem}.")
+    return torch.tensor([means[digit.in_full(name)] for digit in digits])

@@ -11,7 +11,6 @@ from carrylens.arithmetic.rows import describe_chain
 from carrylens.engine.core import Tokens
 from carrylens.engine.edits import Patch
 from carrylens.engine.held import Held, Spot, Vectors, setting
-from carrylens.errors import Unsupported
 from carrylens.heads import Head
 from carrylens.sites import Component
 from carrylens.sums.engine import SumEngine
@@ -57,16 +56,7 @@ class Writing:
 
 
 def text_before(engine: SumEngine, digit: Digit) -> Tokens:
-    prompter = engine.prompter
-    problem = digit.problem
-    prompt = prompter.prompt(problem).tokens
-    if not (index := problem.answer_columns.index(digit.column)):
-        return prompt
-    answer = prompter.answer_tokens(problem)
-    place = prompter.answer_places(problem)[index]
-    if problem.group > 1 or answer[place] != prompter.digit_tokens[digit.right]:
-        raise Unsupported("Later digits are followed only where each is the token that it would be as the first.")
-    return (*prompt, *answer[:place])
+    return (*engine.prompter.prompt(digit.problem).tokens, *digit.tokens_before(engine.prompter))
 
 
 def describe_digit(digit: Digit) -> dict[str, Any]:

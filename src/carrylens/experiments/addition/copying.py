@@ -20,7 +20,7 @@ from carrylens.evidence.claims import Check, Claim, DoesNotApply, some
 from carrylens.evidence.digits import digits_to_trace, first_wrong, taken_from
 from carrylens.evidence.intervals import Estimate, mean, mean_change, mean_share, paired, proportion, summarise
 from carrylens.evidence.record import Record
-from carrylens.evidence.variables import SEARCHED, found_variables
+from carrylens.evidence.variables import SEARCHED, for_later_digits, found_variables
 from carrylens.experiments.analysis import Analysis
 from carrylens.experiments.repair_units import plan_row, stored_plans
 from carrylens.experiments.settings import StudySettings
@@ -99,7 +99,8 @@ def _later_digits(problems: list[Problem], one_pass: int) -> Iterator[Unit]:
 
     def mend(work: Work) -> pd.DataFrame:
         record = work.record
-        return work.model.sums.mends(problems, found_variables(record), record.rows("true_values"), _heads(record))
+        subspaces = found_variables(record), for_later_digits(record)
+        return work.model.sums.mends(problems, *subspaces, record.rows("true_values"), _heads(record))
 
     def depend(work: Work) -> pd.DataFrame:
         return work.model.sums.dependence(digits_to_trace(work.record.rows("copying_mends")), _heads(work.record))
@@ -107,7 +108,7 @@ def _later_digits(problems: list[Problem], one_pass: int) -> Iterator[Unit]:
     def can_follow(record: Record) -> bool:
         return bool(_heads(record)) and not record.rows("true_values").empty
 
-    reads = ("copying_heads", "copying_mends", "true_values", *SEARCHED)
+    reads = ("copying_heads", "copying_mends", "later_subspace", "true_values", *SEARCHED)
     for table, run in (("copying_mends", mend), ("copying_dependence", depend)):
         yield Unit(table, run, label="Following the later digits", cost=3 * one_pass, reads=reads, only_if=can_follow)
 

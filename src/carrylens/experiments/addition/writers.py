@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -11,7 +11,7 @@ import pandas as pd
 
 from carrylens.arithmetic.interchange import VARIABLES, VariableName, in_words
 from carrylens.arithmetic.sampling import Split, both_kinds
-from carrylens.evidence.claims import Check, Claim, NoEvidence, share_of, some
+from carrylens.evidence.claims import Check, Claim, DoesNotApply, share_of
 from carrylens.evidence.intervals import paired, shares_of_the_whole, summarise
 from carrylens.evidence.record import Record
 from carrylens.evidence.variables import SEARCHED, found_variables, leading_writers, rows_once_found
@@ -56,11 +56,10 @@ def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
         found = found_variables(work.record)[name]
         finding = work.model.writers(pairs(work, name, "find"), found)
         testing = work.model.writers(pairs(work, name, "test"), found)
-        rng = random.Random(study.seed)
         tables = []
         for site, count in _LEADERS.items():
             leaders = finding.nominate(site, count)
-            others = [part._replace(head=rng.randrange(work.model.sums.width(site, part.layer))) for part in leaders]
+            others = _others_of_their_layers(leaders, work, study.seed)
             groups = [("alone", [part]) for part in leaders] + [("together", leaders), ("random", others)]
             tables += [
                 testing.patch(parts).assign(site=site, how=how, parts=" ".join(map(str, parts)))
@@ -79,6 +78,16 @@ def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
         yield once_found(
             Unit("writers", partial(write, name), key=name, label=f"Finding what writes {what}", cost=cost), name
         )
+
+
+def _others_of_their_layers(leaders: Sequence[Component], work: Work, seed: int) -> list[Component]:
+    rng = random.Random(seed)
+    drawn: list[Component] = []
+    for part in leaders:
+        beside = (part._replace(head=at) for at in range(work.model.sums.width(part.site, part.layer)))
+        pool = [each for each in beside if each not in (*leaders, *drawn)]
+        drawn += rng.sample(pool, min(1, len(pool)))
+    return drawn
 
 
 def _by_layer(record: Record, name: VariableName) -> dict[int, pd.Series]:
@@ -136,14 +145,16 @@ def findings(record: Record) -> Iterator[str]:
 def _appears(name: VariableName, record: Record) -> list[Check]:
     rows_once_found(record, "variable_layers", name, variable=name)
     if (at := _steepest(by_layer := _by_layer(record, name))) is None:
-        raise NoEvidence("No layer lies below it.")
+        raise DoesNotApply("No layer lies below it.")
     rise = paired(by_layer[at + 1], by_layer[at], len(by_layer) - 1)
     return [Check(f"What layer {at} adds to the swaps that give their target", rise, 0.2)]
 
 
 def _few_write(name: VariableName, record: Record) -> list[Check]:
     rows = rows_once_found(record, "writers", name, variable=name, site="head")
-    found, drawn = (some(rows[rows["how"] == how], "such heads").reset_index() for how in ("together", "random"))
+    found, drawn = (rows[rows["how"] == how].reset_index() for how in ("together", "random"))
+    if drawn.empty:
+        raise DoesNotApply("Their layers have no other heads to compare them with.")
     share = share_of(record, found["effect"] - drawn["effect"], found["whole"], "The variable's change")
     return [Check("Share of its change that the leading heads make, beyond random ones", share, 0.5, is_share=True)]
 

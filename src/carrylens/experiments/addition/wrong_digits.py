@@ -8,21 +8,25 @@ from typing import Any
 
 import pandas as pd
 
-from carrylens.arithmetic.interchange import VARIABLES
+from carrylens.arithmetic.interchange import CARRY, VARIABLES, Digit, covering
 from carrylens.arithmetic.problem import Problem
 from carrylens.arithmetic.sampling import without_overflow
 from carrylens.evidence.claims import Check, Claim, DoesNotApply, some
 from carrylens.evidence.digits import digits_to_trace, taken_from
 from carrylens.evidence.intervals import proportion
 from carrylens.evidence.record import Record
-from carrylens.evidence.variables import SEARCHED, found_variables
+from carrylens.evidence.variables import SEARCHED, for_later_digits, found_variables
 from carrylens.experiments.settings import StudySettings
 from carrylens.experiments.units import once_found
+from carrylens.experiments.variable_settings import STEPS
 from carrylens.report.digits import dependence_figure, mends_figure, mostly_mended_by, mostly_taken_from
 from carrylens.report.drawing import Figure
 from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
 
-_DONORS = 64
+_FITTED_ON = 128
+_SOURCES = 4
+_RANK = 16
+_DONORS_DRAWN = 2000
 _DONOR_WIDTH = 4
 _LONG = 10
 _BLIND = 1 / 3
@@ -34,22 +38,49 @@ def sizes(study: StudySettings) -> dict[str, Any]:
 
 
 def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
+    def refit(work: Work) -> pd.DataFrame:
+        """A model may hold a later digit's variables elsewhere than the first's, and a column's sum has more values."""
+        digits = [
+            Digit(problem, column)
+            for problem in without_overflow(_DONOR_WIDTH, _FITTED_ON, "find", study.seed)
+            for column in range(1, _DONOR_WIDTH)
+            if problem.deciding(column) in (column + 1, None)
+        ]
+        found = found_variables(work.record)
+        sites = [own.component for own in found.values()]
+        finding = None
+        tables = []
+        for name, own in found.items():
+            pairs = work.model.sums.interchanges(name, digits, _SOURCES, study.seed)
+            finding = work.model.interchanges(pairs, components=sites, like=finding)
+            if name == CARRY:
+                basis = finding.fit(own.component, own.rank, STEPS // 2, study.seed, start=own.basis)
+            else:
+                basis = finding.fit(own.component, min(_RANK, finding.width(own.component)), 2 * STEPS, study.seed)
+            tables.append(pd.DataFrame(basis).rename(columns=str).assign(variable=name))
+        return pd.concat(tables)
+
     def values(work: Work) -> pd.DataFrame:
-        donors = without_overflow(_DONOR_WIDTH, _DONORS, "tune", study.seed)
-        return work.model.sums.true_values(donors, found_variables(work.record))
+        donors = covering(without_overflow(_DONOR_WIDTH, _DONORS_DRAWN, "tune", study.seed))
+        return work.model.sums.true_values(donors, found_variables(work.record), for_later_digits(work.record))
 
     def mend(problems: Sequence[Problem], work: Work) -> pd.DataFrame:
-        return work.model.sums.mends(problems, found_variables(work.record), work.tables["true_values"])
+        record = work.record
+        return work.model.sums.mends(
+            problems, found_variables(record), for_later_digits(record), record.rows("true_values")
+        )
 
     def depend(width: int, work: Work) -> pd.DataFrame:
         return work.model.sums.dependence(digits_to_trace(work.record.rows("mends", width=width)))
 
     if sizes.diagnosed_lengths:
-        yield once_found(Unit("true_values", values, label="Reading the true values"), *VARIABLES)
+        yield once_found(Unit("later_subspace", refit, label="Fitting on later digits", cost=6000), *VARIABLES)
+        unit = Unit("true_values", values, label="Reading the true values", reads=("later_subspace",))
+        yield once_found(unit, *VARIABLES)
     for width in sizes.diagnosed_lengths:
         problems = without_overflow(width, sizes.diagnosed, "test", study.seed)
         how: dict[str, Any] = {"key": str(width), "label": f"Why digits of {width}-digit sums are wrong"}
-        how |= {"longest": problems[0], "reads": ("true_values", "mends")}
+        how |= {"longest": problems[0], "reads": ("later_subspace", "true_values", "mends")}
         cost = 5 * width * len(problems)
         yield once_found(Unit("mends", partial(mend, problems), cost=cost, **how), *VARIABLES)
         yield once_found(Unit("dependence", partial(depend, width), cost=cost * width / 4, **how), *VARIABLES)
@@ -88,7 +119,7 @@ EXPERIMENT = Experiment(
     name="wrong-digits",
     title="Wrong digits",
     question="Why is a digit wrong?",
-    tables=("true_values", "mends", "dependence"),
+    tables=("later_subspace", "true_values", "mends", "dependence"),
     needs=SEARCHED,
     parts={"wrong-digits": "which variable mends a wrong digit, and which column that digit was taken from"},
     sizes=sizes,
