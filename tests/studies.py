@@ -11,9 +11,18 @@ from carrylens.sums.tracing import patch
 
 SMALL = ["--template", tiny.ADDER_TEMPLATE, "--depths", 1, 2, "--pairs", 12, "--problems", 8]
 SMALL += ["--lengths", 2, "--sums", 8, "--skip", "circuit", "algorithm", "sites", "states"]
-# Robustness is seven more studies. It has a test of its own, as any-task has.
+# These have studies of their own.
+APART = ("algorithm", "wrong-digits", "robustness", "any-task")
 WHOLE = {
-    "scope": carrylens.Scope(depths=(1, 2, 4), pairs=16, problems=12, lengths=(2, 10), sums=12, add=PARTS[:-2]),
+    "scope": carrylens.Scope(
+        depths=(1, 2, 4),
+        pairs=16,
+        problems=12,
+        lengths=(2, 10),
+        sums=12,
+        add=tuple(part for part in PARTS if part not in APART),
+        skip=("algorithm",),
+    ),
     "calibration": carrylens.Calibration(pairs=6, problems=16, steps=8, heads=5),
     "prompting": carrylens.Prompting(template=tiny.ADDER_TEMPLATE),
 }

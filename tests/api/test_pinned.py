@@ -53,8 +53,9 @@ def test_each_sampler_draws_what_it_drew():
 @pytest.mark.parametrize("name", ["run-1", "run-1-with-units", "tuning-1"])
 def test_a_stored_run_finds_what_it_found(name):
     study, earlier = carrylens.open_study(STORED / name), pinned(name)
-    assert_says_all(study.findings, earlier["findings"])
-    assert set(study.charts) >= set(earlier["charts"])
+    # The first release named and drew a Target candidate even where that was noise.
+    assert_says_all(study.findings, [each.partition(" The nearest:")[0] for each in earlier["findings"]])
+    assert set(study.charts) >= {chart for chart in earlier["charts"] if not chart.startswith("circuit-")}
     assert set(study.verdicts["name"]) >= {claim for claim, _ in earlier["verdicts"]}
 
 

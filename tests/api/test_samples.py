@@ -113,7 +113,7 @@ def test_a_space_that_runs_out_counts_each_problem_once():
     assert len(rows) == 2 * len(pd.concat([first, added]).drop_duplicates(["x", "y"])) < 1000
 
 
-@pytest.mark.parametrize(("group", "digits"), [(1, {10, 20}), (3, {12})])
+@pytest.mark.parametrize(("group", "digits"), [(1, {5, 10, 20}), (3, {6, 12})])
 def test_further_looks_draw_the_lengths_that_the_claim_reads(group, digits):
     study = StudySettings("standard", carrylens.Scope(), ("repairs",), carrylens.Calibration(), {}, group=group)
     units = Design([further.sampling([repairs.EXPERIMENT])], (), study).units()

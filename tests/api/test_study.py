@@ -46,10 +46,10 @@ def test_the_json_that_scripts_rely_on(small_study):
     assert {"torch", "transformers"} <= manifest["versions"].keys()
 
 
-def test_heads_are_found_and_measured_on_different_problems(whole_study):
+def test_heads_are_found_and_measured_on_different_problems(whole_study, algorithm_study):
     sets = dict.fromkeys(["effects", "neurons", "sites", "prompts"], "find")
     sets |= dict.fromkeys(["variable_sites", "variable_ranks"], "tune")
-    for name, table in whole_study.tables.items():
+    for name, table in (algorithm_study.tables | whole_study.tables).items():
         if "base" in table and name != "edges":
             problems = {Problem.parse(text) for text in {*table["base"], *table["source"]}}
         elif "x" in table and name not in ("pattern", "carry_grid"):

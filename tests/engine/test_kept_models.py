@@ -73,7 +73,7 @@ def test_packed_weights_are_sized_by_their_bytes(tmp_path, monkeypatch):
     from safetensors.torch import save_file
 
     save_file({"packed": torch.zeros(1000, dtype=torch.int32), "norm": torch.zeros(10).half()}, file := tmp_path / "m")
-    floats, packed = saved.SavedModel("", tmp_path, None)._sizes([file])
+    floats, packed = saved.SavedModel("", tmp_path, None)._sizes([file], torch.device("cpu"))
     monkeypatch.setattr(devices, "free_bytes", lambda _: 5000)
     assert (floats, packed, devices.placement(floats, carrylens.Loading(), packed)[0]) == (10, 4000, torch.float32)
 

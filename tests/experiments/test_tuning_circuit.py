@@ -125,7 +125,7 @@ def test_a_model_with_a_head_for_each_depth_is_said_to_have_that_design(found, n
         if name in ("effects", "confirmation")
     }
     record = tuning(noise, found, following_confirmation=fixed, **moved)
-    assert "L1H1 at depth 1; L1H2 at depths 2, 3, 4" in design.summary(record)["answer"]
+    assert "L1H1 at depth 1; L1H2 at depths 2, 3" in design.summary(record)["answer"]
     drawn = [figure for each in (design, patterns, cuts, controls) for figure in each.figures(record)]
     assert drawn[0].name == "design"
     assert not [each.name for each in drawn if "Target" in each.title + each.caption + each.table.to_csv()]

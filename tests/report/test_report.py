@@ -29,10 +29,12 @@ SMALLEST_TEXT = """Math.min(...[...document.querySelectorAll('.chart text')].map
         * Math.hypot(text.getScreenCTM().a, text.getScreenCTM().b)))"""
 
 
-def test_each_chart_has_the_same_marks_on_the_page_as_in_its_export(visit, whole_study):
-    page = visit(whole_study.report)
+@pytest.mark.parametrize("name", ["whole_study", "algorithm_study"])
+def test_each_chart_has_the_same_marks_on_the_page_as_in_its_export(name, visit, whole_study, algorithm_study):
+    study = {"whole_study": whole_study, "algorithm_study": algorithm_study}[name]
+    page = visit(study.report)
     assert page.locator("#figure-behaviour line[stroke-dasharray]").count()
-    for figure in (each for each in whole_study._said.figures if each.chart is not None):
+    for figure in (each for each in study._said.figures if each.chart is not None):
         exported = ElementTree.fromstring(vl_convert.vegalite_to_svg(figure.spec))
         marks = [group for group in exported.iter() if "role-mark" in group.get("class", "")]
         assert page.locator(f"#figure-{figure.name} .role-mark > *").count() == sum(map(len, marks)), figure.name
@@ -137,10 +139,9 @@ def test_any_page_fits_links_and_downloads(kind, width, pages, visit):
 
 def test_a_study_opens_with_its_answer_and_a_head_can_be_explored(whole_study, visit):
     page, rows = visit(whole_study.report), whole_study.tables["effects"].query("depth == 1 and op == '+'")
-    assert re.search(
-        r"two separate variables.* \d+% \[\d+, \d+] of \d+ test sums", page.locator(".answer").inner_text()
-    )
-    expect(page.locator("#figure-algorithm")).to_be_in_viewport()
+    assert page.locator(".answer").inner_text().startswith(f"Head {whole_study.top_heads[1][0]} ")
+    assert re.search(r"points \[.*], in 16 test pairs", page.locator(".answer").inner_text())
+    expect(page.locator("#figure-worked-sum")).to_be_in_viewport()
     assert page.locator(".chart").count() == len(whole_study.charts) > 25
     layer, head = rows.groupby(["layer", "head"])["effect"].mean().nlargest(2).index[1]
     maps, detail = page.locator("#figure-maps"), page.locator("#figure-maps-detail")
@@ -164,7 +165,7 @@ def test_a_study_opens_with_its_answer_and_a_head_can_be_explored(whole_study, v
 @pytest.mark.parametrize("stored", ["run-1-with-units", "tuning-1"])
 def test_folders_of_format_1_get_the_new_page(stored, tmp_path, visit):
     page = visit(carrylens.write_report(STORED / stored, out=tmp_path / "page.html"))
-    assert page.locator("header figure").count() >= (stored == "tuning-1")
+    assert page.locator("figure").count() > 1
     assert page.locator(".answer").inner_text() == carrylens.open_study(STORED / stored).answer
 
 

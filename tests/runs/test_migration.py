@@ -86,7 +86,8 @@ def test_a_folder_of_format_2_draws_its_further_looks_again_and_keeps_its_ablati
     assert carrylens.run_study(MODEL, out=out, scope=scope).manifest["format"] == 3
     again = {table for table, _ in measured_again(out, before)}
     assert {table for table in again if not table.startswith("further_")} == {"sites", "sites_confirmation"}
-    assert any(table.startswith("further_") for table in again)
+    earlier = {path: at for path, at in before.items() if path.parent.name.startswith("further_")}
+    assert earlier and not earlier.items() & unit_times(out).items()
 
 
 def test_a_stored_circuit_can_be_tested_again_and_is_not_written_over(tmp_path):

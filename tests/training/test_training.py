@@ -88,7 +88,7 @@ def test_a_tuned_model_of_format_version_1_still_opens(tmp_path, cli):
     assert tuning.to_json()["accuracy"][0]["n"] == 24
     assert tuning.top_heads[1]
     cli("report", stored, "--out", tmp_path / "page.html")
-    assert 'data-name="circuit-pattern"' in (tmp_path / "page.html").read_text()
+    assert 'data-name="generalisation"' in (tmp_path / "page.html").read_text()
     sums = tuning.tables["behaviour"].query("step > 0 and depth == 1")
     solved = carrylens.solve(stored, sums["x"] + "+" + sums["y"]).frame
     assert solved["output"].str[0].tolist() == sums["output"].str[0].tolist()

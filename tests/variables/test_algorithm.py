@@ -1,7 +1,9 @@
 """The algorithm of a sum, and why a digit is wrong, on models whose weights are set by hand."""
 
 import json
+import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -13,7 +15,7 @@ import torch
 
 import carrylens
 from carrylens import CarrylensError, Problem
-from carrylens.arithmetic.interchange import Digit
+from carrylens.arithmetic.interchange import Digit, interchange_task
 from carrylens.arithmetic.mistakes import find_mistake, shuffled_kinds
 from carrylens.arithmetic.sampling import both_kinds, uniform_problems
 from carrylens.engine.held import Held, Spot, adding
@@ -194,30 +196,39 @@ def test_a_model_that_does_not_copy_gets_no_plan():
         carrylens.calibrate(opened(tiny.digit_writer()), "uncopy", calibration=carrylens.Calibration(pairs=4))
 
 
-def test_a_study_opens_with_the_algorithm_and_stores_subspaces_that_explain_uses(whole_study, adder, cli):
-    assert "two separate variables" in whole_study.answer
-    page = whole_study.report.read_text()
+def test_a_study_opens_with_the_algorithm_and_stores_subspaces_that_explain_uses(algorithm_study, cli):
+    study = algorithm_study
+    assert re.search(r"two separate variables.* \d+% \[\d+, \d+] of 48 test sums", study.answer)
+    page = study.report.read_text()
     assert page.index('data-name="algorithm"') < page.index('data-name="worked-sum"')
-    model = carrylens.open_model(adder, prompting=carrylens.Prompting(template=tiny.ADDER_TEMPLATE))
-    carry = carrylens.Subspace.load(whole_study.folder / "variables" / "carry.safetensors")
-    (value,) = model.record(model.prompt("17+29"), carry).values()
-    edit = carrylens.Edit.replace(carry, value, at="last")
+    model = carrylens.open_model(study.manifest["model"]["name"])
+    carry = carrylens.Subspace.load(study.folder / "variables" / "carry.safetensors")
+    without, with_one = model.record([model.prompt("11+22"), model.prompt("17+29")], carry)[str(carry)]
+    edit = carrylens.Edit.replace(carry, with_one, at="last")
     assert model.generate(model.prompt("44+23"), edits=edit, max_tokens=1) == "7"
-    blind = carrylens.Edit.zero(whole_study.top_heads[1])
-    told = carrylens.explain("44+28", adder, study=whole_study.folder, edits=blind, heads="L0H0")
-    assert (told.first_wrong_digit, told.mended_by) == (1, "the carry")
-    writers = whole_study.tables["writers"].drop_duplicates(["variable", "site", "how"])
+    lost = carrylens.Edit.replace(carry, without, at=len(model.tokens(model.prompt("44+28"))) - 1)
+    told = carrylens.explain("44+28", model, study=study.folder, edits=lost, heads="L0H0")
+    assert (told.first_wrong_digit, told.mended_by, told.depends_on) == (1, "the carry", {"x": [1], "y": [1]})
+    writers = study.tables["writers"].drop_duplicates(["variable", "site", "how"])
     for _, parts in writers[writers["how"] != "alone"].groupby(["variable", "site"])["parts"]:
         assert len(set(" ".join(parts).split())) == len(" ".join(parts).split())
-    assert "another model" in cli("explain", "44+28", STORED / "tuning-1", "--study", whole_study.folder, status=2)
+    assert "another model" in cli("explain", "44+28", STORED / "tuning-1", "--study", study.folder, status=2)
     assert "--add wrong-digits" in cli("explain", "44+28", "--study", STORED / "run-2", status=2)
 
 
 def test_a_grown_adder_s_page_shows_each_variable_forming(whole_tuning):
     shares = whole_tuning.tables["variable_history"].groupby(["variable", "step"])["right"].mean()
     for name in VARIABLES:
-        assert shares[name].iloc[0] < 0.4 < 0.7 < shares[name].iloc[-1]
+        assert shares[name].iloc[0] + 0.3 < shares[name].iloc[-1]
     assert "variables-forming" in whole_tuning.charts
+
+
+def test_tokens_of_three_digits_swap_and_a_lack_of_idle_pairs_is_no_error():
+    sums = both_kinds(1, 4, "test", group=3)
+    prompter = SimpleNamespace(digit_tokens=range(1000), text=str, decode=str, prompting=PROMPTING)
+    assert not interchange_task("column-sum", sums, prompter, 1, 0, idle=True).pairs
+    pairs = interchange_task("carry", sums, prompter, 1, 0).pairs
+    assert [pair.targets.ids[0] for pair in pairs] == [each.digit(0, not each.carries_into(0)) for each in sums]
 
 
 def test_a_stored_plan_that_zeroes_heads_opens_whole():

@@ -110,7 +110,7 @@ def interchange_task(
             target = Answers((prompter.decode([token]),), (token,))
             pairs.append(TextPair(texts[base], texts[source], target, Answers()))
             values.append(source.value(name))
-    if not pairs:
+    if not pairs and not idle:
         raise CarrylensError("No two of these sums differ as a swap needs. Ask for more of them, with --count.")
     return Task(pairs, pd.DataFrame({"value": values}), "probability", complete=prompter.prompting.chat)
 

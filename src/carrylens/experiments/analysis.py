@@ -89,6 +89,7 @@ class TuningSettings:
     op: Op = "+"
     parts: tuple[str, ...] = ()
     group: int = 1
+    force: bool = False
 
     def by_preset(self, quick: Size, standard: Size, paper: Size) -> Size:
         """All but the paper preset take a study's quick sizes."""

@@ -28,6 +28,8 @@ _PARTS_OF = {
     "standard": tuple(part for part in PARTS if part not in ("head-counts", "any-task")),
     "paper": tuple(part for part in PARTS if part != "any-task"),
 }
+# Among fewer sums, some would have no other to swap with.
+FEWEST_SWAPS = 24
 _WITH_REPAIRS = ("fits", "controls", "head-counts")
 
 
@@ -170,7 +172,7 @@ class StudySettings:
     @property
     def swaps(self) -> int:
         """Test sums for a variable, at the width that it was fitted on."""
-        return 4 * self.pairs
+        return max(FEWEST_SWAPS, 4 * self.pairs)
 
     @property
     def long_sums(self) -> int:

@@ -31,7 +31,7 @@ from carrylens.evidence.variables import (
     leading_writers,
     rows_once_found,
 )
-from carrylens.experiments.settings import StudySettings
+from carrylens.experiments.settings import FEWEST_SWAPS, StudySettings
 from carrylens.experiments.units import ALGORITHM, once_found
 from carrylens.experiments.variable_settings import FITTED_WIDTH
 from carrylens.report.algorithm import Step, algorithm_picture
@@ -51,7 +51,7 @@ _SWAPPED = {"nothing": "no swap: its own digit", "both": "both"} | {name: in_wor
 
 
 def sizes(study: StudySettings) -> dict[str, Any]:
-    return {"swaps": study.swaps, "behaviour": study.problems}
+    return {"swaps": study.swaps, "behaviour": max(study.problems, FEWEST_SWAPS // 2)}
 
 
 def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:

@@ -15,7 +15,7 @@ from carrylens.evidence.claims import Check, Claim, DoesNotApply, share_of
 from carrylens.evidence.intervals import paired, shares_of_the_whole, summarise
 from carrylens.evidence.record import Record
 from carrylens.evidence.variables import SEARCHED, found_variables, leading_writers, rows_once_found
-from carrylens.experiments.settings import StudySettings
+from carrylens.experiments.settings import FEWEST_SWAPS, StudySettings
 from carrylens.experiments.units import ALGORITHM, once_found
 from carrylens.experiments.variable_settings import FITTED_WIDTH
 from carrylens.report.drawing import Figure, about, curves, dots, sample_sizes
@@ -174,7 +174,7 @@ EXPERIMENT = Experiment(
     tables=("variable_layers", "writers"),
     needs=SEARCHED,
     parts=ALGORITHM,
-    sizes=lambda study: {"pairs": study.pairs},
+    sizes=lambda study: {"pairs": max(study.pairs, FEWEST_SWAPS // 2)},
     units=units,
     figures=figures,
     findings=findings,

@@ -17,6 +17,8 @@ from carrylens.evidence.record import Record
 from carrylens.evidence.training import after, stays_above
 from carrylens.evidence.variables import HOLDS_IT, SEARCHED, accuracy, directions, found_variables
 from carrylens.experiments.analysis import GROW, TuningSettings
+from carrylens.experiments.settings import FEWEST_SWAPS
+from carrylens.experiments.units import needs_carrying
 from carrylens.experiments.variable_settings import from_sums, searches
 from carrylens.report.drawing import Figure, curves, sample_sizes
 from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
@@ -25,11 +27,19 @@ _STEPS = 40
 
 
 def searching(search: Experiment) -> Experiment:
+    @needs_carrying
     def units(_: Sizes, tuning: TuningSettings) -> Iterator[Unit]:
         if tuning.preset == GROW and tuning.tuned is None:
             yield from searches(search, _depths(tuning), tuning.width, _count(tuning), tuning.seed, tuning.group, False)
 
-    return Experiment(name="variables", title="Variables", tables=SEARCHED, sizes=TuningSettings.sizes, units=units)
+    return Experiment(
+        name="variables",
+        title="Variables",
+        tables=SEARCHED,
+        needs=("behaviour",),
+        sizes=TuningSettings.sizes,
+        units=units,
+    )
 
 
 def _depths(tuning: TuningSettings) -> range:
@@ -37,12 +47,18 @@ def _depths(tuning: TuningSettings) -> range:
 
 
 def _count(tuning: TuningSettings) -> int:
-    return 2 * tuning.problems
+    return max(FEWEST_SWAPS, 2 * tuning.problems)
 
 
 def units(_: Sizes, tuning: TuningSettings) -> Iterator[Unit]:
-    if tuning.preset == GROW:
-        yield Unit("variable_history", partial(_refit, tuning), label="Fitting the variables", reads=SEARCHED)
+    if tuning.preset == GROW and (tuning.tuned is None or _was_searched(tuning.tuned)):
+        only_if = _was_searched if tuning.tuned is None else None
+        label = "Fitting the variables"
+        yield Unit("variable_history", partial(_refit, tuning), label=label, reads=SEARCHED, only_if=only_if)
+
+
+def _was_searched(record: Record) -> bool:
+    return not record.rows("subspace").empty
 
 
 def _refit(tuning: TuningSettings, work: Work) -> pd.DataFrame:
