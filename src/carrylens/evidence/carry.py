@@ -39,7 +39,7 @@ def is_aligned(rows: pd.DataFrame) -> pd.Series:
 
 
 def able_rows(record: Record, table: str, what: str, **wanted: object) -> pd.DataFrame:
-    some(record.rows("behaviour"), "first digits")
+    some(record.rows("behaviour"), "problems of that kind")
     if not can_carry(record):
         raise DoesNotApply("The model does not carry reliably even at depth 1.")
     return some(record.rows(table, **wanted), what)

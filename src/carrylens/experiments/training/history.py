@@ -122,15 +122,15 @@ def _attention(record: Record, role: str) -> pd.DataFrame:
 def _forming(record: Record, accuracy: pd.DataFrame) -> Figure:
     panels = [_over_the_steps(accuracy, "first digit right, by depth", rule=0.5)]
     caption = (
-        f"On the left, each checkpoint's accuracy; a guess gets 50%, and training showed depths up to "
+        f"Each checkpoint's accuracy; a guess gets 50%, and training showed depths up to "
         f"{trained_depth(record)}. {sample_sizes(accuracy, 'test problems')} at each point."
     )
     if not (attention := pd.concat([_attention(record, "Target"), _attention(record, "Detection")])).empty:
         panels.append(_over_the_steps(attention, "attention", shares=False))
         caption += (
-            " On the right, the heads that the last model uses. For one that reads deep chains, it is how much more "
-            "attention a column gets when it decides. For one that pairs digits, it is the attention from a column's "
-            f"second digit to its first. {sample_sizes(attention, 'test problems')}."
+            " The second panel has the heads that the last model uses. For one that reads deep chains, it is how much "
+            "more attention a column gets when it decides. For one that pairs digits, it is the attention from a "
+            f"column's second digit to its first. {sample_sizes(attention, 'test problems')}."
         )
     chart = side_by_side(*panels)
     return Figure("forming", "The circuit forming", caption, pd.concat([accuracy, attention]), chart)
