@@ -11,6 +11,8 @@ from carrylens.sums.tracing import patch
 
 SMALL = ["--template", tiny.ADDER_TEMPLATE, "--depths", 1, 2, "--pairs", 12, "--problems", 8]
 SMALL += ["--lengths", 2, "--sums", 8, "--skip", "circuit", "algorithm", "sites", "states"]
+HEADS_ONLY = ["--depths", 1, "--pairs", 4, "--problems", 4]
+HEADS_ONLY += ["--skip", "algorithm", "circuit", "sites", "states", "repairs"]
 # These have studies of their own.
 APART = ("algorithm", "wrong-digits", "robustness", "any-task")
 WHOLE = {

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+from studies import HEADS_ONLY
 
 ROOT = Path(__file__).parent.parent
 PIP_OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation", "--disable-pip-version-check"]
@@ -43,19 +44,5 @@ def test_an_installed_copy_runs_a_study_outside_the_checkout(source, adder, tmp_
         installed = {path.name for path in (tmp_path / "site" / "carrylens").rglob("*")}
         assert {path.name for path in (ROOT / "src" / "carrylens" / "report" / "assets").iterdir()} < installed
         return
-    small = [
-        "--depths",
-        1,
-        "--pairs",
-        4,
-        "--problems",
-        4,
-        "--skip",
-        "algorithm",
-        "circuit",
-        "sites",
-        "states",
-        "repairs",
-    ]
-    python("site/bin/carrylens", "study", adder, "--out", "run", "--template", tiny.ADDER_TEMPLATE, *small)
+    python("site/bin/carrylens", "study", adder, "--out", "run", "--template", tiny.ADDER_TEMPLATE, *HEADS_ONLY)
     assert 'data-name="maps"' in (tmp_path / "run" / "report.html").read_text()

@@ -11,6 +11,7 @@ import pytest
 import tiny
 import torch
 from safetensors.torch import load_file
+from studies import HEADS_ONLY
 from transformers import AutoModelForCausalLM
 
 import carrylens
@@ -43,21 +44,7 @@ def unbroken(random_model, tmp_path_factory):
 
 
 def test_its_template_is_remembered_by_every_command(whole_tuning, tmp_path, cli):
-    small = [
-        "--depths",
-        1,
-        "--pairs",
-        4,
-        "--problems",
-        4,
-        "--skip",
-        "algorithm",
-        "circuit",
-        "sites",
-        "states",
-        "repairs",
-    ]
-    cli("study", whole_tuning.folder, "--out", tmp_path, *small)
+    cli("study", whole_tuning.folder, "--out", tmp_path, *HEADS_ONLY)
     assert carrylens.open_study(tmp_path).manifest["example_prompt"] == "44+28="
     plan = carrylens.calibrate(whole_tuning.folder, "paper", calibration=carrylens.Calibration(pairs=2, depths=(1,)))
     assert plan.prompting.template == tiny.ADDER_TEMPLATE

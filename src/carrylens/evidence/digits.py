@@ -30,7 +30,7 @@ def digits_to_trace(rows: pd.DataFrame) -> list[Digit]:
     count = ceil(len(rows.drop_duplicates(["x", "y"])) * _TRACED)
     right = rows[rows["right"]]
     chosen = pd.concat([first_wrong(rows)[:count], right.sample(min(len(right), ceil(count / 2)), random_state=0)])
-    return [Digit(Problem(int(row.x), int(row.y), row.op), row.column - 1) for row in chosen.itertuples()]
+    return [Digit(problem, column - 1) for problem, column in zip(_problems(chosen), chosen["column"], strict=True)]
 
 
 def taken_from(rows: pd.DataFrame) -> pd.DataFrame:

@@ -14,6 +14,8 @@ from carrylens.evidence.intervals import Estimate, resamples
 Values = Annotated[np.ndarray, "cells"]
 _ENOUGH = 0.5
 CLEAR_LEAD = 0.1
+# The least sum of two digits that makes a carry.
+CARRIES_FROM = 10
 
 
 @dataclass(frozen=True)

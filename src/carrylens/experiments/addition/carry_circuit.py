@@ -21,7 +21,7 @@ from carrylens.evidence.carry import CONFIRMED, MAPS, can_carry, found_heads, ho
 from carrylens.evidence.intervals import Estimate, mean, ratio, summarise
 from carrylens.evidence.record import Record
 from carrylens.evidence.reliability import SHORTLIST, moves_the_carry
-from carrylens.evidence.shapes import Shape
+from carrylens.evidence.shapes import CARRIES_FROM, Shape
 from carrylens.experiments.settings import StudySettings
 from carrylens.experiments.units import needs_carrying
 from carrylens.heads import Head, other_heads
@@ -36,7 +36,6 @@ from carrylens.sites import Component
 _KINDS: dict[str, tuple[Op, int]] = {"carry": ("+", 0), "borrow": ("-", 0), "second digit": ("+", 1)}
 _CANDIDATES = 6
 _RANDOM_DRAWS = 5
-_CARRIES_FROM = 10
 _DOES = {
     "decision": "turns them into the carry: it steps where their sum reaches 10",
     "quantity": "follows their sum: it is a ramp, and not a step at 10",
@@ -163,7 +162,7 @@ def _share(record: Record, kind: str, neuron: Head) -> Estimate | None:
 
 def _shape(record: Record, neuron: Head) -> Shape:
     rows = record.rows("neuron_grid", neuron=_name(neuron))
-    return Shape.of(rows["activation"].to_numpy(), (rows["x_digit"] + rows["y_digit"]).to_numpy(), _CARRIES_FROM)
+    return Shape.of(rows["activation"].to_numpy(), (rows["x_digit"] + rows["y_digit"]).to_numpy(), CARRIES_FROM)
 
 
 def _held_share(record: Record, head: Head) -> Estimate | None:

@@ -14,7 +14,7 @@ from carrylens.evidence.carry import FIXED_WIDTH
 from carrylens.evidence.claims import Check, Claim
 from carrylens.evidence.intervals import Estimate, difference, mean, proportion, summarise
 from carrylens.evidence.record import Record
-from carrylens.evidence.shapes import CLEAR_LEAD, Shape, lead_of_the_step
+from carrylens.evidence.shapes import CARRIES_FROM, CLEAR_LEAD, Shape, lead_of_the_step
 from carrylens.evidence.variables import SEARCHED, found_variables, rows_once_found
 from carrylens.experiments.settings import StudySettings
 from carrylens.experiments.units import ALGORITHM, once_found
@@ -22,7 +22,6 @@ from carrylens.report.drawing import Figure, about, curves, sample_sizes
 from carrylens.report.first_digits import KIND_COLOURS
 from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
 
-_CARRIES_FROM = 10
 # A source's true carry must decide so much more of the swaps for the model to count as seeing that far.
 _SEES = 0.2
 _IS = {"decision": "a decision", "quantity": "a quantity, and not a decision", "unclear": "neither clearly"}
@@ -74,7 +73,7 @@ def figures(record: Record) -> Iterator[Figure]:
 def findings(record: Record) -> Iterator[str]:
     if (rows := record.rows("carry_grid")).empty:
         return
-    shape = Shape.of(rows["level"].to_numpy(), _sums(rows).to_numpy(), _CARRIES_FROM)
+    shape = Shape.of(rows["level"].to_numpy(), _sums(rows).to_numpy(), CARRIES_FROM)
     yield (
         f"As a decision or a quantity, the carry is {_IS[shape.kind]}: a line in the next column's sum explains "
         f"{shape.line:.0%} of it, and a step at 10 explains {shape.step:.0%}."
@@ -99,7 +98,7 @@ def findings(record: Record) -> Iterator[str]:
 
 def _decides(record: Record) -> list[Check]:
     rows = rows_once_found(record, "carry_grid", CARRY)
-    lead = lead_of_the_step(rows["level"].to_numpy(), _sums(rows).to_numpy(), _CARRIES_FROM)
+    lead = lead_of_the_step(rows["level"].to_numpy(), _sums(rows).to_numpy(), CARRIES_FROM)
     return [Check("Share of its variance that a step at 10 explains, minus a line's", lead, CLEAR_LEAD)]
 
 
