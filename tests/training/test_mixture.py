@@ -51,3 +51,12 @@ def test_the_paper_preset_is_table_5():
 def test_settings_that_cannot_train_are_refused(wrong):
     with pytest.raises(CarrylensError):
         Training(**wrong)
+
+
+def test_one_digit_sums_hold_zeros_and_no_longer_number_starts_with_one():
+    recipe = Training().recipe("laptop")
+    problems = [mixed_problem(recipe, number) for number in range(3000)]
+    with_a_zero = {problem for problem in problems if 0 in (problem.x, problem.y)}
+    assert len(with_a_zero) >= 4
+    assert {problem.width for problem in with_a_zero} == {1}
+    assert all(problem.x for problem in (mixed_problem(replace(recipe, zeros=False), n) for n in range(3000)))

@@ -160,6 +160,9 @@ def _train(
     from carrylens.training.job import Job
 
     _, prompting = untuned.found
+    if not (begun := RunFolder(out, TUNING)).is_new:
+        # No flag sets this, so a folder goes on with the sums that it began with.
+        recipe = replace(recipe, zeros=begun.manifest.recipe.zeros)
     job = Job(untuned.model, untuned.tokenizer, prompting, untuned.loading or Loading(), recipe, out)
     if job.processes.rank:
         if not job.trained:

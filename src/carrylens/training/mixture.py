@@ -27,7 +27,10 @@ def mixed_problem(recipe: Recipe, number: int, split: Split = "tune") -> Problem
     depth = rng.randint(1, recipe.max_depth)
     width = rng.randint(1 if deciding is None else depth + 1, recipe.columns)
     while True:
-        if deciding is None:
+        if width == 1 and recipe.zeros:
+            # A lone column may hold a 0, which the first column of a longer number never does.
+            columns = [_any_column(rng, 1, recipe.group)]
+        elif deciding is None:
             share = rng.choice(_SHARES_CLOSE) if recipe.close_calls else 0
             columns = [_any_column(rng, column, recipe.group, share) for column in range(width)]
         else:

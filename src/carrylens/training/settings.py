@@ -22,8 +22,8 @@ class Recipe:
     """Every choice of a training run. Without `steps`, it lasts as long as its `tokens` do.
 
     The learning rate is `held` at its peak for that share of the steps. With `close_calls`, many columns of the random
-    problems come to 8, 9 or 10. Each step also shows so many `passages` of ordinary text. A column has `group`
-    digits. The defaults are what a stored run without these settings did.
+    problems come to 8, 9 or 10. With `zeros`, an operand of one column may be 0. Each step also shows so many
+    `passages` of ordinary text. A column has `group` digits. The defaults are what a stored run without these settings did.
     """
 
     max_depth: int
@@ -43,6 +43,7 @@ class Recipe:
     weight_decay: float = 0.0
     trained_layers: int | None = None
     close_calls: bool = False
+    zeros: bool = False
     passages: int = 0
     group: int = 1
 
@@ -250,6 +251,7 @@ def _laptop(depth: int) -> Recipe:
         warmup=0.03,
         held=0.5,
         close_calls=True,
+        zeros=True,
         trained_layers=20,
         adam_beta2=0.98,
         optimizer="adamw_torch_fused",
