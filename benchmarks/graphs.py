@@ -7,7 +7,8 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from carrylens.circuits.graph import Graph, largest, read_mib
+from carrylens.circuits.graph import Graph, Ranking
+from carrylens.circuits.graph_file import read_mib, to_mib
 
 SIZES = [2**power for power in range(4, 20)] * 3
 
@@ -16,12 +17,13 @@ def main():
     graph = Graph(layers=32, heads=32, hidden_size=4096, parallel=False)
     scores = np.random.default_rng(0).standard_normal(graph.every.shape) * graph.every
     marks = {"": time.perf_counter()}
-    circuits = [largest(np.abs(scores), graph.every, size) for size in SIZES]
+    ranking = Ranking(np.abs(scores), graph.every)
+    circuits = [ranking.leaders(size) for size in SIZES]
     marks[f"ranking {len(SIZES)} times"] = time.perf_counter()
     circuit = graph.connected(circuits[10])
     marks["pruning"] = time.perf_counter()
     with TemporaryDirectory() as folder:
-        (path := Path(folder) / "graph.json").write_text(graph.to_mib(scores, circuit))
+        (path := Path(folder) / "graph.json").write_bytes(to_mib(graph, scores, circuit))
         marks["saving"] = time.perf_counter()
         file = read_mib(path)
         assert np.array_equal(file.ranking(graph), scores) and np.array_equal(graph.named(file.edges), circuit)

@@ -7,7 +7,7 @@ from datetime import timedelta
 from math import inf
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 # Takes the share of the whole job that has just been done.
 Advance = Callable[[float], None]
@@ -32,7 +32,8 @@ class Meter:
         self._bar = bar
         self._quiet = quiet
         self._lines = bar.disable and not quiet
-        self._task = bar.add_task(label, total=1.0)
+        self._task = bar.add_task(label, total=1.0, left="")
+        self._ends_at: float | None = None
         self._done = 0.0
         self._printed = time.monotonic()
 
@@ -46,12 +47,16 @@ class Meter:
 
     def advance(self, share: float) -> None:
         self._done = min(1.0, self._done + share)
-        self._bar.update(self._task, completed=self._done, description=self.label)
+        seconds = self._bar.tasks[0].time_remaining if self._ends_at is None else self._ends_at - time.monotonic()
+        left = "" if seconds is None else f"about {timedelta(seconds=max(0, round(seconds)))} left"
+        self._bar.update(self._task, completed=self._done, description=self.label, left=left)
         if self._lines and time.monotonic() - self._printed > _SECONDS_BETWEEN_LINES:
             self._printed = time.monotonic()
-            seconds = self._bar.tasks[0].time_remaining
-            left = "" if seconds is None else f"about {timedelta(seconds=round(seconds))} left"
             self.say(f"{self._done:4.0%}  {self.label}  {left}")
+
+    def expect(self, seconds: float) -> None:
+        """The time left, for a job that knows it better than its share done so far can tell."""
+        self._ends_at = time.monotonic() + seconds
 
     def say(self, line: str) -> None:
         """A line that stays, above the bar."""
@@ -65,6 +70,11 @@ def meter(label: str, quiet: bool = False) -> Iterator[Meter]:
     columns = [TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()]
     live = (console.is_terminal or console.is_jupyter) and not quiet
     with Progress(
-        *columns, TimeRemainingColumn(), console=console, transient=True, disable=not live, speed_estimate_period=inf
+        *columns,
+        TextColumn("{task.fields[left]}"),
+        console=console,
+        transient=True,
+        disable=not live,
+        speed_estimate_period=inf,
     ) as bar:
         yield Meter(bar, label, quiet)

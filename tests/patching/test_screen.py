@@ -8,9 +8,10 @@ from torch.testing import assert_close
 
 import carrylens
 from carrylens.patching import screen
-from carrylens.patching.contrast import Setup, contrasts
+from carrylens.patching.contrast import Setup
 from carrylens.patching.metrics import logit_difference
 from carrylens.patching.pairs import TokenPair
+from carrylens.patching.recording import contrasts
 from carrylens.sites import Component
 
 ADDERS = Path(__file__).parents[1] / "adders"

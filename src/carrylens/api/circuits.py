@@ -20,7 +20,7 @@ from carrylens.api.stored import finish
 from carrylens.api.tasks import Given
 from carrylens.arithmetic.prompting import Prompting
 from carrylens.arithmetic.sampling import carry_pairs, check_depth
-from carrylens.circuits.graph import read_mib, split_edge
+from carrylens.circuits.graph_file import read_mib, split_edge, to_mib
 from carrylens.circuits.settings import Ablation, Level, Scoring, Wanted
 from carrylens.digest import code_digest
 from carrylens.engine.settings import Loading
@@ -92,10 +92,10 @@ class Circuit:
         else:
             export(self._figures[0], Path(path))
 
-    def _graph_file(self) -> str:
+    def _graph_file(self) -> bytes:
         if (graph := self._found.graph) is None:
             raise CarrylensError("A graph file holds edges, and this circuit has nodes. Save it as .csv.")
-        return graph.to_mib(self._found.scores, self._found.circuit)
+        return to_mib(graph, self._found.scores, self._found.circuit)
 
     def _files(self) -> Files:
         files = figure_files(self._figures[0]) | figure_files(self._figures[1])

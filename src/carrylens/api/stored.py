@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from carrylens.api.inputs import PathLike
 from carrylens.api.results import Study, Tuning, Variable
 from carrylens.errors import CarrylensError
 from carrylens.evidence.record import Record
+from carrylens.experiments.accounts import time_taken
 from carrylens.experiments.kinds import KINDS
 from carrylens.outputs import Destination
 from carrylens.report.export import Files, all_files, figure_files, laid_out
@@ -130,9 +132,18 @@ def _report(path: Path, record: Record, own: Sequence[Experiment] = ()) -> RunRe
         is_finished = set(manifest.experiments[name].tables) <= set(record.tables)
         if name in users - write_ups.keys() and is_finished and (stored := _write_up_path(path, name)).exists():
             write_ups[name] = WriteUp.load(stored)
+    return replace(run_report(record, write_ups), methods=kind.methods(record))
+
+
+def run_report(record: Record, write_ups: dict[str, WriteUp]) -> RunReport:
+    manifest = record.manifest
+    kind = KINDS[manifest.kind]
     heading = kind.heading.format(manifest.model.name)
-    about = kind.opening, kind.command(manifest), kind.methods(record), kind.subject
-    return RunReport(heading, kind.variant(manifest), kind.details(record), manifest, write_ups, *about)
+    details = kind.details(record) | time_taken(manifest)
+    command = kind.command(manifest)
+    return RunReport(
+        heading, kind.variant(manifest), details, manifest, write_ups, kind.opening, command, subject=kind.subject
+    )
 
 
 def _write_up_path(folder: Path, name: str) -> Path:

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from carrylens.api.early import EarlyPage
 from carrylens.api.inputs import PathLike, as_plan
 from carrylens.api.results import Study
 from carrylens.api.stored import finish
@@ -16,7 +17,7 @@ from carrylens.arithmetic.prompting import Prompting
 from carrylens.circuits.settings import Ablation
 from carrylens.engine.settings import Loading
 from carrylens.errors import CarrylensError
-from carrylens.experiments.lists import STUDY_EXPERIMENTS, TASK_EXPERIMENTS
+from carrylens.experiments.lists import STUDY_EXPERIMENTS, STUDY_FIRST, TASK_EXPERIMENTS
 from carrylens.experiments.settings import Preset, Scope, StudySettings
 from carrylens.experiments.task_settings import TaskSettings
 from carrylens.model.opening import Opening
@@ -24,7 +25,7 @@ from carrylens.repair.plan import Plan
 from carrylens.repair.settings import Calibration
 from carrylens.runs.design import Design, joined
 from carrylens.runs.folder import RunFolder, claim
-from carrylens.runs.manifest import STUDY, TASK, Asked
+from carrylens.runs.manifest import STUDY, TASK, Asked, Manifest
 from carrylens.runs.own_code import ExperimentLike, as_experiments
 from carrylens.storage import as_json
 from carrylens.tasks.reading import PairsLike
@@ -71,7 +72,7 @@ def run_study(
         design, opening, sections = prepare(folder, design, Opening(model, tokenizer, prompting, loading), quiet)
         from carrylens.runs.study import measure
 
-        tables = measure(design, {"kind": kind, **sections}, opening, folder, ray, quiet)
+        tables = measure(design, {"kind": kind, **sections}, opening, folder, ray, quiet, EarlyPage(design))
         return finish(folder, design.own, tables, **sections)
 
 
@@ -119,7 +120,8 @@ def _planned(
     if given.task is None:
         given.require_nothing()
         study = StudySettings.of(preset, scope, calibration, [as_plan(plan) for plan in plans])
-        return Design(STUDY_EXPERIMENTS, as_experiments(experiments), study), STUDY, partial(_prepare, calibration)
+        design = Design(STUDY_EXPERIMENTS, as_experiments(experiments), study, STUDY_FIRST)
+        return design, STUDY, partial(_prepare, calibration)
     if plans or calibration or prompting not in (None, Prompting()):
         raise CarrylensError(
             "Plans and prompts are for the carry's study. A task's texts are taken as they are written."
@@ -144,9 +146,22 @@ def _continuing(folder: RunFolder, design: Design, calibration: Calibration | No
         study = design.study.with_parts(asked.parts)
         if calibration is None and "guided" not in study.plans:
             study = replace(study, calibration=replace(asked.calibration, strength=study.scope.strength))
-        design = replace(design, study=study)
+        design = replace(design, study=replace(study, begun=_begun(folder.manifest, study)))
     joined(folder, design.entries)
     return design
+
+
+def _begun(manifest: Manifest, study: StudySettings) -> dict[str, dict[str, Any]]:
+    """The sizes that the preset gave the folder, if it is asked for in the same way. Presets change with releases."""
+    asked = manifest.asked
+    scope = {name: value for name, value in as_json(study.scope).items() if name not in ("add", "skip", "force")}
+    if asked.preset != study.preset or any(asked.scope.get(name) != value for name, value in scope.items()):
+        return {}
+    return {
+        name: {key: size for key, size in entry.sizes.items() if key != "calibration" and not key.endswith(" plan")}
+        for name, entry in manifest.experiments.items()
+        if not entry.code
+    }
 
 
 def _with_the_model(folder: RunFolder, design: Design, opening: Opening) -> tuple[Design, Opening]:

@@ -8,6 +8,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cache, partial
 from typing import Annotated
 
@@ -23,8 +24,9 @@ from carrylens.engine.anatomy import forward_replaced
 from carrylens.engine.budget import is_out_of_memory
 from carrylens.engine.core import Engine
 from carrylens.engine.hooks import NoGradient, skip
-from carrylens.patching.contrast import Contrast, Setup, contrasts
+from carrylens.patching.contrast import Contrast, Setup
 from carrylens.patching.pairs import TokenPair
+from carrylens.patching.recording import contrasts
 from carrylens.sites import Component
 
 # A receiver and a sender.
@@ -61,6 +63,8 @@ class EdgeModel:
     def verify(self, contrast: Contrast) -> None:
         """With every edge the model must be itself, and with none it must be the base."""
         everything = torch.tensor(self.every).float()
+        # Without a metric, a pass gives every logit.
+        contrast = replace(contrast, setup=replace(contrast.setup, metrics=()))
         try:
             found = [self._rewired(contrast, everything), self._rewired(contrast, everything, cut=True)]
         except (RuntimeError, TypeError, ValueError) as error:
@@ -143,25 +147,24 @@ class EdgeModel:
         turned = contrast.turned
         in_the_base = cache(turned.given)
         end = turned.own(_EMBEDDING)[:, :, 0]
-        changes = {0: end - in_the_base(_EMBEDDING)[:, :, 0]}
         weights = weights.to(end)
-        is_read = set(used.nonzero()[1].tolist())
+        is_read = used.any(0)
+        changes = _Changes(is_read, end, weights.requires_grad)
+        if is_read[0]:
+            changes.add([0], (end - in_the_base(_EMBEDDING)[:, :, 0])[None])
 
         def wrote(layer: int, is_mlp: bool, new: Tensor) -> None:
             first = graph.senders_of(layer).start
             parts = [graph.heads] if is_mlp else range(graph.heads)
-            if wanted := [part for part in parts if first + part in is_read]:
-                found = self._since_the_base(in_the_base, layer, wanted, new)
-                changes.update((first + part, change) for part, change in zip(wanted, found, strict=True))
+            if wanted := [part for part in parts if is_read[first + part]]:
+                changes.add([first + part for part in wanted], self._since_the_base(in_the_base, layer, wanted, new))
 
         def read(receivers: range, live: Stream) -> Reading:
             stream = live if cut else self._base_stream(in_the_base, receivers).to(live)
             block = used[receivers]
             if not (chosen := np.flatnonzero(block.any(1)).tolist()):
                 return stream, [], None
-            senders = np.flatnonzero(block.any(0)).tolist()
-            mixing = weights[receivers.start : receivers.stop][chosen][:, senders].to(live)
-            added = torch.tensordot(mixing, torch.stack([changes[sender].to(live) for sender in senders]), 1)
+            added = changes.mixed(weights[receivers.start : receivers.stop][chosen], block.any(0)).to(live)
             return stream, chosen, -added if cut else added
 
         inputs = end[:, None].clone().requires_grad_(weights.requires_grad)
@@ -213,7 +216,7 @@ class EdgeModel:
         if (wrote := rewiring.wrote) is not None:
             rewiring.wrote = partial(_after_standing_edits, contrast, wrote)
         edits = base.with_standing((), position, layer)
-        with rewiring.installed(self.engine.anatomy.layers[-1], layer):
+        with rewiring.installed(self.engine.anatomy.layers[-1], layer), contrast.only_needed_logits():
             before = base.cache.before(position)
             length = base.logits.shape[1]
             return self.engine.forward(tokens, before, edits, enter={layer: inputs}, last_tokens=length).logits
@@ -279,6 +282,31 @@ class EdgeModel:
         elif is_mlp and not wiring.parallel:
             stream = stream + wiring.written_by_attention(attention)
         return stream
+
+
+class _Changes:
+    """What each sender that is read has written since the base, in the order in which they wrote.
+
+    They lie in one tensor, since stacking them for each layer again would take the square of the layers. A backward
+    pass cannot have that tensor written to, so there they are stacked; a learnt mask has few edges.
+    """
+
+    def __init__(self, is_read: Annotated[np.ndarray, "senders"], like: Stream, has_gradient: bool) -> None:
+        self._each: dict[int, Stream] = {}
+        self._all = None if has_gradient else like.new_empty(int(is_read.sum()), *like.shape)
+
+    def add(self, senders: list[int], changes: Annotated[Tensor, "senders rows tokens hidden"]) -> None:
+        if self._all is not None:
+            changes = self._all[len(self._each) : len(self._each) + len(senders)].copy_(changes)
+        self._each.update(zip(senders, changes, strict=True))
+
+    def mixed(
+        self, weights: Annotated[Tensor, "receivers senders"], is_needed: Annotated[np.ndarray, "senders"]
+    ) -> Annotated[Tensor, "receivers rows tokens hidden"]:
+        needed = np.flatnonzero(is_needed).tolist()
+        if self._all is None or 2 * len(needed) < len(self._each):
+            return torch.tensordot(weights[:, needed], torch.stack([self._each[at].to(weights) for at in needed]), 1)
+        return torch.tensordot(weights[:, list(self._each)], self._all[: len(self._each)], 1)
 
 
 def _after_standing_edits(

@@ -9,8 +9,9 @@ from torch import Tensor
 from carrylens.batching import grouped
 from carrylens.engine.core import Engine
 from carrylens.patching.agreement import require_agreement
-from carrylens.patching.contrast import Contrast, Setup, contrasts
+from carrylens.patching.contrast import Contrast, Setup
 from carrylens.patching.pairs import TokenPair
+from carrylens.patching.recording import contrasts
 from carrylens.patching.screen import first_order
 from carrylens.patching.sweep import changes_in
 from carrylens.sites import Component

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from carrylens.circuits.edges import Edge, EdgeModel
-from carrylens.circuits.graph import in_order, largest
+from carrylens.circuits.graph import Ranking, in_order
 from carrylens.circuits.nodes import NodeModel
 from carrylens.errors import CarrylensError
 from carrylens.patching.contrast import Contrast
@@ -100,14 +100,14 @@ class Search:
                 sizes[place] = abs(values.mean())
         return found
 
-    def leaders(self, ranking: Parts, size: int) -> Parts:
-        return largest(ranking, self.model.every, size)
+    def ranking(self, scores: Parts) -> Ranking:
+        return Ranking(scores, self.model.every)
 
-    def smallest(self, scores: Parts, keep: float, most: int) -> int:
+    def smallest(self, ranking: Ranking, keep: float, most: int) -> int:
         """By doubling, then three halvings. Faithfulness need not rise with size, so a smaller one may exist."""
 
         def is_enough(size: int) -> bool:
-            return self._share(self._recorded, self.leaders(np.abs(scores), size)) >= keep
+            return self._share(self._recorded, ranking.leaders(size)) >= keep
 
         def compute() -> Tensor:
             if most < self.model.every.sum() and not is_enough(most):
@@ -125,13 +125,13 @@ class Search:
 
         return int(self.remember(f"smallest {keep} {most}", compute))
 
-    def refined(self, scores: Parts, size: int, steps: int, advance: Advance = ignore) -> Parts | None:
+    def refined(self, scores: Parts, ranked: Parts, steps: int, advance: Advance = ignore) -> Parts | None:
         """None unless the learnt set comes closer to the whole model than the ranking's does, on pairs set aside."""
         # A small circuit mostly keeps too little, so edges that work against the change start further back.
         change = sum(float(each.ends.diff().sum()) for each in self._recorded)
         start = np.abs(scores) * np.where(scores * change < 0, _OPPOSING, 1)
-        ranked = self.leaders(np.abs(scores), size)
-        candidates = self.leaders(start, _CANDIDATES_EACH * size)
+        size = int(ranked.sum())
+        candidates = self.ranking(start).leaders(_CANDIDATES_EACH * size)
         if isinstance(self.model, EdgeModel):
             candidates = self.model.graph.connected(candidates)
         learning, judging = (
@@ -142,7 +142,7 @@ class Search:
         order = self.remember(
             f"mask {size} {steps}", lambda: self._learn(learning, start, candidates, size, steps, advance)
         )
-        learnt = self.leaders(order.numpy(), size)
+        learnt = self.ranking(order.numpy()).leaders(size)
         gaps = [abs(1 - self._share(judging, each)) for each in (learnt, ranked)]
         return learnt if gaps[0] < gaps[1] else None
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from carrylens.circuits.graph import GraphFile
+from carrylens.circuits.graph_file import GraphFile
 from carrylens.errors import CarrylensError
 from carrylens.limits import check_size
 

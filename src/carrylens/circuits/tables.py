@@ -62,11 +62,12 @@ def find_circuit(
     scores = by_token.sum(0, dtype=float)
     total = int(model.every.sum())
     exact = search.exact(scores, wanted.candidates, part_of(advance, 0.15))
+    ranking = search.ranking(np.abs(scores))
     if named is None:
         most = min(total, max(_ALWAYS_ALLOWED, int(wanted.largest_share * total)))
-        size = min(total, wanted.size or search.smallest(scores, wanted.keep, most))
-        ranked = search.leaders(np.abs(scores), size)
-        refined = search.refined(scores, size, wanted.steps, part_of(advance, 0.2))
+        size = min(total, wanted.size or search.smallest(ranking, wanted.keep, most))
+        ranked = ranking.leaders(size)
+        refined = search.refined(scores, ranked, wanted.steps, part_of(advance, 0.2))
         circuit, how = (ranked, "ranked") if refined is None else (refined, "refined")
     else:
         circuit = named
@@ -77,8 +78,8 @@ def find_circuit(
     base, source = search.on_test_pairs("ends", lambda contrast: contrast.ends).T
     helpful = scores * (np.sign((source - base).mean()) or 1) if given is None else given
     # A file rules an edge out with a score of minus infinity.
-    by_size = np.where(np.isneginf(helpful), helpful, np.abs(helpful))
-    largest = {each: search.leaders(by_size, each) for each in sizes}
+    by_size = search.ranking(np.where(np.isneginf(helpful), helpful, np.abs(helpful)))
+    largest = {each: by_size.leaders(each) for each in sizes}
     draws = range(_RANDOM_DRAWS)
     # Every route starts at the embedding, and most cross the first MLP, so cutting those would lose all by itself.
     of_heads = circuit & model.of_heads
@@ -88,7 +89,8 @@ def find_circuit(
     for each, parts in (largest | {size: circuit}).items():
         circuits += [("random", each, model.with_other_heads(parts, draw)) for draw in draws]
     if wanted.shares == MIB_SHARES:
-        circuits += [("most helpful", each, search.leaders(helpful, each)) for each in sizes]
+        by_sign = search.ranking(helpful)
+        circuits += [("most helpful", each, by_sign.leaders(each)) for each in sizes]
 
     def run_all(contrast: Contrast) -> torch.Tensor:
         found = []
@@ -108,7 +110,7 @@ def find_circuit(
     if means:
         runs = runs.assign(ablation="mean")
     circuit = graph.connected(circuit) if graph and named is None else circuit
-    listed = search.leaders(np.abs(scores), _LISTED) | circuit
+    listed = ranking.leaders(_LISTED) | circuit
     for place in exact:
         listed[place] = True
     rows = []

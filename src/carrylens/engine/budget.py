@@ -2,13 +2,14 @@
 
 import warnings
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from sys import maxsize
 from typing import Literal, TypeVar
 
 import torch
 
 from carrylens.engine.devices import GIB, free_bytes, release_memory
+from carrylens.engine.recordings import Recordings
 from carrylens.errors import CarrylensError, CarrylensWarning
 
 Outcome = TypeVar("Outcome")
@@ -31,6 +32,7 @@ class Budget:
     on_cpu: bool = False
     most_rows: int = maxsize
     last_rows: int = 1
+    recordings: Recordings = field(default_factory=Recordings)
 
     @classmethod
     def of(cls, gib: float | None, devices: Collection[torch.device]) -> "Budget":
@@ -38,6 +40,11 @@ class Budget:
         on_cpu = all(device.type == "cpu" for device in devices)
         usual = min(min(map(free_bytes, devices)) // 2, GIB if on_cpu else maxsize)
         return cls(usual if gib is None else int(gib * GIB), on_cpu)
+
+    @property
+    def room(self) -> int:
+        """The bytes that recordings may take beside a batch."""
+        return self.size // (2 if self.recordings.are_shared else 16)
 
     def rows(self, row_size: int, tokens: int, purpose: Purpose) -> int:
         enough = min(_CPU_ROWS, _CPU_TOKENS.get(purpose, maxsize) // tokens)
@@ -58,6 +65,7 @@ class Budget:
                             "shorter problems or fewer shots."
                         ) from error
                 # Outside the handler, whose traceback would keep the failed batch alive.
+                self.recordings.clear()
                 release_memory()
                 self.most_rows = min(self.most_rows, self.last_rows) // 2
                 self.size = self.size // 2

@@ -4,7 +4,7 @@ The library's caches drop old keys in sliding layers and copy a prefix for each 
 For a model whose passes cannot be cut at a token, it holds the tokens and their edits instead, to be run again.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated
 
@@ -32,6 +32,20 @@ class Segment:
     @property
     def length(self) -> int:
         return self.tokens.shape[1]
+
+    @classmethod
+    def stacked(cls, parts: Sequence["Segment"]) -> "Segment":
+        """The rows of unedited segments, one after the other."""
+        if len(parts) == 1:
+            return parts[0]
+        layers = {}
+        for layer in parts[0].layers:
+            keys, values = zip(*(part.layers[layer] for part in parts), strict=True)
+            layers[layer] = torch.cat(keys), torch.cat(values)
+        return cls(torch.cat([part.tokens for part in parts]), layers)
+
+    def tensors(self) -> Iterator[Tensor]:
+        return (part for both in self.layers.values() for part in both)
 
     def first(self, count: int) -> "Segment":
         layers = {i: (k[:, :, :count], v[:, :, :count]) for i, (k, v) in self.layers.items()}

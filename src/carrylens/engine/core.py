@@ -7,8 +7,8 @@ in later layers join the batch there, so edits of many layers share one reading 
 Where that does not hold, as in a layer with a recurrent state, the same calls run the whole text through every layer.
 """
 
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from sys import maxsize
@@ -25,8 +25,10 @@ from carrylens.engine.budget import Budget, Purpose
 from carrylens.engine.cache import Cache, Segment
 from carrylens.engine.devices import indices_for, stacked
 from carrylens.engine.edits import Edit, Patch, of_rows, tensors_of, uploaded, with_standing
-from carrylens.engine.hooks import Entrances, hook_sites, last_of, watch_gradients
+from carrylens.engine.hooks import Entrances, Stopped, hook_sites, last_of, stop_after, watch_gradients
 from carrylens.engine.identify import fingerprint, identify, row_sums
+from carrylens.engine.prefixes import branches
+from carrylens.engine.recordings import Recordings
 from carrylens.engine.rounding import distance, tolerance
 from carrylens.engine.user_hooks import user_hooks
 from carrylens.errors import CarrylensError
@@ -37,7 +39,8 @@ from carrylens.sites import PATTERN, Component
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
 Tokens = tuple[int, ...]
-_REMEMBERED_PREFIXES = 32
+# Samples that start with the same texts share the recordings of whole blocks of so many.
+_BLOCK = 64
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,10 @@ class Run:
     def last_rows(self, heads: Sequence[Head]) -> Annotated[Tensor, "rows heads keys"]:
         """The last token's attention in heads whose patterns were kept."""
         return stacked([self.kept[PATTERN, layer][:, head, -1] for layer, head in heads], 1)
+
+    def tensors(self) -> Iterator[Tensor]:
+        yield from (self.logits, *self.kept.values())
+        yield from self.cache.segments[-1].tensors()
 
     def select(self, rows: list[int]) -> "Run":
         if rows == list(range(len(self.tokens))):
@@ -93,14 +100,13 @@ class Engine:
         self.surveyed = anatomy
         self.layers = len(self.anatomy.layers)
         self.heads = self.anatomy.heads
-        self._prefixes: dict[Tokens, Cache] = {}
         self._longest = 1
         self.always: Callable[[int], Sequence[Patch]] = lambda _: ()
 
     def hold(self, always: Callable[[int], Sequence[Patch]], edits_the_residual: bool) -> None:
         """From now on, every pass has the patches that `always` gives for a text of so many tokens."""
         self.always = always
-        self._prefixes.clear()
+        self.budget.recordings = Recordings()
         if edits_the_residual:
             # Copies that join a pass at several layers would have it edited once and twice.
             self.anatomy = replace(self.anatomy, whole_from=0, runs_whole_because="its residual is edited")
@@ -193,15 +199,24 @@ class Engine:
         return [outcomes[index] for index in range(len(items))]
 
     def split_prefix(self, texts: Sequence[Tokens], most: int) -> tuple[Annotated[Tensor, "rows tokens"], Cache]:
-        """Split texts of one length into the cache of up to `most` tokens that they share, and the tokens after it."""
-        prefix = texts[0][: min(most, shared_length(texts))]
-        if prefix and self.runs_whole(1):
-            return torch.tensor(texts)[:, len(prefix) :], Cache((Segment(torch.tensor([prefix]), {}),))
-        if prefix and prefix not in self._prefixes:
-            if len(self._prefixes) == _REMEMBERED_PREFIXES:
-                self._prefixes.clear()
-            self._prefixes[prefix] = self.forward(torch.tensor([prefix]), Cache()).cache
-        return torch.tensor(texts)[:, len(prefix) :], self._prefixes.get(prefix, Cache())
+        """Split texts of one length into the cache of up to `most` of their first tokens, and the tokens after it."""
+        tokens = torch.tensor(texts)
+        shared = min(most, shared_length(texts))
+        if self.runs_whole(len(texts[0])):
+            return tokens[:, shared:], Cache((Segment(tokens[:1, :shared], {}),) if shared else ())
+        cache = Cache((self._branches([texts[0][:shared]], Cache()),) if shared else ())
+        if most > shared:
+            starts = [text[:most] for text in texts]
+            blocks = [self._branches(starts[at : at + _BLOCK], cache) for at in range(0, len(texts), _BLOCK)]
+            cache = cache.holding((*cache.segments, Segment.stacked(blocks)))
+        return tokens[:, most:], cache
+
+    def _branches(self, texts: Sequence[Tokens], trunk: Cache) -> Segment:
+        key = (trunk.length, *texts)
+        if (found := self.budget.recordings.get(key)) is None:
+            found = branches(texts, trunk, lambda tokens, before: self.forward(tokens, before, last_tokens=0).cache)
+            self.budget.recordings.put(key, found, found.tensors(), self.budget.room)
+        return found
 
     def resume(
         self, run: Run, copies: Mapping[int, int], position: int, edits: Sequence[Edit], last_tokens: int = 1
@@ -234,6 +249,7 @@ class Engine:
     ) -> Run:
         """The one call of the model. With `enter`, the layers below its lowest are skipped, and no keys are kept.
 
+        With `last_tokens` of 0 there are no logits, and the pass stops after the last layer that is kept or edited.
         `position_ids` change only the position embeddings: masks and edits still count tokens.
         """
         if int(tokens.max()) >= self.anatomy.vocabulary:
@@ -256,10 +272,12 @@ class Engine:
             every = with_standing(held, edits, range(start, stop), min(enter, default=None))
             current = Pass(cache, every, keep, extends_cache=not enter, tokens=stop - start)
         self.budget.last_rows = sum(len(given) * given.shape[1] for given in enter.values()) or len(tokens)
-        logits = self._call(fed, current, enter, last_tokens, position_ids)
+        needed = [*(layer for _, layer in keep), *(edit.layer for edit in edits)]
+        last_layer = None if last_tokens else min(max(needed, default=maxsize), self.layers - 1)
+        logits = self._call(fed, current, enter, last_tokens, last_layer, position_ids)
         if idle := [edit for edit in edits if id(edit) not in current.fired]:
             raise RuntimeError(f"An edit of layer {idle[0].layer} at position {idle[0].position} never fired.")
-        if not logits.detach().amax(-1).isfinite().all():
+        if last_tokens and not logits.detach().amax(-1).isfinite().all():
             raise CarrylensError(
                 f"{self.name} gave non-finite logits in {self.dtype_name}. {self._non_finite_advice()}"
             )
@@ -271,7 +289,13 @@ class Engine:
         return Run(tokens, start, logits.float(), cache.holding((*cache.segments, own)), kept)
 
     def _call(
-        self, tokens: Tensor, current: Pass, enter: Entrances, last_tokens: int, position_ids: Tensor | None
+        self,
+        tokens: Tensor,
+        current: Pass,
+        enter: Entrances,
+        last_tokens: int,
+        last_layer: int | None,
+        position_ids: Tensor | None,
     ) -> Annotated[Tensor, "rows last_tokens vocabulary"]:
         device = self.model.device
         if position_ids is None:
@@ -279,12 +303,14 @@ class Engine:
         # Gradient checkpointing makes the embeddings ask for a gradient, which only an edit may do.
         has_gradient = any(part.requires_grad for edit in current.edits for part in tensors_of(edit).values())
         has_gradient |= any(given.requires_grad for given in enter.values())
-        with ExitStack() as stack, torch.set_grad_enabled(has_gradient):
+        with suppress(Stopped), ExitStack() as stack, torch.set_grad_enabled(has_gradient):
             stack.callback(ACTIVE.reset, ACTIVE.set(current))
             stack.enter_context(attention_set_to(self.model, IMPLEMENTATION))
             hook_sites(stack, self.anatomy, current, enter, last_tokens)
             if has_gradient:
                 watch_gradients(stack, self.anatomy)
+            if last_layer is not None:
+                stack.enter_context(stop_after(self.anatomy.layers[last_layer]))
             # Given `logits_to_keep`, Gemma 4 drops the other tokens from its last layers too.
             head = self.model.get_output_embeddings()
             if not self.anatomy.is_hooked:
@@ -301,6 +327,7 @@ class Engine:
                 .logits[:, -last_tokens:]
                 .contiguous()
             )
+        return torch.empty(len(tokens), 0, self.anatomy.vocabulary)
 
     def _non_finite_advice(self) -> str:
         for name, weight in self.model.named_parameters():

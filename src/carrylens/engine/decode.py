@@ -21,12 +21,11 @@ def greedy(
     goes_on: Callable[[int, list[int]], bool],
     edits_at: Callable[[int, list[int]], Sequence[Edit]],
     persist: bool = True,
-    first: Sequence[int] | None = None,
 ) -> list[list[int]]:
     """The tokens that each row writes after `cache` and `feed`, for as long as it `goes_on(row, tokens)`.
 
     `edits_at(position, rows)` are for the step at which the query at `position` writes for those rows. Unless they
-    `persist`, later steps see the text as if it had been run again unedited. `first` forces each row's first token.
+    `persist`, later steps see the text as if it had been run again unedited.
     """
     rows = list(range(len(feed)))
     segments = len(cache.segments)
@@ -35,8 +34,7 @@ def greedy(
         position = cache.length + feed.shape[1] - 1
         edits = edits_at(position, rows)
         run = engine.forward(feed, cache, edits)
-        chosen = run.logits[:, 0].argmax(-1).cpu() if first is None else torch.tensor(first)
-        first = None
+        chosen = run.logits[:, 0].argmax(-1).cpu()
         for row, token in zip(rows, chosen.tolist(), strict=True):
             written[row].append(token)
         if not (going := [i for i, row in enumerate(rows) if goes_on(row, written[row])]):

@@ -11,7 +11,7 @@ from typing import Annotated, NamedTuple
 import torch
 from torch import Tensor
 
-from carrylens.batching import even_chunks, grouped
+from carrylens.batching import even_chunks, grouped, shared_length
 from carrylens.engine.budget import Purpose
 from carrylens.engine.core import Engine, Run, Tokens
 from carrylens.engine.edits import Patch
@@ -56,7 +56,8 @@ class Held:
         likely: set[int] = set()
         for (length, first), alike in grouped(texts, lambda text: (len(text), earliest[text])).items():
             standing = tuple(zeroing(engine, part, first, length - first) for part in zeroed)
-            for chunk in even_chunks([texts[index] for index in alike], engine.rows_that_fit(length)):
+            own = [texts[index] for index in alike]
+            for chunk in even_chunks(own, engine.rows_that_fit(length - min(first, shared_length(own)))):
                 run = engine.forward(*engine.split_prefix(chunk, first), standing, keep)
                 homes |= {text: (len(runs), row) for row, text in enumerate(chunk)}
                 likely.update(run.logits.topk(min(_LIKELY, run.logits.shape[-1])).indices.flatten().tolist())
@@ -99,6 +100,11 @@ class Held:
 
     def resumed(self, engine: Engine, spots: Sequence[Spot], patches: Sequence[Patch] = ()) -> Logits:
         """Of one batch."""
+        return self.resume(engine, spots, patches, last_tokens=1)[:, 0]
+
+    def resume(
+        self, engine: Engine, spots: Sequence[Spot], patches: Sequence[Patch], last_tokens: int
+    ) -> Annotated[Tensor, "spots last_tokens vocabulary"]:
         text, position = spots[0]
         lowest = min((patch.layer for patch in patches), default=self.top)
         run = self.runs[self.homes[text][0]]
@@ -107,7 +113,7 @@ class Held:
         cache = run.cache.from_layer(lowest).before(len(text))
         run = replace(run, tokens=run.tokens[:, :count], cache=cache, kept=entrance)
         rows = [self.homes[spot.text][1] for spot in spots]
-        return engine.resume(run.select(rows), {lowest: 1}, position, patches)[:, 0]
+        return engine.resume(run.select(rows), {lowest: 1}, position, patches, last_tokens)
 
     def under(
         self, engine: Engine, spots: Sequence[Spot], editing: Editing, read: Callable[[Logits, list[int]], Tensor]

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from carrylens.engine.anatomy import Anatomy, forward_replaced
 from carrylens.engine.attention import Pass
@@ -38,8 +39,19 @@ def hook_sites(stack: ExitStack, anatomy: Anatomy, current: Pass, enter: Entranc
             hook = partial(at_input, visit, joining, layer == min(enter, default=None))
             stack.enter_context(module.register_forward_pre_hook(hook, prepend=True))
     is_read = any((layer, SITES[site].stage) > (last, SITES["attention"].stage) for site, layer in places)
-    if anatomy.trims_last_mlp and last_tokens == 1 and not is_read:
+    if anatomy.trims_last_mlp and last_tokens <= 1 and not is_read:
         stack.enter_context(layers[last].get_submodule("mlp").register_forward_pre_hook(_last_token_only))
+
+
+class Stopped(Exception):
+    """A pass has run all the layers that it needs."""
+
+
+def stop_after(layer: nn.Module) -> RemovableHandle:
+    def stop(*_: Any) -> None:
+        raise Stopped
+
+    return layer.register_forward_hook(stop)
 
 
 class NoGradient(Unsupported):

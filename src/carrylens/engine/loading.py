@@ -18,6 +18,7 @@ from carrylens.engine.core import Engine
 from carrylens.engine.devices import free_bytes
 from carrylens.engine.hub import only_cached_commit
 from carrylens.engine.linear import forgetting_offloaded, quick_linears
+from carrylens.engine.recordings import Recordings
 from carrylens.engine.rounding import rounds
 from carrylens.engine.saved import SavedModel
 from carrylens.engine.settings import Loading
@@ -34,7 +35,7 @@ class Source:
     """A model whose small files have been read and checked. `weights` gives the model itself.
 
     With `is_shared`, that is the caller's own model, and otherwise a fresh one. `by_name` is how another process can
-    load it, if it can.
+    load it, if it can. While a run holds it, nothing changes its weights, and all its engines share `recordings`.
     """
 
     name: str
@@ -46,6 +47,7 @@ class Source:
     is_shared: bool
     by_name: Loading | None
     anatomy: Anatomy | None = None
+    recordings: Recordings | None = None
 
     @property
     def context(self) -> int | None:
@@ -72,6 +74,7 @@ def open_engine(source: Source) -> Iterator[Engine]:
         budget = Budget.of(
             source.memory, {model.device, *(each.device for each in model.parameters() if not each.is_meta)}
         )
+        budget.recordings = source.recordings or budget.recordings
         anatomy = source.anatomy or Anatomy.of(model)
         engine = Engine(model, source.tokenizer, source.name, source.revision, budget, anatomy)
         # A user may have wrapped or replaced a module since the model was opened.

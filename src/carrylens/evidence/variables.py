@@ -94,7 +94,7 @@ def rows_once_found(record: Record, table: str, *names: VariableName, **wanted: 
     for name in names:
         if name not in found_variables(record):
             raise DoesNotApply(f"No subspace was found for {in_words(name)}.")
-    return some(record.rows(table, **wanted), "such measurement")
+    return some(record.rows(table, **wanted), "such measurement. Give --add reach")
 
 
 def leading_writers(record: Record, name: VariableName, site: str) -> tuple[list[str], Estimate] | None:

@@ -5,7 +5,7 @@ fails, or is weaker if it is still clear of no effect. A claim gets the worst of
 """
 
 from dataclasses import dataclass, field
-from math import ceil, inf, isfinite
+from math import ceil, inf, isfinite, sqrt
 from typing import Literal, get_args
 
 from carrylens.evidence.claims import Check, Claim, DoesNotApply, NoEvidence
@@ -14,6 +14,8 @@ from carrylens.evidence.record import Record
 Outcome = Literal["supported", "holds, but weaker", "contradicted", "does not apply", "not enough data"]
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 _HOPELESS = 10
+# The share of its interval's reach that a figure drifts away from the bar about once in five times.
+_DRIFT = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -59,10 +61,25 @@ def verdict(claim: Claim, record: Record, before: float = inf) -> Verdict:
     return Verdict(claim.name, claim.statement, worst, sentences, claim.paper, claim.figure, judged)
 
 
-def is_open(claim: Claim, record: Record, before: int) -> bool:
-    """Whether more problems could decide it. None can where the run has nothing to check."""
+def is_open(claim: Claim, record: Record, before: int, share_drawn: float = 0) -> bool:
+    """Whether the rest of its samples could decide it, once this share of them is drawn.
+
+    None can where the run has nothing to check. To be supported it needs all of its checks, and to fail only one.
+    """
     found = verdict(claim, record, before)
-    return found.verdict == "not enough data" and bool(found.checks)
+    checks = [check for check in found.checks if check.outcome == "not enough data"]
+    if found.verdict != "not enough data" or not checks:
+        return False
+    within_reach = [check for check in checks if _may_be_decided(check, share_drawn)]
+    return within_reach == checks or any(((check.value or 0) > check.bar) != check.above for check in within_reach)
+
+
+def _may_be_decided(check: Judged, share_drawn: float) -> bool:
+    """The interval narrows with the square root of its sample, and the figure may still drift."""
+    if check.value is None or check.low is None or check.high is None:
+        return True
+    reach = check.value - check.low if check.value > check.bar else check.high - check.value
+    return abs(check.value - check.bar) + _DRIFT * reach * sqrt(1 - share_drawn) > reach * sqrt(share_drawn)
 
 
 def _shortfall(check: Check) -> str:

@@ -50,6 +50,15 @@ def study_details(experiments: Sequence[Experiment], record: Record) -> dict[str
     return details
 
 
+def time_taken(manifest: Manifest) -> dict[str, str]:
+    seconds: dict[str, float] = {}
+    for unit, own in manifest.unit_seconds.items():
+        table = unit.partition("/")[0]
+        seconds[table] = seconds.get(table, 0) + own
+    listed = [f"{table} {seconds[table]:.1f}" for table in sorted(seconds, key=seconds.__getitem__, reverse=True)]
+    return {"Seconds, by table": f"{', '.join(listed)}. The manifest has each unit's."} if listed else {}
+
+
 def _looks(manifest: Manifest) -> str:
     if not (further := manifest.sizes.get("further_looks")):
         return ""

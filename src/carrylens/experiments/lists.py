@@ -1,5 +1,6 @@
 """The order of the experiments in each kind of run."""
 
+from carrylens.evidence.variables import SEARCHED
 from carrylens.experiments import further, one_circuit
 from carrylens.experiments.addition import (
     ablation,
@@ -96,6 +97,12 @@ STUDY_EXPERIMENTS = usable(
         further.sampling(_ON_SUMS),
         *map(on_the_carry, TASK_EXPERIMENTS),
     ]
+)
+# Each stage is enough for a true page: the leading head, then the proof, then the algorithm.
+STUDY_FIRST = (
+    ("behaviour/add-1", "effects/add-1-*", "confirmation/add-1", "worked/1"),
+    ("ablation/add-1-*",),
+    tuple(f"{table}/*" for table in (*SEARCHED, "variable_layers", "writers", "transfers")),
 )
 TUNING_EXPERIMENTS = usable(
     [

@@ -60,7 +60,9 @@ def answer_units(table: str, key: str, problems: Sequence[Problem], names: Seque
             work.model.sums.require_fitting()
         plans = stored_plans(work.record)
         chosen = {name: plans.get(name) for name in names if name in (*plans, "none")}
-        return work.model.sums.answers(chunk, chosen, stop_early=True, advance=work.advance)
+        return work.model.sums.answers(
+            chunk, chosen, stop_early=True, advance=work.advance, with_mistakes=table == "answers"
+        )
 
     # An unfitted repair soon goes wrong on a long sum, and is stopped.
     width = problems[0].width

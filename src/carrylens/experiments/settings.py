@@ -1,8 +1,8 @@
 """What a user asks of a study, from which each experiment takes its sizes. No torch, and quick to import."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal, TypeVar, get_args
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeVar, get_args
 
 from carrylens.arithmetic.sampling import FurtherSeed, check_depth, stable_hash
 from carrylens.arithmetic.signs import MAX_DIGITS, Op
@@ -15,8 +15,8 @@ from carrylens.storage import validated
 
 Preset = Literal["quick", "standard", "paper"]
 Part = Literal[
-    "circuit", "algorithm", "wrong-digits", "copying", "sites", "last-token", "states", "repairs", "fits", "controls",
-    "head-counts", "subtraction", "confounds", "robustness", "any-task",
+    "circuit", "algorithm", "reach", "wrong-digits", "copying", "sites", "last-token", "states", "probes", "repairs",
+    "chains", "fits", "controls", "head-counts", "subtraction", "confounds", "robustness", "any-task",
 ]  # fmt: skip
 PRESETS: tuple[Preset, ...] = get_args(Preset)
 PARTS: tuple[Part, ...] = get_args(Part)
@@ -24,13 +24,18 @@ Size = TypeVar("Size")
 
 # The ten fits of head-counts would take as long as all the rest of a standard study.
 _PARTS_OF = {
-    "quick": ("circuit", "algorithm", "sites", "states", "repairs"),
+    "quick": ("algorithm", "sites", "states", "repairs"),
     "standard": tuple(part for part in PARTS if part not in ("head-counts", "any-task")),
     "paper": tuple(part for part in PARTS if part != "any-task"),
 }
 # Among fewer sums, some would have no other to swap with.
 FEWEST_SWAPS = 24
-_WITH_REPAIRS = ("fits", "controls", "head-counts")
+# A part, and those that cannot do without it.
+_BUILT_ON = {
+    "algorithm": ("reach", "wrong-digits"),
+    "states": ("probes",),
+    "repairs": ("chains", "fits", "controls", "head-counts"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,7 +106,8 @@ class Scope:
 class StudySettings:
     """`plans` are the user's, by repair. `op` is the operation that is being measured, in columns of `group` digits.
 
-    A further sample is for one `claim`, and may leave out whatever that claim does not read.
+    A further sample is for one `claim`, and may leave out whatever that claim does not read. `begun` has the
+    sizes of each experiment in a folder that goes on.
     """
 
     preset: Preset
@@ -112,6 +118,7 @@ class StudySettings:
     op: Op = "+"
     group: int = 1
     claim: str | None = None
+    begun: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -120,17 +127,18 @@ class StudySettings:
         if preset not in PRESETS:
             raise CarrylensError(f"Unknown preset {preset!r}. Choose one of {', '.join(PRESETS)}.")
         wanted = {*_PARTS_OF[preset], *scope.add}
-        skipped = {*scope.skip, *(_WITH_REPAIRS if "repairs" in scope.skip else ())}
-        if "algorithm" in scope.skip:
-            if "wrong-digits" in scope.add:
-                raise CarrylensError("The part wrong-digits needs the algorithm. Do not skip that, or leave it out.")
-            skipped.add("wrong-digits")
+        if "fits" in wanted:
+            # The plain loop is the fair baseline of a fitted repair.
+            wanted.add("chains")
+        skipped = set[str](scope.skip)
+        for part in skipped & _BUILT_ON.keys():
+            if added := [each for each in scope.add if each in _BUILT_ON[part]]:
+                raise CarrylensError(f"The part {added[0]} needs the {part} part. Do not skip that, or leave it out.")
+            skipped.update(_BUILT_ON[part])
         parts = tuple(part for part in PARTS if part in wanted - skipped)
         given = _by_repair(plans)
-        if "repairs" not in parts and (given or set(_WITH_REPAIRS) & set(scope.add)):
-            raise CarrylensError(
-                "Plans, fits, controls and head-counts belong to the repairs part. Do not skip it, or leave them out."
-            )
+        if given and "repairs" not in parts:
+            raise CarrylensError("Plans belong to the repairs part. Do not skip it, or leave them out.")
         return cls(preset, scope, parts, calibration or _calibration(given, scope), given)
 
     @property
@@ -147,7 +155,7 @@ class StudySettings:
 
     @property
     def traced_depths(self) -> list[int]:
-        return self.depths((1, 2, 4), (1, 2, 3, 4), (1, 2, 3, 4, 6, 10))
+        return self.depths((1, 2), (1, 2, 3, 4), (1, 2, 3, 4, 6, 10))
 
     @property
     def pairs(self) -> int:
@@ -167,17 +175,17 @@ class StudySettings:
     @property
     def side_problems(self) -> int:
         """For the repairs' deep chains and controls."""
-        return self.scope.problems or self.by_preset(24, 100, 1000)
+        return self.scope.problems or self.by_preset(24, 50, 1000)
 
     @property
     def swaps(self) -> int:
         """Test sums for a variable, at the width that it was fitted on."""
-        return max(FEWEST_SWAPS, 4 * self.pairs)
+        return max(FEWEST_SWAPS, 4 * (self.scope.pairs or self.by_preset(32, 64, 100)))
 
     @property
     def long_sums(self) -> int:
         """Of each length, for following wrong digits."""
-        return self.scope.sums or self.by_preset(32, 64, 200)
+        return self.scope.sums or self.by_preset(32, 48, 200)
 
     def reseeded(self, purpose: str) -> "StudySettings":
         """With samples that are independent of this study's, and of those for any other purpose."""

@@ -50,7 +50,8 @@ class TaskSettings:
     def of(cls, task: Task, preset: Preset, scope: Scope, ablation: Ablation) -> TaskSettings:
         _check(task, scope)
         Wanted(ablation=ablation)
-        parts = tuple(part for part in StudySettings.of(preset, scope).parts if part == "circuit")
+        StudySettings.of(preset, scope)
+        parts = () if "circuit" in scope.skip else ("circuit",)
         sets = [leading(task, own, len(own)) for own in split(task, (0.5, 0.5), scope.seed)]
         for group in task.groups or [ALL]:
             sizes = [_size(task, own, group) for own in sets]

@@ -10,18 +10,20 @@ import pandas as pd
 from carrylens.arithmetic.interchange import VariableName
 from carrylens.arithmetic.problem import At, Pair, Problem
 from carrylens.arithmetic.prompts import tokens_in
-from carrylens.arithmetic.sampling import carry_pairs, uniform_problems
+from carrylens.arithmetic.sampling import Split, carry_pairs, uniform_problems
 from carrylens.batching import even_chunks
-from carrylens.evidence.carry import MAPS, best_of_each_depth, can_carry, found_heads
+from carrylens.evidence.carry import MAPS, best_of_each_depth, can_carry, found_heads, held_out
 from carrylens.evidence.record import Record
 from carrylens.evidence.reliability import SHORTLIST, TOP
 from carrylens.evidence.variables import SEARCHED, found_variables
+from carrylens.heads import Head
 from carrylens.patching.pairs import Method
 from carrylens.runs.experiment import USUAL_HEADS, Sizes, Unit, Work, is_wanted
 
 Units = Callable[[Sizes, Any], Iterator[Unit]]
 STAIRCASE_WIDTH = 6
-ALGORITHM = {"algorithm": "the variables of a digit, what writes them, and how far they serve"}
+REACH = "reach"
+ALGORITHM = {"algorithm": "the variables of a digit, and what writes them"}
 # The example of the paper's Figure 5, and a difference of the same size.
 _EXAMPLES = {"+": Problem(34316, 24352), "-": Problem(58668, 24352, "-")}
 
@@ -67,17 +69,26 @@ def behaviour_unit(table: str, key: str, problems: Sequence[Problem]) -> Unit:
 
 
 def search_units(sizes: Sizes, study: Any, width: int | None = None) -> Iterator[Unit]:
-    """A map for each depth, then its leading heads on fresh pairs."""
-    for depth in sizes.depths:
-        pairs = carry_pairs(depth, sizes.pairs, "find", study.seed, width, study.op, group=study.group)
-        yield from map_units("effects", study.unit_key(depth), pairs, sizes.method, sizes.candidates)
-    for depth in sizes.depths:
-        pairs = carry_pairs(depth, sizes.pairs, "test", study.seed, width, study.op, group=study.group)
+    """A map for each depth, and its leading heads on fresh pairs. Depth 1 does not wait for the others."""
+
+    def pairs(depth: int, split: Split) -> list[Pair]:
+        return carry_pairs(depth, sizes.pairs, split, study.seed, width, study.op, group=study.group)
+
+    def confirming(depth: int, run: Callable[[Sequence[Pair], Work], pd.DataFrame]) -> Unit:
+        testing = pairs(depth, "test")
         label = f"Confirming the heads of depth {depth}"
-        cost = len(pairs) * tokens_in(pairs[0].base) * 2.5
-        yield Unit(
-            "confirmation", partial(_confirm, pairs), key=study.unit_key(depth), label=label, cost=cost, reads=MAPS
+        cost = len(testing) * tokens_in(testing[0].base) * 2.5
+        return Unit(
+            "confirmation", partial(run, testing), key=study.unit_key(depth), label=label, cost=cost, reads=MAPS
         )
+
+    for depth in sizes.depths:
+        yield from map_units("effects", study.unit_key(depth), pairs(depth, "find"), sizes.method, sizes.candidates)
+        yield confirming(depth, _confirm)
+    if 2 in sizes.depths:
+        unit = confirming(1, _try_rivals)
+        reads = (*MAPS, unit.table)
+        yield replace(unit, key=f"{unit.key}-rivals", cost=unit.cost / 4, reads=reads, only_if=_has_untried_rivals)
 
 
 def map_units(
@@ -115,6 +126,19 @@ def _confirm(pairs: Sequence[Pair], work: Work) -> pd.DataFrame:
     heads = found_heads(record, depth)[:SHORTLIST] + found_heads(record, 1)[: SHORTLIST if depth == 2 else 1]
     heads += found_heads(record.of(op="+"), depth)[:TOP] + (found_heads(record, 2)[:TOP] if depth == 1 else [])
     return work.model.sums.patch(pairs, sorted(set(heads)), advance=work.advance)
+
+
+def _untried_rivals(record: Record) -> list[Head]:
+    """Depth 2's best heads that have not been patched on depth 1's test pairs."""
+    return sorted(head for head in found_heads(record, 2)[:TOP] if held_out(record, 1, head).empty)
+
+
+def _has_untried_rivals(record: Record) -> bool:
+    return bool(_untried_rivals(record))
+
+
+def _try_rivals(pairs: Sequence[Pair], work: Work) -> pd.DataFrame:
+    return work.model.sums.patch(pairs, _untried_rivals(work.record), advance=work.advance)
 
 
 def staircase_units(width: int, sizes: Sizes, study: Any) -> Iterator[Unit]:

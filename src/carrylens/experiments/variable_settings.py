@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from math import ceil
-from typing import TYPE_CHECKING, Literal
+from math import ceil, inf
+from typing import TYPE_CHECKING, Any, Literal
 
 import pandas as pd
 
@@ -42,7 +42,10 @@ _PAIRS = {"find": 512, "tune": 128}
 
 @dataclass(frozen=True, kw_only=True)
 class VariableSettings:
-    """`draw` gives a set's pairs, which may be none. `what` names the variable in a sentence."""
+    """`draw` gives a set's pairs, which may be none. `what` names the variable in a sentence.
+
+    The search tries no further site or larger rank once one swaps `enough` of the tuning pairs.
+    """
 
     what: str
     draw: Callable[[Model, SetName], Task]
@@ -53,6 +56,7 @@ class VariableSettings:
     seed: int
     widths: tuple[int, ...] = ()
     with_random_weights: bool = True
+    enough: float = inf
     parts: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -88,7 +92,7 @@ def from_sums(
 
 
 def searches(
-    search: Experiment, depths: Sequence[int], width: int, count: int, seed: int, group: int, with_random_weights: bool
+    search: Experiment, depths: Sequence[int], width: int, count: int, seed: int, group: int, **how: Any
 ) -> Iterator[Unit]:
     """The units of the `search` for each variable of a sum's digit. Their rows gain the column `variable`."""
     for name in VARIABLES:
@@ -96,7 +100,7 @@ def searches(
             what=in_words(name),
             draw=from_sums(name, depths, width, (), count, seed, group),
             seed=seed,
-            with_random_weights=with_random_weights,
+            **how,
         )
         for unit in search.units(Sizes(**search.sizes(settings)), settings):
             yield _for_variable(name, unit)

@@ -70,7 +70,8 @@ class Model(Opened):
     def with_random_weights(self, seed: int = 0) -> "Model":
         """A model of the same shape, as it would be before any training."""
         with open_engine(self._source) as engine:
-            untrained = replace(self._source, name=f"{engine.name} with random weights", anatomy=None, by_name=None)
+            name = f"{engine.name} with random weights"
+            untrained = replace(self._source, name=name, anatomy=None, by_name=None, recordings=None)
             made = untrained_twin(engine.model, seed)
         with open_engine(replace(untrained, weights=lambda: made)) as engine:
             return Model(untrained.held(engine), self._prompting)

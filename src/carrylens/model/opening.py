@@ -34,7 +34,7 @@ class Opening:
 
     `problems` must fit the context, which is seen before any weights load. The model must be that of the `plans`, and
     its identity can be compared with the `expected` one. Only `for_sums` must its tokenizer spell them.
-    The `edits` hold in every pass on sums.
+    The `edits` hold in every pass on sums. A model that `shares` keeps recordings from one measurement to the next.
     """
 
     model: Any
@@ -46,6 +46,7 @@ class Opening:
     expected: Identity | None = None
     for_sums: bool = True
     edits: Sequence[Edit] = ()
+    shares: bool = False
 
     def with_plans(self, plans: Sequence[Plan]) -> Opening:
         """A plan brings its own prompt, and its own model unless one is given, at the revision that it was made on."""
@@ -88,12 +89,15 @@ class Opening:
     def open(self, problems: Sequence[Problem] = ()) -> Iterator[tuple[Model, Any]]:
         """The model, held open, and its engine. These `problems` must fit as well."""
         from carrylens.engine.loading import open_engine
+        from carrylens.engine.recordings import Recordings
         from carrylens.model.model import Model
         from carrylens.model.patches import hold
         from carrylens.repair.apply import check_plan
         from carrylens.sums.opening import open_sums
 
         source, prompting = self.found
+        if self.shares:
+            source = replace(source, recordings=Recordings(are_shared=True))
         if not self.for_sums:
             with open_engine(source) as plain:
                 yield Model(source.held(plain), prompting), plain

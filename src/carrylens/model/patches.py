@@ -247,7 +247,7 @@ def read(
     def work(numbers: list[int]) -> Sequence[Outcome]:
         batch = [texts[number] for number in numbers]
         edits = patcher.patches(batch, numbers) if patcher else []
-        last_tokens = len(batch[0]) if all_logits else 1
+        last_tokens = len(batch[0]) if all_logits else 0
         return reader(engine.forward(torch.tensor(batch), Cache(), edits, keep, last_tokens=last_tokens))
 
     def length(number: int) -> int:

@@ -45,7 +45,7 @@ class Recorder:
         logits = torch.empty(len(self._texts) if metric else 0, self._engine.anatomy.vocabulary)
         shapes = {}
         for numbers in self._batches("record", is_padded=metric is None):
-            run = self._run(numbers, self._keep)
+            run = self._run(numbers, self._keep, last_tokens=1 if metric else 0)
             self._store(activations, numbers, run.kept)
             shapes = {place: kept.shape[2:] for place, kept in run.kept.items()}
             if metric:
@@ -70,7 +70,9 @@ class Recorder:
         for length, numbers in grouped(lengths, int).items():
             yield from even_chunks(numbers, self._engine.rows_that_fit(length, purpose))
 
-    def _run(self, numbers: list[int], keep: Sequence[tuple[str, int]], taps: Sequence[Patch] = ()) -> Run:
+    def _run(
+        self, numbers: list[int], keep: Sequence[tuple[str, int]], taps: Sequence[Patch] = (), last_tokens: int = 1
+    ) -> Run:
         texts = [self._texts[number] for number in numbers]
         longest = max(map(len, texts))
         padded = torch.tensor([text + text[-1:] * (longest - len(text)) for text in texts])
@@ -78,7 +80,7 @@ class Recorder:
         # Keys and values are read before their edits, and all else after them.
         early = [tap for tap in taps if tap.site in ("key", "value")]
         late = [tap for tap in taps if tap.site not in ("key", "value")]
-        return self._engine.forward(padded, Cache(), [*early, *edits, *late], keep)
+        return self._engine.forward(padded, Cache(), [*early, *edits, *late], keep, last_tokens=last_tokens)
 
     def _gradients(
         self, numbers: list[int], shapes: Mapping[tuple[str, int], torch.Size], slopes: Logits

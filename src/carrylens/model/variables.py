@@ -32,6 +32,7 @@ _MOST_USUAL_RANK = 16
 _SEARCHED = ("residual", "attention", "mlp")
 # If a rival gives the target this often, the pairs cannot tell it from the variable.
 _MOST_FOR_A_RIVAL = 0.8
+_PAIRS_FOR_A_RIVAL = 128
 
 
 class Interchanges:
@@ -60,7 +61,7 @@ class Interchanges:
 
     def require_telling(self) -> None:
         """Refuse pairs on which doing nothing, a constant push, or copying the source would do as well."""
-        swaps = self._swaps
+        swaps = self._swaps.thinned(_PAIRS_FOR_A_RIVAL)
         pairs = swaps.pairs
         written, is_right = _on(self._source, swaps.untouched)
         rivals = {
@@ -179,12 +180,7 @@ class Writers:
 
     def patch(self, parts: Sequence[Component]) -> pd.DataFrame:
         """For each pair, the `effect` of these parts together on the coordinates, and the `whole` source's."""
-
-        def measure(engine: Engine) -> tuple[torch.Tensor, torch.Tensor]:
-            with only_logits_of(engine.model, [0]):
-                return writers.effects(engine, self._swaps, self._directions, parts)
-
-        effect, whole = _on(self._source, measure)
+        effect, whole = _on(self._source, lambda engine: writers.effects(engine, self._swaps, self._directions, parts))
         return described(self._task, self._swaps.pairs).assign(effect=effect.numpy(), whole=whole.numpy())
 
 

@@ -12,8 +12,9 @@ from carrylens.engine.core import Engine
 from carrylens.engine.edits import Patch
 from carrylens.heads import Head, other_heads
 from carrylens.patching.agreement import require_agreement
-from carrylens.patching.contrast import Contrast, Setup, apart, contrasts
+from carrylens.patching.contrast import Contrast, Setup
 from carrylens.patching.donors import Donors
+from carrylens.patching.recording import apart, contrasts
 from carrylens.patching.table import described
 from carrylens.patching.tokens import Tokenized
 from carrylens.progress import Advance, ignore

@@ -10,9 +10,10 @@ from carrylens.engine.reference import plainly_patched
 from carrylens.engine.survey import trial_tokens
 from carrylens.engine.user_hooks import without_user_hooks
 from carrylens.errors import CarrylensError
-from carrylens.patching.contrast import Setup, contrasts
+from carrylens.patching.contrast import Setup
 from carrylens.patching.metrics import logit_difference
 from carrylens.patching.pairs import TokenPair
+from carrylens.patching.recording import contrasts
 from carrylens.sites import Component
 
 AGREES = "agrees"

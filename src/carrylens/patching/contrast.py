@@ -1,11 +1,11 @@
 """A batch of pairs, recorded once, on which any number of patches can then be tried.
 
-The base runs whole. The source runs only from where it differs, on the base's cache. Its activations are lined up with
-the base's positions as they are read.
+The source's activations are lined up with the base's positions as they are read.
 """
 
 from bisect import bisect
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
@@ -14,12 +14,12 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
-from carrylens.batching import even_chunks, grouped, shared_length
-from carrylens.engine.cache import Cache
+from carrylens.batching import grouped
 from carrylens.engine.core import Engine, Run, Tokens
 from carrylens.engine.edits import Patch
-from carrylens.patching.metrics import Answers, Metric, Output
-from carrylens.patching.pairs import Row, TokenPair, Where, rows_of
+from carrylens.engine.linear import only_logits_of
+from carrylens.patching.metrics import Answers, Metric, Output, logit_difference
+from carrylens.patching.pairs import Row, Where
 from carrylens.patching.settings import Group
 from carrylens.sites import MIXED, Component
 
@@ -122,7 +122,7 @@ class Contrast:
 
     def at(self, where: Where) -> Iterator["Contrast"]:
         """Its rows, to be patched at those places. They must have been recorded for all positions."""
-        for position, rows in grouped(self.rows, lambda row: _first_patched(row, where)).items():
+        for position, rows in grouped(self.rows, lambda row: row.first_patched(where)).items():
             yield replace(self.select(rows), setup=replace(self.setup, where=where), position=position)
 
     def output(self, logits: Annotated[Tensor, "rows*copies length vocabulary"]) -> Output:
@@ -179,7 +179,19 @@ class Contrast:
     def resume(
         self, joining: Mapping[int, int], edits: Sequence[Patch]
     ) -> Annotated[Tensor, "rows*copies length vocabulary"]:
-        return self.engine.resume(self.base, joining, self.position, edits, self.base.logits.shape[1])
+        with self.only_needed_logits():
+            return self.engine.resume(self.base, joining, self.position, edits, self.base.logits.shape[1])
+
+    def only_needed_logits(self) -> AbstractContextManager[None]:
+        """A difference between answers of one token needs no more of the vocabulary than their own rows."""
+        pairs = [row.pair for row in self.rows]
+        answers = {answer for pair in pairs for answer in pair.targets + pair.foils}
+        is_a_difference = self.setup.metrics == (logit_difference,) and all(
+            each.targets and each.foils for each in pairs
+        )
+        if not is_a_difference or max(map(len, answers)) > 1 or self.engine.anatomy.is_hooked:
+            return nullcontext()
+        return only_logits_of(self.engine.model, sorted(token for (token,) in answers))
 
     def patches(self, weights: Weights, from_base: bool = False) -> list[Patch]:
         """A later layer may have weights for more copies than an earlier one.
@@ -208,7 +220,7 @@ class Contrast:
         tokens = self.base.tokens[:, self.position - self.base.start :]
         keep = [(MIXED, layer) for layer in layers]
         edits = self.base.with_standing(whole + held, self.position)
-        run = self.engine.forward(tokens, self.base.cache.before(self.position), edits, keep)
+        run = self.engine.forward(tokens, self.base.cache.before(self.position), edits, keep, last_tokens=0)
         steps = []
         for (_, layer), weight in weights.items():
             patched = run.kept[MIXED, layer]
@@ -236,71 +248,3 @@ class Contrast:
 
 def lowest_layer(group: Group) -> int:
     return min(component.layer for component in group)
-
-
-def contrasts(
-    engine: Engine, pairs: Sequence[TokenPair], setup: Setup, groups: Collection[Group], for_slopes: bool = False
-) -> Iterator[Contrast]:
-    """Batches in which any of `groups` can be patched, and with `for_slopes` also estimated."""
-    rows = rows_of(apart(pairs) if setup.standing else pairs)
-    patched = {component.activation for group in groups for component in group}
-    of_base = {*engine.to_resume_at(map(lowest_layer, groups))} | {each.activation for each in setup.frozen}
-    if for_slopes:
-        of_base |= patched | {("head", layer) for site, layer in patched if site in BEFORE_THE_SOFTMAX}
-    # A circuit resumes the source's pass too.
-    patched |= of_base if for_slopes and setup.where == "all" else set()
-
-    def run(
-        own: Sequence[Row], texts: Sequence[Tokens], cache: Cache, keep: Collection[tuple[str, int]], shift: int = 0
-    ) -> Run:
-        further = len(own[0].continuation)
-        tokens = torch.tensor([(text + row.continuation)[cache.length :] for text, row in zip(texts, own, strict=True)])
-        edits = setup.standing(texts, [row.pair.number for row in own], further) if setup.standing else ()
-        moved = cache.next_positions(tokens.shape[1]) + shift if shift else None
-        found = engine.forward(tokens, cache, edits, keep, last_tokens=further + 1, position_ids=moved)
-        return replace(found, standing=tuple(edits))
-
-    for (length, further), indices in grouped(rows, lambda row: (len(row.pair.base), len(row.continuation))).items():
-        alike = [rows[index] for index in indices]
-        shared = min(shared_length([row.pair.base for row in alike]), *(row.pair.start for row in alike))
-        for batch in even_chunks(alike, engine.rows_that_fit(length + further - shared)):
-            texts = [row.pair.base for row in batch]
-            whole = run(batch, texts, engine.split_prefix(texts, shared)[1], of_base)
-            parts = grouped(batch, lambda row: (row.pair.start, _first_patched(row, setup.where), len(row.pair.source)))
-            bases = {places: whole.select(chosen) for places, chosen in parts.items()}
-            del whole
-            for (start, position, size), base in bases.items():
-                own = [batch[row] for row in parts[start, position, size]]
-                sources = [row.pair.source for row in own]
-                source = run(own, sources, base.cache.before(start), patched)
-                rotated = [place for place in patched if place[0] in BEFORE_THE_SOFTMAX and engine.is_rotary]
-                for shift, moved in _shifts(own).items() if rotated else ():
-                    again = run(own, sources, Cache(), rotated, shift)
-                    for place in rotated:
-                        is_moved = moved[:, start:, None, None].to(source.kept[place].device)
-                        source.kept[place] = again.kept[place][:, start:].where(is_moved, source.kept[place])
-                yield Contrast(engine, setup, own, position, base, source)
-
-
-def _first_patched(row: Row, where: Where) -> int:
-    if where == "all":
-        return row.pair.start
-    return next(iter(row.positions(where)), len(row.pair.base) - 1)
-
-
-def apart(pairs: Sequence[TokenPair]) -> list[TokenPair]:
-    return [replace(pair, is_apart=True) for pair in pairs]
-
-
-def _shifts(rows: Sequence[Row]) -> dict[int, Annotated[Tensor, "rows source_tokens"]]:
-    """Which of the source's tokens move by each distance.
-
-    A rotary model has turned their queries and keys by their positions, so they must be read again at the new ones.
-    """
-    shape = (len(rows), len(rows[0].pair.source) + len(rows[0].continuation))
-    moved: dict[int, Tensor] = {}
-    for number, row in enumerate(rows):
-        for at, its in enumerate(row.counterparts):
-            if its is not None and its != at:
-                moved.setdefault(at - its, torch.zeros(shape, dtype=torch.bool))[number, its] = True
-    return moved

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from carrylens.engine.core import Engine
 from carrylens.engine.edits import Patch
-from carrylens.patching.contrast import Contrast, Setup, apart, contrasts
+from carrylens.patching.contrast import Contrast, Setup
 from carrylens.patching.pairs import TokenPair
+from carrylens.patching.recording import apart, contrasts
 from carrylens.patching.settings import Group
 from carrylens.sites import Component
 

@@ -96,6 +96,11 @@ class Row:
         further = range(length, length + len(self.continuation)) if where == "all" else ()
         return [at for at in (*self.pair.at(where), *further) if at >= self.pair.start]
 
+    def first_patched(self, where: Where) -> int:
+        if where == "all":
+            return self.pair.start
+        return next(iter(self.positions(where)), len(self.pair.base) - 1)
+
 
 def rows_of(pairs: Sequence[TokenPair]) -> list[Row]:
     return [

@@ -18,8 +18,9 @@ from carrylens.engine.core import Engine
 from carrylens.engine.hooks import NoGradient
 from carrylens.errors import CarrylensError
 from carrylens.patching.agreement import require_agreement
-from carrylens.patching.contrast import Contrast, Setup, contrasts, lowest_layer
+from carrylens.patching.contrast import Contrast, Setup, lowest_layer
 from carrylens.patching.pairs import Method, TokenPair, rows_of
+from carrylens.patching.recording import contrasts
 from carrylens.patching.screen import estimates
 from carrylens.patching.settings import Group
 from carrylens.progress import Advance, ignore, part_of

@@ -10,9 +10,10 @@ import torch
 from carrylens.batching import even_chunks
 from carrylens.engine.core import Engine
 from carrylens.errors import CarrylensError
-from carrylens.patching.contrast import Setup, Standing, contrasts
+from carrylens.patching.contrast import Setup, Standing
 from carrylens.patching.metrics import METRICS
 from carrylens.patching.pairs import Direction, TokenPair, Where, counted
+from carrylens.patching.recording import contrasts
 from carrylens.patching.settings import Group, Patching
 from carrylens.patching.sweep import Effects, exact_effects, sweep
 from carrylens.patching.tokens import Tokenized

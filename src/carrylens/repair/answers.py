@@ -21,15 +21,18 @@ def answers(
     plans: Mapping[str, Plan | None],
     stop_early: bool = False,
     advance: Advance = ignore,
+    with_mistakes: bool = True,
 ) -> pd.DataFrame:
     """A row for each plan and problem, decoded freely. A plan that has a control's name is applied as that control.
 
-    With `stop_early`, a wrong output is cut once there are enough digits to judge its mistake.
+    With `stop_early`, a wrong output is cut once there are enough digits to judge its mistake, or without
+    those, at its first wrong digit.
     """
     treatments = {name: Treatment(plan, name if name in CONTROLS else None) for name, plan in plans.items()}
     rows = []
     problems = [problem.in_groups(engine.prompter.group) for problem in problems]
-    for name, outputs in solve(engine, problems, treatments, EVIDENCE - 1 if stop_early else None, advance).items():
+    patience = EVIDENCE - 1 if with_mistakes else 0
+    for name, outputs in solve(engine, problems, treatments, patience if stop_early else None, advance).items():
         plan = treatments[name].plan
         nulls = shuffled_kinds(problems, [decoded.output for decoded in outputs])
         for problem, decoded, null in zip(problems, outputs, nulls, strict=True):
@@ -43,4 +46,4 @@ def answers(
                 | {"fallbacks": fallbacks(plan, problem) if plan and plan.repair == "paper" else 0}
                 | ({} if stop_early else {"wrote": decoded.text})
             )
-    return pd.DataFrame(rows)
+    return pd.DataFrame(rows).drop(columns=[] if with_mistakes else ["mistake", "shuffled_mistake"])

@@ -177,7 +177,7 @@ class Calibrator:
 
         def scores(prompts: list[Prompt]) -> Annotated[Tensor, "rows options"]:
             layout = prompts[0].layout
-            run = engine.run(prompts, keep=engine.to_resume_at(layers[:1]))
+            run = engine.at_the_end(prompts, keep=engine.to_resume_at(layers[:1]))
             aims = [told_aims(prompt.problem)[:1] for prompt in prompts]
             right = [engine.prompter.answer_tokens(prompt.problem)[0] for prompt in prompts]
             found = []

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -90,8 +91,13 @@ def page_of(runs: Sequence[RunReport], joint: Sequence[Figure] = ()) -> str:
         sections=sections,
         outcomes=OUTCOMES,
         paper=PAPER,
-        vega=vl_convert.javascript_bundle().replace("</script", r"<\/script"),  # type: ignore[call-arg]
+        vega=_vega(),
     )
+
+
+@cache
+def _vega() -> str:
+    return vl_convert.javascript_bundle().replace("</script", r"<\/script")  # type: ignore[call-arg]
 
 
 def labels(runs: Sequence[RunReport]) -> list[str]:

@@ -1,7 +1,7 @@
 """What one experiment says of a run. It is stored as data, so that a folder opens without the experiment's code."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -112,7 +112,7 @@ class RunReport:
     """All that a page or an export shows of one run. `details` are the terms and texts that describe it.
 
     The page opens with the figures named in `opening`. `command` repeats the run, and `methods` describes it. The
-    `subject` chooses the words that the page explains.
+    `subject` chooses the words that the page explains. An unfinished run has the titles of what is still `to_come`.
     """
 
     heading: str
@@ -124,6 +124,7 @@ class RunReport:
     command: str = ""
     methods: str = ""
     subject: str = "sums"
+    to_come: Sequence[str] = ()
 
     @property
     def id(self) -> str:

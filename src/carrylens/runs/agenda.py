@@ -1,7 +1,7 @@
 """Which units of a run are left, which of them can start, and the tables that each is given."""
 
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import pandas as pd
 
@@ -10,6 +10,7 @@ from carrylens.evidence.record import Record
 from carrylens.progress import Meter
 from carrylens.runs.experiment import Unit, is_wanted
 from carrylens.runs.folder import RunFolder
+from carrylens.runs.pace import expected_seconds
 
 
 def units_left(units: Sequence[Unit], folder: RunFolder) -> list[Unit]:
@@ -19,11 +20,15 @@ def units_left(units: Sequence[Unit], folder: RunFolder) -> list[Unit]:
 class Agenda:
     """A unit is given the same rows, and the tables get the same order, in whichever order the work is done.
 
-    `total` is the cost of all the work that `progress` shows, if there is more than these units.
+    `total` is the cost of all the work that `progress` shows, if there is more than these units. `watch` is given the
+    agenda before each unit starts.
     """
 
     def __init__(self, units: Sequence[Unit], folder: RunFolder, progress: Meter, total: float | None = None) -> None:
         self._units = units
+        self.watch: Callable[[Agenda], None] = lambda _: None
+        self.workers = 1
+        self._is_all = total is None
         self.folder = folder
         self.progress = progress
         self._places = {(unit.table, unit.key): place for place, unit in enumerate(units)}
@@ -39,7 +44,15 @@ class Agenda:
 
     @property
     def tables(self) -> dict[str, pd.DataFrame]:
-        return self._before(len(self._units), None)
+        return self.tables_before(len(self._units))
+
+    @property
+    def finished_up_to(self) -> int:
+        """How many of the first units are finished, or were passed over."""
+        return min(self._unfinished, default=len(self._units))
+
+    def tables_before(self, place: int) -> dict[str, pd.DataFrame]:
+        return self._before(place, None)
 
     def left(self) -> list[Unit]:
         """For a forecast: the unfinished units, without those that the finished ones already rule out."""
@@ -63,6 +76,8 @@ class Agenda:
             )
             if is_wanted(unit, record):
                 self._taken.add(place)
+                self.watch(self)
+                self._expect()
                 return unit, record
             self._unfinished.remove(place)
             self.progress.advance(self.share(unit))
@@ -77,12 +92,19 @@ class Agenda:
         reasons = self.folder.manifest.left_out
         if not isinstance(rows, str):
             self.folder.write_unit(unit.table, unit.key, rows)
-            self.folder.add_seconds(seconds)
+            self.folder.add_seconds(seconds, unit.name)
             self._rows[place] = rows
         elif rows not in reasons:
             warnings.warn(f"A part is left out. {rows}", CarrylensWarning, stacklevel=2)
             self.folder.update(left_out=[*reasons, rows])
         self._unfinished.remove(place)
+
+    def _expect(self) -> None:
+        if not self._is_all or self.folder.is_new:
+            return
+        left = [self._units[place] for place in self._unfinished]
+        if seconds := expected_seconds(left, self._units, self.folder.manifest.unit_seconds):
+            self.progress.expect(sum(seconds) / self.workers)
 
     def _before(self, place: int, tables: Collection[str] | None) -> dict[str, pd.DataFrame]:
         parts: dict[str, list[pd.DataFrame]] = {}

@@ -22,11 +22,15 @@ Entries = dict[str, Entry]
 
 @dataclass(frozen=True)
 class Design:
-    """`own` are the user's experiments. `study` holds the settings from which each takes its sizes."""
+    """`own` are the user's experiments. `study` holds the settings from which each takes its sizes.
+
+    The units that a reader needs `first` are named by patterns, in stages.
+    """
 
     built_in: Sequence[Experiment]
     own: Sequence[Experiment]
     study: Any
+    first: Sequence[Sequence[str]] = ()
 
     def __post_init__(self) -> None:
         for name, count in Counter(each.name for each in (*self.built_in, *self.own)).items():
@@ -35,7 +39,20 @@ class Design:
 
     def units(self) -> list[Unit]:
         """In the order of work: a unit reads only the tables of those before it."""
-        return [unit for _, units in self._listed.values() for unit in units]
+        return [unit for stage in self.stages for unit in stage]
+
+    @cached_property
+    def stages(self) -> list[list[Unit]]:
+        """Those that come `first`, and then what is left of each experiment."""
+        listed = [units for _, units in self._listed.values()]
+        early = [[unit for units in listed for unit in units if unit.matches(patterns)] for patterns in self.first]
+        taken = {unit.name for stage in early for unit in stage}
+        return early + [[unit for unit in units if unit.name not in taken] for units in listed]
+
+    @cached_property
+    def owners(self) -> dict[str, str]:
+        """By the name of a unit, that of its experiment."""
+        return {unit.name: name for name, (_, units) in self._listed.items() for unit in units}
 
     @cached_property
     def entries(self) -> Entries:
@@ -61,7 +78,7 @@ class Design:
 
 def _sizes_and_units(experiment: Experiment, study: Any) -> tuple[dict[str, Any], list[Unit]]:
     name = experiment.name
-    sizes = experiment.sizes(study)
+    sizes = experiment.sized(study)
     try:
         given = Sizes(**sizes)
         stored = json.loads(json.dumps(dict(sizes), allow_nan=False))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -78,6 +79,13 @@ class Unit:
                 "above 0. Write it as Unit('table', function, reads=('other',))."
             )
 
+    @property
+    def name(self) -> str:
+        return f"{self.table}/{self.key}"
+
+    def matches(self, patterns: Iterable[str]) -> bool:
+        return any(fnmatchcase(self.name, pattern) for pattern in patterns)
+
     def __str__(self) -> str:
         return self.label or f"Measuring {self.table}"
 
@@ -127,6 +135,12 @@ class Experiment:
         for name in ("sizes", "units", "figures", "findings"):
             if not callable(getattr(self, name)):
                 raise CarrylensError(f"The {name} of the experiment {self.name} must be a function. See the manual.")
+
+    def sized(self, study: Any) -> Mapping[str, Any]:
+        """Its sizes. A folder keeps those that it has `begun` with, even if the preset has changed since."""
+        sizes = self.sizes(study)
+        begun = getattr(study, "begun", {}).get(self.name, {})
+        return {name: begun.get(name, size) for name, size in sizes.items()} if begun else sizes
 
     def is_among(self, parts: Iterable[str]) -> bool:
         return not self.parts or not self.parts.keys().isdisjoint(parts)

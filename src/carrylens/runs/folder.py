@@ -57,8 +57,10 @@ class RunFolder:
     def update(self, **changes: Any) -> None:
         self.store(replace(self.manifest, **changes))
 
-    def add_seconds(self, seconds: float) -> None:
-        self.update(seconds=round(self.manifest.seconds + seconds, 1))
+    def add_seconds(self, seconds: float, unit: str = "training") -> None:
+        timed = self.manifest.unit_seconds
+        own = {unit: round(timed.get(unit, 0) + seconds, 3)}
+        self.update(seconds=round(self.manifest.seconds + seconds, 1), unit_seconds=timed | own)
 
     def units_of(self, table: str) -> Path:
         return self.path / "units" / table

@@ -34,19 +34,18 @@ class Forecast:
         return float(self.units["seconds"].sum())
 
 
-def forecast(engine: Engine, units: Sequence[Unit]) -> Forecast:
+def forecast(engine: Engine, units: Sequence[Unit], expected: Sequence[float] | None = None) -> Forecast:
+    """A run that has begun has `expected` seconds for each unit, from its own pace."""
     rate = measured_rate(engine)
     heads = engine.layers * engine.heads
-    rows = [
-        (unit.table, unit.key, str(unit), unit.cost * (heads / USUAL_HEADS if unit.every_head else 1) / rate)
-        for unit in units
-    ]
+    expected = expected or [unit.cost * (heads / USUAL_HEADS if unit.every_head else 1) / rate for unit in units]
+    rows = [(unit.table, unit.key, str(unit), seconds) for unit, seconds in zip(units, expected, strict=True)]
     return Forecast(pd.DataFrame(rows, columns=["table", "key", "label", "seconds"]), memory_needed(engine), rate)
 
 
 def memory_needed(engine: Engine) -> float:
-    """In GiB, for the weights and a full batch."""
-    return (engine.model.get_memory_footprint() + engine.budget.size) / GIB + _OVERHEAD_GIB
+    """In GiB, for the weights, a full batch and the recordings."""
+    return (engine.model.get_memory_footprint() + engine.budget.size + engine.budget.room) / GIB + _OVERHEAD_GIB
 
 
 def measured_rate(engine: Engine) -> float:

@@ -99,6 +99,7 @@ class Manifest(Provenance):
     format: int = FORMAT
     id: str = ""
     seconds: float
+    unit_seconds: dict[str, float] = field(default_factory=dict)
     prompting: Prompting = field(default_factory=Prompting)
     task: Tasked | None = None
     study: Asked | None = None

@@ -43,6 +43,8 @@ _SIZES_IN_FORMAT_1 = {
     },
     TUNING: {"generalisation": ("trained_depth", "width", "problems", "pairs", "seed"), "prose": ("text",)},
 }
+# Parts that were within another before format 3.
+_SPLIT_OFF = {"probes": "states", "chains": "repairs"}
 _FITTED = ("guided", "blind")
 
 
@@ -59,7 +61,9 @@ def current(stored: dict[str, Any]) -> dict[str, Any]:
         return stored | {"experiments": entries}
     scope = dict(stored["study"])
     study = {"preset": scope.pop("preset"), "plans": list(scope.pop("plans")), "seed": scope["seed"], "scope": scope}
-    study |= {"parts": stored["sizes"]["parts"], "calibration": stored["calibration"]}
+    parts = stored["sizes"]["parts"]
+    parts = [*parts, *(new for new, old in _SPLIT_OFF.items() if old in parts)]
+    study |= {"parts": parts, "calibration": stored["calibration"]}
     return stored | {"experiments": entries, "study": study}
 
 

@@ -16,11 +16,11 @@ from torch import Tensor
 from carrylens.arithmetic.problem import SIDES, Problem
 from carrylens.arithmetic.prompts import Prompt
 from carrylens.arithmetic.sampling import both_kinds, stable_hash
-from carrylens.batching import even_chunks
+from carrylens.batching import even_chunks, grouped
 from carrylens.engine.core import Run
 from carrylens.engine.edits import Nudge, Patch, last_row_rewrites
 from carrylens.heads import Head, other_heads
-from carrylens.sums.attention import last_token_by_column
+from carrylens.sums.attention import patterns_of
 from carrylens.sums.decoding import rest_is_right
 from carrylens.sums.engine import SumEngine
 
@@ -60,20 +60,22 @@ def ablate(
     methods = [_Method("baseline", ()), _Method("zero", heads), _Method("reweight", heads, strength)]
     layers = sorted({head.layer for head in heads})
     attention = dict.fromkeys(heads, nan)
-    given = {}
+    given: Values = {}
     if donors:
-        attention = _attention_to_the_column(engine, donors)
-        given = _deciding_values(engine, donors, layers)
+        attention, given = _read_donors(engine, donors, layers)
         methods += [_Method("random", drawn, draw=i) for i, drawn in enumerate(other_heads(heads, engine.heads, seed))]
         methods.append(_Method("matched", _looking_as_much(heads, attention)))
-    lowest = min(head.layer for method in methods for head in method.heads)
+    # The matched heads may lie far below the others, which need not run those layers too.
+    starts = grouped(methods, lambda method: min([layers[0], *(head.layer for head in method.heads)]))
 
     def ablated(prompts: list[Prompt]) -> Iterator[list[dict[str, Any]]]:
         layout = prompts[0].layout
-        run = engine.run(prompts, keep=engine.to_resume_at({lowest, layers[0]}))
+        run = engine.at_the_end(prompts, engine.to_resume_at(starts))
         rest = rest_is_right(engine, prompts, run)
         keys = [layout.position(side, depth) for side in SIDES]
-        outcomes = [*_nudged(engine, run, lowest, methods, layout.column(depth), renormalise)]
+        outcomes: list[tuple[_Method, Logits]] = []
+        for layer, own in starts.items():
+            outcomes += _nudged(engine, run, layer, [methods[at] for at in own], layout.column(depth), renormalise)
         if donors:
             picks = [stable_hash(f"donor {prompt.problem} {seed}") % len(donors) for prompt in prompts]
             mean = {layer: values.mean(0, keepdim=True) for layer, values in given.items()}
@@ -98,12 +100,20 @@ def _donors(problem: Problem, seed: int) -> list[Problem]:
     return both_kinds(problem.deciding(0) or 0, _DONORS, "tune", seed, problem.width, problem.op, problem.group)
 
 
-def _attention_to_the_column(engine: SumEngine, donors: Sequence[Problem]) -> dict[Head, float]:
-    """Of every head, from the last token to the deciding column."""
+def _read_donors(
+    engine: SumEngine, donors: Sequence[Problem], layers: Sequence[int]
+) -> tuple[dict[Head, float], Values]:
+    """Every head's attention from the last token to the deciding column, and the values there in these layers."""
     every = [Head(layer, head) for _, layer, head in engine.anatomy.components("value")]
-    weights = last_token_by_column(engine, [engine.prompter.prompt(donor) for donor in donors], every)
-    total: Any = sum(own[:, donors[0].deciding(0)].float() for own in weights)
-    return dict(zip(every, (total / len(donors)).tolist(), strict=True))
+
+    def read(prompts: list[Prompt]) -> Iterator[tuple[Tensor, ...]]:
+        run = engine.read(prompts, [*patterns_of(every), *(("value", layer) for layer in layers)])
+        keys = list(prompts[0].layout.column(donors[0].deciding(0)))
+        values = (run.kept["value", layer][:, [key - run.start for key in keys]] for layer in layers)
+        return zip(run.last_rows(every)[..., keys].sum(-1).float(), *values, strict=True)
+
+    weights, *values = map(torch.stack, zip(*engine.each(donors, read), strict=True))
+    return dict(zip(every, weights.mean(0).tolist(), strict=True)), dict(zip(layers, values, strict=True))
 
 
 def _looking_as_much(heads: Sequence[Head], attention: Mapping[Head, float]) -> list[Head]:
@@ -135,12 +145,3 @@ def _swapped(engine: SumEngine, run: Run, heads: Sequence[Head], keys: Sequence[
         if key is not None
     ]
     return engine.resume(run, {min(values): 1}, run.cache.length - 1, patches)[:, 0]
-
-
-def _deciding_values(engine: SumEngine, donors: Sequence[Problem], layers: Sequence[int]) -> Values:
-    def read(prompts: list[Prompt]) -> Iterator[tuple[Tensor, ...]]:
-        run = engine.run(prompts, keep=[("value", layer) for layer in layers])
-        keys = [key - run.start for key in prompts[0].layout.column(donors[0].deciding(0))]
-        return zip(*(run.kept["value", layer][:, keys] for layer in layers), strict=True)
-
-    return dict(zip(layers, map(torch.stack, zip(*engine.each(donors, read), strict=True)), strict=True))

@@ -34,7 +34,7 @@ def last_token_by_column(
     """For each prompt, the weight on each column's digits as the first digit is written."""
 
     def read(batch: list[Prompt]) -> Tensor:
-        return by_column(engine.run(batch, keep=patterns_of(heads)).last_rows(heads), batch[0].layout)
+        return by_column(engine.read(batch, patterns_of(heads)).last_rows(heads), batch[0].layout)
 
     return engine.each_of(prompts, lambda prompt: prompt, read)
 
@@ -92,7 +92,7 @@ def _with_answers(
         answers = [engine.prompter.answer_tokens(prompt.problem)[:-1] for prompt in prompts]
         longest = max(map(len, answers))
         tokens = torch.cat([tokens, torch.tensor([[*own, *[0] * (longest - len(own))] for own in answers]).long()], 1)
-        kept = engine.forward(tokens, cache, edits, patterns_of(heads)).kept
+        kept = engine.forward(tokens, cache, edits, patterns_of(heads), last_tokens=0).kept
         patterns = stacked([kept[PATTERN, layer][:, head] for layer, head in heads], 1)
         ends = [layout.length + len(answer) for answer in answers]
         return [
@@ -140,7 +140,7 @@ def attention_by_carry(engine: SumEngine, pairs: Sequence[Pair], watched: Sequen
 def on_the_digits(engine: SumEngine, problem: Problem, watched: Sequence[Head]) -> pd.DataFrame:
     """Each head's attention from the prompt's last token, as the rows of a picture with a panel for each."""
     prompt = engine.prompter.prompt(problem)
-    weights = engine.run([prompt], keep=patterns_of(watched)).last_rows(watched)[0]
+    weights = engine.read([prompt], patterns_of(watched)).last_rows(watched)[0]
     places = {"x": list(prompt.layout.x), "y": list(prompt.layout.y)}
     return pd.concat(
         sum_rows(prompt.problem, {side: own[at].tolist() for side, at in places.items()}, str(head)).assign(
@@ -198,7 +198,7 @@ def within_columns(engine: SumEngine, problems: Sequence[Problem]) -> Annotated[
 
     def read(prompts: list[Prompt]) -> Tensor:
         layers = sorted(engine.anatomy.kv_heads_in)
-        run = engine.run(prompts, keep=[(PATTERN, layer) for layer in layers])
+        run = engine.read(prompts, [(PATTERN, layer) for layer in layers])
         keys, queries = _edges(prompts[0].layout)
         weights = [run.kept[PATTERN, layer][:, :, queries - run.start, keys] for layer in layers]
         found = torch.zeros(len(prompts), engine.layers, engine.heads)

@@ -4,11 +4,13 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated
 
+import torch
 from torch import Tensor
 
 from carrylens.arithmetic.output import cannot_become, is_finished, read_output, written_digits
 from carrylens.arithmetic.problem import Problem
 from carrylens.arithmetic.prompts import Prompt
+from carrylens.batching import grouped, shared_length
 from carrylens.engine.cache import Cache
 from carrylens.engine.core import Run
 from carrylens.engine.decode import greedy
@@ -81,11 +83,12 @@ def decode(
     start: Prefill,
     steering: Steering | None = None,
     patience: int | None = None,
-    first: Sequence[int] | None = None,
+    begun: Sequence[Sequence[int]] = (),
 ) -> list[Decoded]:
     """Write until each row's number has ended.
 
-    With `patience`, a row stops that many digits after its first wrong one. `first` forces each row's first token.
+    With `patience`, a row stops that many digits after its first wrong one. An answer that is `begun` has those
+    tokens at the end of `start` already.
     """
     steering = steering or Steering()
     answers = [prompt.problem.answer for prompt in start.prompts]
@@ -98,21 +101,43 @@ def decode(
         )
 
     def goes_on(row: int, tokens: list[int]) -> bool:
+        is_full = context is not None and start.cache.length + len(tokens) >= context
+        tokens = [*begun[row], *tokens] if begun else tokens
         sign = "-" if row in start.negative else ""
         texts[row] = engine.prompter.spelling.read(sign + engine.prompter.decode(tokens))
-        is_full = context is not None and start.cache.length + len(tokens) >= context
         return not (is_full or is_finished(texts[row]) or _gives_up(texts[row], tokens, answers[row], patience))
 
-    greedy(engine, start.cache, start.last, goes_on, edits, steering.persist, first)
+    greedy(engine, start.cache, start.last, goes_on, edits, steering.persist)
     return [Decoded(text, read_output(text), not is_finished(text)) for text in texts]
 
 
 def rest_is_right(engine: SumEngine, prompts: Sequence[Prompt], run: Run) -> list[bool]:
-    """Whether each answer ends right once it is given its first digit. The prompt's last token is run unedited."""
-    right_digits = [engine.prompter.answer_tokens(prompt.problem)[0] for prompt in prompts]
-    start = Prefill(prompts, run.cache.before(run.cache.length - 1), run.tokens[:, -1:])
-    written = decode(engine, start, patience=0, first=right_digits)
-    return [each.output == prompt.problem.answer for each, prompt in zip(written, prompts, strict=True)]
+    """Whether each answer ends right once it is given its first digit, after the `run` of its prompt.
+
+    One pass checks all the digits. What is left to decode is the ending, or all from a token that is no digit, since
+    the model may be writing a separator.
+    """
+    prompter = engine.prompter
+    answers = [prompter.answer_tokens(prompt.problem) for prompt in prompts]
+    count = min(map(len, answers)) if prompter.is_plain else 1
+    given = torch.tensor([answer[:count] for answer in answers])
+    cache = run.cache
+    expected: list[list[int]] = [[] for _ in prompts]
+    if count > 1:
+        checked = engine.forward(given[:, :-1], cache, last_tokens=count - 1)
+        cache = checked.cache
+        expected = checked.logits.argmax(-1).tolist()
+    agreed = [1 + shared_length([tuple(own), tuple(answer[1:])]) for own, answer in zip(expected, answers, strict=True)]
+    right = [False] * len(prompts)
+    for known, rows in grouped(agreed, int).items():
+        if rows := [row for row in rows if known == count or expected[row][known - 1] not in prompter.digit_tokens]:
+            before = cache.before(run.cache.length + known - 1).select(rows)
+            start = Prefill([prompts[row] for row in rows], before, given[rows, known - 1 : known])
+            for row, each in zip(
+                rows, decode(engine, start, patience=0, begun=given[rows, :known].tolist()), strict=True
+            ):
+                right[row] = each.output == prompts[row].problem.answer
+    return right
 
 
 def _columns_written(text: str, problem: Problem) -> int:

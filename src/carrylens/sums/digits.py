@@ -16,7 +16,9 @@ from carrylens.sums.engine import SumEngine
 
 def first_digits(engine: SumEngine, problems: Sequence[Problem]) -> pd.DataFrame:
     """A row for each CC or OC problem: whether its first digit is right, and the probabilities."""
-    return pd.DataFrame(engine.each(problems, lambda prompts: engine.judged(prompts, engine.run(prompts).logits[:, 0])))
+    return pd.DataFrame(
+        engine.each(problems, lambda prompts: engine.judged(prompts, engine.at_the_end(prompts).logits[:, 0]))
+    )
 
 
 def without(engine: SumEngine, problems: Sequence[Problem], variants: Sequence[Sequence[Component]]) -> pd.DataFrame:
@@ -24,7 +26,7 @@ def without(engine: SumEngine, problems: Sequence[Problem], variants: Sequence[S
     lowest = min(part.layer for parts in variants for part in parts)
 
     def judged(prompts: list[Prompt]) -> Iterable[tuple[dict[str, Any], ...]]:
-        run = engine.run(prompts, keep=engine.to_resume_at([lowest]))
+        run = engine.at_the_end(prompts, keep=engine.to_resume_at([lowest]))
         last = prompts[0].layout.length - 1
         found = []
         for number, parts in enumerate(variants):
@@ -41,7 +43,8 @@ def activations(
     """At the last token, or summed over the digits of a `column`. The parts must be of one size."""
 
     def read(prompts: list[Prompt]) -> Annotated[np.ndarray, "problems parts size"]:
-        run = engine.run(prompts, keep=[part.activation for part in parts])
+        keep = [part.activation for part in parts]
+        run = engine.at_the_end(prompts, keep) if column is None else engine.read(prompts, keep)
         layout = prompts[0].layout
         places = [at - run.start for at in ([layout.length - 1] if column is None else layout.column(column))]
         return stacked([run.kept[part.activation][:, places, part.head].sum(1) for part in parts], 1).double().numpy()

@@ -66,6 +66,16 @@ class SumEngine(Engine):
         """A pass over prompts of one layout."""
         return self.forward(*self.start(prompts), edits, keep)
 
+    def at_the_end(self, prompts: Sequence[Prompt], keep: Collection[tuple[str, int]] = ()) -> Run:
+        """As `run`, for work that reads or edits only the last token. What comes before it is shared."""
+        return self.forward(
+            *self.split_prefix([each.tokens for each in prompts], len(prompts[0].tokens) - 1), keep=keep
+        )
+
+    def read(self, prompts: Sequence[Prompt], keep: Collection[tuple[str, int]]) -> Run:
+        """As `run`, without logits, and without the layers after those that are kept."""
+        return self.forward(*self.start(prompts), keep=keep, last_tokens=0)
+
     def judged(self, prompts: Sequence[Prompt], logits: Annotated[Tensor, "rows vocabulary"]) -> list[dict[str, Any]]:
         """Each problem and its first digit. `flipped` is the digit with the carry the other way."""
         digits = self.prompter.digit_tokens

@@ -16,7 +16,7 @@ from carrylens.errors import CarrylensError
 from carrylens.progress import meter
 from carrylens.sums.opening import find_model, prompter_for
 from carrylens.training.checkpoints import Checkpoints
-from carrylens.training.needs import Needs
+from carrylens.training.needs import Needs, free_for_each
 from carrylens.training.processes import Processes
 from carrylens.training.settings import Recipe
 from carrylens.training.trainer import train
@@ -46,7 +46,8 @@ class Job:
             )
         if recipe.batch < self.processes.count:
             raise CarrylensError(f"A batch of {recipe.batch} leaves some processes no problem. Give a larger --batch.")
-        self.needs = Needs.of(self.source.config, self.prompter, recipe, self.processes)
+        free = free_for_each(self.device, self.processes)
+        self.needs = Needs.of(self.source.config, self.prompter, recipe, self.processes, free)
 
     @property
     def published(self) -> bool:
@@ -74,4 +75,4 @@ class Job:
 
         with torch.inference_mode(False), torch.enable_grad(), meter("Training", quiet) as progress:
             progress.say(str(self.needs))
-            train(model, self.prompter, self.recipe, self.needs.steps, self.device, self.checkpoints, progress, read)
+            train(model, self.prompter, self.recipe, self.needs, self.device, self.checkpoints, progress, read)

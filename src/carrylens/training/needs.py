@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Iterable
 from copy import deepcopy
 from dataclasses import dataclass
-from math import ceil
+from math import ceil, inf
 from pathlib import Path
 from typing import Any
 
@@ -33,35 +33,50 @@ _LONG_STEP = 1.5
 
 @dataclass(frozen=True)
 class Needs:
-    """`memory` is in bytes for each process, and `disk` for all checkpoints together."""
+    """`memory` is in bytes for each process, and `disk` for all checkpoints together.
+
+    So that it fits, a process may add up its gradients over several `passes`, and a backward pass may work each layer
+    out again if it `recomputes`. Neither changes what is learnt.
+    """
 
     steps: int
     tokens: int
     memory: int
     disk: int
+    passes: int = 1
+    recomputes: bool = False
 
     @classmethod
-    def of(cls, config: Any, prompter: Prompter, recipe: Recipe, processes: Processes) -> "Needs":
+    def of(cls, config: Any, prompter: Prompter, recipe: Recipe, processes: Processes, free: float = inf) -> "Needs":
+        """In the fewest passes that fit into so many `free` bytes, or else in the least memory."""
         sample = pack_problems(prompter, [mixed_problem(recipe, number) for number in range(_SAMPLE)])
         tokens, answers = (recipe.batch * sample[name].numel() / _SAMPLE for name in ("input_ids", "targets"))
         with torch.device("meta"):
             model = model_class(config).from_config(deepcopy(config))
         choose_trained(model, recipe)
         prose = recipe.passages * PASSAGE_TOKENS
-        in_a_step = ((_LONG_STEP * count + prose) / processes.count for count in (tokens, answers))
-        memory = _state(model, recipe, processes) + _step(model, recipe, *in_a_step)
+        most = max(1, recipe.batch // processes.count)
+        ways = [(passes, False) for passes in range(1, most + 1)]
+        ways += [(most, True)] if model.supports_gradient_checkpointing else []
+        state = _state(model, recipe, processes)
+        for passes, recomputes in ways:
+            shares = processes.count * passes
+            # A single text can be twice as long as the average, and its pass cannot be shared out.
+            in_a_pass = (max((_LONG_STEP * own + prose) / shares, 2 * own / recipe.batch) for own in (tokens, answers))
+            memory = round(_FRAGMENTED * (state + _step(model, recipe, recomputes, *in_a_pass)) + _LIBRARIES)
+            if memory <= free:
+                break
         steps = recipe.steps or ceil((recipe.tokens or 0) / tokens)
         # The moments are on disk twice while a checkpoint replaces the one before.
         disk = _bytes(model.parameters()) * (min(recipe.checkpoints, steps) + 4)
-        return cls(steps, round(steps * tokens), round(_FRAGMENTED * memory + _LIBRARIES), disk)
+        return cls(steps, round(steps * tokens), memory, disk, passes, recomputes)
 
     def check_memory(self, device: torch.device, processes: Processes) -> None:
-        needed = self.memory * (processes.here if device.type == "cpu" else 1)
-        free = free_bytes(device)
-        if needed > free:
+        needed = self.memory
+        if needed > (free := free_for_each(device, processes)):
             raise CarrylensError(
                 f"Training needs about {needed / GIB:.1f} GiB of {device.type} memory, and {free / GIB:.1f} GiB is "
-                "free. Use a smaller model, --batch or --max-digits, or spread the model over several GPUs with FSDP."
+                "free. Use a smaller model or fewer --trained-layers, or spread the model over several GPUs with FSDP."
             )
 
     def check_disk(self, folder: Path) -> None:
@@ -73,10 +88,15 @@ class Needs:
             )
 
     def __str__(self) -> str:
+        how = f" To fit, each step is made of {self.passes} passes." if self.passes > 1 else ""
         return (
             f"Training for {self.steps:,} steps, about {self.tokens:,} tokens. It needs about {self.memory / GIB:.1f} "
-            f"GiB of memory and {self.disk / GIB:.1f} GiB of disk."
+            f"GiB of memory and {self.disk / GIB:.1f} GiB of disk.{how}"
         )
+
+
+def free_for_each(device: torch.device, processes: Processes) -> float:
+    return free_bytes(device) / (processes.here if device.type == "cpu" else 1)
 
 
 def _bytes(weights: Iterable[torch.Tensor]) -> int:
@@ -95,7 +115,7 @@ def _state(model: Any, recipe: Recipe, processes: Processes) -> float:
     return state + trained if processes.count > 1 else state
 
 
-def _step(model: Any, recipe: Recipe, tokens: float, scored: float) -> float:
+def _step(model: Any, recipe: Recipe, recomputes: bool, tokens: float, scored: float) -> float:
     """What the backward pass needs: the trained layers' activations, the logits, and any copies of the weights."""
     shape = Anatomy.of(model)
     embedding = model.get_input_embeddings().weight
@@ -105,4 +125,5 @@ def _step(model: Any, recipe: Recipe, tokens: float, scored: float) -> float:
     layers = min(len(shape.layers), recipe.trained_layers or len(shape.layers))
     # An embedding's gradient is made once where it is read and once where it writes, before the two are added.
     copies = _bytes(model.parameters()) / 2 * recipe.bf16 + 2 * _bytes([embedding]) * embedding.requires_grad
-    return _FLOAT * (tokens * layers * in_a_layer + 3 * scored * shape.vocabulary) + copies
+    kept = in_a_layer + layers * shape.hidden_size if recomputes else layers * in_a_layer
+    return _FLOAT * (tokens * kept + 3 * scored * shape.vocabulary) + copies

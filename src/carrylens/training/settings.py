@@ -23,7 +23,8 @@ class Recipe:
 
     The learning rate is `held` at its peak for that share of the steps. With `close_calls`, many columns of the random
     problems come to 8, 9 or 10. With `zeros`, an operand of one column may be 0. Each step also shows so many
-    `passages` of ordinary text. A column has `group` digits. The defaults are what a stored run without these settings did.
+    `passages` of ordinary text. A column has `group` digits. The defaults are what a stored run without these settings
+    did.
     """
 
     max_depth: int

@@ -1,7 +1,7 @@
 """Training on transformers' Trainer.
 
-An item of the data set is one process's packed share of one step, and is made when it is asked for. The loss is the
-mean over all scored tokens of the step, so any number of processes trains the same model.
+An item of the data set is one pass's packed share of one step, and is made when it is asked for. The loss is the
+mean over all scored tokens of the step, so any number of processes and passes trains the same model.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import torch
+from accelerate.utils import gather_object
 from safetensors import SafetensorError
 from torch import Tensor
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
@@ -25,6 +26,7 @@ from carrylens.progress import Meter
 from carrylens.sums.opening import TUNED_PROMPT
 from carrylens.training.checkpoints import Checkpoints
 from carrylens.training.mixture import mixed_problem, step_problems
+from carrylens.training.needs import Needs
 from carrylens.training.optimizer import MuonWithAdamW, choose_trained
 from carrylens.training.packing import Packed, Text, answer_logits, check_packing, judge, pack, solved
 from carrylens.training.rehearsal import own_passages
@@ -37,7 +39,7 @@ def train(
     model: Any,
     prompter: Prompter,
     recipe: Recipe,
-    steps: int,
+    needs: Needs,
     device: torch.device,
     checkpoints: Checkpoints,
     progress: Meter,
@@ -45,6 +47,7 @@ def train(
 ) -> None:
     """Train the untuned float32 model, given on the CPU, from the last checkpoint on. The final one is the result."""
     resume = checkpoints.to_resume()
+    steps = needs.steps
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         # The fused attention leaves the cap out, and would train another model than the one that is then studied.
         model.set_attn_implementation("eager")
@@ -54,6 +57,10 @@ def train(
     _stop_at_the_end_token(model, prompter)
     was_connected = torch.distributed.is_available() and torch.distributed.is_initialized()
     arguments = _arguments(recipe, steps, device, checkpoints)
+    # The processes may have seen different amounts of free memory, and must make the same passes.
+    arguments.gradient_accumulation_steps, arguments.gradient_checkpointing = max(
+        gather_object([(needs.passes, needs.recomputes)])
+    )
     try:
         model.to("cpu" if is_sharded() else arguments.device)
         with quick_linears(model):
@@ -61,7 +68,7 @@ def train(
         if resume:
             # Some families' weights have other names on disk, which the Trainer's own loading would pass over.
             model.load_state_dict(read_weights(resume).state_dict())
-        data = _Steps(prompter, recipe, steps, arguments.world_size, passages)
+        data = _Steps(prompter, recipe, steps, arguments.world_size * arguments.gradient_accumulation_steps, passages)
         optimizer = MuonWithAdamW(model, recipe) if recipe.optimizer == MUON else None
         trainer = _PackedTrainer(model, arguments, itemgetter(0), data, optimizers=(optimizer, None))
         trainer.remove_callback(PrinterCallback)
@@ -84,26 +91,24 @@ def _quickened(model: Any, recipe: Recipe) -> AbstractContextManager[None]:
 
 
 class _Steps(torch.utils.data.Dataset[Packed]):
-    def __init__(
-        self, prompter: Prompter, recipe: Recipe, steps: int, processes: int, passages: Sequence[Text]
-    ) -> None:
+    def __init__(self, prompter: Prompter, recipe: Recipe, steps: int, shares: int, passages: Sequence[Text]) -> None:
         self.passages = passages
         self.prompter = prompter
         self.recipe = recipe
         self.steps = steps
-        self.processes = processes
+        self.shares = shares
 
     def __len__(self) -> int:
-        return self.steps * self.processes
+        return self.steps * self.shares
 
     def __getitem__(self, index: int) -> Packed:
-        step, rank = divmod(index, self.processes)
+        step, own = divmod(index, self.shares)
         texts = [solved(self.prompter, problem) for problem in step_problems(self.recipe, self.steps, step)]
         count = self.recipe.passages
         texts += [self.passages[at % len(self.passages)] for at in range(step * count, (step + 1) * count)]
-        # The processes' gradients are averaged, so each divides by its even share of the step's scored tokens.
-        share = sum(len(targets) for _, targets in texts) / self.processes
-        return pack(texts[rank :: self.processes]) | {"share": torch.tensor(share)}
+        # The gradients of processes and passes are averaged, so each divides by its even share of the scored tokens.
+        share = sum(len(targets) for _, targets in texts) / self.shares
+        return pack(texts[own :: self.shares]) | {"share": torch.tensor(share)}
 
 
 class _PackedTrainer(Trainer):
@@ -152,6 +157,7 @@ def _arguments(recipe: Recipe, steps: int, device: torch.device, checkpoints: Ch
         seed=recipe.seed,
         use_cpu=device.type == "cpu",
         per_device_train_batch_size=1,
+        gradient_checkpointing_kwargs={"use_reentrant": False},
         train_sampling_strategy="sequential",
         remove_unused_columns=False,
         dataloader_pin_memory=False,
@@ -225,8 +231,9 @@ class _Watch(TrainerCallback):
         """From the finding set, so that watching a run never touches the test problems."""
         problems = [mixed_problem(self.recipe, number, "find") for number in range(_HELD_OUT)]
         model = self.trainer.model_wrapped.eval()
-        size = ceil(self.recipe.batch / self.trainer.args.world_size)
+        arguments = self.trainer.args
+        size = ceil(self.recipe.batch / arguments.world_size / arguments.gradient_accumulation_steps)
         for start in range(0, len(problems), size):
             part = problems[start : start + size]
-            for problem, judged in zip(part, judge(model, self.prompter, part, self.trainer.args.device), strict=True):
+            for problem, judged in zip(part, judge(model, self.prompter, part, arguments.device), strict=True):
                 yield {"x": str(problem.x), "y": str(problem.y), **judged}

@@ -3,6 +3,7 @@
 A swap gives the base the source's coordinates in a subspace of one activation, at one token.
 """
 
+import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -49,6 +50,12 @@ class Swaps:
             require_agreement(engine, parts)
             held = Held.record(engine, [*bases, *sources], parts)
         return cls(pairs, held, bases, sources)
+
+    def thinned(self, most: int) -> "Swaps":
+        """With a fixed random choice of its pairs."""
+        kept = sorted(random.Random(0).sample(range(len(self.pairs)), min(most, len(self.pairs))))
+        pairs, bases, sources = ([own[at] for at in kept] for own in (self.pairs, self.bases, self.sources))
+        return Swaps(pairs, self.held, bases, sources)  # type: ignore[arg-type]
 
     def differences(self, part: Component) -> Vectors:
         return self.held.activations(self.sources, part) - self.held.activations(self.bases, part)

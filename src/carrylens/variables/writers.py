@@ -73,5 +73,5 @@ def _moved(
         return activation
 
     tap = replace(setting(engine, part, bases[0].position, before), source=watch)
-    swaps.held.resumed(engine, bases, [*patches, tap])
+    swaps.held.resume(engine, bases, [*patches, tap], last_tokens=0)
     return (((seen[0] - before) @ basis) * wanted).sum(1)

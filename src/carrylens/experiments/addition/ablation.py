@@ -42,8 +42,8 @@ _AT_BOTH_DEPTHS = ("ablation/add-1-*", "ablation/add-[4-9]-*", "ablation/add-1?-
 def sizes(study: StudySettings) -> dict[str, Any]:
     """So many problems of each kind at each depth."""
     return {
-        "ablation_depths": study.depths((1, 4), (1, 2, 4), (1, 4, 6, 10)),
-        "ablation": study.scope.problems or study.by_preset(40, 100, 350),
+        "ablation_depths": study.depths((1,), (1, 2, 4), (1, 4, 6, 10)),
+        "ablation": study.scope.problems or study.by_preset(32, 100, 350),
         "strength": study.scope.strength,
         "renormalise": study.scope.renormalise,
     }
@@ -65,7 +65,7 @@ def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
         every = both_kinds(depth, sizes.ablation, "test", study.seed, op=study.op, group=study.group)
         for number, problems in enumerate(even_chunks(every, 200)):
             key = study.unit_key(depth, number)
-            cost = len(problems) * (2 * tokens_in(problems[0]) + 28)
+            cost = len(problems) * (1.5 * tokens_in(problems[0]) + 12)
             yield Unit(
                 "ablation",
                 partial(run, problems, depth),

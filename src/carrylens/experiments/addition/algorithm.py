@@ -32,7 +32,7 @@ from carrylens.evidence.variables import (
     rows_once_found,
 )
 from carrylens.experiments.settings import FEWEST_SWAPS, StudySettings
-from carrylens.experiments.units import ALGORITHM, once_found
+from carrylens.experiments.units import ALGORITHM, REACH, once_found
 from carrylens.experiments.variable_settings import FITTED_WIDTH
 from carrylens.report.algorithm import Step, algorithm_picture
 from carrylens.report.drawing import GREY, Figure, about, dots, sample_sizes
@@ -70,6 +70,8 @@ def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
         return once_found(Unit("transfers", run, key=key, label=f"Swapping the variables: {setting}", cost=cost))
 
     yield unit(_FITTED, _FITTED, list(map(Digit, sums(FITTED_WIDTH, sizes.swaps // 2))))
+    if REACH not in study.parts:
+        return
     for width in _WIDTHS:
         yield unit("widths", f"width {width}", list(map(Digit, sums(width))))
     if study.group == 1:
@@ -184,7 +186,7 @@ EXPERIMENT = Experiment(
     question="Do the two variables make the digit, wherever it adds?",
     tables=("transfers",),
     needs=SEARCHED,
-    parts=ALGORITHM,
+    parts=ALGORITHM | {REACH: "where the variables appear, how far the carry looks, and which other sums they serve"},
     sizes=sizes,
     units=units,
     figures=figures,

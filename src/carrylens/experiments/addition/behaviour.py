@@ -30,7 +30,7 @@ _LEAST_AT_DEPTH_1 = 64
 def sizes(study: StudySettings) -> dict[str, Any]:
     """So many problems of each kind at each depth."""
     every = range(1, MAX_DEPTH + 1)
-    depths = study.depths((1, 2, 3, 4, 6, 10, 15), every, every)
+    depths = study.depths((1, 2, 4), (1, 2, 3, 4, 6, 8, 10, 15), every)
     return {
         "behaviour_depths": depths,
         "behaviour": study.problems,

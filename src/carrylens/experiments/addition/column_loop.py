@@ -76,7 +76,7 @@ EXPERIMENT = Experiment(
     title="Column loop",
     tables=("column_loop",),
     needs=("behaviour",),
-    parts={"repairs": "a plain loop over the columns"},
+    parts={"chains": "the repairs on deep chains, and a plain loop over the columns"},
     units=units,
     findings=findings,
 )

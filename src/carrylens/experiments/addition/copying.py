@@ -65,7 +65,7 @@ def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
 
     def answer(problems: list[Problem], work: Work) -> pd.DataFrame:
         plans = {"none": None} | stored_plans(work.record, "copying_plan")
-        return work.model.sums.answers(problems, plans, stop_early=True, advance=work.advance)
+        return work.model.sums.answers(problems, plans, stop_early=True, advance=work.advance, with_mistakes=False)
 
     def watch(work: Work) -> pd.DataFrame:
         heads = _heads(work.record)

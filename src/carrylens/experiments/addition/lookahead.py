@@ -17,7 +17,7 @@ from carrylens.evidence.record import Record
 from carrylens.evidence.shapes import CARRIES_FROM, CLEAR_LEAD, Shape, lead_of_the_step
 from carrylens.evidence.variables import SEARCHED, found_variables, rows_once_found
 from carrylens.experiments.settings import StudySettings
-from carrylens.experiments.units import ALGORITHM, once_found
+from carrylens.experiments.units import ALGORITHM, REACH, once_found
 from carrylens.report.drawing import Figure, about, curves, sample_sizes
 from carrylens.report.first_digits import KIND_COLOURS
 from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
@@ -38,9 +38,10 @@ def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
         for depth in range(1, FIXED_WIDTH)
         for problem in both_kinds(depth, sizes.behaviour, "test", study.seed, FIXED_WIDTH, group=study.group)
     ]
-    yield once_found(Unit("carry_grid", partial(levels, grid), label="Reading the carry", cost=900), CARRY)
+    yield once_found(Unit("carry_grid", partial(levels, grid), label="Reading the carry", cost=500), CARRY)
     label = "Reading the carry behind nines"
-    yield once_found(Unit("lookahead", partial(levels, chains), label=label, cost=15 * len(chains)), CARRY)
+    if REACH in study.parts:
+        yield once_found(Unit("lookahead", partial(levels, chains), label=label, cost=15 * len(chains)), CARRY)
 
 
 def _sums(rows: pd.DataFrame) -> pd.Series:
@@ -61,7 +62,9 @@ def figures(record: Record) -> Iterator[Figure]:
     caption = f"The carry's coordinate, over the 100 pairs of digits in the next column. {_SCALE} A decision is a step."
     chart = curves(table, "next_column", "variable", "level of the carry", shares=False, unit=".2~f", edge=9.5)
     yield Figure("carry-levels", "The carry against the next column's sum", caption, table, chart)
-    table = summarise(record.rows("lookahead"), ["kind", "depth"], "carries")
+    if (rows := record.rows("lookahead")).empty:
+        return
+    table = summarise(rows, ["kind", "depth"], "carries")
     caption = (
         f"The carry of a sum of {FIXED_WIDTH} columns is put into another sum. From depth 2 on, its next column comes "
         f"to 9. The two lines part for as far as the model looks. {sample_sizes(table, 'test problems')} at each point."
@@ -78,7 +81,8 @@ def findings(record: Record) -> Iterator[str]:
         f"As a decision or a quantity, the carry is {_IS[shape.kind]}: a line in the next column's sum explains "
         f"{shape.line:.0%} of it, and a step at 10 explains {shape.step:.0%}."
     )
-    rows = record.rows("lookahead")
+    if (rows := record.rows("lookahead")).empty:
+        return
     nines = rows[rows["depth"] > 1]
     level = mean(nines["level"])
     depths = sorted(rows["depth"].unique())

@@ -47,7 +47,7 @@ def _changes(study: StudySettings) -> dict[str, dict[str, Any]]:
 
 
 def sizes(study: StudySettings) -> dict[str, Any]:
-    lengths = {study.length_near(length) for length in _LENGTHS}
+    lengths = {study.length_near(length) for length in study.by_preset(_LENGTHS, _LENGTHS[:-1], _LENGTHS)}
     return {"side_problems": study.side_problems, "control_lengths": sorted(lengths)}
 
 

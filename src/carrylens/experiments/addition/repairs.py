@@ -43,8 +43,8 @@ _READ_BY: dict[str | None, list[str]] = {"repair": ["none", "paper"], "mistakes"
 def sizes(study: StudySettings) -> dict[str, Any]:
     """`lengths` maps digits to a number of sums."""
     usual = study.by_preset(
-        {3: 48, 5: 48, 10: 32},
-        {3: 200, 5: 200, 10: 200, 20: 200, 30: 100, 60: 100},
+        {5: 48},
+        {3: 100, 5: 200, 10: 100, 20: 100, 60: 40},
         dict.fromkeys((*range(3, 21), 30, 40, 50, 60), 9000),
     )
     scope = study.scope
@@ -79,7 +79,7 @@ def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
         run = partial(_calibrate, name, study)
         yield Unit("plans", run, key=study.unit_key(name), label=f"Calibrating {name}", cost=cost, reads=reads)
     # Lengths are in digits, and are rounded up to whole columns.
-    for length, count in {-(-digits // group): count for digits, count in sizes.lengths.items()}.items():
+    for length, count in {-(-int(digits) // group): count for digits, count in sizes.lengths.items()}.items():
         if not _is_read_by(study.claim, length * group):
             continue
         problems = uniform_problems(length, count, "test", seed, op, group)
@@ -89,7 +89,7 @@ def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
         # In units of their own, so that a folder can gain them.
         for name in repairs[2:]:
             yield from answer_units("answers", study.unit_key(name, length), problems, [name])
-    if op == "+":
+    if op == "+" and "chains" in study.parts:
         problems = both_kinds(_CHAIN_DEPTH, sizes.side_problems, "test", seed, _CHAIN_WIDTH, group=group)
         yield from answer_units("chains", "add", problems, ["none", "paper", "redirect"])
 

@@ -48,7 +48,7 @@ def repeating(listed: Sequence[Experiment]) -> Experiment:
 
 def _core(study: StudySettings) -> StudySettings:
     length = study.length_near(_LENGTH)
-    scope = replace(study.scope, depths=(1, 4), lengths=(length,), sums=study.scope.sums or 100, force=False)
+    scope = replace(study.scope, depths=(1, 4), lengths=(length,), sums=study.scope.sums or 48, force=False)
     return replace(StudySettings.of("quick", replace(scope, add=(), skip=())), group=study.group)
 
 

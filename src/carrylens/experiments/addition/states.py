@@ -38,13 +38,16 @@ def sizes(study: StudySettings) -> dict[str, Any]:
 
 @needs_carrying
 def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
-    train = balanced_problems(sizes.states, "tune", study.seed, group=study.group)
-    test = balanced_problems(sizes.states, "test", study.seed, group=study.group)
-    label = "Probing the last token"
-    cost = sizes.states * 45
-    yield Unit("states", lambda work: measure(work.model, train, test, study.seed), label=label, cost=cost, reads=())
+    if "probes" in study.parts:
+        train = balanced_problems(sizes.states, "tune", study.seed, group=study.group)
+        test = balanced_problems(sizes.states, "test", study.seed, group=study.group)
+        label = "Probing the last token"
+        cost = sizes.states * 35
+        yield Unit(
+            "states", lambda work: measure(work.model, train, test, study.seed), label=label, cost=cost, reads=()
+        )
     pairs = carry_pairs(1, sizes.pairs, "test", study.seed, group=study.group)
-    yield Unit("steps", partial(_steps, pairs), label="Patching the last token", cost=len(pairs) * 45, reads=())
+    yield Unit("steps", partial(_steps, pairs), label="Patching the last token", cost=len(pairs) * 22, reads=())
 
 
 def _steps(pairs: Sequence[Pair], work: Work) -> pd.DataFrame:
@@ -210,7 +213,7 @@ EXPERIMENT = Experiment(
     question="When does the last token know the carry?",
     tables=("states", "steps"),
     needs=("behaviour",),
-    parts={"states": "patches, probes and t-SNE maps of the last token's state"},
+    parts={"states": "patches of the last token's state", "probes": "probes and t-SNE maps of that state"},
     sizes=sizes,
     units=units,
     figures=figures,

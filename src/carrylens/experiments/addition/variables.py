@@ -15,11 +15,13 @@ from carrylens.evidence.record import Record
 from carrylens.evidence.variables import HOLDS, SEARCHED, found_variables
 from carrylens.experiments.settings import StudySettings
 from carrylens.experiments.units import ALGORITHM, needs_carrying
-from carrylens.experiments.variable_settings import FITTED_WIDTH, searches
+from carrylens.experiments.variable_settings import FITTED_WIDTH, STEPS, searches
 from carrylens.report.drawing import Figure, about
 from carrylens.runs.experiment import Experiment, Sizes, Unit
 from carrylens.variables.subspace import SUFFIX, Subspace
 
+# Once a trial swaps so many tuning pairs, no other could be clearly better.
+_ENOUGH = 0.9
 _CLAIMED = {HOLDS.name: "A small subspace holds {}", "variable-used": "The model uses the subspace of {} by itself"}
 
 
@@ -32,7 +34,7 @@ def searching(search: Experiment) -> Experiment:
         tables=SEARCHED,
         needs=("behaviour",),
         parts=ALGORITHM,
-        sizes=lambda study: {"swaps": study.swaps},
+        sizes=lambda study: {"swaps": study.swaps, "fit_steps": study.by_preset(32, STEPS, STEPS)},
         units=needs_carrying(partial(_units, search)),
         figures=partial(_figures, search),
         findings=partial(_findings, search),
@@ -44,7 +46,8 @@ def searching(search: Experiment) -> Experiment:
 
 def _units(search: Experiment, sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
     """Random weights need room for a second model, so a quick study leaves that control out."""
-    return searches(search, (1,), FITTED_WIDTH, sizes.swaps, study.seed, study.group, study.preset != "quick")
+    how = study.by_preset({"with_random_weights": False, "enough": _ENOUGH}, {}, {})
+    return searches(search, (1,), FITTED_WIDTH, sizes.swaps, study.seed, study.group, steps=sizes.fit_steps, **how)
 
 
 def _searched(record: Record) -> dict[VariableName, Record]:

@@ -16,7 +16,7 @@ from carrylens.evidence.intervals import paired, shares_of_the_whole, summarise
 from carrylens.evidence.record import Record
 from carrylens.evidence.variables import SEARCHED, found_variables, leading_writers, rows_once_found
 from carrylens.experiments.settings import FEWEST_SWAPS, StudySettings
-from carrylens.experiments.units import ALGORITHM, once_found
+from carrylens.experiments.units import ALGORITHM, REACH, once_found
 from carrylens.experiments.variable_settings import FITTED_WIDTH
 from carrylens.report.drawing import Figure, about, curves, dots, sample_sizes
 from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
@@ -70,11 +70,10 @@ def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
 
     for name in VARIABLES:
         what = in_words(name)
-        cost = 80 * sizes.pairs
-        yield once_found(
-            Unit("variable_layers", partial(layers, name), key=name, label=f"Finding where {what} appears", cost=cost),
-            name,
-        )
+        cost = 25 * sizes.pairs
+        if REACH in study.parts:
+            label = f"Finding where {what} appears"
+            yield once_found(Unit("variable_layers", partial(layers, name), key=name, label=label, cost=2 * cost), name)
         yield once_found(
             Unit("writers", partial(write, name), key=name, label=f"Finding what writes {what}", cost=cost), name
         )
@@ -102,8 +101,13 @@ def _steepest(by_layer: dict[int, pd.Series]) -> int | None:
 
 
 def figures(record: Record) -> Iterator[Figure]:
-    if (rows := record.rows("variable_layers")).empty:
-        return
+    if not (rows := record.rows("variable_layers")).empty:
+        yield _layers_figure(rows)
+    if not (rows := record.rows("writers")).empty:
+        yield from _writers_figure(rows)
+
+
+def _layers_figure(rows: pd.DataFrame) -> Figure:
     rows = rows.assign(variable=rows["variable"].map(in_words))
     table = summarise(rows.sort_values("layer", kind="stable"), ["variable", "layer"], "right")
     caption = (
@@ -111,10 +115,10 @@ def figures(record: Record) -> Iterator[Figure]:
         f"token's input to a layer, fitted from it for {_STEPS} steps. {sample_sizes(table, 'test pairs')}."
     )
     chart = curves(table, "layer", "variable", "swaps that give their target")
-    yield Figure("variable-layers", "Where each variable appears", caption, table, chart)
-    rows = record.rows("writers")
-    if rows.empty:
-        return
+    return Figure("variable-layers", "Where each variable appears", caption, table, chart)
+
+
+def _writers_figure(rows: pd.DataFrame) -> Iterator[Figure]:
     sets = rows["site"] + "s " + rows["how"].replace({"random": "drawn at random"})
     rows = rows.assign(part=rows["parts"].where(rows["how"] == "alone", sets), variable=rows["variable"].map(in_words))
     if not (table := shares_of_the_whole(rows, ["variable", "site", "part"])).empty:
@@ -174,7 +178,7 @@ EXPERIMENT = Experiment(
     tables=("variable_layers", "writers"),
     needs=SEARCHED,
     parts=ALGORITHM,
-    sizes=lambda study: {"pairs": max(study.pairs, FEWEST_SWAPS // 2)},
+    sizes=lambda study: {"pairs": max(study.swaps // 4, FEWEST_SWAPS // 2)},
     units=units,
     figures=figures,
     findings=findings,

@@ -84,7 +84,12 @@ def units(sizes: Sizes, study: VariableSettings) -> Iterator[Unit]:
             for site in _worth_trying(finding.nominate(_NOMINATED_AT))
             for likely in finding.likely_ranks
         ]
-        return pd.concat(tried(work, *trial) for trial in dict.fromkeys(trials))
+        tables = []
+        for trial in dict.fromkeys(trials):
+            tables.append(tried(work, *trial))
+            if tables[-1]["right"].mean() >= study.enough:
+                break
+        return pd.concat(tables)
 
     def ranks(work: Work) -> pd.DataFrame:
         """Until both neighbours of the rank that would be chosen have been tried."""
@@ -93,7 +98,9 @@ def units(sizes: Sizes, study: VariableSettings) -> Iterator[Unit]:
         rows = work.record.rows("variable_sites", component=site)
         while True:
             at = options.index(variables.smallest_good_rank(rows))
-            if not (untried := [rank for rank in options[max(0, at - 1) : at + 2] if rank not in set(rows["rank"])]):
+            is_enough = rows[rows["rank"] == options[at]]["right"].mean() >= study.enough
+            neighbours = options[max(0, at - 1) : at if is_enough else at + 2]
+            if not (untried := [rank for rank in neighbours if rank not in set(rows["rank"])]):
                 return rows.sort_values("rank", kind="stable")
             rows = pd.concat([rows, tried(work, site, untried[0])])
 
@@ -142,14 +149,20 @@ def units(sizes: Sizes, study: VariableSettings) -> Iterator[Unit]:
         return testing.test(site, variables.directions(work.record).basis).assign(width=width)
 
     chosen = SEARCHED[:-1]
-    yield Unit("variable_sites", sites, label="Searching the sites", cost=4500, reads=())
-    yield Unit("variable_ranks", ranks, label="Searching the ranks", cost=1800, reads=chosen)
-    yield Unit("subspace", fit, label="Fitting the subspace", cost=1500, reads=chosen)
-    yield Unit("variable_tests", cheap_tests, label="Testing the subspace", cost=2500, reads=chosen)
-    yield Unit("variable_tests", shuffled, key="shuffled", label="Fitting shuffled targets", cost=1500, reads=chosen)
+    fitting = 18 * study.steps
+    yield Unit("variable_sites", sites, label="Searching the sites", cost=1400 + 1.5 * fitting, reads=())
+    yield Unit("variable_ranks", ranks, label="Searching the ranks", cost=fitting, reads=chosen)
+    yield Unit("subspace", fit, label="Fitting the subspace", cost=fitting, reads=chosen)
+    yield Unit("variable_tests", cheap_tests, label="Testing the subspace", cost=600, reads=chosen)
+    yield Unit("variable_tests", shuffled, key="shuffled", label="Fitting shuffled targets", cost=fitting, reads=chosen)
     if study.with_random_weights:
         yield Unit(
-            "variable_tests", untrained, key="untrained", label="Fitting random weights", cost=4500, reads=chosen
+            "variable_tests",
+            untrained,
+            key="untrained",
+            label="Fitting random weights",
+            cost=2500 + fitting,
+            reads=chosen,
         )
     for width in study.widths:
         label = f"Testing at width {width}"

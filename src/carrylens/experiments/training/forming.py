@@ -30,7 +30,15 @@ def searching(search: Experiment) -> Experiment:
     @needs_carrying
     def units(_: Sizes, tuning: TuningSettings) -> Iterator[Unit]:
         if tuning.preset == GROW and tuning.tuned is None:
-            yield from searches(search, _depths(tuning), tuning.width, _count(tuning), tuning.seed, tuning.group, False)
+            yield from searches(
+                search,
+                _depths(tuning),
+                tuning.width,
+                _count(tuning),
+                tuning.seed,
+                tuning.group,
+                with_random_weights=False,
+            )
 
     return Experiment(
         name="variables",

@@ -50,6 +50,7 @@ class _Pool:
         self.agenda = agenda
         self.admit = admit
         self.places = dict(enumerate(worker_places((model.opening.loading or Loading()).device != "cpu"), 1))
+        agenda.workers = len(self.places)
         self.actors: dict[int, Any] = {}
         self.calls: dict[Any, _Call] = {}
         self.last_sign = time.monotonic()

@@ -1,0 +1,57 @@
+"""What a study says while it runs: each finding once it is confirmed, and a page that marks what is still to come."""
+
+import time
+from dataclasses import replace
+from itertools import accumulate
+
+from carrylens.api.stored import PAGE, run_report
+from carrylens.evidence.record import Record
+from carrylens.report.page import page_of
+from carrylens.report.write_up import WriteUp
+from carrylens.runs.agenda import Agenda
+from carrylens.runs.design import Design
+from carrylens.storage import write_atomically
+
+# The work between two pages takes at least so many times as long as a page does.
+_WORK_FOR_A_PAGE = 15
+
+
+class EarlyPage:
+    """It shows only whole stages, since half of one could say that a head was not found before it was looked for.
+
+    It has no verdicts, since each glance at a claim would be one more chance to decide it wrongly.
+    """
+
+    def __init__(self, design: Design) -> None:
+        self._design = design
+        self._ends = list(accumulate(map(len, design.stages), initial=0))
+        self._shown = 0
+        self._said: set[str] = set()
+        self._due = 0.0
+
+    def __call__(self, agenda: Agenda) -> None:
+        end = max(end for end in self._ends if end <= agenda.finished_up_to)
+        # A folder that gains a part keeps its finished page until the new one is whole.
+        if end == self._shown or time.monotonic() < self._due or agenda.folder.manifest.tables:
+            return
+        started = time.monotonic()
+        self._show(agenda, end)
+        self._due = time.monotonic() + _WORK_FOR_A_PAGE * (time.monotonic() - started)
+
+    def _show(self, agenda: Agenda, end: int) -> None:
+        design = self._design
+        owners = [design.owners[unit.name] for unit in design.units()]
+        record = Record(agenda.folder.manifest, agenda.tables_before(end))
+        begun = [replace(each, claims=()) for each in design.built_in if each.name in owners[:end]]
+        write_ups = {each.name: WriteUp.of(each, record) for each in begun}
+        to_come = [each.title for each in (*design.built_in, *design.own) if each.name in owners[end:]]
+        report = replace(run_report(record, write_ups), to_come=list(dict.fromkeys(to_come)))
+        page = agenda.folder.path / PAGE
+        write_atomically(page, page_of([report]))
+        for sentence in report.findings:
+            if sentence not in self._said:
+                agenda.progress.say(f"Found: {sentence}")
+        if not self._shown:
+            agenda.progress.say(f"{page} shows what is found so far, and grows as the study goes on.")
+        self._said.update(report.findings)
+        self._shown = end
