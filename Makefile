@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN = .venv/bin
-BENCHMARKS ?= graphs maps texts edges habits screening decoding scaling shapes identifying training
+BENCHMARKS ?= graphs maps texts edges habits screening decoding scaling identifying training
 
-.PHONY: study test lint benchmark
+.PHONY: study test lint reference benchmark benchmark-gpu
 
 study: .venv/installed
 	$(BIN)/carrylens study --preset quick
@@ -16,8 +16,14 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+reference: .venv/installed
+	$(BIN)/python docs/make_reference.py
+
 benchmark: .venv-peers/installed
 	for name in $(BENCHMARKS); do .venv-peers/bin/python benchmarks/$$name.py || exit; done
+
+benchmark-gpu: .venv/installed
+	$(BIN)/python benchmarks/gpu.py $(GPU_FLAGS)
 
 .venv-peers/installed: pyproject.toml benchmarks/peers.txt
 	$(PYTHON) -m venv .venv-peers

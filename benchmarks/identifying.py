@@ -1,8 +1,8 @@
 """Time the checksum of every weight of a whole Mistral-7B, in bfloat16. It needs 15 GiB of memory."""
 
 import torch
+from gpu import config_of
 from harness import measure
-from shapes import config_of
 from transformers import AutoModelForCausalLM
 
 from carrylens.engine.identify import identify

@@ -114,11 +114,13 @@ def wrong_heads(ranked, truth):
     return ", ".join(f"{len(set(ranked[:top]) - set(truth[:top]))} of the top {top} wrong" for top in (2, 10))
 
 
-def compare(case):
+def compare(case, with_peers):
     (truth, exact), (screened, screen) = apart(time_carrylens, case)
     rate = apart(matrix_rate)
     print(f"  exact: {exact}; {case.operations / exact.median / rate:.0%} of {rate / 1e9:.0f} GFLOPS")
     print(f"  screen: {screen}; {wrong_heads(screened, truth)}", flush=True)
+    if not with_peers:
+        return
     for label, tool in PEERS.items():
         timing = apart(time_peer, case, *tool)
         ratios = f"{timing.median / exact.median:.1f} times exact, {timing.median / screen.median:.0f} times screen"
@@ -133,13 +135,14 @@ def main():
     parser.add_argument("--pairs", type=int, default=8)
     parser.add_argument("--shots", type=int, nargs="+", default=[0, 3])
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--alone", action="store_true", help="without the other tools")
     arguments = parser.parse_args()
     print(f"float32, {torch.get_num_threads()} threads, {arguments.pairs} depth-1 pairs of both sides")
     for name in arguments.models:
         for shots in arguments.shots:
             case = apart(prepare, name, shots, arguments.pairs, arguments.repeats)
             print(f"{name}, {shots} shots, {case.batch.base.shape[1]} tokens", flush=True)
-            compare(case)
+            compare(case, not arguments.alone)
 
 
 if __name__ == "__main__":

@@ -59,7 +59,7 @@ def algorithm_study(tmp_path_factory):
     """On what `carrylens grow --seed 31` wrote. The tiny adder does not hold its variables apart."""
     skipped = ("circuit", "sites", "states", "repairs")
     scope = carrylens.Scope(
-        depths=(1,), pairs=12, problems=4, lengths=(3, 10), sums=8, add=("wrong-digits",), skip=skipped
+        depths=(1,), pairs=12, problems=4, lengths=(3, 10), sums=8, add=("reach", "wrong-digits"), skip=skipped
     )
     model = Path(__file__).parent / "adders" / "eight-digits"
     return carrylens.run_study(model, out=tmp_path_factory.mktemp("runs") / "algorithm", scope=scope)

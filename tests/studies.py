@@ -14,7 +14,7 @@ SMALL += ["--lengths", 2, "--sums", 8, "--skip", "circuit", "algorithm", "sites"
 HEADS_ONLY = ["--depths", 1, "--pairs", 4, "--problems", 4]
 HEADS_ONLY += ["--skip", "algorithm", "circuit", "sites", "states", "repairs"]
 # These have studies of their own.
-APART = ("algorithm", "wrong-digits", "robustness", "any-task")
+APART = ("algorithm", "reach", "wrong-digits", "robustness", "any-task")
 WHOLE = {
     "scope": carrylens.Scope(
         depths=(1, 2, 4),

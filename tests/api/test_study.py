@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
-from studies import SMALL, assert_same_tables, unit_times
+from studies import HEADS_ONLY, SMALL, assert_same_tables, unit_times
 from transformers import LlamaForCausalLM
 
 import carrylens
@@ -25,9 +25,11 @@ from carrylens.experiments.addition.states import measure as states
 from carrylens.experiments.lists import STUDY_EXPERIMENTS
 from carrylens.experiments.repair_units import stored_plans
 from carrylens.experiments.settings import PRESETS, Scope, StudySettings
+from carrylens.model.sums import Sums
 from carrylens.runs.design import Design
 from carrylens.runs.folder import claim, read_run
 from carrylens.runs.manifest import FORMAT
+from carrylens.runs.pace import expected_seconds
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -162,7 +164,10 @@ def test_a_dry_run_lists_the_units_that_are_left_and_writes_nothing(small_study,
     printed = cli("study", adder, "--out", tmp_path / "new", *SMALL, "--dry-run", "--json")
     # Only the run itself finds that depth 2 has no reliable head to measure.
     stored = {(path.parent.name, path.stem) for path in unit_times(small_study[0])}
-    assert {(unit["table"], unit["key"]) for unit in printed["units"]} == stored | {("shares", "2")}
+    assert {(unit["table"], unit["key"]) for unit in printed["units"]} == stored | {
+        ("shares", "2"),
+        ("confirmation", "add-1-rivals"),
+    }
     assert printed["seconds"] == pytest.approx(sum(unit["seconds"] for unit in printed["units"]))
     assert not (tmp_path / "new").exists()
     other = ["--dtype", "bfloat16", "--dry-run"]
@@ -254,3 +259,45 @@ def test_what_format_version_1_stored_still_opens(tmp_path, cli):
     newer = shutil.copytree(STORED / "run-1", tmp_path / "newer")
     (newer / "manifest.json").write_text(json.dumps(study.manifest | {"format": FORMAT + 1}))
     assert "Upgrade carrylens" in cli("report", newer, status=2)
+
+
+def test_the_leading_head_is_on_the_screen_and_a_true_page_before_the_rest(
+    small_study, adder, tmp_path, cli, monkeypatch
+):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Sums, "ablate", stop)
+    said = cli("study", adder, "--out", tmp_path, *SMALL, status=130)
+    head, page = small_study[1]["top_heads"]["1"][0], (tmp_path / "report.html").read_text()
+    assert f"on fresh pairs: {head}" in said
+    assert {path.stem for path in unit_times(tmp_path)} == {"add-1", "add-1-0", "1"}
+    assert f"Head {head} does most" in page and "not finished" in page
+    assert "Still to come: behaviour, heads, examples, fading, attention, ablation, repair" in page
+    assert 'id="claims"' not in page and "at depth 2" not in page
+    assert "not finished" not in (small_study[0] / "report.html").read_text()
+
+
+def test_each_unit_s_seconds_are_kept_and_shown(small_study):
+    timed = json.loads((small_study[0] / "manifest.json").read_text())["unit_seconds"]
+    assert timed.keys() == {f"{path.parent.name}/{path.stem}" for path in unit_times(small_study[0])}
+    assert f"staircase {timed['staircase/add']:.1f}" in (small_study[0] / "report.html").read_text()
+
+
+def test_the_time_left_follows_the_finished_units_and_not_a_pause():
+    units = [carrylens.Unit(table, print, key=str(key), cost=100) for table in "ab" for key in range(4)]
+    seconds = {"a/0": 10, "a/1": 10, "a/2": 5000, "b/0": 10}
+    assert expected_seconds(units[3:4], units, {}) is None
+    assert expected_seconds([units[3], units[7]], units, seconds) == [10, 10]
+    assert expected_seconds([units[3], units[7]], units, seconds | {"b/1": 1, "b/2": 1}) == [10, 1]
+
+
+def test_a_folder_keeps_its_sizes_when_its_preset_changes(adder, tmp_path, cli, monkeypatch):
+    flags = [adder, "--out", tmp_path, "--template", tiny.ADDER_TEMPLATE, *HEADS_ONLY]
+    with monkeypatch.context() as earlier:
+        earlier.setattr(StudySettings, "by_preset", lambda _, *sizes: 5 if sizes == (24, 64, 200) else sizes[0])
+        cli("study", *flags)
+    before = unit_times(tmp_path)
+    cli("study", *flags)
+    assert unit_times(tmp_path) == before
+    assert carrylens.open_study(tmp_path).manifest["experiments"]["attention"]["sizes"] == {"staircase": 5}

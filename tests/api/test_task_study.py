@@ -94,6 +94,28 @@ def test_each_claim_is_contradicted_by_its_rival(by_side, table, change, claim):
     assert verdict(found, record).verdict == "contradicted"
 
 
+@pytest.mark.parametrize(
+    ("table", "column", "claim"),
+    [
+        ("task_together", "effect", "task-few-heads"),
+        ("task_ablation", "lost", "task-needed"),
+        ("task_circuit", "metric", "task-circuit"),
+        ("task_sharing", "effect", "task-shared"),
+    ],
+)
+def test_each_claim_stays_open_if_half_of_the_pairs_bear_it_out(by_side, table, column, claim):
+    rows = by_side.tables[table]
+    is_odd = rows["pair"].rank(method="dense") % 2
+    if table == "task_sharing":
+        halved = is_odd.where(rows["kind"] != "its own heads", 1)
+    else:
+        none = rows["base"] if table == "task_circuit" else 0
+        halved = rows[column].where(is_odd > 0, none)
+    record = replace(by_side._record, tables=by_side.tables | {table: rows.assign(**{column: halved})})
+    (found,) = (each for experiment in TASK_EXPERIMENTS for each in experiment.claims if each.name == claim)
+    assert {check.outcome for check in verdict(found, record).checks} - {"supported"} == {"not enough data"}
+
+
 def test_it_resumes_whatever_the_order_compares_and_refuses_other_pairs(model, by_side, tmp_path):
     out, rows = tmp_path / "run", pairs("x")
     how = {

@@ -1,5 +1,8 @@
 """Everything on pretend GPUs: no operation mixes devices, and transfers do not grow with problems or layers."""
 
+import sys
+
+import gpu
 import pytest
 import tiny
 import torch
@@ -50,7 +53,14 @@ def test_a_study_a_fit_patches_and_decoding(count, adder, tmp_path):
     def results(stock, out):
         model = carrylens.open_model(stock, tokenizer=tiny.tokenizer(), prompting=PROMPTING)
         scope = carrylens.Scope(
-            depths=(1,), pairs=2, problems=2, lengths=(2,), sums=2, add=("fits",), skip=("algorithm",), force=True
+            depths=(1,),
+            pairs=2,
+            problems=2,
+            lengths=(2,),
+            sums=2,
+            add=("fits", "circuit"),
+            skip=("algorithm",),
+            force=True,
         )
         calibration = carrylens.Calibration(pairs=2, problems=8, steps=2, heads=4)
         tables = carrylens.run_study(model, out=tmp_path / out, scope=scope, calibration=calibration).tables
@@ -136,3 +146,15 @@ def test_the_variables_and_the_copying_heads_mix_no_devices(adder):
         found = results(stock)
     for ours, theirs in zip(found, expected, strict=True):
         assert_frame_equal(ours, theirs, atol=1e-3)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")
+@pytest.mark.filterwarnings("ignore")
+def test_the_gpu_benchmark_runs_on_a_small_shape(capsys):
+    gpu.main(["--shape", "small", "--device", "cpu", "--only", "parity", "forecast", "--preset", "quick"])
+    assert "the quick preset would take" in capsys.readouterr().out
+    stock = on_gpus(gpu.random_model(gpu.config_of("small"), "cpu"))
+    work = [name for name in gpu.WORK if name != "forecast"]
+    with Pretend():
+        gpu.run(stock, work)
+    assert [line.partition(":")[0] for line in capsys.readouterr().out.splitlines()] == work

@@ -9,7 +9,7 @@ from studies import verdicts_of
 
 from carrylens.evidence.record import Record
 from carrylens.experiments.addition import algorithm
-from carrylens.experiments.lists import STUDY_EXPERIMENTS
+from carrylens.experiments.lists import STUDY_EXPERIMENTS, VARIABLE_EXPERIMENTS
 
 N = 200
 IDS = [str(i) for i in range(N)]
@@ -101,6 +101,32 @@ def test_each_rule_has_all_three_outcomes(name, doubt, contradiction):
 
 def test_every_claim_is_turned():
     assert {name for name, _, _ in TURNS} == {claim.name for each in EXPERIMENTS for claim in each.claims}
+
+
+def test_without_its_subspace_or_its_heads_a_claim_does_not_apply():
+    record = made_up(**dict.fromkeys(NAMES, 0.3))
+    tables = record.tables | {"copying_heads": record.tables["copying_heads"].assign(chosen=False)}
+    found = verdicts_of(EXPERIMENTS, Record(record.manifest, tables))
+    assert {name for name in found if found[name] != "does not apply"} == {f"{name}-variable" for name in NAMES}
+
+
+@pytest.mark.parametrize(
+    ("claim", "control", "shares"),
+    [
+        ("variable-learnt", "a fit on random weights", (0.1, 0.7, 0.9)),
+        ("variable-alone", "swaps that should change nothing", (0.9, 0.7, 0.3)),
+    ],
+)
+def test_the_rules_of_a_search_for_any_variable(claim, control, shares):
+    def judged(share, found=0.9):
+        record = made_up(carry=found)
+        more = {control: share, "the same bases, with no swap": 0.9}
+        rows = table({"variable": "carry", "swapped": name, "right": yes(own)} for name, own in more.items())
+        tables = record.tables | {"variable_tests": pd.concat([record.tables["variable_tests"], rows])}
+        return verdicts_of(VARIABLE_EXPERIMENTS, Record(record.manifest, tables).of(variable="carry"))[claim]
+
+    assert list(map(judged, shares)) == ["supported", "not enough data", "contradicted"]
+    assert judged(shares[0], found=0.3) == "does not apply"
 
 
 def test_a_setting_in_which_the_model_cannot_add_contradicts_nothing():

@@ -49,11 +49,10 @@ def test_only_open_claims_get_more_problems_and_each_look_doubles_them(study, ad
     further = {name: rows for name, rows in study.tables.items() if name.startswith("further_")}
     sampled = {claim for rows in further.values() for claim in rows["claim"]}
     still_open = {name for name, row in verdicts.iterrows() if row["verdict"] == "not enough data" and row["checks"]}
-    assert set() < still_open <= sampled < {name for name, row in verdicts.iterrows() if row["checks"]}
-    for claim in still_open:
-        for rows in (own for rows in further.values() if len(own := rows[rows["claim"] == claim])):
-            first, second = rows.groupby("look").size()
-            assert second == 2 * first
+    assert still_open & sampled and sampled < {name for name, row in verdicts.iterrows() if row["checks"]}
+    sizes = [list(own.groupby("look").size()) for rows in further.values() for _, own in rows.groupby("claim")]
+    assert {len(each) for each in sizes} == {1, 2}
+    assert all(each[1] == 2 * each[0] for each in sizes if len(each) == 2)
     before = unit_times(study.folder)
     again = carrylens.run_study(adder, prompting=PROMPTING, out=study.folder, scope=SCOPE)
     assert unit_times(study.folder) == before

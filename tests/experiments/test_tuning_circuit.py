@@ -1,7 +1,9 @@
 """The search for Detection and Target heads, and the verdicts of a tuning, on a circuit that is known to be there."""
 
+from collections import Counter
 from types import SimpleNamespace
 
+import numpy as np
 import pandas as pd
 import planted
 import pytest
@@ -154,3 +156,38 @@ def test_the_verdicts_turn_with_the_tables(found, noise):
     static = following.assign(elsewhere=following["deciding"])
     judged = outcomes(tuning(noise, found, following_confirmation=static))
     assert (judged["targets"], judged["detection"]) == ("contradicted", "does not apply")
+
+
+def test_each_claim_of_a_tuning_can_stay_open_be_weaker_or_not_apply(found, noise):
+    def judged(**tables):
+        return outcomes(tuning(noise, found, **tables))
+
+    def mostly(rows, one_in):
+        return np.arange(len(rows)) // 2 % one_in > 0
+
+    names = ("behaviour", "confirmation", "circuit_ablation", "staircase", "cut_controls")
+    behaviour, effects, ablated, stairs, cut = (found.tables[name] for name in names)
+    spared = (ablated["method"] == "random") | (ablated["depth"] == 1) & (ablated["x"].rank(method="dense") % 10 > 0)
+    alone = cut["first_digit"] | (cut["depth"] == 1) & (cut["x"].rank(method="dense") % 10 > 0)
+    moved = np.where(ablated["method"] == "detection", np.resize([0.5, 0.7, 1.1, 1.3], len(ablated)), 1)
+    doubts = {
+        "learns": {"behaviour": behaviour.assign(first_digit=mostly(behaviour, 5))},
+        "stops": {"behaviour": behaviour.assign(first_digit=(behaviour["depth"] <= 4) | mostly(behaviour, 10))},
+        "effect-falls": {
+            "confirmation": effects.assign(effect=0.5 + np.random.default_rng(0).normal(0, 0.1, len(effects)))
+        },
+        "staircase-stays": {
+            "staircase": stairs.assign(share=(2 + np.random.default_rng(0).normal(0, 0.3, len(stairs))) / 6)
+        },
+        "detection": {"circuit_ablation": ablated.assign(target_attention=moved)},
+        "two-mechanisms": {"circuit_ablation": ablated.assign(first_digit=spared)},
+        "target-cut": {"cut_controls": cut.assign(first_digit=alone)},
+        "detection-cut": {"cut_controls": cut.assign(first_digit=alone)},
+    }
+    assert {name: judged(**tables)[name] for name, tables in doubts.items()} == dict.fromkeys(doubts, "not enough data")
+    many = pd.concat([behaviour] * 10)
+    weaker = judged(
+        behaviour=many.assign(first_digit=(many["depth"] <= 4) | mostly(many, 20)), staircase=stairs.assign(share=0.25)
+    )
+    assert weaker["stops"] == weaker["staircase-stays"] == "holds, but weaker"
+    assert Counter(outcomes(tuning(noise, noise)).values()) == {"does not apply": 8, "contradicted": 1}

@@ -14,7 +14,7 @@ from carrylens.evidence.carry import heads_to_edit, ranked, top_heads
 from carrylens.evidence.claims import Check, Claim
 from carrylens.evidence.record import Record
 from carrylens.evidence.reliability import moves_the_carry
-from carrylens.evidence.verdicts import verdict
+from carrylens.evidence.verdicts import is_open, verdict
 from carrylens.experiments.addition.confounds import stability
 from carrylens.experiments.lists import STUDY_EXPERIMENTS
 from carrylens.experiments.settings import Scope, StudySettings
@@ -29,7 +29,7 @@ SUPPORTING = {
     "probe_before": 0.5, "repaired": 0.4, "missing": 0.8, "misaligned": 0.8, "first_at_1": 0.4,
     "whole_at_4": 0.5, "step_before": 0.0, "embedding": 0.0, "deep_stair": 0.25, "with_carry": 0.9, "borrow": 0.9,
     "untouched_4": 0.3, "aligned_4": 1.0, "zeroed_4": 0.25, "steepest": 0.2, "carries": 0.5, "at_60": 0.0,
-    "right_slips": 0.0, "short_right": False,
+    "right_slips": 0.0, "short_right": False, "probed_layers": 8,
 }  # fmt: skip
 
 
@@ -91,7 +91,7 @@ def made_up(**changes):
     ablated = {("+", *key): shares for key, shares in ablated.items()}
     ablated |= {("-", 1, method): shares for (_, depth, method), shares in ablated.items() if depth == 1}
     ablated["-", 1, "zero"] = 0, k["borrow"]
-    probed = np.cumsum([0, k["steepest"], *[(1 - k["steepest"]) / 6] * 6])
+    probed = np.cumsum([0, k["steepest"], *[(1 - k["steepest"]) / 6] * 6])[: k["probed_layers"]]
     untouched = {"x": "318", "y": "214", "output": np.where(yes(k["carries"]), "522", "987")}
     digits = table(
         *({"depth": d, "kind": kind, "first_digit": yes(p), "flipped": ~yes(p)} for (d, kind), p in accuracy.items())
@@ -188,7 +188,7 @@ TURNS = {
     "only-values": {OPEN: {"key": 0.1}, AGAINST: {"key": 0.3}},
     "mlps": {OPEN: {"frozen": 0.1}, WEAKER: {"frozen": 0.15}, AGAINST: {"frozen": 0.2}},
     "sudden": {OPEN: {"step_before": 0.2}, AGAINST: {"step_before": 0.4}},
-    "gradual": {OPEN: {"steepest": 0.5}, AGAINST: {"steepest": 0.9}},
+    "gradual": {OPEN: {"steepest": 0.5}, AGAINST: {"steepest": 0.9}, MOOT: {"probed_layers": 4}},
     "repair": {OPEN: {"repaired": 0.165}, WEAKER: {"repaired": 0.06}, AGAINST: {"repaired": 0}, MOOT: {"carries": 0.1}},
     "repair-limit": {OPEN: {"at_60": 0.1}, AGAINST: {"at_60": 0.4}},
     "mistakes": {OPEN: {"missing": 0.5}, AGAINST: {"missing": 0.2}, MOOT: {"short_right": True}},
@@ -281,6 +281,27 @@ def test_each_rule_gives_each_of_its_answers(name):
     assert [verdict(claim_of(name), made_up(**changes)).verdict for changes in turns.values()] == list(turns)
 
 
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("depth", {"deep_cc": 0.9}),
+        ("lean", {"deep_cc": 0.75}),
+        ("ablation-fades", {"untouched_4": 0.85, "zeroed_4": 0}),
+    ],
+)
+def test_a_gap_of_five_points_is_weaker_in_a_sample_that_can_tell_it_from_none_and_from_ten(name, changes, monkeypatch):
+    for key, value in {"N": 10 * N, "IDS": list(map(str, range(10 * N))), "JITTER": np.resize(JITTER, 10 * N)}.items():
+        monkeypatch.setitem(globals(), key, value)
+    assert verdict(claim_of(name), made_up(**changes)).verdict == WEAKER
+
+
+def test_no_claim_of_the_paper_applies_to_a_model_that_cannot_carry():
+    record = made_up()
+    guessing = record.tables["behaviour"].assign(first_digit=lambda rows: rows["kind"] == "OC")
+    found = outcomes(Record(record.manifest, record.tables | {"behaviour": guessing}))
+    assert {found[name] for name in TURNS.keys() - {"misalignment"}} == {MOOT}
+
+
 def test_every_claim_of_the_paper_is_turned_and_cites_its_place():
     cited = {claim.name: claim.paper for each in STUDY_EXPERIMENTS for claim in each.claims if claim.paper}
     assert cited.keys() == TURNS.keys()
@@ -299,6 +320,21 @@ def test_with_four_looks_a_claim_is_wrongly_decided_at_most_one_time_in_twenty(t
                 wrong += bool(truth) or found != AGAINST
                 break
     assert wrong <= 50
+
+
+@pytest.mark.parametrize(
+    ("values", "share_drawn", "goes_on"),
+    [
+        ([0.6], 1 / 2, True),
+        ([0.2], 1 / 2, False),
+        ([0.2], 1 / 8, True),
+        ([0.6, 0.2], 1 / 2, False),
+        ([-0.6, 0.2], 1 / 2, True),
+    ],
+)
+def test_sampling_stops_once_the_rest_of_it_could_hardly_decide_a_claim(values, share_drawn, goes_on):
+    checks = [Check("", intervals.Estimate(value, value - 1, value + 1, 50), 0) for value in values]
+    assert is_open(Claim("", "", lambda _: checks), Record(None, {}), 1, share_drawn) == goes_on
 
 
 def test_without_a_reliable_head_no_claim_about_heads_is_judged():

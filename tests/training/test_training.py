@@ -4,8 +4,11 @@ import socket
 import subprocess
 import sys
 import time
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+import gpu
 import pandas as pd
 import pytest
 import tiny
@@ -234,3 +237,25 @@ def test_a_capped_attention_is_trained_with_its_cap(tmp_path, monkeypatch):
         how = {"tokenizer": tiny.tokenizer(), "training": training, "analysis": carrylens.Analysis(analyse=False)}
         losses.append(carrylens.finetune(model, out=tmp_path / implementation, **how).tables["loss"]["loss"][0])
     assert losses[0] == pytest.approx(losses[1], abs=1e-5)
+
+
+def test_the_paper_s_recipe_fits_gemma_2_on_one_large_gpu():
+    config, prompter = gpu.config_of("Gemma2-2B"), Prompter(tiny.tokenizer(), Prompting(prefix="paper"))
+    of_gemma = partial(needs.Needs.of, config, prompter, carrylens.Training().recipe("paper"), Processes.launched())
+    assert of_gemma().memory > 78 * 2**30 > of_gemma(78 * 2**30).memory
+    assert (of_gemma().passes, of_gemma(78 * 2**30).recomputes, of_gemma(2**30).recomputes) == (1, False, True)
+
+
+def test_a_step_in_several_passes_trains_the_same_model(unbroken, random_model, tmp_path, cli, monkeypatch):
+    whole, passes = needs.Needs.of, []
+    monkeypatch.setattr(needs.Needs, "of", lambda *given: replace(whole(*given), passes=3, recomputes=True))
+    monkeypatch.setattr(
+        trainer,
+        "answer_logits",
+        lambda *given: passes.append(given[0].is_gradient_checkpointing) or answer_logits(*given),
+    )
+    cli("finetune", random_model, "--out", tmp_path, *SHORT)
+    assert passes == [True] * 3 * 24
+    torch.testing.assert_close(weights(tmp_path), weights(unbroken), atol=2e-5, rtol=0)
+    losses = (carrylens.open_study(folder).tables["loss"] for folder in (tmp_path, unbroken))
+    pd.testing.assert_frame_equal(*losses, atol=1e-4)

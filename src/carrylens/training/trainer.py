@@ -56,11 +56,9 @@ def train(
     setattr(model.config, TUNED_PROMPT, prompter.prompting.stored())
     _stop_at_the_end_token(model, prompter)
     was_connected = torch.distributed.is_available() and torch.distributed.is_initialized()
-    arguments = _arguments(recipe, steps, device, checkpoints)
+    arguments = _arguments(recipe, needs, device, checkpoints)
     # The processes may have seen different amounts of free memory, and must make the same passes.
-    arguments.gradient_accumulation_steps, arguments.gradient_checkpointing = max(
-        gather_object([(needs.passes, needs.recomputes)])
-    )
+    arguments.gradient_accumulation_steps = max(gather_object([needs.passes]))
     try:
         model.to("cpu" if is_sharded() else arguments.device)
         with quick_linears(model):
@@ -138,7 +136,9 @@ class _OneDeviceEach(TrainingArguments):
         return min(1, super().n_gpu)
 
 
-def _arguments(recipe: Recipe, steps: int, device: torch.device, checkpoints: Checkpoints) -> TrainingArguments:
+def _arguments(recipe: Recipe, needs: Needs, device: torch.device, checkpoints: Checkpoints) -> TrainingArguments:
+    steps = needs.steps
+    recomputing: dict[str, Any] = {"gradient_checkpointing": True} if needs.recomputes else {}
     warmup = ceil(recipe.warmup * (steps - 1))
     fall = {"num_decay_steps": max(1, min(steps - warmup, round(steps * (1 - recipe.held)))), "decay_type": "linear"}
     return _OneDeviceEach(
@@ -157,7 +157,7 @@ def _arguments(recipe: Recipe, steps: int, device: torch.device, checkpoints: Ch
         seed=recipe.seed,
         use_cpu=device.type == "cpu",
         per_device_train_batch_size=1,
-        gradient_checkpointing_kwargs={"use_reentrant": False},
+        **recomputing,
         train_sampling_strategy="sequential",
         remove_unused_columns=False,
         dataloader_pin_memory=False,

@@ -9,7 +9,7 @@ from carrylens.evidence.intervals import mean, proportion
 from carrylens.evidence.record import Record
 from carrylens.evidence.tasks import ALL, able_groups, groups, in_words, skills, studied_groups
 from carrylens.experiments.task_settings import TaskSettings
-from carrylens.report.drawing import Figure, dots, sample_sizes
+from carrylens.report.drawing import Figure, about, dots, sample_sizes
 from carrylens.report.patches import MEASURES
 from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
 
@@ -41,9 +41,10 @@ def findings(record: Record) -> Iterator[str]:
     rows = rows[rows["group"].isin(studied)]
     change = mean(rows["in_source"] - rows["in_base"])
     where = "" if studied == groups(record) else f" in the groups {in_words(studied)}, and only those are studied"
-    yield (
+    yield about(
+        "task-behaviour",
         f"The model does this task{where}: {_skill(rows)}. From the base to the source, the "
-        f"{MEASURES[rows['metric'].iloc[0]]} rises by {change.value:.3g} [{change.low:.3g}, {change.high:.3g}]."
+        f"{MEASURES[rows['metric'].iloc[0]]} rises by {change.value:.3g} [{change.low:.3g}, {change.high:.3g}].",
     )
     if failed := [group for group in groups(record) if group not in able_groups(record)]:
         yield f"It does not clearly do it in {in_words(failed)}, so no heads are named there."

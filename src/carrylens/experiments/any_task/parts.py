@@ -27,7 +27,7 @@ from carrylens.evidence.tasks import (
     studied_groups,
 )
 from carrylens.experiments.task_settings import TaskSettings, needs_the_task_done
-from carrylens.report.drawing import Figure, dots, sample_sizes
+from carrylens.report.drawing import Figure, about, dots, sample_sizes
 from carrylens.report.tasks import SHARE, share_map
 from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
 
@@ -116,7 +116,7 @@ def findings(record: Record) -> Iterator[str]:
             sentences.append(f"Against the answer: {_with_shares(record, site, opposing)}.")
         if one_way := [f"{part} ({ways[0]})" for part, ways in holds_in(record, site).items() if len(ways) == 1]:
             sentences.append(f"In one direction only: {in_words(one_way)}.")
-        yield " ".join(sentences)
+        yield about(f"task-{noun.lower()}", " ".join(sentences))
 
 
 def figures(record: Record) -> Iterator[Figure]:

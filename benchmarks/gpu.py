@@ -1,0 +1,169 @@
+"""Try a GPU on a model of Mistral-7B's shape with random weights, so that nothing is downloaded.
+
+Each step prints its time, and its peak memory beside carrylens's estimate. One forecasts the paper's preset.
+"""
+
+import argparse
+import warnings
+from contextlib import nullcontext
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import plain
+import torch
+from batch import Batch
+from harness import measure
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import carrylens
+from carrylens.arithmetic.sampling import carry_pairs, uniform_problems
+from carrylens.engine.devices import GIB, free_bytes, placement, release_memory
+from carrylens.experiments.variable_settings import FITTED_WIDTH, from_sums
+from carrylens.runs.forecast import memory_needed
+from carrylens.sums.opening import open_sums
+from carrylens.training.adder import adder_tokenizer
+from carrylens.training.mixture import step_problems
+from carrylens.training.needs import Needs
+from carrylens.training.optimizer import choose_trained
+from carrylens.training.packing import answer_logits, pack_problems
+from carrylens.training.processes import Processes
+
+FIELDS = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim", "vocab_size")
+# The family, its number of layers, and those fields.
+SHAPES = {
+    "Mistral-7B": ("mistral", 32, 4096, 14336, 32, 8, 128, 32000),
+    "Llama-2-7B": ("llama", 32, 4096, 11008, 32, 32, 128, 32000),
+    "Gemma-7B": ("gemma", 28, 3072, 24576, 16, 16, 256, 256000),
+    "Gemma2-2B": ("gemma2", 26, 2304, 9216, 8, 4, 256, 256000),
+    "small": ("mistral", 2, 32, 64, 4, 2, 8, 128),
+}
+# Of the largest effect. A random model's probabilities are so small that any absolute bound would pass.
+TOLERANCE = 1e-3
+PAIRS = 4
+STEPS = 3
+
+
+def config_of(name, layers=0):
+    family, depth, *sizes = SHAPES[name]
+    return AutoConfig.for_model(family, num_hidden_layers=layers or depth, **dict(zip(FIELDS, sizes, strict=True)))
+
+
+def random_model(config, device):
+    """In the precision that carrylens would load it in."""
+    with torch.device("meta"):
+        count = AutoModelForCausalLM.from_config(config).num_parameters()
+    dtype, place = placement(count, carrylens.Loading(device=device))
+    torch.manual_seed(0)
+    with torch.device(place):
+        return AutoModelForCausalLM.from_config(config, dtype=dtype).eval().requires_grad_(False)
+
+
+class Trial:
+    """Each step returns what it has to say."""
+
+    def __init__(self, stock, preset):
+        self.stock = stock
+        self.preset = preset
+        self.model = carrylens.open_model(stock, tokenizer=adder_tokenizer(1))
+        with open_sums(self.model) as engine:
+            self.prompter = engine.prompter
+            self.estimate = memory_needed(engine)
+
+    def parity(self):
+        model, pairs = self.model, carry_pairs(1, PAIRS, "find")
+        heads = sorted({(model.layers * part // 6, part % model.heads) for part in range(6)})
+        found = torch.tensor(model.sums.patch(pairs, heads)["effect"].tolist()).view(PAIRS, -1)
+        reference = torch.stack(list(plain.effects(self.stock, Batch.of(self.prompter, pairs), heads).values()), 1)
+        share = float((found - reference).abs().max() / reference.abs().max())
+        if self.stock.dtype == torch.float32 and not share <= TOLERANCE:
+            raise RuntimeError(f"The engine and the plain loop disagree by {share:.0e} of the largest effect.")
+        return f"within {share:.0e} of the plain loop's largest effect"
+
+    def map(self):
+        rows = self.model.sums.patch(carry_pairs(1, PAIRS, "find"), method="exact")
+        return f"{len(rows) // PAIRS:,} heads patched exactly, on {PAIRS} pairs"
+
+    def circuit(self):
+        sets = [carry_pairs(1, 2 * PAIRS, split) for split in ("find", "test")]
+        _, runs = self.model.sums.circuit(*sets, steps=STEPS, largest_share=0.001, shares=(0.001, 0.1))
+        return f"{runs['total'].iloc[0]:,} edges searched, on {2 * PAIRS} pairs"
+
+    def variable(self):
+        draw = from_sums("carry", [1], FITTED_WIDTH, [], 32, 0, 1)
+        site = f"L{self.model.layers * 3 // 4}RES"
+        finding, testing = (
+            self.model.interchanges(draw(self.model, own), components=[site]) for own in ("find", "test")
+        )
+        rows = testing.test(site, finding.fit(site, 1, STEPS, 0))
+        return f"{STEPS} steps of a fit in {site}, and {len(rows)} swaps"
+
+    def repair(self):
+        calibration = carrylens.Calibration(pairs=PAIRS, problems=8, steps=STEPS, heads=4)
+        plan = carrylens.calibrate(self.model, "guided", calibration=calibration, quiet=True)
+        rows = self.model.sums.answers(uniform_problems(20, PAIRS, "test"), {"guided": plan}, stop_early=True)
+        return f"{STEPS} steps of the guided fit, and {len(rows)} sums of 20 digits"
+
+    def forecast(self):
+        with TemporaryDirectory() as folder:
+            found = carrylens.forecast_study(self.model, out=Path(folder) / "run", preset=self.preset)
+        return f"the {self.preset} preset would take {found.seconds / 3600:.1f} hours"
+
+    def training(self):
+        """The paper's recipe on the last eighth of the layers, since no one GPU holds Adam's moments for them all."""
+        stock, device = self.stock.float().train(), self.stock.device
+        recipe = carrylens.Training(trained_layers=max(1, self.model.layers // 8), steps=STEPS).recipe("paper")
+        room = free_bytes(device) + stock.get_memory_footprint() if torch.cuda.is_available() else float("inf")
+        needs = Needs.of(stock.config, self.prompter, recipe, Processes.launched(), room)
+        self.estimate = needs.memory / GIB
+        choose_trained(stock, recipe)
+        trained = [weight for weight in stock.parameters() if weight.requires_grad]
+        optimizer = torch.optim.AdamW(trained, recipe.learning_rate, foreach=torch.cuda.is_available())
+        for step in range(STEPS):
+            problems = step_problems(recipe, STEPS, step)
+            for own in range(needs.passes):
+                packed = pack_problems(self.prompter, problems[own :: needs.passes])
+                packed = {name: part.to(device) for name, part in packed.items()}
+                with torch.autocast("cuda", torch.bfloat16) if torch.cuda.is_available() else nullcontext():
+                    loss = torch.nn.functional.cross_entropy(answer_logits(stock, packed), packed["targets"])
+                loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return f"{STEPS} steps of {recipe.trained_layers} layers, in {needs.passes} passes each; loss {loss.item():.2f}"
+
+
+# Training changes the weights, so it comes last.
+WORK = ("parity", "map", "circuit", "variable", "repair", "forecast", "training")
+
+
+def run(stock, work=WORK, preset="paper"):
+    trial = Trial(stock, preset)
+    on_a_gpu = torch.cuda.is_available() and stock.device.type == "cuda"
+    for name in (name for name in WORK if name in work):
+        release_memory()
+        if on_a_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        said, timing = measure(getattr(trial, name), 1)
+        peak = torch.cuda.max_memory_allocated() / GIB if on_a_gpu else timing.gib
+        print(f"{name}: {timing.median:.1f} s, {peak:.1f} GiB of an estimated {trial.estimate:.1f}; {said}", flush=True)
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", choices=SHAPES, default="Mistral-7B")
+    parser.add_argument("--layers", type=int, default=0, help="by default, as many as the model has")
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--only", nargs="+", choices=WORK, default=WORK)
+    parser.add_argument("--preset", default="paper", help="the study to forecast")
+    asked = parser.parse_args(arguments)
+    # Random weights cannot add, as carrylens would say at every step.
+    warnings.simplefilter("ignore", carrylens.CarrylensWarning)
+    try:
+        stock = random_model(config_of(asked.shape, asked.layers), asked.device)
+    except carrylens.CarrylensError as error:
+        parser.exit(2, f"{error}\n")
+    print(f"{asked.shape}, {stock.config.num_hidden_layers} layers, {stock.dtype} on {stock.device}", flush=True)
+    run(stock, asked.only, asked.preset)
+
+
+if __name__ == "__main__":
+    main()
