@@ -16,8 +16,8 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-reference: .venv/installed
-	$(BIN)/python docs/make_reference.py
+reference: .venv/installed-dev
+	WRITE_REFERENCE=1 $(BIN)/pytest tests/test_reference.py
 
 benchmark: .venv-peers/installed
 	for name in $(BENCHMARKS); do .venv-peers/bin/python benchmarks/$$name.py || exit; done

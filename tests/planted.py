@@ -5,6 +5,9 @@ one that kills or generates; L0H0 looks at the same digits and writes nothing. I
 marked column and reads its carry, while L1H0 and L1H3 fetch the first column.
 """
 
+import random
+
+import pandas as pd
 import tiny
 import torch
 
@@ -67,3 +70,16 @@ def looks(layer, head, query, keys, slot=0):
 def copies(layer, head, source, target):
     layer.attn.c_attn.weight[source, (8 + head) * SIZE] = 1
     layer.attn.c_proj.weight[head * SIZE, target] = 1
+
+
+def pairs(sides="xy", count=72):
+    """A task for it, whose texts differ in the first digit of one operand."""
+    rng, rows = random.Random(0), []
+    for number in range(count):
+        side, (old, new), other = sides[number % len(sides)], rng.sample(range(1, 5), 2), rng.randint(1, 4)
+        tails = [str(rng.randrange(10**4, 4 * 10**4)) for _ in "xy"]
+        numbers = [[f"{digit}{tails[0]}", f"{other}{tails[1]}"][:: 1 if side == "x" else -1] for digit in (old, new)]
+        base, source = (f"{x}+{y}=" for x, y in numbers)
+        known = {"side": side, "half": f"half {number // 2 % 2}", "answer_digit": new + other}
+        rows.append({"base": base, "source": source, "target": str(new + other), "foil": str(old + other)} | known)
+    return pd.DataFrame(rows)

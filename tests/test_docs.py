@@ -5,13 +5,13 @@ import shutil
 from dataclasses import asdict
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import tiny
 
 import carrylens
 from carrylens.cli.commands import app
 from carrylens.defaults import DEFAULT_MODEL
-from carrylens.experiments.lists import STUDY_EXPERIMENTS, TASK_EXPERIMENTS, TUNING_EXPERIMENTS, VARIABLE_EXPERIMENTS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -32,7 +32,7 @@ def small_model(adder, tmp_path):
 
 
 def test_the_python_example_runs(small_model, tmp_path, monkeypatch, capsys):
-    (example,) = blocks(ROOT / "docs" / "python.md", "python")
+    example, _ = blocks(ROOT / "docs" / "python.md", "python")
     monkeypatch.chdir(tmp_path)
     exec(example.replace(DEFAULT_MODEL, str(small_model)), {})
     assert "With the redirect repair it wrote" in capsys.readouterr().out
@@ -57,7 +57,7 @@ def test_the_tutorial_runs_as_written(tmp_path, monkeypatch, cli, capsys):
         ROOT / "docs" / "tutorial.md",
         {
             "grow": "steps = 2\nlayers = 2\ncheckpoints = 1\nanalyse = false",
-            "study": "pairs = 2\nproblems = 2",
+            "study": "pairs = 2\nproblems = 2\nsums = 4",
         },
     )
     session, experiment = blocks(page, "python")
@@ -74,27 +74,31 @@ def test_the_tutorial_runs_as_written(tmp_path, monkeypatch, cli, capsys):
 
 
 def test_the_examples_on_any_texts_run(tmp_path, monkeypatch, capsys):
-    first, second = blocks(ROOT / "docs" / "patching.md", "python")
-    (third,) = blocks(ROOT / "docs" / "tasks.md", "python")
-    second += third.replace("examples/", f"{ROOT}/examples/").replace("range(24)", "range(2)")
-    assert len(first.splitlines()) < 15
+    _, first = blocks(ROOT / "docs" / "python.md", "python")
+    (second,) = blocks(ROOT / "docs" / "study-your-own-task.md", "python")
+    second = second.replace("examples/", f"{ROOT}/examples/").replace("range(24)", "range(2)")
     folder = tiny.save(tiny.model(num_hidden_layers=11, num_attention_heads=10, hidden_size=40), tmp_path / "model")
     monkeypatch.chdir(tmp_path)
-    exec((first + second).replace("openai-community/gpt2", str(folder)).replace('"exact"', '"screen"'), {})
+    exec((first + second).replace("openai-community/gpt2", str(folder)), {})
     assert "Name: logits" in capsys.readouterr().out
 
 
 def test_the_example_of_a_subspace_runs(small_model, tmp_path, monkeypatch, capsys):
-    (example,) = blocks(ROOT / "docs" / "variables.md", "python")
+    (example,) = blocks(ROOT / "docs" / "find-a-variable.md", "python")
     monkeypatch.chdir(tmp_path)
     exec(example.replace(DEFAULT_MODEL, str(small_model)).replace('out="carry"', 'out="carry", steps=20, count=32'), {})
     assert capsys.readouterr().out.strip() == "7"
 
 
-def test_the_architecture_shows_the_example_as_it_is():
-    assert blocks(ROOT / "docs" / "architecture.md", "python") == [
-        (ROOT / "examples" / "three_operands.py").read_text()
-    ]
+def test_the_guide_s_commands_run_on_a_tiny_model(tmp_path, monkeypatch, cli):
+    """The tiny model does not do the task, so its study says that."""
+    folder = tiny.save(tiny.model(num_hidden_layers=11, num_attention_heads=10, hidden_size=40), tmp_path / "model")
+    pd.read_csv(ROOT / "examples" / "indirect_objects.csv")[::4].to_csv(tmp_path / "names.csv", index=False)
+    monkeypatch.chdir(tmp_path)
+    for line in "".join(blocks(ROOT / "docs" / "study-your-own-task.md", "sh")).splitlines():
+        line = line.replace("openai-community/gpt2", str(folder)).replace("examples/indirect_objects", "names")
+        assert cli(*shlex.split(line)[1:])
+    assert (tmp_path / "figures" / "methods.tex").exists()
 
 
 def test_the_commands_shown_are_valid():
@@ -117,12 +121,5 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
-def test_every_claim_and_public_name_is_documented():
-    manual, python = "".join(page.read_text() for page in PAGES), (ROOT / "docs" / "python.md").read_text()
-    assert [
-        claim.name
-        for each in STUDY_EXPERIMENTS + TASK_EXPERIMENTS + TUNING_EXPERIMENTS + VARIABLE_EXPERIMENTS
-        for claim in each.claims
-        if f"| `{claim.name}` | {claim.statement} |" not in manual
-    ] == []
-    assert [name for name in carrylens.__all__ if f"`{name}" not in python] == []
+def test_the_manual_stays_short():
+    assert sum(len(re.sub(r"(?s)```.*?```", "", page.read_text()).split()) for page in PAGES) <= 15_000

@@ -1,6 +1,5 @@
 """The study of any task, on a model whose heads are known: L1H0 fetches x's first digit, and L1H3 fetches y's."""
 
-import random
 import re
 from dataclasses import replace
 
@@ -9,6 +8,7 @@ import planted
 import pytest
 import tiny
 import torch
+from planted import pairs
 from studies import unit_times
 
 import carrylens
@@ -18,18 +18,6 @@ from carrylens.experiments.lists import TASK_EXPERIMENTS
 
 pytestmark = pytest.mark.xdist_group("tasks")
 FEW = carrylens.Scope(pairs=32, skip=("circuit",))
-
-
-def pairs(sides="xy", count=72):
-    rng, rows = random.Random(0), []
-    for number in range(count):
-        side, (old, new), other = sides[number % len(sides)], rng.sample(range(1, 5), 2), rng.randint(1, 4)
-        tails = [str(rng.randrange(10**4, 4 * 10**4)) for _ in "xy"]
-        numbers = [[f"{digit}{tails[0]}", f"{other}{tails[1]}"][:: 1 if side == "x" else -1] for digit in (old, new)]
-        base, source = (f"{x}+{y}=" for x, y in numbers)
-        known = {"side": side, "half": f"half {number // 2 % 2}", "answer_digit": new + other}
-        rows.append({"base": base, "source": source, "target": str(new + other), "foil": str(old + other)} | known)
-    return pd.DataFrame(rows)
 
 
 @pytest.fixture(scope="module")

@@ -21,7 +21,7 @@ from carrylens.patching.agreement import agreement
 from carrylens.sites import PATTERN, SITES
 
 TEXTS = ("When Tom met Ann, he gave", "When Tom met Sue, he save")
-MANUAL = Path(__file__).parents[2] / "docs" / "models.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "run-a-large-model.md"
 COLUMNS = {
     "heads": ("query", "key", "value", "value-group", "head"),
     "attention": ("attention",),
@@ -53,12 +53,17 @@ def test_each_site_equals_plain_hooks_or_is_refused_as_the_manual_says(name, eng
         assert row["gap"] < 1e-4 < row["effect"], row
     cells = [all("gap" in rows[site] for site in sites) for sites in COLUMNS.values()]
     cells += [has_edges(engine.source), not engine.anatomy.runs_whole_because]
-    line = f"| {name} | {' | '.join('yes' if cell else 'no' for cell in cells)} |"
-    assert line in MANUAL.read_text().splitlines()
+    lacking = [what for what, has in zip([*COLUMNS, "edges", "shortcuts"], cells, strict=True) if not has]
+    assert lacking_by_family()[name] == (", ".join(lacking) or "nothing")
+
+
+def lacking_by_family():
+    rows = MANUAL.read_text().partition("| families | lack |\n|---|---|\n")[2].partition("\n\n")[0]
+    return {name: lack for names, lack in re.findall(r"\| (.*) \| (.*) \|", rows) for name in names.split(", ")}
 
 
 def test_the_manual_lists_no_family_that_is_not_tested():
-    assert re.findall(r"^\| ([^|]+) \| (?:yes|no) \|", MANUAL.read_text(), re.MULTILINE) == list(families.FAMILIES)
+    assert lacking_by_family().keys() == families.FAMILIES.keys()
 
 
 def test_the_slow_way_gives_a_whole_study_s_tables_of_the_fast_way(adder, tmp_path):

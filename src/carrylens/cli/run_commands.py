@@ -68,7 +68,7 @@ def study(
     ablation
         What is left out of a task's circuit carries what it carried in the base, or its mean.
     preset
-        quick takes minutes on two cores, standard an hour or two, and paper needs a GPU.
+        quick takes minutes on two cores, standard an hour or more, and paper needs a GPU.
     plan
         Plans from calibrate, to use instead of calibrating those repairs.
     ray

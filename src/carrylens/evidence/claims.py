@@ -40,6 +40,7 @@ class Claim:
 
     The page links it to the `figure` of that name, or else to its experiment's first. While a built-in claim is
     open, a study draws more problems for the units that it `rests_on`, which are patterns of `table/key`.
+    The `rule` says in words what its checks ask.
     """
 
     name: str
@@ -48,6 +49,7 @@ class Claim:
     paper: str = ""
     figure: str = ""
     rests_on: tuple[str, ...] = ()
+    rule: str = ""
 
 
 def some(rows: pd.DataFrame, what: str) -> pd.DataFrame:

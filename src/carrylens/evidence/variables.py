@@ -62,7 +62,13 @@ def _holds(record: Record) -> Iterator[Check]:
         yield Check(f"Its lead over {control}", paired(outcomes(record, ITSELF), outcomes(record, control)), 0.2)
 
 
-HOLDS = Claim("variable", "A small subspace holds the variable", _holds)
+HOLDS = Claim(
+    "variable",
+    "A small subspace holds the variable",
+    _holds,
+    rule="Over 60% of swaps give their target, which is over 20 points more than no swap, a random subspace and "
+    "shuffled targets do.",
+)
 
 
 def is_found(record: Record) -> bool:

@@ -219,6 +219,8 @@ EXPERIMENT = Experiment(
             _modular,
             "Section 3.3 and Table 1. Mistral-7B: CC1 from 99.21% to 34.80%",
             rests_on=("ablation/add-1-*",),
+            rule="Zeroing takes just the carry from over 50 points more of the right CC1 digits than zeroing random "
+            "heads does.",
         ),
         Claim(
             "ablation-fades",
@@ -226,6 +228,8 @@ EXPERIMENT = Experiment(
             _matters_less,
             "Section 3.3 and Table 1. Mistral-7B: it loses 64.4 points at CC1, and 5.5 at CC4",
             rests_on=_AT_BOTH_DEPTHS,
+            rule="Zeroing loses over 10 points more at CC1 than at CC4. Depth 4 must have a reliable head of its own, "
+            "as for the claims on re-weighting.",
         ),
         Claim(
             "reweighting",
@@ -233,6 +237,7 @@ EXPERIMENT = Experiment(
             _reweighting,
             "Sections 3.3 and 4.2. Mistral-7B: CC4 gains 11.8 points, CC10 gains 1.3, and CC1 loses 1.1",
             rests_on=_AT_BOTH_DEPTHS,
+            rule="CC4 accuracy rises, and CC1 accuracy falls. As in the paper, OC is not counted.",
         ),
         Claim(
             "reweighting-limited",
@@ -240,6 +245,7 @@ EXPERIMENT = Experiment(
             _gains_little,
             "Section 3.3 and Table 1. Mistral-7B: CC4 reaches 41.83%, where CC1 has 99.21%",
             rests_on=_AT_BOTH_DEPTHS,
+            rule="Re-weighted CC4 accuracy stays below untouched CC1 accuracy.",
         ),
     ),
     summary=lambda record: ablation_summary(record.rows("ablation")),

@@ -192,9 +192,20 @@ EXPERIMENT = Experiment(
     figures=figures,
     findings=findings,
     claims=(
-        Claim("both-variables", "A digit is its column's sum plus the carry, each held apart", _compose),
+        Claim(
+            "both-variables",
+            "A digit is its column's sum plus the carry, each held apart",
+            _compose,
+            rule="Over 60% of the swaps of both give the predicted digit.",
+        ),
         *(
-            Claim(f"serve-{kind}", f"The same subspaces serve {words}", partial(_serve, kind), figure="transfers")
+            Claim(
+                f"serve-{kind}",
+                f"The same subspaces serve {words}",
+                partial(_serve, kind),
+                figure="transfers",
+                rule="Over 60% of each variable's swaps work there, with no new fit.",
+            )
             for kind, words in _KINDS.items()
         ),
     ),

@@ -97,6 +97,7 @@ EXPERIMENT = Experiment(
             "Section 3.3 and Figure 5: one example, without a score",
             "staircase",
             rests_on=("staircase/*",),
+            rule="The lead head's staircase score is over twice an even spread.",
         ),
         Claim(
             "staircase-lost",
@@ -105,6 +106,7 @@ EXPERIMENT = Experiment(
             "Section 3.3 and Figure 5: one example, without a score",
             "staircase",
             rests_on=("staircase/*",),
+            rule="A deeper leading head has under half of that score above chance, at any offset up to three.",
         ),
     ),
 )

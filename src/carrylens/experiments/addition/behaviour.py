@@ -135,6 +135,8 @@ EXPERIMENT = Experiment(
             "Section 3.1 and Table 1. Mistral-7B: 99.21% on CC1, 29.99% on CC4",
             "fixed-width",
             rests_on=("fixed_width/*",),
+            rule="At five columns, carry mistakes are over 10 points commoner at depth 4 than at depth 1, among first "
+            "digits that are right but for the carry. It applies if most are.",
         ),
     ),
     summary=lambda record: {"can_add": can_carry(record)} | ({} if can_carry(record) else {"answer": CANNOT_ADD}),

@@ -187,6 +187,7 @@ EXPERIMENT = Experiment(
             "Section 3.3: a statement, without a figure",
             "looks",
             rests_on=("looks/*",),
+            rule="With a carry, the lead head gives the deciding column 80% to 120% of its attention without one.",
         ),
     ),
 )

@@ -259,9 +259,26 @@ EXPERIMENT = Experiment(
     figures=figures,
     findings=findings,
     claims=(
-        Claim("copying", "A few heads make long sums start with an operand's digit", _copy),
-        Claim("copying-spares", "Short sums do without those heads", _spare, figure="copying-lengths"),
-        Claim("copying-prose", "Those heads copy in ordinary text too", _in_prose),
+        Claim(
+            "copying",
+            "A few heads make long sums start with an operand's digit",
+            _copy,
+            rule="Against random heads, zeroing them gives over 20 points more right first digits, and over 10 points "
+            "fewer copied ones.",
+        ),
+        Claim(
+            "copying-spares",
+            "Short sums do without those heads",
+            _spare,
+            figure="copying-lengths",
+            rule="Whole answers at the shortest length lose under 10 points.",
+        ),
+        Claim(
+            "copying-prose",
+            "Those heads copy in ordinary text too",
+            _in_prose,
+            rule="They give the token to copy over 10 points more attention than their layers' other heads do.",
+        ),
     ),
     summary=lambda record: {"copying_heads": list(map(str, _heads(record)))},
     files=lambda record: {

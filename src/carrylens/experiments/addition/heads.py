@@ -169,6 +169,8 @@ EXPERIMENT = Experiment(
             "Section 3.2. Mistral-7B: up to 50 points, in layers 15 to 20 of 32",
             "together",
             rests_on=("together/*",),
+            rule="The top four heads together move over a third of the whole change, and the lead head is above the "
+            "lowest third of the layers.",
         ),
         Claim(
             "different-heads",
@@ -177,6 +179,7 @@ EXPERIMENT = Experiment(
             "Section 3.3 and Figure 5. Mistral-7B: L17H25 at depth 1, L20H15 beyond",
             "confirmation",
             rests_on=("confirmation/add-[12]",),
+            rule="The lead head beats depth 2's best other head at depth 1, and loses to it at depth 2.",
         ),
     ),
     summary=heads_summary,

@@ -44,6 +44,8 @@ EXPERIMENT = Experiment(
             "Section 3.3. Mistral-7B: 29.99% on CC4, 80.24% on OC4",
             "fixed-width",
             rests_on=(f"fixed_width/{DEEP_CHAIN}",),
+            rule="At five columns and depth 4, CC and OC accuracy differ by over 10 points, either way. It does not "
+            "apply if both exceed 80%.",
         ),
     ),
 )

@@ -123,13 +123,25 @@ EXPERIMENT = Experiment(
     figures=figures,
     findings=findings,
     claims=(
-        Claim("carry-decides", "The carry is a decision, and not a quantity", _decides),
+        Claim(
+            "carry-decides",
+            "The carry is a decision, and not a quantity",
+            _decides,
+            rule="A step at 10 explains over 10 points more of its variance than a line does.",
+        ),
         Claim(
             "carry-past-a-nine",
             "The carry's subspace looks past a column of 9",
             partial(_looks_to, 2),
             figure="lookahead",
+            rule="At depth 2, a true carry makes it act as one over 20 points more often.",
         ),
-        Claim("carry-far", "The carry's subspace looks four columns ahead", partial(_looks_to, 4), figure="lookahead"),
+        Claim(
+            "carry-far",
+            "The carry's subspace looks four columns ahead",
+            partial(_looks_to, 4),
+            figure="lookahead",
+            rule="At depth 4, it does the same.",
+        ),
     ),
 )

@@ -235,12 +235,15 @@ EXPERIMENT = Experiment(
             _repair_helps,
             "Section 4.2. Mistral-7B: from 2.98% to 38.21% at 20 digits, which is 36% of its mistakes",
             rests_on=("answers/add-[0-9]*",),
+            rule="It gains more answers than a third of the sums with a carry mistake, at the lengths from 5 to 20 "
+            "digits where those are a tenth of the sums and a third of the mistakes.",
         ),
         Claim(
             "repair-limit",
             "The paper's repair does not mend very long sums",
             _has_a_limit,
             "Section 4.2 and Table 2. Mistral-7B: 4.63% at 40 digits, and 0.22% at 60",
+            rule="Under 10% of repaired sums of 40 digits or more are right.",
         ),
         Claim(
             "mistakes",
@@ -249,6 +252,7 @@ EXPERIMENT = Experiment(
             "Appendix C and Figure 18: a chart, and no figure",
             "mistakes",
             rests_on=("answers/add-[0-9]*",),
+            rule="Up to 5 digits, they are commoner than any other explained kind.",
         ),
     ),
     files=plan_files,

@@ -91,6 +91,7 @@ EXPERIMENT = Experiment(
             "Section 3.2. Mistral-7B: 50 points at depth 1, 2 at depth 2",
             "shares",
             rests_on=("shares/*",),
+            rule="The lead head's share at depth 1 exceeds that of the deepest reliable head.",
         ),
     ),
 )

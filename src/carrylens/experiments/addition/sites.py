@@ -200,6 +200,8 @@ EXPERIMENT = Experiment(
             _only_values,
             "Section 3.2 and Appendix A: maps without a visible effect, and no figure",
             rests_on=("confirmation/add-1", *(f"sites_confirmation/{site}-digit*" for site in _RIVALS)),
+            rule="The best query, key, head and attention patches each have under a quarter of the lead head's "
+            "effect. Only the key's can easily fail.",
         ),
         Claim(
             "mlps",
@@ -208,6 +210,7 @@ EXPERIMENT = Experiment(
             "Appendix A: the effect falls to an insignificant level",
             "mediation",
             rests_on=("mediation/*",),
+            rule="Freezing the top heads removes over half of the leading MLPs' effect, leaving out MLP 0.",
         ),
     ),
 )

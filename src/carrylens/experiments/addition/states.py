@@ -226,9 +226,15 @@ EXPERIMENT = Experiment(
             "Appendix B. Mistral-7B: t-SNE clusters part at layer 17",
             "steps",
             rests_on=("steps/*",),
+            rule="Over half of the whole change reaches the last token in the lead head's layer.",
         ),
         Claim(
-            "gradual", "Modular addition forms gradually", _gradual, "Appendix B: t-SNE maps, and no figure", "probes"
+            "gradual",
+            "Modular addition forms gradually",
+            _gradual,
+            "Appendix B: t-SNE maps, and no figure",
+            "probes",
+            rule="No layer brings half of the rise in a probe for the column's sum. It needs six layers.",
         ),
     ),
 )

@@ -35,7 +35,7 @@ def repeating(listed: Sequence[Experiment]) -> Experiment:
         title="Subtraction",
         question="Do borrows go the same way?",
         needs=CONFIRMED,
-        parts={"subtraction": "subtraction"},
+        parts={"subtraction": "a smaller study of borrows"},
         sizes=partial(_sizes, experiments),
         units=partial(_units, experiments),
         figures=partial(_figures, experiments),
@@ -51,6 +51,7 @@ def _in_subtraction(claim: Claim) -> Claim:
         lambda record: claim.checks(record.of(op="-")),
         "Figure 6: one example, without a score",
         "subtraction-ablation",
+        rule="As `modular`, on differences.",
     )
 
 

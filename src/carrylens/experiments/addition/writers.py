@@ -166,8 +166,19 @@ def _few_write(name: VariableName, record: Record) -> list[Check]:
 def _claims(name: VariableName) -> list[Claim]:
     what = in_words(name)
     return [
-        Claim(f"{name}-appears", f"One layer does much to form {what}", partial(_appears, name)),
-        Claim(f"{name}-writers", f"A few heads write most of {what}", partial(_few_write, name), figure="writers"),
+        Claim(
+            f"{name}-appears",
+            f"One layer does much to form {what}",
+            partial(_appears, name),
+            rule="The steepest layer adds over 20 points to the swaps that work.",
+        ),
+        Claim(
+            f"{name}-writers",
+            f"A few heads write most of {what}",
+            partial(_few_write, name),
+            figure="writers",
+            rule="Four heads make over half of its change, beyond random ones.",
+        ),
     ]
 
 

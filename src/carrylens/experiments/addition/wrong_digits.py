@@ -133,6 +133,8 @@ EXPERIMENT = Experiment(
             _misaligned,
             "Appendix C and Figure 18: a chart, and no figure",
             "dependence",
+            rule="From 10 digits on, over half of the first wrong digits depend on another column. It does not apply "
+            "if a third of right digits seem to.",
         ),
     ),
 )

@@ -87,5 +87,13 @@ EXPERIMENT = Experiment(
     units=units,
     figures=figures,
     findings=findings,
-    claims=(Claim("task-needed", "The model needs those heads", _needed),),
+    claims=(
+        Claim(
+            "task-needed",
+            "The model needs those heads",
+            _needed,
+            rule="Their mean, and resampling, each remove over half of the difference between the texts, and more "
+            "than for random heads.",
+        ),
+    ),
 )

@@ -110,7 +110,13 @@ EXPERIMENT = Experiment(
     figures=figures,
     findings=findings,
     claims=(
-        Claim("task-circuit", "A small circuit does most of the task", _small_circuit, figure="task-faithfulness"),
+        Claim(
+            "task-circuit",
+            "A small circuit does most of the task",
+            _small_circuit,
+            figure="task-faithfulness",
+            rule="It keeps over half of the change, and more than with other heads.",
+        ),
     ),
     summary=lambda record: {"writing_heads": _writers(record)},
 )

@@ -172,8 +172,20 @@ EXPERIMENT = Experiment(
     figures=figures,
     findings=findings,
     claims=(
-        Claim("task-few-heads", "A few heads carry it", _few_heads, figure="task-together"),
-        Claim("task-shared", "The groups share those heads", _shared, figure="task-sharing"),
+        Claim(
+            "task-few-heads",
+            "A few heads carry it",
+            _few_heads,
+            figure="task-together",
+            rule="The leading heads together move over half of the change, and more than random heads.",
+        ),
+        Claim(
+            "task-shared",
+            "The groups share those heads",
+            _shared,
+            figure="task-sharing",
+            rule="In each group, the other groups' heads move over half of what its own do.",
+        ),
     ),
     summary=summary,
 )

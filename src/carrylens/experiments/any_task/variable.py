@@ -214,9 +214,18 @@ def _alone(record: Record) -> list[Check]:
 
 CLAIMS = (
     HOLDS,
-    Claim("variable-learnt", "Training put it there", _learnt),
-    Claim("variable-used", "The model uses it by itself", _used),
-    Claim("variable-alone", "It holds little else of the answer", _alone),
+    Claim(
+        "variable-learnt", "Training put it there", _learnt, rule="It leads a fit on random weights by over 20 points."
+    ),
+    Claim(
+        "variable-used", "The model uses it by itself", _used, rule="Over half of its gain is left where texts vary."
+    ),
+    Claim(
+        "variable-alone",
+        "It holds little else of the answer",
+        _alone,
+        rule="Swaps that should change nothing lose under 20 points.",
+    ),
 )
 
 

@@ -257,8 +257,22 @@ EXPERIMENT = Experiment(
     figures=figures,
     findings=findings,
     claims=(
-        Claim("targets", "New Target heads look at the deciding column", _targets, _IN_THE_PAPER),
-        Claim("detection", "Detection heads steer the Target heads", _detection, _IN_THE_PAPER),
+        Claim(
+            "targets",
+            "New Target heads look at the deciding column",
+            _targets,
+            _IN_THE_PAPER,
+            rule="The best candidate has an effect, and follows by over 20 points, which is more than any head did "
+            "before training.",
+        ),
+        Claim(
+            "detection",
+            "Detection heads steer the Target heads",
+            _detection,
+            _IN_THE_PAPER,
+            rule="Cutting them takes over 10% of the Target heads' attention off the deciding column, beyond a random "
+            "cut.",
+        ),
     ),
     summary=summary,
 )

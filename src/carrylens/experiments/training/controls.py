@@ -102,6 +102,7 @@ EXPERIMENT = Experiment(
             f"Cutting the {role.title()} heads alone harms deep chains and spares depth 1",
             partial(_harms_only_deep_chains, role),
             f"Appendix D and Table 3. Gemma2-2B: CC4 from 99.67% to {_LEFT[role]}, CC1 stays at 100%",
+            rule="The deepest trained depth loses over 10 points beyond random cuts, and depth 1 under 10.",
         )
         for role in _ROLES
     ],

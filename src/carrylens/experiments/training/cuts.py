@@ -68,6 +68,7 @@ EXPERIMENT = Experiment(
             "Cutting the circuit harms deep chains and spares depth 1",
             _two_mechanisms,
             "Appendix D and Table 3. Gemma2-2B: CC4 from 99.67% to 44.11%, CC1 stays at 100%",
+            rule="Against random cuts, accuracy loses over 10 points from depth 3 on, and under 10 at depth 1.",
         ),
     ),
 )

@@ -56,6 +56,7 @@ EXPERIMENT = Experiment(
             "The largest head effect falls beyond the trained depth",
             _effect_falls,
             "Section 5.1 and Figure 8: a chart, and no figure",
+            rule="It is larger at the deepest trained depth than at the deepest tested.",
         ),
     ),
     summary=lambda record: heads_summary(after(record)),

@@ -71,6 +71,7 @@ _CLAIM = Claim(
     "After training, the depth-1 head shows a staircase",
     _staircase_stays,
     "Appendix D and Figure 20: one example, without a score",
+    rule="As `staircase`.",
 )
 EXPERIMENT = Experiment(
     name="staircase",
