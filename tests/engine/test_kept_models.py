@@ -124,10 +124,10 @@ def test_a_fit_that_runs_out_of_memory_splits_its_batch(adder, monkeypatch):
 
     expected, forward = fitted(), carrylens.engine.core.Engine._call
 
-    def scarce(self, tokens, current, enter, last_tokens, position_ids):
+    def scarce(self, tokens, current, enter, last_tokens, last_layer, position_ids):
         if enter and position_ids is not None and len(tokens) > 3:
             raise torch.OutOfMemoryError
-        return forward(self, tokens, current, enter, last_tokens, position_ids)
+        return forward(self, tokens, current, enter, last_tokens, last_layer, position_ids)
 
     monkeypatch.setattr(carrylens.engine.core.Engine, "_call", scarce)
     with pytest.warns(carrylens.CarrylensWarning, match="halved"):

@@ -297,7 +297,8 @@ class _Changes:
 
     def add(self, senders: list[int], changes: Annotated[Tensor, "senders rows tokens hidden"]) -> None:
         if self._all is not None:
-            changes = self._all[len(self._each) : len(self._each) + len(senders)].copy_(changes)
+            room = self._all[len(self._each) : len(self._each) + len(senders)]
+            changes = room.copy_(changes.to(room))
         self._each.update(zip(senders, changes, strict=True))
 
     def mixed(

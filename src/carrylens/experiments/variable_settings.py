@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from math import ceil, inf
+from math import ceil
 from typing import TYPE_CHECKING, Any, Literal
 
 import pandas as pd
@@ -44,7 +44,7 @@ _PAIRS = {"find": 512, "tune": 128}
 class VariableSettings:
     """`draw` gives a set's pairs, which may be none. `what` names the variable in a sentence.
 
-    The search tries no further site or larger rank once one swaps `enough` of the tuning pairs.
+    A search that `is_quick` guesses from fewer pairs, leaves out the largest rank, and stops at a good trial.
     """
 
     what: str
@@ -56,7 +56,7 @@ class VariableSettings:
     seed: int
     widths: tuple[int, ...] = ()
     with_random_weights: bool = True
-    enough: float = inf
+    is_quick: bool = False
     parts: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -69,7 +69,9 @@ class VariableSettings:
 
     @property
     def ranks(self) -> Sequence[int]:
-        return _RANKS if self.rank is None else (self.rank,)
+        if self.rank is not None:
+            return (self.rank,)
+        return _RANKS[:-1] if self.is_quick else _RANKS
 
 
 def from_sums(
@@ -102,13 +104,18 @@ def searches(
             seed=seed,
             **how,
         )
-        for unit in search.units(Sizes(**search.sizes(settings)), settings):
-            yield _for_variable(name, unit)
+        units = list(search.units(Sizes(**search.sizes(settings)), settings))
+        for unit in units:
+            yield _for_variable(name, unit, is_last=name == VARIABLES[-1] and unit is units[-1])
 
 
-def _for_variable(name: VariableName, unit: Unit) -> Unit:
+def _for_variable(name: VariableName, unit: Unit, is_last: bool) -> Unit:
     def run(work: Work) -> pd.DataFrame:
-        return unit.run(replace(work, record=work.record.of(variable=name))).assign(variable=name)
+        rows = unit.run(replace(work, record=work.record.of(variable=name)))
+        if is_last:
+            # It holds the searches' recordings.
+            work.memo.clear()
+        return rows.assign(variable=name)
 
     def can_follow(record: Record) -> bool:
         return not unit.reads or not record.rows("variable_sites", variable=name).empty

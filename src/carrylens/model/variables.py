@@ -55,6 +55,11 @@ class Interchanges:
 
         self._parts, self._swaps = _on(self._source, record)
         self._guesses: dict[Component, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._pairs_for_a_guess: int | None = None
+
+    def guess_from(self, pairs: int) -> None:
+        """Take the gradient, which nominates sites and starts a fit, on only so many pairs."""
+        self._pairs_for_a_guess = pairs
 
     def width(self, component: str) -> int:
         return self._swaps.held.activations(self._swaps.bases[:1], Component.parse(component)).shape[1]
@@ -157,8 +162,9 @@ class Interchanges:
     def _first_guesses(
         self, parts: Sequence[Component], rank: int, engine: Engine
     ) -> dict[Component, tuple[torch.Tensor, torch.Tensor]]:
+        swaps = self._swaps if self._pairs_for_a_guess is None else self._swaps.thinned(self._pairs_for_a_guess)
         with only_logits_of(engine.model, self._swaps.contenders):
-            return fitting.first_guesses(engine, self._swaps, parts, rank)
+            return fitting.first_guesses(engine, swaps, parts, rank)
 
 
 class Writers:

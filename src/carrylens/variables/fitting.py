@@ -47,7 +47,7 @@ def first_guesses(
 ) -> dict[Component, tuple[Basis, Tensor]]:
     """For each part, the best directions to first order, and what each is expected to gain."""
     indices = range(min(len(swaps.pairs), _PAIRS_FOR_A_START))
-    differences = {part: swaps.differences(part)[: len(indices)] for part in parts}
+    differences = {part: swaps.differences(part, len(indices)) for part in parts}
     slopes = {part: torch.zeros_like(own) for part, own in differences.items()}
     for batch in swaps.batches(engine, "gradient", indices):
         with torch.enable_grad():
@@ -63,7 +63,7 @@ def _leading_directions(slopes: Vectors, differences: Vectors, rank: int) -> tup
     span = torch.linalg.qr(torch.cat([slopes, differences]).T).Q
     gains = (slopes @ span).T @ (differences @ span) / len(slopes)
     values, vectors = torch.linalg.eigh((gains + gains.T) / 2)
-    return (span @ vectors).flip(1)[:, :rank], values.flip(0)[:rank]
+    return span @ vectors.flip(1)[:, :rank], values.flip(0)[:rank]
 
 
 def better_start(engine: Engine, swaps: Swaps, part: Component, guess: Basis, means: Basis) -> Basis:

@@ -57,8 +57,8 @@ class Swaps:
         pairs, bases, sources = ([own[at] for at in kept] for own in (self.pairs, self.bases, self.sources))
         return Swaps(pairs, self.held, bases, sources)  # type: ignore[arg-type]
 
-    def differences(self, part: Component) -> Vectors:
-        return self.held.activations(self.sources, part) - self.held.activations(self.bases, part)
+    def differences(self, part: Component, first: int | None = None) -> Vectors:
+        return self.held.activations(self.sources[:first], part) - self.held.activations(self.bases[:first], part)
 
     def batches(self, engine: Engine, purpose: Purpose, indices: Sequence[int] | None = None) -> Iterator[list[int]]:
         return self.held.batches(engine, self.bases, purpose, indices)

@@ -30,11 +30,12 @@ _LEAST_AT_DEPTH_1 = 64
 def sizes(study: StudySettings) -> dict[str, Any]:
     """So many problems of each kind at each depth."""
     every = range(1, MAX_DEPTH + 1)
-    depths = study.depths((1, 2, 4), (1, 2, 3, 4, 6, 8, 10, 15), every)
+    depths = study.depths((1, 2), (1, 2, 3, 4, 6, 8, 10, 15), every)
+    is_deep = depths[-1] >= DEEP_CHAIN or not study.scope.depths
     return {
         "behaviour_depths": depths,
         "behaviour": study.problems,
-        "fixed_width": (study.scope.problems or study.by_preset(32, 96, 200)) if depths[-1] >= DEEP_CHAIN else 0,
+        "fixed_width": (study.scope.problems or study.by_preset(32, 96, 200)) if is_deep else 0,
     }
 
 

@@ -43,7 +43,7 @@ _READ_BY: dict[str | None, list[str]] = {"repair": ["none", "paper"], "mistakes"
 def sizes(study: StudySettings) -> dict[str, Any]:
     """`lengths` maps digits to a number of sums."""
     usual = study.by_preset(
-        {5: 48},
+        {5: 40},
         {3: 100, 5: 200, 10: 100, 20: 100, 60: 40},
         dict.fromkeys((*range(3, 21), 30, 40, 50, 60), 9000),
     )

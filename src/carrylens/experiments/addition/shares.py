@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import pandas as pd
 
@@ -22,6 +23,12 @@ from carrylens.experiments.settings import StudySettings
 from carrylens.experiments.units import needs_carrying
 from carrylens.report.drawing import Figure, dots, sample_sizes
 from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
+
+
+def sizes(study: StudySettings) -> dict[str, Any]:
+    """The quick preset has too few pairs to tell two shares apart."""
+    is_wanted = study.preset != "quick" or study.scope.depths
+    return {"depths": study.traced_depths if is_wanted else [], "pairs": study.pairs}
 
 
 @needs_carrying
@@ -80,7 +87,7 @@ EXPERIMENT = Experiment(
     title="Fading",
     tables=("shares",),
     needs=CONFIRMED,
-    sizes=lambda study: {"depths": study.traced_depths, "pairs": study.pairs},
+    sizes=sizes,
     units=units,
     figures=figures,
     claims=(

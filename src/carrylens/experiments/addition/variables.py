@@ -20,8 +20,6 @@ from carrylens.report.drawing import Figure, about
 from carrylens.runs.experiment import Experiment, Sizes, Unit
 from carrylens.variables.subspace import SUFFIX, Subspace
 
-# Once a trial swaps so many tuning pairs, no other could be clearly better.
-_ENOUGH = 0.9
 _CLAIMED = {HOLDS.name: "A small subspace holds {}", "variable-used": "The model uses the subspace of {} by itself"}
 
 
@@ -46,7 +44,7 @@ def searching(search: Experiment) -> Experiment:
 
 def _units(search: Experiment, sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
     """Random weights need room for a second model, so a quick study leaves that control out."""
-    how = study.by_preset({"with_random_weights": False, "enough": _ENOUGH}, {}, {})
+    how = {"is_quick": study.preset == "quick", "with_random_weights": study.preset != "quick"}
     return searches(search, (1,), FITTED_WIDTH, sizes.swaps, study.seed, study.group, steps=sizes.fit_steps, **how)
 
 
