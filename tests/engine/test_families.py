@@ -91,7 +91,7 @@ def test_edited_decoding_equals_running_the_whole_text_again(name):
 
 
 def test_a_hybrid_has_heads_only_where_a_layer_has_them_and_says_what_it_leaves_out(tmp_path):
-    model, scope = opened("LFM2"), carrylens.Scope(**LEAST, add=("fits",), skip=("algorithm",))
+    model, scope = opened("LFM2"), carrylens.Scope(**LEAST, add=("fits", "sites"), skip=("algorithm",))
     with pytest.warns(CarrylensWarning, match="left out") as caught:
         found = carrylens.run_study(model, out=tmp_path, scope=scope)
     assert set(found.tables["effects"]["layer"]) == {1}

@@ -23,7 +23,8 @@ def test_packed_problems_get_the_logits_that_each_gets_alone(family):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_the_quick_matrix_products_give_every_weight_its_stock_gradient(family):
+def test_the_quick_matrix_products_give_every_weight_its_stock_gradient(family, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": "AMD EPYC"}, raising=False)
     model = tiny.model(family).requires_grad_()
     packed = pack_problems(Prompter(tiny.tokenizer(), Prompting()), [Problem(999, 1), Problem(44, 28)])
 

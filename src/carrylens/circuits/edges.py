@@ -148,7 +148,7 @@ class EdgeModel:
         in_the_base = cache(turned.given)
         end = turned.own(_EMBEDDING)[:, :, 0]
         weights = weights.to(end)
-        is_read = used.any(0)
+        is_read = np.asarray(used.any(0))
         changes = _Changes(is_read, end, weights.requires_grad)
         if is_read[0]:
             changes.add([0], (end - in_the_base(_EMBEDDING)[:, :, 0])[None])
@@ -164,7 +164,7 @@ class EdgeModel:
             block = used[receivers]
             if not (chosen := np.flatnonzero(block.any(1)).tolist()):
                 return stream, [], None
-            added = changes.mixed(weights[receivers.start : receivers.stop][chosen], block.any(0)).to(live)
+            added = changes.mixed(weights[receivers.start : receivers.stop][chosen], np.asarray(block.any(0))).to(live)
             return stream, chosen, -added if cut else added
 
         inputs = end[:, None].clone().requires_grad_(weights.requires_grad)

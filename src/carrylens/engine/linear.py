@@ -61,13 +61,19 @@ def only_logits_of(model: Any, tokens: Sequence[int]) -> Iterator[None]:
 
 def quickens_training() -> bool:
     """Weight gradients are slower through oneDNN, except on AMD's processors with AVX-512, where MKL is far behind."""
-    # An older torch cannot name the processor, and keeps its default.
-    processor: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
-    return "AMD" in processor.get("cpu_name", "") and processor.get("avx512_f", False)
+    return "AMD" in _processor().get("cpu_name", "") and _processor().get("avx512_f", False)
+
+
+def _processor() -> dict[str, Any]:
+    """Empty with an older torch, which cannot name it."""
+    return getattr(torch.cpu, "get_capabilities", dict)()
 
 
 def _linear(module: nn.Linear, x: Annotated[Tensor, "... inputs"]) -> Annotated[Tensor, "... outputs"]:
     if not x.numel() or not hasattr(torch.ops.mkldnn, "_linear_pointwise") or torch.is_autocast_enabled("cpu"):
+        return nn.functional.linear(x, module.weight, module.bias)
+    if x.requires_grad and "Intel" in _processor().get("cpu_name", ""):
+        # On its maker's processors, MKL takes a quarter less time for the gradient.
         return nn.functional.linear(x, module.weight, module.bias)
     if x.requires_grad:
         # An input in oneDNN's layout is what sends the product, and its gradient, to oneDNN.

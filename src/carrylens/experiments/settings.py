@@ -24,7 +24,7 @@ Size = TypeVar("Size")
 
 # The ten fits of head-counts would take as long as all the rest of a standard study.
 _PARTS_OF = {
-    "quick": ("algorithm", "sites", "states", "repairs"),
+    "quick": ("algorithm", "states", "repairs"),
     "standard": tuple(part for part in PARTS if part not in ("head-counts", "any-task")),
     "paper": tuple(part for part in PARTS if part != "any-task"),
 }

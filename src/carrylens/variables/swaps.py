@@ -90,19 +90,22 @@ class Swaps:
 
     def margins(self, logits: Logits, batch: Sequence[int]) -> Annotated[Tensor, "pairs"]:
         """The targets' lead over the foils, or without foils over the other contenders. Only first tokens count."""
-        targets, rivals = (side[:, self.contenders] for side in self._sides(logits, batch))
+        targets, rivals = self._sides(logits, batch, self.contenders)
         return targets.logsumexp(1) - rivals.logsumexp(1)
 
     def are_right(self, logits: Logits, batch: Sequence[int]) -> Annotated[Tensor, "pairs"]:
-        targets, rivals = self._sides(logits, batch)
+        targets, rivals = self._sides(logits, batch, slice(None))
         return targets.amax(1) > rivals.amax(1)
 
-    def _sides(self, logits: Logits, batch: Sequence[int]) -> list[Logits]:
-        """With only the targets, and with only the foils, or without foils all other tokens."""
+    def _sides(self, logits: Logits, batch: Sequence[int], tokens: list[int] | slice) -> list[Tensor]:
+        """These tokens' logits with only the targets, and with only the foils, or without foils all others."""
         is_target = torch.zeros(logits.shape, dtype=torch.bool)
         is_rival = torch.zeros_like(is_target)
         for row, index in enumerate(batch):
             pair = self.pairs[index]
             is_rival[row, [foil[0] for foil in pair.foils] or slice(None)] = True
             is_target[row, [target[0] for target in pair.targets]] = True
-        return [logits.masked_fill(~own.to(logits.device), -torch.inf) for own in (is_target, is_rival & ~is_target)]
+        logits = logits[:, tokens]
+        is_target = is_target[:, tokens].to(logits.device)
+        is_rival = is_rival[:, tokens].to(logits.device) & ~is_target
+        return [logits.masked_fill(~own, -torch.inf) for own in (is_target, is_rival)]

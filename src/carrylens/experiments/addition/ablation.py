@@ -43,7 +43,7 @@ def sizes(study: StudySettings) -> dict[str, Any]:
     """So many problems of each kind at each depth."""
     return {
         "ablation_depths": study.depths((1,), (1, 2, 4), (1, 4, 6, 10)),
-        "ablation": study.scope.problems or study.by_preset(32, 100, 350),
+        "ablation": study.scope.problems or study.by_preset(40, 100, 350),
         "strength": study.scope.strength,
         "renormalise": study.scope.renormalise,
     }
