@@ -92,7 +92,7 @@ def test_the_example_of_a_subspace_runs(small_model, tmp_path, monkeypatch, caps
 
 def test_the_guide_s_commands_run_on_a_tiny_model(tmp_path, monkeypatch, cli):
     """The tiny model does not do the task, so its study says that."""
-    folder = tiny.save(tiny.model(num_hidden_layers=11, num_attention_heads=10, hidden_size=40), tmp_path / "model")
+    folder = tiny.save(tiny.model(num_hidden_layers=11, num_attention_heads=12, hidden_size=48), tmp_path / "model")
     pd.read_csv(ROOT / "examples" / "indirect_objects.csv")[::4].to_csv(tmp_path / "names.csv", index=False)
     monkeypatch.chdir(tmp_path)
     for line in "".join(blocks(ROOT / "docs" / "study-your-own-task.md", "sh")).splitlines():

@@ -49,7 +49,7 @@ def test_a_built_in_experiment_runs_as_a_user_s_file(adder, tmp_path):
     source = source.replace("column_loop", "own_loop").replace("column-loop", "own-loop")
     (tmp_path / "own.py").write_text(source)
     scope = carrylens.Scope(
-        depths=(1,), pairs=4, problems=2, lengths=(2,), sums=2, skip=("algorithm", "circuit", "sites", "states")
+        depths=(1,), pairs=4, problems=2, lengths=(2,), sums=2, add=("chains",), skip=("algorithm", "states")
     )
     prompting = carrylens.Prompting(template=tiny.ADDER_TEMPLATE)
     study = carrylens.run_study(

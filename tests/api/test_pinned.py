@@ -62,7 +62,7 @@ def test_a_stored_run_finds_what_it_found(name):
 def test_a_small_study_gives_the_first_release_s_tables(tmp_path):
     scope = carrylens.Scope(
         **SCOPE,
-        add=("probes", "chains", "last-token", "subtraction", "confounds"),
+        add=("sites", "probes", "chains", "last-token", "subtraction", "confounds"),
         skip=("circuit", "algorithm"),
         method="exact",
         force=True,
