@@ -29,7 +29,7 @@ SUPPORTING = {
     "probe_before": 0.5, "repaired": 0.4, "missing": 0.8, "misaligned": 0.8, "first_at_1": 0.4,
     "whole_at_4": 0.5, "step_before": 0.0, "embedding": 0.0, "deep_stair": 0.25, "with_carry": 0.9, "borrow": 0.9,
     "untouched_4": 0.3, "aligned_4": 1.0, "zeroed_4": 0.25, "steepest": 0.2, "carries": 0.5, "at_60": 0.0,
-    "right_slips": 0.0, "short_right": False, "probed_layers": 8,
+    "right_slips": 0.0, "short_right": False, "probed_layers": 8, "zeroed_1": 0,
 }  # fmt: skip
 
 
@@ -79,7 +79,7 @@ def made_up(**changes):
         )
     )
     accuracy = {(1, "CC"): 0.9, (1, "OC"): 0.9, (4, "CC"): k["deep_cc"], (4, "OC"): k["deep_oc"]}
-    ablated = {(1, "baseline"): (0.9, 0), (1, "zero"): (0, k["flipped"]), (1, "random"): (0.9, 0)}
+    ablated = {(1, "baseline"): (0.9, 0), (1, "zero"): (k["zeroed_1"], k["flipped"]), (1, "random"): (0.9, 0)}
     ablated |= {
         (1, "mean"): (0.3, 0.6),
         (1, "resample"): (0.5, 0.4),
@@ -174,7 +174,12 @@ TURNS = {
     "fading": {OPEN: {"at_4": 0.4}, AGAINST: {"at_4": 0.5}},
     "lean": {OPEN: {"deep_cc": 0.7}, AGAINST: {"deep_cc": 0.8}, MOOT: {"deep_cc": 1, "deep_oc": 1}},
     "staircase": {OPEN: {"stair": 0.4}, WEAKER: {"stair": 0.3}, AGAINST: {"stair": 0.2}},
-    "staircase-lost": {OPEN: {"deep_stair": 0.45}, WEAKER: {"deep_stair": 0.6}, AGAINST: {"deep_stair": 0.8}},
+    "staircase-lost": {
+        OPEN: {"deep_stair": 0.45},
+        WEAKER: {"deep_stair": 0.6},
+        AGAINST: {"deep_stair": 0.8},
+        MOOT: {"first_at_2": 0.2, "at_4": 0.001},
+    },
     "same-attention": {OPEN: {"with_carry": 0.64}, AGAINST: {"with_carry": 0.99}},
     "modular": {OPEN: {"flipped": 0.45}, WEAKER: {"flipped": 0.2}, AGAINST: {"flipped": 0}},
     "borrow": {OPEN: {"borrow": 0.45}, WEAKER: {"borrow": 0.2}, AGAINST: {"borrow": 0}},
@@ -219,6 +224,7 @@ def test_sums_that_are_too_long_for_the_model_do_not_hide_its_lean():
     [
         ("mlps", {"embedding": 2.0, "frozen": 0.2}, "contradicted"),
         ("sudden", {"probe_before": 0.98}, "supported"),
+        ("ablation-fades", {"zeroed_1": 0.9, "zeroed_4": 0.3}, MOOT),
         ("fading", {"whole_at_4": 0.0}, "not enough data"),
         ("fading", {"whole_at_4": 0.02}, "contradicted"),
     ],

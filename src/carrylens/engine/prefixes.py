@@ -11,8 +11,8 @@ from carrylens.engine.cache import Cache, Segment
 Tokens = tuple[int, ...]
 # From some tokens and the cache before them, to the cache with them.
 Extend = Callable[[Annotated[Tensor, "rows tokens"], Cache], Cache]
-# Reading the weights once more costs about as much as so many tokens.
-_PASS = 24
+# One more pass, which reads the weights again, costs about as much as so many tokens.
+_PASS = 64
 
 
 def branches(texts: Sequence[Tokens], trunk: Cache, extend: Extend) -> Segment:

@@ -41,7 +41,8 @@ def is_aligned(rows: pd.DataFrame) -> pd.Series:
 def able_rows(record: Record, table: str, what: str, **wanted: object) -> pd.DataFrame:
     some(record.rows("behaviour"), "problems of that kind")
     if not can_carry(record):
-        raise DoesNotApply("The model does not carry reliably even at depth 1.")
+        does = "borrow" if record.where.get("op") == "-" else "carry"
+        raise DoesNotApply(f"The model does not {does} reliably even at depth 1.")
     return some(record.rows(table, **wanted), what)
 
 

@@ -123,7 +123,9 @@ def _sentence(check: Check) -> str:
         figure = f"{estimate.value:+.3g} {check.unit} [{estimate.low:+.3g}, {estimate.high:+.3g}]{size}"
         bar = f"{check.bar:g}"
     elif check.is_share:
-        figure = f"{estimate.value:.0%}" if estimate.low == estimate.high else estimate.percent() + size
+        figure = (
+            f"{estimate.value:.0%}" if estimate.n < 2 and estimate.low == estimate.high else estimate.percent() + size
+        )
         bar = f"{check.bar:.0%}"
     else:
         figure = estimate.points() + size

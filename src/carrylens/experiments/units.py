@@ -77,7 +77,7 @@ def search_units(sizes: Sizes, study: Any, width: int | None = None) -> Iterator
     def confirming(depth: int, run: Callable[[Sequence[Pair], Work], pd.DataFrame]) -> Unit:
         testing = pairs(depth, "test")
         label = f"Confirming the heads of depth {depth}"
-        cost = len(testing) * tokens_in(testing[0].base) * 2.5
+        cost = len(testing) * tokens_in(testing[0].base) * 3
         return Unit(
             "confirmation", partial(run, testing), key=study.unit_key(depth), label=label, cost=cost, reads=MAPS
         )
@@ -88,7 +88,7 @@ def search_units(sizes: Sizes, study: Any, width: int | None = None) -> Iterator
     if 2 in sizes.depths:
         unit = confirming(1, _try_rivals)
         reads = (*MAPS, unit.table)
-        yield replace(unit, key=f"{unit.key}-rivals", cost=unit.cost / 4, reads=reads, only_if=_has_untried_rivals)
+        yield replace(unit, key=f"{unit.key}-rivals", reads=reads, only_if=_has_untried_rivals)
 
 
 def map_units(

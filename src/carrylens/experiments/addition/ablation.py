@@ -65,7 +65,7 @@ def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
         every = both_kinds(depth, sizes.ablation, "test", study.seed, op=study.op, group=study.group)
         for number, problems in enumerate(even_chunks(every, 200)):
             key = study.unit_key(depth, number)
-            cost = len(problems) * (1.5 * tokens_in(problems[0]) + 12)
+            cost = len(problems) * (1.5 * tokens_in(problems[0]) + 24)
             yield Unit(
                 "ablation",
                 partial(run, problems, depth),
@@ -197,7 +197,9 @@ def _gains_little(record: Record) -> list[Check]:
 def _matters_less(record: Record) -> list[Check]:
     deep, shallow = _deep_and_shallow(record)
     depth = _with_its_own_heads(record, deep, "zero")
-    gap = difference(_change(record, deep, "zero"), _change(record, shallow, "zero"))
+    if (at_depth_1 := _change(record, shallow, "zero")).low > -0.1:
+        raise DoesNotApply(f"Zeroing changes CC1 accuracy by only {at_depth_1.points()}, so little is there to fade.")
+    gap = difference(_change(record, deep, "zero"), at_depth_1)
     return [Check(f"CC accuracy that zeroing loses at depth 1, minus that at depth {depth}", gap, 0.1, no_effect=0)]
 
 
@@ -229,7 +231,7 @@ EXPERIMENT = Experiment(
             "Section 3.3 and Table 1. Mistral-7B: it loses 64.4 points at CC1, and 5.5 at CC4",
             rests_on=_AT_BOTH_DEPTHS,
             rule="Zeroing loses over 10 points more at CC1 than at CC4. Depth 4 must have a reliable head of its own, "
-            "as for the claims on re-weighting.",
+            "as for the claims on re-weighting, and CC1 must be able to lose that much.",
         ),
         Claim(
             "reweighting",

@@ -16,7 +16,7 @@ from carrylens.evidence.carry import (
     shows_a_staircase,
     top_heads,
 )
-from carrylens.evidence.claims import Check, Claim, NoEvidence, share_of
+from carrylens.evidence.claims import Check, Claim, DoesNotApply, NoEvidence, share_of
 from carrylens.evidence.intervals import mean_share
 from carrylens.evidence.record import Record
 from carrylens.evidence.reliability import TOP
@@ -63,8 +63,10 @@ def _is_lost(record: Record) -> list[Check]:
     """A staircase at any offset counts, since a deeper head would look farther ahead."""
     first = required_lead(record)
     rows = able_rows(record, "staircase", "staircase scores")
-    deeper = [head for depth, heads in top_heads(record).items() if depth > 1 for head in heads[:1] if head != first]
-    if not (scored := [head for head in deeper if str(head) in set(rows["head"])]):
+    deeper = [head for depth, heads in top_heads(record).items() if depth > 1 for head in heads[:1]]
+    if set(deeper) == {first}:
+        raise DoesNotApply(f"{first} leads in deeper chains too, so there is no other head to compare it with.")
+    if not (scored := [head for head in deeper if head != first and str(head) in set(rows["head"])]):
         raise NoEvidence("No deeper chain has a reliable leading head of its own.")
 
     def above_chance(head: Head, offset: int) -> pd.Series:

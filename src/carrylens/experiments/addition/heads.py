@@ -58,7 +58,7 @@ def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
             partial(_patch_jointly, pairs, sizes.candidates if sizes.method == "screen" else _JOINT_COUNTS[-1]),
             key=study.unit_key(),
             label=label,
-            cost=len(pairs) * 45,
+            cost=len(pairs) * 15,
             reads=MAPS,
         )
 

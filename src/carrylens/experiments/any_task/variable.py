@@ -156,11 +156,11 @@ def units(sizes: Sizes, study: VariableSettings) -> Iterator[Unit]:
         return testing.test(site, variables.directions(work.record).basis).assign(width=width)
 
     chosen = SEARCHED[:-1]
-    fitting = 18 * study.steps
-    yield Unit("variable_sites", sites, label="Searching the sites", cost=1400 + 1.5 * fitting, reads=())
-    yield Unit("variable_ranks", ranks, label="Searching the ranks", cost=fitting, reads=chosen)
+    fitting = 40 * study.steps
+    yield Unit("variable_sites", sites, label="Searching the sites", cost=2000 + 1.2 * fitting, reads=())
+    yield Unit("variable_ranks", ranks, label="Searching the ranks", cost=fitting / 2, reads=chosen)
     yield Unit("subspace", fit, label="Fitting the subspace", cost=fitting, reads=chosen)
-    yield Unit("variable_tests", cheap_tests, label="Testing the subspace", cost=600, reads=chosen)
+    yield Unit("variable_tests", cheap_tests, label="Testing the subspace", cost=1200, reads=chosen)
     yield Unit("variable_tests", shuffled, key="shuffled", label="Fitting shuffled targets", cost=fitting, reads=chosen)
     if study.with_random_weights:
         yield Unit(
