@@ -131,7 +131,7 @@ def test_a_planted_fault_is_mended_by_its_own_variable(zeroed, bias, cause):
     assert len(wrong) == len(carrying) and set(wrong["column"]) == {1} and set(wrong["mended_by"]) == {cause}
 
 
-@pytest.mark.parametrize("source", ["its own column", "another column", "one operand alone"])
+@pytest.mark.parametrize("source", ["the same column", "another column", "one operand alone"])
 def test_a_slip_of_one_column_and_a_lost_operand_are_told_by_intervention(source):
     stock = planted.circuit()
     attention = stock.transformer.h[1].attn
@@ -143,7 +143,7 @@ def test_a_slip_of_one_column_and_a_lost_operand_are_told_by_intervention(source
     rows = opened(stock).sums.dependence([Digit(Problem(x, y)) for x, y in [(312345, 213412), (120033, 431201)]])
     assert set(taken_from(rows)["source"]) == {source}
     needed = set(map(tuple, rows[rows["loss"] > 0.5][["side", "offset"]].to_numpy()))
-    assert needed - {("x", 0)} == {"its own column": {("y", 0)}, "another column": {("y", 1)}}.get(source, set())
+    assert needed - {("x", 0)} == {"the same column": {("y", 0)}, "another column": {("y", 1)}}.get(source, set())
 
 
 @pytest.mark.parametrize(

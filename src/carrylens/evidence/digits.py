@@ -47,7 +47,7 @@ def _source(rows: pd.DataFrame) -> str:
         return "no digit"
     if not all(0 in own for own in offsets):
         return "another column"
-    return "its own column" if len(offsets) == rows[rows["offset"] == 0]["side"].nunique() else "one operand alone"
+    return "the same column" if len(offsets) == rows[rows["offset"] == 0]["side"].nunique() else "one operand alone"
 
 
 def kinds_of(answers: pd.DataFrame) -> pd.Series:

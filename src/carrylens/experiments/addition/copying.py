@@ -196,7 +196,7 @@ def findings(record: Record) -> Iterator[str]:
         harm = mean(rows.drop_duplicates("passage")["harm"])
         yield (
             f"When ordinary text is repeated, the token to copy gets this much of their attention: {listed}, and the "
-            f"other heads of their layers {rows['others'].mean():.0%}. Zeroing them adds {harm.value:.2f} nats "
+            f"other heads of their layers {rows['others'].mean():.0%}. Zeroing them adds {harm.value:z.2f} nats "
             f"[{harm.low:.2f}, {harm.high:.2f}] to the loss of each repeated token."
         )
     if not (rows := record.rows("copying_mends")).empty and not (wrong := first_wrong(rows)).empty:

@@ -24,7 +24,7 @@ from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
 
 # A source's true carry must decide so much more of the swaps for the model to count as seeing that far.
 _SEES = 0.2
-_IS = {"decision": "a decision", "quantity": "a quantity, and not a decision", "unclear": "neither clearly"}
+_IS = {"decision": "a decision", "quantity": "a quantity, and not a decision", "unclear": "not clearly a decision or a quantity"}
 _SCALE = "0 is the mean of the sums without a carry at depth 1, and 1 that of those with one."
 
 
@@ -78,7 +78,7 @@ def findings(record: Record) -> Iterator[str]:
         return
     shape = Shape.of(rows["level"].to_numpy(), _sums(rows).to_numpy(), CARRIES_FROM)
     yield (
-        f"As a decision or a quantity, the carry is {_IS[shape.kind]}: a line in the next column's sum explains "
+        f"The carry is {_IS[shape.kind]}: a line in the next column's sum explains "
         f"{shape.line:.0%} of it, and a step at 10 explains {shape.step:.0%}."
     )
     if (rows := record.rows("lookahead")).empty:
