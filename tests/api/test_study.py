@@ -301,3 +301,13 @@ def test_a_folder_keeps_its_sizes_when_its_preset_changes(adder, tmp_path, cli, 
     cli("study", *flags)
     assert unit_times(tmp_path) == before
     assert carrylens.open_study(tmp_path).manifest["experiments"]["attention"]["sizes"] == {"staircase": 5}
+
+
+def test_the_forecast_counts_the_second_model_of_the_control_on_random_weights(adder, tmp_path):
+    model = carrylens.open_model(adder, prompting=carrylens.Prompting(template=tiny.ADDER_TEMPLATE))
+    lone, twinned = (
+        carrylens.forecast_study(model, out=tmp_path, preset="standard", scope=carrylens.Scope(skip=skipped, looks=1))
+        for skipped in (("algorithm",), ())
+    )
+    weights = (adder / "model.safetensors").stat().st_size / 2**30
+    assert twinned.memory_gib - lone.memory_gib == pytest.approx(weights, rel=0.1)

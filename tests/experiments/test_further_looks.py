@@ -112,9 +112,9 @@ def test_each_variant_has_problems_or_a_prompt_of_its_own(study):
     leaders = study.charts["robustness"].data.groupby("variant")["leading_head"].first()
     head = study.top_heads[1][0]
     again = leaders.str.startswith(f"{head},")
-    assert leaders["a word problem"] == "cannot add"
+    assert leaders["a word problem"] == "cannot carry"
     assert f"{head} leads again in {again.sum()} of 4 other seeds, and under 0 of 3" in " ".join(study.findings)
-    assert "or a word problem." in next(each for each in study.findings if "cannot add at all" in each)
+    assert "or a word problem (" in next(each for each in study.findings if "of ignoring the carry" in each)
     assert set(study.tables["varied_plans"]["variant"]) >= set(leaders.index[again]) > set()
 
 

@@ -37,7 +37,7 @@ def plan_row(name: str, plan: Plan) -> pd.DataFrame:
 
 
 def fit_cost(settings: Calibration) -> float:
-    return 3 * settings.longest_fitted * settings.problems + 200 * settings.steps
+    return 5 * settings.longest_fitted * settings.problems + 320 * settings.steps
 
 
 def calibrator(work: Work, study: StudySettings) -> Calibrator:
@@ -67,7 +67,7 @@ def answer_units(table: str, key: str, problems: Sequence[Problem], names: Seque
     # An unfitted repair soon goes wrong on a long sum, and is stopped.
     width = problems[0].width
     tokens = tokens_in(problems[0])
-    cost = tokens + sum(2 * width if name in FITTED else 2.5 * min(width, 6) for name in names)
+    cost = tokens + sum(4 * width if name in FITTED else 2.5 * min(width, 6) for name in names)
     for number, chunk in enumerate(even_chunks(problems, max(1, _UNIT_TOKENS // tokens))):
         yield Unit(
             table,

@@ -76,7 +76,7 @@ def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
     run = partial(_ablate, problems, study.seed)
     yield Unit("neuron_ablation", run, label="Ablating the neurons", cost=cost, reads=found)
     run = partial(_edges, pairs("find", sizes.pairs), testing, sizes.mask_steps)
-    yield Unit("edges", run, label="Finding the carry's circuit", cost=250 * sizes.pairs, reads=())
+    yield Unit("edges", run, label="Finding the carry's circuit", cost=750 * sizes.pairs, reads=())
 
 
 def _rows(record: Record, table: str, kind: str = "carry") -> pd.DataFrame:

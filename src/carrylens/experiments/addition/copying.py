@@ -110,7 +110,7 @@ def _later_digits(problems: list[Problem], one_pass: int) -> Iterator[Unit]:
 
     reads = ("copying_heads", "copying_mends", "later_subspace", "true_values", *SEARCHED)
     for table, run in (("copying_mends", mend), ("copying_dependence", depend)):
-        yield Unit(table, run, label="Following the later digits", cost=3 * one_pass, reads=reads, only_if=can_follow)
+        yield Unit(table, run, label="Following the later digits", cost=8 * one_pass, reads=reads, only_if=can_follow)
 
 
 def _heads(record: Record) -> list[Head]:
@@ -197,7 +197,7 @@ def findings(record: Record) -> Iterator[str]:
         yield (
             f"When ordinary text is repeated, the token to copy gets this much of their attention: {listed}, and the "
             f"other heads of their layers {rows['others'].mean():.0%}. Zeroing them adds {harm.value:z.2f} nats "
-            f"[{harm.low:.2f}, {harm.high:.2f}] to the loss of each repeated token."
+            f"[{harm.low:z.2f}, {harm.high:z.2f}] to the loss of each repeated token."
         )
     if not (rows := record.rows("copying_mends")).empty and not (wrong := first_wrong(rows)).empty:
         later = rows[rows["column"] > 1]

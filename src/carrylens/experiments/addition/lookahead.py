@@ -24,7 +24,11 @@ from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
 
 # A source's true carry must decide so much more of the swaps for the model to count as seeing that far.
 _SEES = 0.2
-_IS = {"decision": "a decision", "quantity": "a quantity, and not a decision", "unclear": "not clearly a decision or a quantity"}
+_IS = {
+    "decision": "a decision",
+    "quantity": "a quantity, and not a decision",
+    "unclear": "not clearly a decision or a quantity",
+}
 _SCALE = "0 is the mean of the sums without a carry at depth 1, and 1 that of those with one."
 
 

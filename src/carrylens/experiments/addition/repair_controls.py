@@ -57,7 +57,8 @@ def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
     for name in names:
         run = partial(_calibrate, name, study)
         key = study.unit_key(name.replace(" ", "-"))
-        cost = 1 if name == _SHUFFLED else fit_cost(study.calibration)
+        is_at_hand = name == _SHUFFLED or (name == _RIGHT and "fits" in study.parts)
+        cost = 1 if is_at_hand else fit_cost(study.calibration)
         yield Unit("plans", run, key=key, label=f"Calibrating {name}", cost=cost, reads=("plans", *CONFIRMED))
     for number, length in enumerate(sizes.control_lengths):
         count, key = (sizes.side_problems, study.unit_key("at", length)) if number else (2 * sizes.side_problems, "add")

@@ -14,7 +14,7 @@ from typing import Any
 import pandas as pd
 
 from carrylens.arithmetic.prompting import OTHER_TEMPLATES
-from carrylens.evidence.carry import CONFIRMED, can_carry, held_out, lead_head
+from carrylens.evidence.carry import CONFIRMED, can_carry, held_out, lead_head, skill
 from carrylens.evidence.intervals import Estimate, mean_change, paired
 from carrylens.evidence.record import VARIED, Record
 from carrylens.evidence.verdicts import verdict
@@ -98,7 +98,7 @@ def _variants(record: Record) -> dict[str, Record]:
 
 def _lead(run: Record) -> str:
     if (head := lead_head(run)) is None:
-        return "no reliable head" if can_carry(run) else "cannot add"
+        return "no reliable head" if can_carry(run) else "cannot carry"
     return f"{head}, {100 * held_out(run, 1, head)['effect'].mean():+.0f} points"
 
 
@@ -143,11 +143,14 @@ def _findings(record: Record) -> Iterator[str]:
     if (head := lead_head(record)) is None or not (variants := _variants(record)):
         return
     seeds, prompts = (sum(lead_head(variants[name]) == head for name in names) for names in (_SEEDS, OTHER_TEMPLATES))
-    lost = [name for name in OTHER_TEMPLATES if not can_carry(variants[name])]
+    unable = {name: skill(variants[name]) for name in OTHER_TEMPLATES if not can_carry(variants[name])}
+    lost = [f"{name} ({found.percent()})" for name, found in unable.items() if found]
     yield (
         f"{head} leads again in {seeds} of {len(_SEEDS)} other seeds, and under {prompts} of {len(OTHER_TEMPLATES)} "
-        "other prompts." + (f" The model cannot add at all when it is given {' or '.join(lost)}." if lost else "")
+        "other prompts."
     )
+    if lost:
+        yield f"First digits are not clearly above the 50% of ignoring the carry with {' or '.join(lost)}."
     if (paper := gain_over_seeds(record, "paper")) and (redirect := gain_over_seeds(record, "redirect")):
         length = record.rows(VARIED + "answers")["length"].iloc[0]
         yield (

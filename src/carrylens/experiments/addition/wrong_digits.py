@@ -74,14 +74,14 @@ def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
         return work.model.sums.dependence(digits_to_trace(work.record.rows("mends", width=width)))
 
     if sizes.diagnosed_lengths:
-        yield once_found(Unit("later_subspace", refit, label="Fitting on later digits", cost=6000), *VARIABLES)
+        yield once_found(Unit("later_subspace", refit, label="Fitting on later digits", cost=11000), *VARIABLES)
         unit = Unit("true_values", values, label="Reading the true values", reads=("later_subspace",))
         yield once_found(unit, *VARIABLES)
     for width in sizes.diagnosed_lengths:
         problems = without_overflow(width, sizes.diagnosed, "test", study.seed)
         how: dict[str, Any] = {"key": str(width), "label": f"Why digits of {width}-digit sums are wrong"}
         how |= {"longest": problems[0], "reads": ("later_subspace", "true_values", "mends")}
-        cost = 5 * width * len(problems)
+        cost = 10 * width * len(problems)
         yield once_found(Unit("mends", partial(mend, problems), cost=cost, **how), *VARIABLES)
         yield once_found(Unit("dependence", partial(depend, width), cost=cost * width / 4, **how), *VARIABLES)
 

@@ -168,8 +168,9 @@ def units(sizes: Sizes, study: VariableSettings) -> Iterator[Unit]:
             untrained,
             key="untrained",
             label="Fitting random weights",
-            cost=2500 + fitting,
+            cost=4000 + 2 * fitting,
             reads=chosen,
+            models=2,
         )
     for width in study.widths:
         label = f"Testing at width {width}"
