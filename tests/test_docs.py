@@ -98,7 +98,7 @@ def test_the_guide_s_commands_run_on_a_tiny_model(tmp_path, monkeypatch, cli):
     for line in "".join(blocks(ROOT / "docs" / "study-your-own-task.md", "sh")).splitlines():
         line = line.replace("openai-community/gpt2", str(folder)).replace("examples/indirect_objects", "names")
         assert cli(*shlex.split(line)[1:])
-    assert (tmp_path / "figures" / "methods.tex").exists()
+    assert (tmp_path / "names-figures" / "methods.tex").exists()
 
 
 def test_the_commands_shown_are_valid():

@@ -141,3 +141,17 @@ def test_the_page_opens_with_the_algorithm_only_if_both_variables_were_found_and
     }
     assert list(summary(made_up(both=0.4))) == ["proviso"]
     assert "algorithm" not in [figure.name for figure in algorithm.EXPERIMENT.figures(made_up(carry=0.3))]
+
+
+def test_the_opening_says_when_a_fit_may_have_woken_a_direction():
+    (summary,) = [each.summary for each in EXPERIMENTS if each.name == "variables"]
+
+    def of(**changes):
+        record = made_up(**changes)
+        whole = table({"variable": name, "swapped": "the whole state", "right": False} for name in NAMES)
+        tests = pd.concat([record.tables["variable_tests"], whole])
+        ranks = record.tables["variable_sites"]
+        return summary(Record(record.manifest, record.tables | {"variable_tests": tests, "variable_ranks": ranks}))
+
+    assert "proviso" not in of()
+    assert "the fit for the carry and for the column's sum leans on" in of(natural=0.1)["proviso"]

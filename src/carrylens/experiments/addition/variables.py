@@ -8,11 +8,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from carrylens.arithmetic.interchange import VARIABLES, VariableName, in_words
 from carrylens.evidence.claims import Claim
 from carrylens.evidence.record import Record
 from carrylens.evidence.variables import HOLDS, SEARCHED, found_variables
+from carrylens.evidence.verdicts import verdict
 from carrylens.experiments.settings import StudySettings
 from carrylens.experiments.units import ALGORITHM, needs_carrying
 from carrylens.experiments.variable_settings import FITTED_WIDTH, STEPS, searches
@@ -20,7 +22,8 @@ from carrylens.report.drawing import Figure, about
 from carrylens.runs.experiment import Experiment, Sizes, Unit
 from carrylens.variables.subspace import SUFFIX, Subspace
 
-_CLAIMED = {HOLDS.name: "A small subspace holds {}", "variable-used": "The model uses the subspace of {} by itself"}
+_USED = "variable-used"
+_CLAIMED = {HOLDS.name: "A small subspace holds {}", _USED: "The model uses the subspace of {} by itself"}
 
 
 def searching(search: Experiment) -> Experiment:
@@ -37,7 +40,7 @@ def searching(search: Experiment) -> Experiment:
         figures=partial(_figures, search),
         findings=partial(_findings, search),
         claims=[_claim_on(name, claim) for name in VARIABLES for claim in claims],
-        summary=lambda record: {"variables": {name: search.summary(own) for name, own in _searched(record).items()}},
+        summary=partial(_summary, search),
         files=_files,
     )
 
@@ -72,6 +75,15 @@ def _figures(search: Experiment, record: Record) -> Iterator[Figure]:
 def _findings(search: Experiment, record: Record) -> Iterator[str]:
     for name, own in _searched(record).items():
         yield about(f"{name}-variable", " ".join(search.findings(own)))
+
+
+def _summary(search: Experiment, record: Record) -> dict[str, Any]:
+    searched = _searched(record)
+    summary: dict[str, Any] = {"variables": {name: search.summary(own) for name, own in searched.items()}}
+    used = next(claim for claim in search.claims if claim.name == _USED)
+    if doubted := [in_words(name) for name, own in searched.items() if verdict(used, own).verdict == "contradicted"]:
+        summary["proviso"] = f"But the fit for {' and for '.join(doubted)} leans on directions that sums hardly move."
+    return summary
 
 
 def _files(record: Record) -> dict[str, bytes]:
