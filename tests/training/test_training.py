@@ -27,14 +27,23 @@ from carrylens.training.packing import answer_logits
 from carrylens.training.processes import Processes
 
 SHORT = ["--max-depth", 2, "--steps", 24, "--batch", 5, "--checkpoints", 6, "--trained-layers", 0, "--no-analyse"]
+# A thread of gloo's that is still there when Python shuts down aborts the process now and then.
+MAIN_THAT_COUNTS_THREADS = """
+import sys
+from pathlib import Path
+from carrylens.cli.main import main
+assert main() == 0
+threads = [each.read_text() for each in Path("/proc/self/task").glob("*/comm")]
+assert not [name for name in threads if "gloo" in name], threads
+"""
 
 
 def weights(folder):
     return load_file(folder / "model.safetensors")
 
 
-def command(*arguments, launcher=()):
-    return list(map(str, [sys.executable, *launcher, "-m", "carrylens", "finetune", *arguments]))
+def command(*arguments, program=("-m", "carrylens")):
+    return list(map(str, [sys.executable, *program, "finetune", *arguments]))
 
 
 @pytest.fixture(scope="module")
@@ -142,11 +151,12 @@ def test_running_a_finished_tuning_again_loses_nothing(random_model, tmp_path, c
     assert "needs no new training" in cli("finetune", *flags[:-1], 4, status=2)
 
 
-def test_two_processes_train_the_same_model_as_one(unbroken, random_model, tmp_path, monkeypatch):
+def test_two_processes_train_as_one_and_leave_no_thread(unbroken, random_model, tmp_path, monkeypatch):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    (tmp_path / "main.py").write_text(MAIN_THAT_COUNTS_THREADS)
     torchrun = [
         "-m",
         "torch.distributed.run",
@@ -156,9 +166,10 @@ def test_two_processes_train_the_same_model_as_one(unbroken, random_model, tmp_p
         "127.0.0.1",
         "--master-port",
         port,
+        tmp_path / "main.py",
     ]
     arguments = [random_model, "--out", tmp_path / "run", *SHORT, "--device", "cpu", "--json"]
-    done = subprocess.run(command(*arguments, launcher=torchrun), capture_output=True, text=True, timeout=300)
+    done = subprocess.run(command(*arguments, program=torchrun), capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["folder"] == str(tmp_path / "run")
     assert len(list((tmp_path / "run" / "checkpoints" / "checkpoint-24").glob("rng_state_*"))) == 2

@@ -17,7 +17,7 @@ from carrylens.progress import meter
 from carrylens.sums.opening import find_model, prompter_for
 from carrylens.training.checkpoints import Checkpoints
 from carrylens.training.needs import Needs, free_for_each
-from carrylens.training.processes import Processes
+from carrylens.training.processes import Processes, disconnecting
 from carrylens.training.settings import Recipe
 from carrylens.training.trainer import train
 
@@ -73,6 +73,6 @@ class Job:
         def read(folder: Path) -> Any:
             return find_source(folder, self.source.tokenizer, _FOR_TRAINING).weights()
 
-        with torch.inference_mode(False), torch.enable_grad(), meter("Training", quiet) as progress:
+        with disconnecting(), torch.inference_mode(False), torch.enable_grad(), meter("Training", quiet) as progress:
             progress.say(str(self.needs))
             train(model, self.prompter, self.recipe, self.needs, self.device, self.checkpoints, progress, read)

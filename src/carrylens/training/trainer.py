@@ -55,7 +55,6 @@ def train(
     choose_trained(model, recipe)
     setattr(model.config, TUNED_PROMPT, prompter.prompting.stored())
     _stop_at_the_end_token(model, prompter)
-    was_connected = torch.distributed.is_available() and torch.distributed.is_initialized()
     arguments = _arguments(recipe, needs, device, checkpoints)
     # The processes may have seen different amounts of free memory, and must make the same passes.
     arguments.gradient_accumulation_steps = max(gather_object([needs.passes]))
@@ -77,8 +76,6 @@ def train(
         if not is_out_of_memory(error):
             raise
         raise CarrylensError("Training ran out of memory. Use a smaller --batch, and another --out.") from error
-    if not was_connected:
-        trainer.accelerator.end_training()
 
 
 def _quickened(model: Any, recipe: Recipe) -> AbstractContextManager[None]:
