@@ -278,6 +278,16 @@ def test_the_leading_head_is_on_the_screen_and_a_true_page_before_the_rest(
     assert "not finished" not in (small_study[0] / "report.html").read_text()
 
 
+def test_findings_are_told_even_while_the_next_page_is_not_due(adder, tmp_path, cli, monkeypatch):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("carrylens.api.early._WORK_FOR_A_PAGE", 10**6)
+    monkeypatch.setattr(Sums, "_calibrator", stop)
+    assert "Found: Hiding the deciding column" in cli("study", adder, "--out", tmp_path, *SMALL, status=130)
+    assert "Hiding the deciding column" not in (tmp_path / "report.html").read_text()
+
+
 def test_each_unit_s_seconds_are_kept_and_shown(small_study):
     timed = json.loads((small_study[0] / "manifest.json").read_text())["unit_seconds"]
     assert timed.keys() == {f"{path.parent.name}/{path.stem}" for path in unit_times(small_study[0])}

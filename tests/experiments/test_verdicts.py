@@ -9,6 +9,7 @@ import pytest
 from scipy import special
 from studies import verdicts_of
 
+import carrylens
 from carrylens.evidence import intervals
 from carrylens.evidence.carry import heads_to_edit, ranked, top_heads
 from carrylens.evidence.claims import Check, Claim
@@ -306,6 +307,20 @@ def test_no_claim_of_the_paper_applies_to_a_model_that_cannot_carry():
     guessing = record.tables["behaviour"].assign(first_digit=lambda rows: rows["kind"] == "OC")
     found = outcomes(Record(record.manifest, record.tables | {"behaviour": guessing}))
     assert {found[name] for name in TURNS.keys() - {"misalignment"}} == {MOOT}
+
+
+def test_a_model_that_adds_but_cannot_subtract_is_said_not_to_borrow():
+    record = made_up()
+    guessing = record.tables["behaviour"].assign(first_digit=lambda rows: (rows["op"] == "+") | (rows["kind"] == "OC"))
+    found = verdict(claim_of("borrow"), Record(record.manifest, record.tables | {"behaviour": guessing}))
+    assert (found.verdict, found.evidence) == (MOOT, ["The model does not borrow reliably even at depth 1."])
+
+
+@pytest.mark.parametrize(("n", "figure"), [(1, "100%;"), (64, "100% [100, 100], N = 64;")])
+def test_a_measured_share_keeps_its_n_even_if_all_problems_agree(n, figure):
+    check = carrylens.Check("Share", intervals.Estimate(1.0, 1.0, 1.0, n), 0.5, is_share=True)
+    (said,) = verdict(carrylens.Claim("same", "All agree", lambda _: [check]), made_up()).evidence
+    assert said.startswith(f"Share: {figure}")
 
 
 def test_every_claim_of_the_paper_is_turned_and_cites_its_place():

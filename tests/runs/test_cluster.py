@@ -40,10 +40,8 @@ def python_on_loopback(home, *arguments):
 
 def test_two_nodes_give_the_tables_of_a_local_run_though_a_worker_is_killed(small_study, adder, tmp_path):
     said = python_on_loopback(tmp_path, Path(__file__).with_name("two_nodes.py"), adder, tmp_path / "run").stderr
-    (lost,) = re.findall("Worker ([12]) was lost", said)
-    done = re.search(r"Units done by each worker: (\d+), (\d+)\.", said)
-    # The lost worker was at a unit, which may have been its first.
-    assert int(done[3 - int(lost)]) > 0
+    assert len(re.findall("Worker [12] was lost", said)) == 1
+    assert re.search(r"Units done by each worker: [1-9]\d*, [1-9]\d*\.", said)
     ours, theirs = (carrylens.open_study(folder).tables for folder in (small_study[0], tmp_path / "run"))
     assert list(ours) == list(theirs)
     # A plan names its model, which this run was given by a shorter path.

@@ -15,14 +15,20 @@ from carrylens.cli.main import main as command
 from carrylens.runs.cluster.connection import loopback_only
 
 
-def kill_a_busy_worker(out):
-    while len(unit_times(out)) < 4:
-        time.sleep(0.05)
+def busy_worker(among):
     while True:
-        for process in psutil.Process().children(recursive=True):
+        for process in among():
             with suppress(psutil.NoSuchProcess):
                 if "".join(process.cmdline()).startswith("ray::Worker.do"):
-                    return process.kill()
+                    return process
+
+
+def kill_a_busy_worker(out):
+    """The one that started first, since the other may still be at its first unit."""
+    first = busy_worker(lambda: psutil.Process().children(recursive=True))
+    while len(unit_times(out)) < 4:
+        time.sleep(0.05)
+    busy_worker(lambda: [first]).kill()
 
 
 def main(model, out):

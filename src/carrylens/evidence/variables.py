@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from carrylens.arithmetic.interchange import VARIABLES, VariableName, in_words
-from carrylens.evidence.claims import Check, Claim, DoesNotApply, some
+from carrylens.evidence.claims import Check, Claim, DoesNotApply, share_of, some
 from carrylens.evidence.intervals import Estimate, paired, proportion, ratio
 from carrylens.evidence.record import Record
 from carrylens.evidence.verdicts import verdict
@@ -19,6 +19,7 @@ ITSELF = "the subspace"
 NOTHING = "no swap"
 RANDOM = "a random subspace"
 SHUFFLED = "a fit to shuffled targets"
+NATURAL = "only where texts vary"
 # More than this share of the swaps must give their target.
 HOLDS_IT = 0.6
 # A site or a rank is nearly as good as the best if it is within so much of it.
@@ -73,6 +74,32 @@ HOLDS = Claim(
 
 def is_found(record: Record) -> bool:
     return verdict(HOLDS, record).verdict == "supported"
+
+
+def found_outcomes(record: Record) -> pd.Series:
+    if not is_found(record):
+        some(record.rows("variable_tests"), "search for the variable")
+        raise DoesNotApply("No subspace was found.")
+    return outcomes(record, ITSELF)
+
+
+def _used(record: Record) -> list[Check]:
+    nothing = outcomes(record, NOTHING).to_numpy(float)
+    gains = [pd.Series(own.to_numpy(float) - nothing) for own in (outcomes(record, NATURAL), found_outcomes(record))]
+    kept = share_of(record, gains[0], gains[1], "The subspace's gain")
+    return [
+        Check("Share of its gain that is left without the directions that texts leave still", kept, 0.5, is_share=True)
+    ]
+
+
+USED = Claim(
+    "variable-used", "The model uses it by itself", _used, rule="Over half of its gain is left where texts vary."
+)
+
+
+def may_be_woken(record: Record) -> bool:
+    """Whether most of the swap's gain needs directions that real texts hardly move."""
+    return verdict(USED, record).verdict == "contradicted"
 
 
 def found_variables(record: Record) -> dict[VariableName, Directions]:

@@ -36,6 +36,7 @@ from carrylens.report.first_digits import ablation_figure, ablation_table
 from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
 
 _CEILING = 0.95
+_FADES_BY = 0.1
 _AT_BOTH_DEPTHS = ("ablation/add-1-*", "ablation/add-[4-9]-*", "ablation/add-1?-*")
 
 
@@ -197,10 +198,12 @@ def _gains_little(record: Record) -> list[Check]:
 def _matters_less(record: Record) -> list[Check]:
     deep, shallow = _deep_and_shallow(record)
     depth = _with_its_own_heads(record, deep, "zero")
-    if (at_depth_1 := _change(record, shallow, "zero")).low > -0.1:
+    if (at_depth_1 := _change(record, shallow, "zero")).low > -_FADES_BY:
         raise DoesNotApply(f"Zeroing changes CC1 accuracy by only {at_depth_1.points()}, so little is there to fade.")
     gap = difference(_change(record, deep, "zero"), at_depth_1)
-    return [Check(f"CC accuracy that zeroing loses at depth 1, minus that at depth {depth}", gap, 0.1, no_effect=0)]
+    return [
+        Check(f"CC accuracy that zeroing loses at depth 1, minus that at depth {depth}", gap, _FADES_BY, no_effect=0)
+    ]
 
 
 EXPERIMENT = Experiment(

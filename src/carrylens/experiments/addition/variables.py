@@ -13,8 +13,7 @@ from typing import Any
 from carrylens.arithmetic.interchange import VARIABLES, VariableName, in_words
 from carrylens.evidence.claims import Claim
 from carrylens.evidence.record import Record
-from carrylens.evidence.variables import HOLDS, SEARCHED, found_variables
-from carrylens.evidence.verdicts import verdict
+from carrylens.evidence.variables import HOLDS, SEARCHED, USED, found_variables, may_be_woken
 from carrylens.experiments.settings import StudySettings
 from carrylens.experiments.units import ALGORITHM, needs_carrying
 from carrylens.experiments.variable_settings import FITTED_WIDTH, STEPS, searches
@@ -22,8 +21,7 @@ from carrylens.report.drawing import Figure, about
 from carrylens.runs.experiment import Experiment, Sizes, Unit
 from carrylens.variables.subspace import SUFFIX, Subspace
 
-_USED = "variable-used"
-_CLAIMED = {HOLDS.name: "A small subspace holds {}", _USED: "The model uses the subspace of {} by itself"}
+_CLAIMED = {HOLDS.name: "A small subspace holds {}", USED.name: "The model uses the subspace of {} by itself"}
 
 
 def searching(search: Experiment) -> Experiment:
@@ -80,8 +78,7 @@ def _findings(search: Experiment, record: Record) -> Iterator[str]:
 def _summary(search: Experiment, record: Record) -> dict[str, Any]:
     searched = _searched(record)
     summary: dict[str, Any] = {"variables": {name: search.summary(own) for name, own in searched.items()}}
-    used = next(claim for claim in search.claims if claim.name == _USED)
-    if doubted := [in_words(name) for name, own in searched.items() if verdict(used, own).verdict == "contradicted"]:
+    if doubted := [in_words(name) for name, own in searched.items() if may_be_woken(own)]:
         summary["proviso"] = f"But the fit for {' and for '.join(doubted)} leans on directions that sums hardly move."
     return summary
 

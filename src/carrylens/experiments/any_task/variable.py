@@ -17,11 +17,21 @@ import pandas as pd
 from carrylens.arithmetic.interchange import in_words
 from carrylens.errors import CarrylensError
 from carrylens.evidence import variables
-from carrylens.evidence.claims import Check, Claim, DoesNotApply, share_of, some
+from carrylens.evidence.claims import Check, Claim
 from carrylens.evidence.intervals import Estimate, difference, paired, proportion, summarise
 from carrylens.evidence.record import Record
-from carrylens.evidence.variables import HOLDS, ITSELF, NOTHING, RANDOM, SEARCHED, SHUFFLED, is_found, outcomes
-from carrylens.evidence.verdicts import verdict
+from carrylens.evidence.variables import (
+    HOLDS,
+    ITSELF,
+    NATURAL,
+    NOTHING,
+    RANDOM,
+    SEARCHED,
+    SHUFFLED,
+    USED,
+    is_found,
+    outcomes,
+)
 from carrylens.experiments.variable_settings import SetName, VariableSettings
 from carrylens.report.drawing import Figure, dots, sample_sizes
 from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
@@ -42,7 +52,6 @@ _QUICK_PAIRS = 96
 _WHOLE = "the whole state"
 _MEANS = "a difference of means"
 _UNTRAINED = "a fit on random weights"
-_NATURAL = "only where texts vary"
 _IDLE = "swaps that should change nothing"
 _BEFORE_IDLE = "the same bases, with no swap"
 
@@ -122,7 +131,7 @@ def units(sizes: Sizes, study: VariableSettings) -> Iterator[Unit]:
         finding = recorded(work, "find")
         swapped: dict[str, Any] = {ITSELF: basis, NOTHING: "nothing", _WHOLE: "whole", RANDOM: basis.shape[1]}
         swapped[_MEANS] = finding.between_means(site, basis.shape[1])
-        swapped[_NATURAL] = finding.where_texts_vary(site, basis)
+        swapped[NATURAL] = finding.where_texts_vary(site, basis)
         rows = [
             recorded(work, "test").test(site, each, study.seed).assign(swapped=name) for name, each in swapped.items()
         ]
@@ -193,29 +202,13 @@ def _worth_trying(gains: pd.Series) -> list[str]:
     return sorted(best, key=lambda name: parts[name].site != "residual")
 
 
-def _once_found(record: Record) -> pd.Series:
-    if not is_found(record):
-        some(record.rows("variable_tests"), "search for the variable")
-        raise DoesNotApply("No subspace was found.")
-    return outcomes(record, ITSELF)
-
-
 def _learnt(record: Record) -> list[Check]:
-    lead = difference(proportion(_once_found(record)), proportion(outcomes(record, _UNTRAINED)))
+    lead = difference(proportion(variables.found_outcomes(record)), proportion(outcomes(record, _UNTRAINED)))
     return [Check(f"Its lead over {_UNTRAINED}", lead, 0.2)]
 
 
-def _used(record: Record) -> list[Check]:
-    nothing = outcomes(record, NOTHING).to_numpy(float)
-    gains = [pd.Series(own.to_numpy(float) - nothing) for own in (outcomes(record, _NATURAL), _once_found(record))]
-    kept = share_of(record, gains[0], gains[1], "The subspace's gain")
-    return [
-        Check("Share of its gain that is left without the directions that texts leave still", kept, 0.5, is_share=True)
-    ]
-
-
 def _alone(record: Record) -> list[Check]:
-    _once_found(record)
+    variables.found_outcomes(record)
     change = paired(outcomes(record, _IDLE), outcomes(record, _BEFORE_IDLE))
     return [Check("What a swap between texts of one value does to right answers", change, -0.2)]
 
@@ -225,9 +218,7 @@ CLAIMS = (
     Claim(
         "variable-learnt", "Training put it there", _learnt, rule="It leads a fit on random weights by over 20 points."
     ),
-    Claim(
-        "variable-used", "The model uses it by itself", _used, rule="Over half of its gain is left where texts vary."
-    ),
+    USED,
     Claim(
         "variable-alone",
         "It holds little else of the answer",
@@ -261,7 +252,7 @@ def findings(record: Record) -> Iterator[str]:
     scores = _scores(record)
     controls = [name for name in (NOTHING, _WHOLE, RANDOM, _MEANS, SHUFFLED, _UNTRAINED) if name in scores]
     yield f"The controls give: {'; '.join(f'{name}, {scores[name].value:.0%}' for name in controls)}."
-    if verdict(CLAIMS[2], record).verdict == "contradicted":
+    if variables.may_be_woken(record):
         yield "Most of the effect needs directions that real texts hardly move, so the fit may have woken one."
     if not (rows := record.rows("variable_widths")).empty:
         listed = [f"{proportion(own).percent()} at width {width}" for width, own in rows.groupby("width")["right"]]
