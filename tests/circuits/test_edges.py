@@ -192,6 +192,32 @@ def test_a_learnt_mask_keeps_more_than_the_ranking_at_a_small_size():
     assert abs(1 - found.summary["kept"]) < abs(1 - ranked)
 
 
+def test_sizes_that_are_clearly_short_are_dropped_on_few_pairs_and_the_circuit_is_the_same(monkeypatch):
+    rows = []
+    kept = EdgeModel.kept
+    monkeypatch.setattr(EdgeModel, "kept", lambda *given: rows.append(len(given[1].rows)) or kept(*given))
+    with_dropping = carrylens.circuit(ADDER, width=5, count=64, steps=0)
+    spent = sum(rows)
+    rows.clear()
+    monkeypatch.setattr(Search, "_is_clearly_short", lambda *_: False)
+    assert carrylens.circuit(ADDER, width=5, count=64, steps=0).summary == with_dropping.summary
+    assert spent < sum(rows)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_size_that_is_just_enough_is_rarely_dropped_and_one_far_short_always(sign):
+    generator = torch.Generator().manual_seed(0)
+    ends = torch.tensor([[1.0, 1.0 + 2 * sign]] * 8)
+    batch = SimpleNamespace(rows=[SimpleNamespace(index=at) for at in range(8)], indices=torch.arange(8), ends=ends)
+
+    def dropped(share):
+        model = SimpleNamespace(kept=lambda *_: 1 + 2 * sign * (share + 0.1 * torch.randn(8, generator=generator)))
+        search = Search(model, [TokenPair((1,), (2,))] * 8, [])
+        return np.mean([search._is_clearly_short([batch], None, 0.8) for _ in range(1000)])
+
+    assert dropped(0.8) < 0.02 and dropped(0.3) == 1
+
+
 def test_a_small_budget_gives_the_same_circuit():
     whole, parts = (
         carrylens.circuit(ADDER, width=5, count=8, size=20, steps=0, loading=carrylens.Loading(memory=gib))

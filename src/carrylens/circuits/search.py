@@ -34,6 +34,9 @@ _CANDIDATES_EACH = 4
 _OPPOSING = 0.2
 _RATE = 0.25
 _ROWS_IN_A_STEP = 16
+# With so many pairs, and so many standard errors, about one size in a hundred that is just enough is dropped.
+_LEAST_TO_DROP = 8
+_ERRORS_TO_DROP = 3
 
 
 def afresh(_name: str, compute: Callable[[], Tensor]) -> Tensor:
@@ -104,7 +107,10 @@ class Search:
         return Ranking(scores, self.model.every)
 
     def smallest(self, ranking: Ranking, keep: float, most: int) -> int:
-        """By doubling, then three halvings. Faithfulness need not rise with size, so a smaller one may exist."""
+        """By doubling, then three halvings. Faithfulness need not rise with size, so a smaller one may exist.
+
+        The first sizes are mostly far too small, so each is dropped if a quarter of the pairs already shows that.
+        """
 
         def is_enough(size: int) -> bool:
             return self._share(self._recorded, ranking.leaders(size)) >= keep
@@ -112,9 +118,10 @@ class Search:
         def compute() -> Tensor:
             if most < self.model.every.sum() and not is_enough(most):
                 return torch.tensor(most)
+            few = _parts(self._recorded, fourth=True)
             low = 0
             high = 4
-            while high < most and not is_enough(high):
+            while high < most and (self._is_clearly_short(few, ranking.leaders(high), keep) or not is_enough(high)):
                 low = high
                 high = 2 * high
             high = min(high, most)
@@ -134,9 +141,7 @@ class Search:
         candidates = self.ranking(start).leaders(_CANDIDATES_EACH * size)
         if isinstance(self.model, EdgeModel):
             candidates = self.model.graph.connected(candidates)
-        learning, judging = (
-            [part for each in self._recorded if (part := _part(each, fourth))] for fourth in (False, True)
-        )
+        learning, judging = (_parts(self._recorded, fourth) for fourth in (False, True))
         if not (learning and judging and steps and isinstance(self.model, EdgeModel) and candidates.sum() > size):
             return None
         order = self.remember(
@@ -183,6 +188,18 @@ class Search:
         )  # type: ignore[misc]
         return float((kept - empty) / (whole - empty))
 
+    def _is_clearly_short(self, batches: Sequence[Contrast], parts: Parts, keep: float) -> bool:
+        pairs = sorted({row.index for each in batches for row in each.rows})
+        if len(pairs) < _LEAST_TO_DROP:
+            return False
+
+        def measure(contrast: Contrast) -> Annotated[Tensor, "rows kept_empty_whole"]:
+            return torch.cat([self.model.kept(contrast, parts)[:, None], contrast.ends], 1)
+
+        kept, empty, whole = _summed(batches, self.finding, measure, ignore)[pairs].T
+        lacking = (keep * (whole - empty) - (kept - empty)) * (whole - empty).sum().sign()
+        return bool(lacking.mean() > _ERRORS_TO_DROP * lacking.std() / len(pairs) ** 0.5)
+
 
 def _summed(
     batches: Iterable[Contrast], pairs: Sequence[TokenPair], measure: Callable[[Contrast], Tensor], advance: Advance
@@ -205,10 +222,10 @@ def _places(sizes: Parts, count: int) -> list[Edge]:
     return [divmod(at, sizes.shape[1]) for at in order]
 
 
-def _part(contrast: Contrast, fourth: bool) -> Contrast | None:
+def _parts(batches: Sequence[Contrast], fourth: bool) -> list[Contrast]:
     """Every fourth couple of pairs, or all the others."""
-    rows = [at for at, row in enumerate(contrast.rows) if (row.index // 2 % 4 == 3) == fourth]
-    return contrast.select(rows) if rows else None
+    chosen = ([at for at, row in enumerate(each.rows) if (row.index // 2 % 4 == 3) == fourth] for each in batches)
+    return [each.select(rows) for each, rows in zip(batches, chosen, strict=True) if rows]
 
 
 def _soft_top(logits: Annotated[Tensor, "candidates"], size: int, temperature: float) -> Tensor:
