@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 from cyclopts import CycloptsError
@@ -18,10 +19,14 @@ from carrylens.cli.text import printable
 from carrylens.errors import CarrylensError, CarrylensWarning
 
 _RESUMING = ("study", "variable", "calibrate", "finetune", "grow")
+_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
+    if _HUGE_PAGES.exists():
+        # PyTorch then asks for huge pages, which spares a fit's large tensors most of their page faults.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # The parser would take the minus of `--op -` for the start of another flag.
     if ("--op", "-") in (couples := list(pairwise(arguments))):
         at = couples.index(("--op", "-"))
