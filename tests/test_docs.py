@@ -83,11 +83,14 @@ def test_the_examples_on_any_texts_run(tmp_path, monkeypatch, capsys):
     assert "Name: logits" in capsys.readouterr().out
 
 
-def test_the_example_of_a_subspace_runs(small_model, tmp_path, monkeypatch, capsys):
+def test_the_example_of_a_subspace_gives_the_digit_that_the_guide_says(tmp_path, monkeypatch, capsys):
     (example,) = blocks(ROOT / "docs" / "find-a-variable.md", "python")
     monkeypatch.chdir(tmp_path)
-    exec(example.replace(DEFAULT_MODEL, str(small_model)).replace('out="carry"', 'out="carry", steps=20, count=32'), {})
+    example = example.replace(DEFAULT_MODEL, str(ROOT / "tests" / "adders" / "eight-digits"))
+    exec(example.replace('out="carry"', 'out="carry", steps=20, count=32'), names := {})
     assert capsys.readouterr().out.strip() == "7"
+    assert carrylens.open_study("carry").to_json()["found"]
+    assert names["model"].generate(names["without"], max_tokens=1) == "6"
 
 
 def test_the_guide_s_commands_run_on_a_tiny_model(tmp_path, monkeypatch, cli):
