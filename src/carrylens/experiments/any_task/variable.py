@@ -44,6 +44,8 @@ if TYPE_CHECKING:
 # A residual has the variable once it is expected to gain this share of what the best one does.
 _ARRIVED = 0.75
 _NOMINATED_AT = 8
+# A gradient can misorder sites, so this many more are tried while none holds the variable.
+_RUNNERS_UP = 3
 # As a share of the steps.
 _SHORT_FIT = 1 / 2
 # A quick search takes the first trial that swaps so many tuning pairs.
@@ -95,16 +97,18 @@ def units(sizes: Sizes, study: VariableSettings) -> Iterator[Unit]:
     def sites(work: Work) -> pd.DataFrame:
         finding = recorded(work, "find")
         finding.require_telling()
-        trials = [
-            (site, min(allowed(work, site), key=lambda rank: abs(log(rank / likely))))
-            for site in _worth_trying(finding.nominate(_NOMINATED_AT))
-            for likely in finding.likely_ranks
-        ]
-        tables = []
-        for trial in dict.fromkeys(trials):
-            tables.append(tried(work, *trial))
-            if tables[-1]["right"].mean() >= enough:
+        gains = finding.nominate(_NOMINATED_AT)
+        first = _worth_trying(gains)
+        tables: list[pd.DataFrame] = []
+        for site in [*first, *gains.drop(first).index[:_RUNNERS_UP]]:
+            if site not in first and max(table["right"].mean() for table in tables) > variables.HOLDS_IT:
                 break
+            options = allowed(work, site)
+            nearest = [min(options, key=lambda rank: abs(log(rank / likely))) for likely in finding.likely_ranks]
+            for rank in dict.fromkeys(nearest):
+                tables.append(tried(work, site, rank))
+                if tables[-1]["right"].mean() >= enough:
+                    return pd.concat(tables)
         return pd.concat(tables)
 
     def ranks(work: Work) -> pd.DataFrame:
