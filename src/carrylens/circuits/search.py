@@ -182,20 +182,19 @@ class Search:
         fit = engine.budget.size // (4 * engine.row_size(len(pair.base), "record"))
         return list(self.batches(self.finding[: max(8, min(fit, _MOST_IN_MEMORY))]))
 
+    def _beside_its_ends(self, parts: Parts, contrast: Contrast) -> Annotated[Tensor, "rows kept_empty_whole"]:
+        return torch.cat([self.model.kept(contrast, parts)[:, None], contrast.ends], 1)
+
     def _share(self, batches: Sequence[Contrast], parts: Parts) -> float:
-        kept, empty, whole = sum(
-            torch.stack([self.model.kept(each, parts), *each.ends.T]).sum(1).double() for each in batches
-        )  # type: ignore[misc]
+        sums = [self._beside_its_ends(parts, each).sum(0).double() for each in batches]
+        kept, empty, whole = torch.stack(sums).sum(0)
         return float((kept - empty) / (whole - empty))
 
     def _is_clearly_short(self, batches: Sequence[Contrast], parts: Parts, keep: float) -> bool:
         pairs = sorted({row.index for each in batches for row in each.rows})
         if len(pairs) < _LEAST_TO_DROP:
             return False
-
-        def measure(contrast: Contrast) -> Annotated[Tensor, "rows kept_empty_whole"]:
-            return torch.cat([self.model.kept(contrast, parts)[:, None], contrast.ends], 1)
-
+        measure = partial(self._beside_its_ends, parts)
         kept, empty, whole = _summed(batches, self.finding, measure, ignore)[pairs].T
         lacking = (keep * (whole - empty) - (kept - empty)) * (whole - empty).sum().sign()
         return bool(lacking.mean() > _ERRORS_TO_DROP * lacking.std() / len(pairs) ** 0.5)
