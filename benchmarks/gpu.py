@@ -18,7 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import carrylens
 from carrylens.arithmetic.sampling import carry_pairs, uniform_problems
 from carrylens.engine.devices import GIB, free_bytes, placement, release_memory
-from carrylens.experiments.variable_settings import FITTED_WIDTH, from_sums
+from carrylens.experiments.variable_settings import from_sums
 from carrylens.runs.forecast import memory_needed
 from carrylens.sums.opening import open_sums
 from carrylens.training.adder import adder_tokenizer
@@ -89,7 +89,7 @@ class Trial:
         return f"{runs['total'].iloc[0]:,} edges searched, on {2 * PAIRS} pairs"
 
     def variable(self):
-        draw = from_sums("carry", [1], FITTED_WIDTH, [], 32, 0, 1)
+        draw = from_sums("carry", [1], 2, [], 32, 0, 1)
         site = f"L{self.model.layers * 3 // 4}RES"
         finding, testing = (
             self.model.interchanges(draw(self.model, own), components=[site]) for own in ("find", "test")

@@ -55,17 +55,6 @@ def whole_study(adder, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def algorithm_study(tmp_path_factory):
-    """On what `carrylens grow --seed 31` wrote. The tiny adder does not hold its variables apart."""
-    skipped = ("circuit", "sites", "states", "repairs")
-    scope = carrylens.Scope(
-        depths=(1,), pairs=12, problems=4, lengths=(3, 10), sums=8, add=("reach", "wrong-digits"), skip=skipped
-    )
-    model = Path(__file__).parent / "adders" / "eight-digits"
-    return carrylens.run_study(model, out=tmp_path_factory.mktemp("runs") / "algorithm", scope=scope)
-
-
-@pytest.fixture(scope="session")
 def small_study(adder, tmp_path_factory):
     """Its folder, and the JSON that the command printed."""
     folder = tmp_path_factory.mktemp("runs") / "small"
@@ -103,7 +92,7 @@ def cli(capsys):
 def pytest_collection_modifyitems(items):
     """Each process would make the slow fixtures again, so their tests go to one."""
     for item in items:
-        if {"whole_study", "whole_tuning", "small_study", "algorithm_study"} & set(item.fixturenames):
+        if {"whole_study", "whole_tuning", "small_study"} & set(item.fixturenames):
             item.add_marker(pytest.mark.xdist_group("whole"))
 
 

@@ -82,9 +82,7 @@ def presets():
     yield block(hanging(part, f"{parts[part]} (in {has(part)})", 14) for part in PARTS)
     yield "These are the sizes of the quick, the standard and the paper preset. `lengths` maps digits to sums."
     sizes = {}
-    for each in (
-        each for each in lists.STUDY_EXPERIMENTS if not each.parts.keys() & {"subtraction", "robustness", "any-task"}
-    ):
+    for each in (each for each in lists.STUDY_EXPERIMENTS if not each.parts.keys() & {"subtraction", "robustness"}):
         for name in each.sizes(studies[0]):
             if name != "calibration" and not name.endswith(" plan"):
                 sizes.setdefault(name, " | ".join(str(each.sizes(study)[name]) for study in studies))

@@ -10,11 +10,11 @@ from carrylens.experiments.settings import PARTS
 from carrylens.sums.tracing import patch
 
 SMALL = ["--template", tiny.ADDER_TEMPLATE, "--depths", 1, 2, "--pairs", 12, "--problems", 8]
-SMALL += ["--lengths", 2, "--sums", 8, "--skip", "circuit", "algorithm", "sites", "states"]
+SMALL += ["--lengths", 2, "--sums", 8, "--skip", "circuit", "sites", "states"]
 HEADS_ONLY = ["--depths", 1, "--pairs", 4, "--problems", 4]
-HEADS_ONLY += ["--skip", "algorithm", "circuit", "sites", "states", "repairs"]
-# These have studies of their own.
-APART = ("algorithm", "reach", "wrong-digits", "robustness", "any-task")
+HEADS_ONLY += ["--skip", "circuit", "sites", "states", "repairs"]
+# It has a study of its own.
+APART = ("robustness",)
 WHOLE = {
     "scope": carrylens.Scope(
         depths=(1, 2, 4),
@@ -23,7 +23,6 @@ WHOLE = {
         lengths=(2, 10),
         sums=12,
         add=tuple(part for part in PARTS if part not in APART),
-        skip=("algorithm",),
     ),
     "calibration": carrylens.Calibration(pairs=6, problems=16, steps=8, heads=5),
     "prompting": carrylens.Prompting(template=tiny.ADDER_TEMPLATE),

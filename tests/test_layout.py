@@ -9,13 +9,13 @@ import tiny
 from pandas.testing import assert_frame_equal
 
 import carrylens
-from carrylens.experiments import further, lists
+from carrylens.experiments import lists
 from carrylens.experiments.addition import robustness, subtraction
 from carrylens.report.write_up import WriteUp
 from carrylens.runs.experiment import usable
 
 FOLDER = Path(lists.__file__).parent
-REPEATING = ("subtraction", "robustness", "further")
+REPEATING = ("subtraction", "robustness")
 
 
 def test_only_the_list_names_an_experiment_s_file():
@@ -33,7 +33,7 @@ def test_only_the_list_names_an_experiment_s_file():
 def test_removing_an_experiment_breaks_no_other(run, removed, whole_study, whole_tuning):
     if run == "whole_study":
         rest = usable(each for each in lists.STUDY_EXPERIMENTS if each.name not in (removed, *REPEATING))
-        rest = usable([*rest, subtraction.repeating(rest), robustness.repeating(rest), further.sampling(rest)])
+        rest = usable([*rest, subtraction.repeating(rest), robustness.repeating(rest)])
     else:
         rest = usable(each for each in lists.TUNING_EXPERIMENTS if each.name != removed)
     record = (whole_study if run == "whole_study" else whole_tuning)._record
@@ -48,9 +48,7 @@ def test_a_built_in_experiment_runs_as_a_user_s_file(adder, tmp_path):
     source = (FOLDER / "addition" / "column_loop.py").read_text()
     source = source.replace("column_loop", "own_loop").replace("column-loop", "own-loop")
     (tmp_path / "own.py").write_text(source)
-    scope = carrylens.Scope(
-        depths=(1,), pairs=4, problems=2, lengths=(2,), sums=2, add=("chains",), skip=("algorithm", "states")
-    )
+    scope = carrylens.Scope(depths=(1,), pairs=4, problems=2, lengths=(2,), sums=2, add=("chains",), skip=("states",))
     prompting = carrylens.Prompting(template=tiny.ADDER_TEMPLATE)
     study = carrylens.run_study(
         adder, out=tmp_path / "run", scope=scope, prompting=prompting, experiments=tmp_path / "own.py"

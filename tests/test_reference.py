@@ -12,7 +12,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_the_reference_is_what_the_code_gives(whole_study, algorithm_study, whole_tuning, tmp_path):
+def test_the_reference_is_what_the_code_gives(whole_study, whole_tuning, tmp_path):
     """If this fails, run `make reference`."""
     model, how = carrylens.open_model(planted.circuit(), tokenizer=tiny.tokenizer()), {"quiet": True}
     task = carrylens.run_study(
@@ -22,7 +22,7 @@ def test_the_reference_is_what_the_code_gives(whole_study, algorithm_study, whol
     variable = carrylens.variable(
         adder, component="L2ATT", rank=1, steps=2, count=24, test_widths=[3], out=tmp_path / "variable", **how
     )
-    runs = [algorithm_study.tables | whole_study.tables, task.tables, variable.tables, whole_tuning.tables]
+    runs = [whole_study.tables, task.tables, variable.tables, whole_tuning.tables]
     page = reference.page(dict(zip(reference.RUNS, runs, strict=True)))
     if os.environ.get("WRITE_REFERENCE"):
         PAGE.write_text(page)

@@ -14,7 +14,6 @@ MOST = {
     "candidates": 100_000,
     "size": 10_000_000,
     "steps": 10_000_000,
-    "looks": 8,
     "checkpoints": 1_000,
     "trained_layers": 1_000,
     "layers": 1_000,

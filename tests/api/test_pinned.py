@@ -63,7 +63,7 @@ def test_a_small_study_gives_the_first_release_s_tables(tmp_path):
     scope = carrylens.Scope(
         **SCOPE,
         add=("sites", "probes", "chains", "last-token", "subtraction", "confounds"),
-        skip=("circuit", "algorithm"),
+        skip=("circuit",),
         method="exact",
         force=True,
     )

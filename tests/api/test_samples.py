@@ -1,22 +1,14 @@
 """The order of rows, and repeats among them, change no result; and no problem counts twice."""
 
-import pickle
 import random
 from pathlib import Path
 
-import pandas as pd
 import pytest
 import tiny
 from pandas.testing import assert_frame_equal
 
 import carrylens
 from carrylens import CarrylensError
-from carrylens.arithmetic.sampling import carry_pairs, chain_problems
-from carrylens.evidence.record import Record
-from carrylens.experiments import further
-from carrylens.experiments.addition import repairs
-from carrylens.experiments.settings import StudySettings
-from carrylens.runs.design import Design
 
 ADDER = Path(__file__).parents[1] / "adders" / "seed-5"
 SUMS = carrylens.sample_pairs(24, width=5)
@@ -85,36 +77,3 @@ def test_pairs_in_both_directions_are_refused(model, tmp_path):
         with pytest.raises(CarrylensError, match="both directions"):
             carrylens.trace(model, pairs=pairs)
     assert len(carrylens.trace(model, pairs=[pair[::-1] for pair in SUMS[:2]], heads="L0H0").frame) == 2
-
-
-@pytest.mark.parametrize("purpose", [None, "shares"])
-def test_further_samples_hold_only_new_pairs(purpose):
-    study = StudySettings.of("standard", carrylens.Scope())
-    studies = [study, *(study.further("few-heads", sample) for sample in range(1, 8))]
-    seeds = [(each.reseeded(purpose) if purpose else each).seed for each in studies]
-    drawn = [pair for seed in pickle.loads(pickle.dumps(seeds)) for pair in carry_pairs(1, 64, "test", seed)]
-    assert len(set(drawn)) == len(drawn) == 512
-
-
-def test_a_space_that_runs_out_counts_each_problem_once():
-    study = StudySettings.of("standard", carrylens.Scope())
-    seeds = [study.seed, *(study.further("modular", sample).seed for sample in range(1, 8))]
-    first, *later = (
-        pd.DataFrame(
-            {"x": problem.x, "y": problem.y, "method": method}
-            for problem in chain_problems(1, True, 100, "test", seed)
-            for method in ("baseline", "zero")
-        )
-        for seed in seeds
-    )
-    added = pd.concat(rows.assign(claim="modular", look=n.bit_length(), sample=n) for n, rows in enumerate(later, 1))
-    rows = Record(None, {"ablation": first, "further_ablation": added}).for_claim("modular").rows("ablation")
-    assert not rows.duplicated(["x", "y", "method"]).any()
-    assert len(rows) == 2 * len(pd.concat([first, added]).drop_duplicates(["x", "y"])) < 1000
-
-
-@pytest.mark.parametrize(("group", "digits"), [(1, {5, 10, 20}), (3, {6, 12})])
-def test_further_looks_draw_the_lengths_that_the_claim_reads(group, digits):
-    study = StudySettings("standard", carrylens.Scope(), ("repairs",), carrylens.Calibration(), {}, group=group)
-    units = Design([further.sampling([repairs.EXPERIMENT])], (), study).units()
-    assert {unit.longest.digits for unit in units if unit.key.startswith("repair-")} == digits

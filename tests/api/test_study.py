@@ -48,13 +48,12 @@ def test_the_json_that_scripts_rely_on(small_study):
     assert {"torch", "transformers"} <= manifest["versions"].keys()
 
 
-def test_heads_are_found_and_measured_on_different_problems(whole_study, algorithm_study):
+def test_heads_are_found_and_measured_on_different_problems(whole_study):
     sets = dict.fromkeys(["effects", "neurons", "sites", "prompts"], "find")
-    sets |= dict.fromkeys(["variable_sites", "variable_ranks"], "tune")
-    for name, table in (algorithm_study.tables | whole_study.tables).items():
+    for name, table in whole_study.tables.items():
         if "base" in table and name != "edges":
             problems = {Problem.parse(text) for text in {*table["base"], *table["source"]}}
-        elif "x" in table and name not in ("pattern", "carry_grid"):
+        elif "x" in table and name != "pattern":
             problems = {
                 Problem(int(x), int(y), op) for x, op, y in set(zip(table["x"], table["op"], table["y"], strict=True))
             }
@@ -311,13 +310,3 @@ def test_a_folder_keeps_its_sizes_when_its_preset_changes(adder, tmp_path, cli, 
     cli("study", *flags)
     assert unit_times(tmp_path) == before
     assert carrylens.open_study(tmp_path).manifest["experiments"]["attention"]["sizes"] == {"staircase": 5}
-
-
-def test_the_forecast_counts_the_second_model_of_the_control_on_random_weights(adder, tmp_path):
-    model = carrylens.open_model(adder, prompting=carrylens.Prompting(template=tiny.ADDER_TEMPLATE))
-    lone, twinned = (
-        carrylens.forecast_study(model, out=tmp_path, preset="standard", scope=carrylens.Scope(skip=skipped, looks=1))
-        for skipped in (("algorithm",), ())
-    )
-    weights = (adder / "model.safetensors").stat().st_size / 2**30
-    assert twinned.memory_gib - lone.memory_gib == pytest.approx(weights, rel=0.1)

@@ -28,7 +28,7 @@ def model():
 @pytest.fixture(scope="module")
 def by_side(model, tmp_path_factory):
     out = tmp_path_factory.mktemp("runs") / "sides"
-    return carrylens.run_study(model, task=pairs(), by="side", out=out, scope=replace(FEW, skip=()))
+    return carrylens.run_study(model, task=pairs(), by="side", out=out, scope=replace(FEW))
 
 
 def verdicts(study):
@@ -183,13 +183,3 @@ def test_the_command_takes_a_file_a_metric_and_an_experiment(adder, cli, tmp_pat
     assert "is for the carry's study" in cli(*study, "--depths", 2, status=2)
     assert "is for pairs of your own" in cli("study", adder, "--by", "a", status=2)
     assert "study --task command" in cli("study", adder, "--out", tmp_path / "run", status=2)
-
-
-def test_the_carry_s_study_runs_the_same_experiments(adder, tmp_path):
-    scope = carrylens.Scope(
-        depths=(1,), pairs=8, problems=2, add=("any-task",), skip=("algorithm", "circuit", "sites", "states", "repairs")
-    )
-    prompting = carrylens.Prompting(template=tiny.ADDER_TEMPLATE)
-    study = carrylens.run_study(adder, out=tmp_path, scope=scope, prompting=prompting)
-    assert set(study.tables["task_ablation"]["group"]) == {"depth 1"}
-    assert "task-circuit" in study.charts and list(study.top_heads) == [1]

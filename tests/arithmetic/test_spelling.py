@@ -63,8 +63,8 @@ def test_groups_from_the_left_and_from_the_right(llama_3):
 @pytest.mark.filterwarnings("ignore::carrylens.CarrylensWarning")
 def test_a_whole_study_with_llama_3_s_tokenizer(llama_3, tmp_path):
     sizes = {"depths": (1, 2), "pairs": 2, "problems": 2, "lengths": (3, 5), "sums": 2, "force": True}
-    slow = ("algorithm", "reach", "wrong-digits", "confounds", "robustness")
-    scope = carrylens.Scope(**sizes, add=tuple(part for part in PARTS if part not in slow), skip=("algorithm",))
+    slow = ("confounds", "robustness")
+    scope = carrylens.Scope(**sizes, add=tuple(part for part in PARTS if part not in slow))
     found = carrylens.run_study(small(llama_3), tokenizer=llama_3, out=tmp_path, scope=scope)
     tables = found.tables
     assert set(tables["behaviour"].query("depth == 2")["x"].str.len()) == {12}

@@ -18,8 +18,6 @@ from carrylens.arithmetic.interchange import Digit
 from carrylens.arithmetic.sampling import both_kinds
 from carrylens.engine import budget, devices
 from carrylens.engine.saved import SavedModel
-from carrylens.heads import Head
-from carrylens.variables.subspace import Directions
 
 PROMPTING = carrylens.Prompting(template=tiny.ADDER_TEMPLATE)
 PAIRS = [("Tom met Ann so", "Sam met Ann to", "xy", "y"), ("A red hat", "A big hat", "q", "r")]
@@ -59,7 +57,6 @@ def test_a_study_a_fit_patches_and_decoding(count, adder, tmp_path):
             lengths=(2,),
             sums=2,
             add=("fits", "circuit"),
-            skip=("algorithm",),
             force=True,
         )
         calibration = carrylens.Calibration(pairs=2, problems=8, steps=2, heads=4)
@@ -127,17 +124,10 @@ def test_the_variables_and_the_copying_heads_mix_no_devices(adder):
         task = model.sums.interchanges("carry", sums, 2, 0)
         swaps = model.interchanges(task)
         swaps.require_telling()
-        found = Directions("L1ATT", swaps.fit("L1ATT", 1, 2, 0))
-        writers, both = model.writers(task, found), dict.fromkeys(["carry", "column-sum"], found)
-        values = model.sums.true_values(sums, both, both)
         return [
-            swaps.test("L1ATT", found.basis),
-            writers.patch(writers.nominate("head", 2)),
-            model.sums.swaps(list(map(Digit, sums)), both),
-            model.sums.mends(sums[:2], both, both, values, [Head(0, 1)]),
-            model.sums.dependence([Digit(sums[0], 1)]),
+            swaps.test("L1ATT", swaps.fit("L1ATT", 1, 2, 0)),
+            model.sums.dependence(Digit(sums[0], 1)),
             model.sums.copying_heads(3, 2, 4, 0),
-            model.sums.repeats(["Twice is twice as much."], [Head(1, 0)]),
         ]
 
     expected = results(AutoModelForCausalLM.from_pretrained(adder))

@@ -69,9 +69,7 @@ def test_the_manual_lists_no_family_that_is_not_tested():
 def test_the_slow_way_gives_a_whole_study_s_tables_of_the_fast_way(adder, tmp_path):
     fast = carrylens.open_model(adder, prompting=carrylens.Prompting(template=tiny.ADDER_TEMPLATE))
     slow = Model(replace(fast._source, anatomy=replace(fast._source.anatomy, whole_from=2)), fast._prompting)
-    scope = carrylens.Scope(
-        **LEAST | {"pairs": 4, "sums": 6, "lengths": (2, 4)}, skip=("algorithm", "circuit", "states")
-    )
+    scope = carrylens.Scope(**LEAST | {"pairs": 4, "sums": 6, "lengths": (2, 4)}, skip=("circuit", "states"))
     ours, theirs = (
         carrylens.run_study(model, out=tmp_path / str(id(model)), scope=scope).tables for model in (slow, fast)
     )
@@ -91,7 +89,7 @@ def test_edited_decoding_equals_running_the_whole_text_again(name):
 
 
 def test_a_hybrid_has_heads_only_where_a_layer_has_them_and_says_what_it_leaves_out(tmp_path):
-    model, scope = opened("LFM2"), carrylens.Scope(**LEAST, add=("fits", "sites"), skip=("algorithm",))
+    model, scope = opened("LFM2"), carrylens.Scope(**LEAST, add=("fits", "sites"))
     with pytest.warns(CarrylensWarning, match="left out") as caught:
         found = carrylens.run_study(model, out=tmp_path, scope=scope)
     assert set(found.tables["effects"]["layer"]) == {1}

@@ -29,9 +29,8 @@ SMALLEST_TEXT = """Math.min(...[...document.querySelectorAll('.chart text')].map
         * Math.hypot(text.getScreenCTM().a, text.getScreenCTM().b)))"""
 
 
-@pytest.mark.parametrize("name", ["whole_study", "algorithm_study"])
-def test_each_chart_has_the_same_marks_on_the_page_as_in_its_export(name, visit, whole_study, algorithm_study):
-    study = {"whole_study": whole_study, "algorithm_study": algorithm_study}[name]
+def test_each_chart_has_the_same_marks_on_the_page_as_in_its_export(visit, whole_study):
+    study = whole_study
     page = visit(study.report)
     assert page.locator("#figure-behaviour line[stroke-dasharray]").count()
     for figure in (each for each in study._said.figures if each.chart is not None):

@@ -60,9 +60,7 @@ def test_local_starts_a_cluster_and_prints_only_the_result(adder, tmp_path, cli)
 
 
 def test_every_unit_of_a_study_can_be_sent_to_a_worker():
-    settings = StudySettings.of(
-        "quick", carrylens.Scope(pairs=2, problems=2, sums=2, depths=(1, 4), looks=2, add=PARTS)
-    )
+    settings = StudySettings.of("quick", carrylens.Scope(pairs=2, problems=2, sums=2, depths=(1, 4), add=PARTS))
     units = Design(STUDY_EXPERIMENTS, (), settings).units()
     assert list(map(str, cloudpickle.loads(cloudpickle.dumps(units)))) == list(map(str, units))
 

@@ -1,7 +1,10 @@
 """What earlier releases stored opens whole, is judged by today's rules, and goes on."""
 
+import itertools
 import json
+import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import pandas as pd
@@ -12,6 +15,9 @@ from studies import unit_times
 
 import carrylens
 from carrylens import CarrylensError
+from carrylens.runs.folder import RunFolder
+from carrylens.runs.manifest import FORMAT
+from carrylens.runs.migration import carry_over
 
 STORED = Path(__file__).parents[1] / "stored"
 MODEL = STORED / "tuning-1"
@@ -54,7 +60,7 @@ def measured_again(folder, before):
 
 def test_a_folder_of_format_1_keeps_what_is_still_valid_and_measures_the_rest(adder, tmp_path):
     out, fresh = shutil.copytree(STORED / "run-1-with-units", tmp_path / "run"), tmp_path / "fresh"
-    sizes = SIZES | {"sums": 4, "skip": ("algorithm", "circuit", "states"), "add": ("last-token", "fits")}
+    sizes = SIZES | {"sums": 4, "skip": ("circuit", "states"), "add": ("sites", "last-token", "fits")}
     before, scope = unit_times(out), carrylens.Scope(**sizes)
     with pytest.raises(CarrylensError, match="heads has pairs = 4"):
         carrylens.run_study(MODEL, out=out, scope=carrylens.Scope(**sizes | {"pairs": 6}))
@@ -77,17 +83,62 @@ def test_a_folder_of_format_1_keeps_what_is_still_valid_and_measures_the_rest(ad
         assert kept.read_bytes() == stored.read_bytes()
 
 
-def test_a_folder_of_format_2_draws_its_further_looks_again_and_keeps_its_ablation(tmp_path):
+def test_a_folder_of_format_2_sets_its_further_looks_aside_and_keeps_its_ablation(tmp_path):
     out = shutil.copytree(STORED / "run-2-with-looks", tmp_path / "run")
     before = unit_times(out)
-    scope = carrylens.Scope(
-        depths=(1, 4), pairs=8, problems=8, lengths=(2,), sums=4, looks=2, skip=("algorithm", "states", "repairs")
-    )
-    assert carrylens.run_study(MODEL, out=out, scope=scope).manifest["format"] == 3
-    again = {table for table, _ in measured_again(out, before)}
-    assert {table for table in again if not table.startswith("further_")} == {"sites", "sites_confirmation"}
-    earlier = {path: at for path, at in before.items() if path.parent.name.startswith("further_")}
-    assert earlier and not earlier.items() & unit_times(out).items()
+    scope = carrylens.Scope(depths=(1, 4), pairs=8, problems=8, lengths=(2,), sums=4, skip=("states", "repairs"))
+    assert carrylens.run_study(MODEL, out=out, scope=scope).manifest["format"] == FORMAT
+    assert {table for table, _ in measured_again(out, before)} == {"sites", "sites_confirmation"}
+    assert list(out.glob("as-stored/units/further_*/*")) and not list(out.glob("units/further_*/*"))
+
+
+def test_a_folder_of_format_3_goes_on_and_keeps_its_page_and_its_subspaces(tmp_path):
+    stored = STORED / "run-3-with-variables"
+    out = shutil.copytree(stored, tmp_path / "run")
+    (out / "report.html").write_text("The earlier page")
+    before = unit_times(out)
+    scope = carrylens.Scope(depths=(1, 2), pairs=8, problems=4, lengths=(3,), sums=8, skip=("algorithm", "states"))
+    carrylens.run_study(STORED.parent / "adders" / "eight-digits", out=out, scope=scope)
+    assert not measured_again(out, before)
+    assert (out / "as-stored" / "report.html").read_text() == "The earlier page"
+    assert carrylens.open_study(out / "as-stored").tables.keys() == carrylens.open_study(stored).tables.keys()
+    assert carrylens.Subspace.load(out / "variables" / "carry.safetensors").rank == 1
+
+
+def test_a_search_of_format_3_is_measured_again_beside_its_earlier_subspace(tmp_path):
+    stored = STORED / "variable-3-with-units"
+    out = shutil.copytree(stored, tmp_path / "run")
+    found = carrylens.variable(MODEL, out=out, steps=4, count=24, component="L1RES", rank=1)
+    assert "top" in found.tables["variable_tests"]
+    assert (out / "as-stored" / "subspace.safetensors").read_bytes() == (stored / "subspace.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("name", ["run-1-with-units", "run-2", "variable-3-with-units"])
+def test_killed_before_any_rename_a_migration_ends_as_it_does_without_a_kill(name, tmp_path, monkeypatch):
+    rename = os.replace
+
+    def migrated(kill_before):
+        folder = shutil.copytree(STORED / name, tmp_path / str(kill_before))
+        renames = itertools.count()
+
+        def fatal(*paths):
+            if next(renames) == kill_before:
+                raise KeyboardInterrupt
+            rename(*paths)
+
+        with monkeypatch.context() as patched, suppress(KeyboardInterrupt):
+            patched.setattr(os, "replace", fatal)
+            patched.setattr(os, "rename", fatal)
+            carry_over(RunFolder(folder))
+        count = next(renames)
+        carry_over(RunFolder(folder))
+        files = (path for path in folder.rglob("*") if path.is_file())
+        return {path.relative_to(folder): path.read_bytes() for path in files}, count
+
+    expected, count = migrated(None)
+    assert count > 2
+    for moment in range(count):
+        assert migrated(moment)[0] == expected, moment
 
 
 def test_a_stored_circuit_can_be_tested_again_and_is_not_written_over(tmp_path):

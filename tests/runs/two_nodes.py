@@ -21,6 +21,7 @@ def busy_worker(among):
             with suppress(psutil.NoSuchProcess):
                 if "".join(process.cmdline()).startswith("ray::Worker.do"):
                     return process
+        time.sleep(0.02)
 
 
 def kill_a_busy_worker(out):

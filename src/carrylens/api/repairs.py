@@ -15,9 +15,7 @@ from carrylens.arithmetic.problem import OVERFLOW, Problem, as_problem
 from carrylens.arithmetic.prompting import Prompting
 from carrylens.engine.settings import Loading
 from carrylens.errors import CarrylensError, CarrylensWarning
-from carrylens.evidence.digits import DEPENDS, first_wrong, taken_from
-from carrylens.evidence.record import Record
-from carrylens.evidence.variables import for_later_digits, found_variables
+from carrylens.evidence.digits import DEPENDS, taken_from
 from carrylens.heads import Head
 from carrylens.model.edits import Edits, as_edits
 from carrylens.model.opening import Opening
@@ -29,7 +27,6 @@ from carrylens.report.attention import pattern_figure
 from carrylens.report.drawing import Figure
 from carrylens.report.repairs import lengths_figure
 from carrylens.report.sums import sum_picture
-from carrylens.runs.folder import read_run
 from carrylens.storage import write_atomically
 
 if TYPE_CHECKING:
@@ -102,22 +99,14 @@ def explain(
     *,
     plan: Plan | PathLike | None = None,
     heads: str | Sequence[str] = (),
-    study: PathLike | None = None,
     edits: Edits = (),
     tokenizer: Any = None,
     prompting: Prompting | None = None,
     loading: Loading | None = None,
     quiet: bool = False,
 ) -> Explanation:
-    """One problem, column by column. The model and the heads default to the plan's, if there is one.
-
-    With the folder of a `study` that has the part wrong-digits, it also says which variable mends a wrong digit.
-    """
+    """One problem, column by column. The model and the heads default to the plan's, if there is one."""
     chosen = as_problem(problem)
-    record = None if study is None else _with_true_values(study)
-    if record is not None:
-        model = record.manifest.model.name if model is None else model
-        prompting = record.manifest.prompting if prompting in (None, Prompting()) else prompting
     plans = [] if plan is None else [as_plan(plan)]
     if chosen.negative:
         raise CarrylensError(f"{chosen} is negative, so it has no chain of borrows. Put the larger number first.")
@@ -143,7 +132,7 @@ def explain(
         figure = pattern_figure(opened.sums.pattern(chosen, shown), {"heads": shown}) if shown else None
         rows = opened.sums.on_the_digits(chosen, shown) if shown and has_columns else None
         mistake = find_mistake(chosen, outputs["none"])
-        causes = _causes(opened, engine, chosen, mistake, record) if has_columns else {}
+        causes = _causes(opened, chosen, mistake) if has_columns and engine.prompter.is_plain else {}
     picture = None if rows is None else Figure("worked-sum", "Where the heads look", "", rows, sum_picture(rows))
     return Explanation(
         problem=chosen,
@@ -160,38 +149,18 @@ def explain(
     )
 
 
-def _with_true_values(study: PathLike) -> Record:
-    record = read_run(study)
-    if record.rows("true_values").empty:
-        raise CarrylensError(
-            f"{study} has no true values of the variables. Run its study again with --add wrong-digits, which needs a "
-            "model in which both variables are found."
-        )
-    return record
-
-
-def _causes(
-    model: "Model", engine: "SumEngine", problem: Problem, mistake: Mistake | None, study: Record | None
-) -> dict[str, Any]:
-    """What the interventions say of the first wrong digit, if that has a column."""
-    if study is not None and study.manifest.identity and (other := study.manifest.identity.difference(engine.identity)):
-        raise CarrylensError(
-            f"The study is of {study.manifest.model.name}, and {engine.name} is another model: {other}."
-        )
+def _causes(model: "Model", problem: Problem, mistake: Mistake | None) -> dict[str, Any]:
+    """Find which of the operands' digits the first wrong digit depends on, if it has a column."""
     columns = problem.answer_columns
-    if mistake is None or mistake.index >= len(columns) or columns[mistake.index] < 0 or not engine.prompter.is_plain:
+    if mistake is None or mistake.index >= len(columns) or columns[mistake.index] < 0:
         return {}
-    rows = model.sums.dependence([Digit(problem, columns[mistake.index])])
+    column = columns[mistake.index]
+    rows = model.sums.dependence(Digit(problem, column))
     needed = rows[rows["loss"] > DEPENDS]
-    causes: dict[str, Any] = {
-        "depends_on": {side: list(own["column"] + own["offset"]) for side, own in needed.groupby("side")},
-        "taken_from": taken_from(rows)["source"].iloc[0],
+    return {
+        "depends_on": {side: list(column + 1 + own["offset"]) for side, own in needed.groupby("side")},
+        "taken_from": taken_from(rows),
     }
-    if study is not None and problem.op == "+" and min(problem.columns[0]) > 0:
-        subspaces = found_variables(study), for_later_digits(study)
-        wrong = first_wrong(model.sums.mends([problem], *subspaces, study.rows("true_values")))
-        causes["mended_by"] = next(iter(wrong["mended_by"]), None)
-    return causes
 
 
 def _columns(engine: "SumEngine", problem: Problem, heads: Sequence[Head]) -> pd.DataFrame:

@@ -57,8 +57,7 @@ class Result:
 class Explanation:
     """One problem. `frame` has a row for each answer digit, and `first_wrong_digit` counts from 1.
 
-    That digit `depends_on` these columns of x and of y, which `taken_from` puts in words. It is `mended_by` the true
-    value of a variable.
+    That digit `depends_on` these columns of x and of y, which `taken_from` puts in words.
     """
 
     problem: Problem
@@ -73,7 +72,6 @@ class Explanation:
     _sum: Figure | None = field(default=None, repr=False)
     depends_on: Mapping[str, list[int]] = field(default_factory=dict)
     taken_from: str | None = None
-    mended_by: str | None = None
 
     @property
     def picture(self) -> Any:
@@ -113,8 +111,6 @@ class Explanation:
             places = [f"{side}'s column {', '.join(map(str, own))}" for side, own in self.depends_on.items()]
             detail = f": it goes when a digit changes in {' or in '.join(places)}" if places else ""
             lines.append(f"That digit depends on {self.taken_from}{detail}.")
-        if self.mended_by is not None:
-            lines.append(f"Of the two variables, set to their true values, it is mended by {self.mended_by}.")
         if not self.heads:
             lines.append("No head was found that moves the carry reliably, so none is shown.")
         if self.repair is not None:

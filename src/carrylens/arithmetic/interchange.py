@@ -55,11 +55,6 @@ class Digit(NamedTuple):
     def value(self, name: VariableName) -> int:
         return self.given(carry=False) if name == COLUMN_SUM else int(self.carry)
 
-    def in_full(self, name: VariableName) -> int:
-        """A sum counts by its two digits: a model may hold 1 + 5 and 3 + 3 apart, and their mean is neither."""
-        x, y = self.problem.columns[self.column]
-        return x * self.problem.base + y if name == COLUMN_SUM else int(self.carry)
-
     def with_value_of(self, name: VariableName, source: "Digit") -> int:
         return source.given(self.carry) if name == COLUMN_SUM else self.given(source.carry)
 
@@ -73,20 +68,6 @@ def sources_for(name: VariableName, base: Digit, digits: Sequence[Digit], idle: 
     if idle:
         return [each for each in digits if each.value(name) == base.value(name) and each.right != base.right]
     return [each for each in digits if base.with_value_of(name, each) not in (base.right, each.right)]
-
-
-def two_sources(base: Digit, digits: Sequence[Digit], rng: random.Random) -> dict[VariableName, Digit]:
-    """One for each variable, such that the predicted digit is that of none of the three sums. There may be none."""
-    if not (carrying := sources_for(CARRY, base, digits)):
-        return {}
-    carry = rng.choice(carrying)
-    summing = [
-        each
-        for each in digits
-        if each.value(COLUMN_SUM) != base.value(COLUMN_SUM)
-        if each.given(carry.carry) not in (base.right, carry.right, each.right)
-    ]
-    return {CARRY: carry, COLUMN_SUM: rng.choice(summing)} if summing else {}
 
 
 def interchange_task(
@@ -113,14 +94,3 @@ def interchange_task(
     if not pairs and not idle:
         raise CarrylensError("No two of these sums differ as a swap needs. Ask for more of them, with --count.")
     return Task(pairs, pd.DataFrame({"value": values}), "probability", complete=prompter.prompting.chat)
-
-
-def covering(problems: Sequence[Problem]) -> list[Problem]:
-    """Each that has a pair of digits, in its first column or in a later one, which no earlier one had there."""
-    seen: set[tuple[bool, tuple[int, int]]] = set()
-    kept = []
-    for problem in problems:
-        if own := {(at == 0, column) for at, column in enumerate(problem.columns)} - seen:
-            seen |= own
-            kept.append(problem)
-    return kept

@@ -10,7 +10,7 @@ import hashlib
 import random
 from collections.abc import Callable, Hashable
 from functools import cache
-from itertools import cycle, islice, product
+from itertools import product
 from typing import Literal, TypeVar
 
 from carrylens.arithmetic.problem import SIDES, Pair, Problem, Side, State, column_state
@@ -32,23 +32,6 @@ _CLOSE_COLUMNS = [(x, y) for x, y in product(range(10), repeat=2) if x + y in (8
 _SHARE_CLOSE = 0.3
 _DIGITS_OF_BOTH_KINDS = "345678"
 _STREAMS = {"+": "sums", "-": "differences"}
-
-
-class FurtherSeed(int):
-    """A new seed for any use but the samplers', which go on where the earlier samples of the `first` seed ended.
-
-    Another stream would draw many of the same problems again, since some spaces hold only a few hundred.
-    """
-
-    first: int
-    earlier_samples: int
-
-    @classmethod
-    def after(cls, first: int, earlier_samples: int) -> "FurtherSeed":
-        seed = cls(stable_hash(f"further {earlier_samples} {first}") % 2**32)
-        seed.first = first
-        seed.earlier_samples = earlier_samples
-        return seed
 
 
 def stable_hash(text: str) -> int:
@@ -308,14 +291,10 @@ def _distinct(
     """`stream` is part of the seed and must never change. `what` names the sample in messages."""
     if count < 1:
         raise CarrylensError(f"Cannot sample {count} {what}. Ask for at least 1.")
-    skipped = 0
-    if isinstance(seed, FurtherSeed):
-        skipped = seed.earlier_samples * count
-        seed = seed.first
     rng = random.Random(f"{stream}/{split}/{seed}")
     found: dict[Item, None] = {}
     misses = 0
-    while len(found) < skipped + count and misses <= _PATIENCE:
+    while len(found) < count and misses <= _PATIENCE:
         item = draw(rng, len(found))
         if item is None or item in found:
             misses += 1
@@ -327,5 +306,4 @@ def _distinct(
             f"The {split} set has only about {len(found)} {what}, and {count} were asked for. "
             "Ask for fewer, or for more digits."
         )
-    # A further sample that finds the space used up is filled with repeats, which no claim counts.
-    return list(islice(cycle(found), skipped, skipped + count))
+    return list(found)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections import Counter
 from dataclasses import replace
 from datetime import timedelta
 from itertools import accumulate
@@ -29,10 +28,10 @@ def study(found: Study, json: bool) -> None:
     if json:
         print_json(found.to_json())
         return
-    counts = ", ".join(f"{count} {verdict}" for verdict, count in Counter(found.verdicts["verdict"]).most_common())
+    counts = ", ".join(f"{count} {verdict}" for verdict, count in found._said.tally.items())
     print_sentences([found.answer, ""])
     rest = [sentence.removeprefix(found.answer).strip() for sentence in found.findings]
-    print_sentences([*filter(None, rest), f"The claims: {counts}."], "- ")
+    print_sentences([*filter(None, rest), f"The claims that were measured: {counts or 'none'}."], "- ")
     print()
     report(found.report, json)
 
@@ -44,9 +43,8 @@ def several(runs: list[Tuning], out: Path, json: bool) -> None:
     rows = []
     for run in runs:
         heads = (", ".join(found) or "none" for found in (run.target_heads, run.detection_heads))
-        rows.append(
-            (run.folder.name, *heads, f"{(run.verdicts['verdict'] == 'supported').sum()} of {len(run.verdicts)}")
-        )
+        tally = run._said.tally
+        rows.append((run.folder.name, *heads, f"{tally.get('supported', 0)} of {sum(tally.values())}"))
     print_table(("run", "Target heads", "Detection heads", "claims supported"), rows)
     print()
     report(out / "report.html", json)
@@ -231,7 +229,7 @@ def answers(result: Result, json: bool) -> None:
 def explanation(found: Explanation, json: bool) -> None:
     digits = records(found.frame)
     if json:
-        names = ["output", "mistake", "first_wrong_digit", "depends_on", "taken_from", "mended_by"]
+        names = ["output", "mistake", "first_wrong_digit", "depends_on", "taken_from"]
         names += ["heads", "repair", "repaired"]
         told = {name: getattr(found, name) for name in names}
         print_json(_problem(found.problem) | told | {"correct": found.mistake is None, "columns": digits})

@@ -91,7 +91,6 @@ def explain(
     *,
     plan: Path | None = None,
     heads: tuple[str, ...] = (),
-    study: Path | None = None,
     save: Path | None = None,
     prompting: Prompts = None,
     loading: Loads = None,
@@ -110,8 +109,6 @@ def explain(
         Also answer with this repair.
     heads
         The heads to show, such as L24H0; by default the plan's, or those that a short search finds.
-    study
-        The folder of a study with the part wrong-digits, to say which variable mends a wrong digit.
     save
         Also write the sum with their attention on its digits (.svg, .png, .pdf).
     """
@@ -119,9 +116,7 @@ def explain(
         raise CarrylensError('Give the problem first and in quotes, then the model: explain "44 + 28" my/model.')
     if save:
         check_ending(save)
-    found = carrylens.explain(
-        problem, model, plan=plan, heads=heads, study=study, prompting=prompting, loading=loading, quiet=quiet
-    )
+    found = carrylens.explain(problem, model, plan=plan, heads=heads, prompting=prompting, loading=loading, quiet=quiet)
     show.explanation(found, json)
     if save:
         found.save(save)

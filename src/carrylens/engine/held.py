@@ -41,10 +41,8 @@ class Held:
     likely: frozenset[int]
 
     @classmethod
-    def record(
-        cls, engine: Engine, spots: Sequence[Spot], parts: Sequence[Component], zeroed: Sequence[Component] = ()
-    ) -> "Held":
-        """The `parts` can be read and edited. Those that are `zeroed` are so from each text's first spot on."""
+    def record(cls, engine: Engine, spots: Sequence[Spot], parts: Sequence[Component]) -> "Held":
+        """The `parts` can be read and edited."""
         hosts = _hosts(engine, {spot.text for spot in spots})
         earliest: dict[Tokens, int] = {}
         for text, position in spots:
@@ -55,13 +53,12 @@ class Held:
         homes: dict[Tokens, tuple[int, int]] = {}
         likely: set[int] = set()
         for (length, first), alike in grouped(texts, lambda text: (len(text), earliest[text])).items():
-            standing = tuple(zeroing(engine, part, first, length - first) for part in zeroed)
             own = [texts[index] for index in alike]
             for chunk in even_chunks(own, engine.rows_that_fit(length - min(first, shared_length(own)))):
-                run = engine.forward(*engine.split_prefix(chunk, first), standing, keep)
+                run = engine.forward(*engine.split_prefix(chunk, first), keep=keep)
                 homes |= {text: (len(runs), row) for row, text in enumerate(chunk)}
                 likely.update(run.logits.topk(min(_LIKELY, run.logits.shape[-1])).indices.flatten().tolist())
-                runs.append(_from(run, first, standing))
+                runs.append(_from(run, first))
         top = max(part.layer for part in parts)
         return cls(runs, {text: homes[host] for text, host in hosts.items()}, top, frozenset(likely))
 
@@ -99,12 +96,7 @@ class Held:
             yield from even_chunks(own, engine.rows_that_fit(len(text) - position, purpose))
 
     def resumed(self, engine: Engine, spots: Sequence[Spot], patches: Sequence[Patch] = ()) -> Logits:
-        """Of one batch."""
-        return self.resume(engine, spots, patches, last_tokens=1)[:, 0]
-
-    def resume(
-        self, engine: Engine, spots: Sequence[Spot], patches: Sequence[Patch], last_tokens: int
-    ) -> Annotated[Tensor, "spots last_tokens vocabulary"]:
+        """Return the logits of one batch under these patches."""
         text, position = spots[0]
         lowest = min((patch.layer for patch in patches), default=self.top)
         run = self.runs[self.homes[text][0]]
@@ -113,7 +105,7 @@ class Held:
         cache = run.cache.from_layer(lowest).before(len(text))
         run = replace(run, tokens=run.tokens[:, :count], cache=cache, kept=entrance)
         rows = [self.homes[spot.text][1] for spot in spots]
-        return engine.resume(run.select(rows), {lowest: 1}, position, patches, last_tokens)
+        return engine.resume(run.select(rows), {lowest: 1}, position, patches)[:, 0]
 
     def under(
         self, engine: Engine, spots: Sequence[Spot], editing: Editing, read: Callable[[Logits, list[int]], Tensor]
@@ -128,26 +120,14 @@ class Held:
         return torch.cat(found)[torch.tensor(order).argsort()]
 
 
-def setting(
-    engine: Engine,
-    part: Component,
-    position: int,
-    values: Vectors,
-    basis: Annotated[Tensor, "width rank"] | None = None,
-) -> Patch:
-    """The part takes these values, or with a `basis` only their share in it."""
-    directions = None if basis is None else basis[None]
-    weight = _only(engine, part)
-    source = values.reshape(len(values), 1, weight.shape[2] if part.head == EVERY else 1, -1)
-    return Patch(*part.activation, position, source, weight, basis=directions)
-
-
 def adding(engine: Engine, part: Component, position: int, vectors: Vectors) -> Patch:
-    return replace(setting(engine, part, position, vectors), origin=torch.zeros(1, 1, 1, 1))
+    weight = _only(engine, part)
+    source = vectors.reshape(len(vectors), 1, weight.shape[2] if part.head == EVERY else 1, -1)
+    return Patch(*part.activation, position, source, weight, origin=torch.zeros(1, 1, 1, 1))
 
 
-def zeroing(engine: Engine, part: Component, position: int, tokens: int = 1) -> Patch:
-    return Patch(*part.activation, position, torch.zeros(1, 1, 1, 1), _only(engine, part).expand(1, tokens, -1))
+def zeroing(engine: Engine, part: Component, position: int) -> Patch:
+    return Patch(*part.activation, position, torch.zeros(1, 1, 1, 1), _only(engine, part))
 
 
 def _only(engine: Engine, part: Component) -> Annotated[Tensor, "1 1 heads"]:
@@ -166,8 +146,8 @@ def _hosts(engine: Engine, texts: set[Tokens]) -> dict[Tokens, Tokens]:
     return hosts
 
 
-def _from(run: Run, position: int, standing: tuple[Patch, ...]) -> Run:
+def _from(run: Run, position: int) -> Run:
     """Without the logits, and the activations before that position, which nothing reads."""
     skipped = position - run.start
     kept = {place: found[:, skipped:].clone() for place, found in run.kept.items()}
-    return Run(run.tokens[:, skipped:], position, run.logits[..., :1].clone(), run.cache, kept, standing)
+    return Run(run.tokens[:, skipped:], position, run.logits[..., :1].clone(), run.cache, kept)

@@ -5,14 +5,15 @@ from typing import Any
 
 import pandas as pd
 
-from carrylens.evidence.claims import Check, DoesNotApply, NoEvidence, some
+from carrylens.evidence.claims import Check, DoesNotApply, NoEvidence, measured
 from carrylens.evidence.intervals import Estimate, mean_change, mean_share, proportion
-from carrylens.evidence.record import Record, first_look
+from carrylens.evidence.record import Record
 from carrylens.evidence.reliability import SHORTLIST, TOP, moves_the_carry
 from carrylens.heads import Head
 
 # From this depth on, a chain counts as deep.
 DEEP_CHAIN = 4
+DEEP_FLAGS = f"--depths 1 2 {DEEP_CHAIN}, with a new --out"
 # The fewest columns that hold a deep chain, and so the width that a model is likeliest to align.
 FIXED_WIDTH = DEEP_CHAIN + 1
 # What a unit reads to know the heads that were found.
@@ -38,16 +39,13 @@ def is_aligned(rows: pd.DataFrame) -> pd.Series:
     return rows["first_digit"] | rows["flipped"]
 
 
-def able_rows(record: Record, table: str, what: str, **wanted: object) -> pd.DataFrame:
-    some(record.rows("behaviour"), "problems of that kind")
+def able_rows(record: Record, table: str, what: str, flags: str = "", **wanted: Any) -> pd.DataFrame:
+    """Return a claim's rows, if the model can carry. `flags` add them to a run that was not asked for them."""
+    measured(record.rows("behaviour"), "problems of that kind")
     if not can_carry(record):
         does = "borrow" if record.where.get("op") == "-" else "carry"
         raise DoesNotApply(f"The model does not {does} reliably even at depth 1.")
-    return some(record.rows(table, **wanted), what)
-
-
-def deep_rows(rows: pd.DataFrame) -> pd.DataFrame:
-    return some(rows[rows["depth"] >= DEEP_CHAIN], f"such problems of depth {DEEP_CHAIN} or more")
+    return measured(record.rows(table, **wanted), what, flags)
 
 
 def per_problem(ablation: pd.DataFrame) -> pd.DataFrame:
@@ -95,7 +93,7 @@ def held_out(record: Record, depth: int, head: Head) -> pd.DataFrame:
 
 def is_reliable(record: Record, depth: int, head: Head) -> bool:
     if (key := (is_reliable, depth, head)) not in record.memo:
-        record.memo[key] = moves_the_carry(first_look(held_out(record, depth, head)))
+        record.memo[key] = moves_the_carry(held_out(record, depth, head))
     return record.memo[key]
 
 
@@ -155,7 +153,7 @@ def shows_a_staircase(record: Record) -> list[Check]:
     rows = able_rows(record, "staircase", "staircase scores", head=str(head), offset=1)
     what = f"Share of {head}'s attention to digits that is on the next column (the bar is twice chance)"
     chance = 1 / float(rows["width"].mean())
-    return [Check(what, mean_share(rows["share"], record.looks), 2 * chance, is_share=True, no_effect=chance)]
+    return [Check(what, mean_share(rows["share"]), 2 * chance, is_share=True, no_effect=chance)]
 
 
 def how_surely(record: Record, head: Head) -> str:

@@ -14,8 +14,8 @@ from scipy import stats
 
 METHODS = (
     "Intervals are 95%: Wilson's for proportions, Student's for means, Agresti and Min's for paired gains, Newcombe's "
-    "for differences between samples, and Fieller's for ratios. Those of a cut's share of attention, and of a step's "
-    "lead over a line, are a bootstrap's. They are not corrected across figures."
+    "for differences between samples, and Fieller's for ratios. That of a cut's share of attention is a "
+    "bootstrap's. They are not corrected across figures."
 )
 _RESAMPLES = 2000
 
@@ -90,6 +90,15 @@ def paired(after: Any, before: Any, comparisons: int = 1) -> Estimate:
     centre = change.sum() / (n + 2)
     half = _normal_reach(comparisons) * sqrt(((change**2).sum() + 1) / (n + 2) - centre**2) / sqrt(n + 2)
     return _within(Estimate(value, centre - half, centre + half, n), -1.0, 1.0)
+
+
+def over_seeds(values: Sequence[float], pooled: Estimate) -> Estimate:
+    """Widen a figure's interval to hold Student's interval of its `values` in seeds that each chose their own heads.
+
+    A few seeds may agree by luck, so the interval is never narrower than that of the `pooled` problems.
+    """
+    spread = mean(values)
+    return spread._replace(low=min(spread.low, pooled.low), high=max(spread.high, pooled.high))
 
 
 def difference(first: Estimate, second: Estimate) -> Estimate:

@@ -9,8 +9,6 @@ from typing import Annotated, Literal
 
 import numpy as np
 
-from carrylens.evidence.intervals import Estimate, resamples
-
 Values = Annotated[np.ndarray, "cells"]
 _ENOUGH = 0.5
 CLEAR_LEAD = 0.1
@@ -38,16 +36,6 @@ class Shape:
         if self.line > max(_ENOUGH, self.best_step + CLEAR_LEAD):
             return "quantity"
         return "unclear"
-
-
-def lead_of_the_step(activations: Values, sums: Values, threshold: float) -> Estimate:
-    """What a step at the threshold explains minus what a line does, with a bootstrap's interval."""
-
-    def lead(cells: np.ndarray) -> float:
-        return _explained(activations[cells], sums[cells] >= threshold) - _explained(activations[cells], sums[cells])
-
-    low, high = np.quantile(list(map(lead, resamples(len(sums)))), [0.025, 0.975])
-    return Estimate(lead(np.arange(len(sums))), float(low), float(high), len(sums))
 
 
 def _explained(values: Values, by: Values) -> float:

@@ -5,7 +5,7 @@ from typing import Literal
 import pandas as pd
 
 from carrylens.evidence.carry import can_carry, top_heads
-from carrylens.evidence.claims import DoesNotApply, some
+from carrylens.evidence.claims import DoesNotApply, measured, some
 from carrylens.evidence.intervals import Estimate, bootstrap_ratio, mean_change, mean_lead
 from carrylens.evidence.record import Record
 from carrylens.evidence.reliability import SHORTLIST, moves_the_carry
@@ -42,7 +42,7 @@ def both_stages(record: Record, table: str) -> pd.DataFrame:
 
 
 def tuned_and_able(record: Record) -> Record:
-    some(record.rows("behaviour"), "analysis")
+    measured(record.rows("behaviour"), "analysis", "--analyse")
     if not can_carry(after(record)):
         raise DoesNotApply("The tuned model does not carry reliably even at depth 1.")
     return after(record)

@@ -1,14 +1,13 @@
 """What a run has found of a variable: its site, its rank and its directions, and whether they stood up."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
-from carrylens.arithmetic.interchange import VARIABLES, VariableName, in_words
+from carrylens.arithmetic.interchange import VARIABLES, VariableName
 from carrylens.evidence.claims import Check, Claim, DoesNotApply, share_of, some
-from carrylens.evidence.intervals import Estimate, paired, proportion, ratio
+from carrylens.evidence.intervals import Estimate, paired, proportion
 from carrylens.evidence.record import Record
 from carrylens.evidence.verdicts import verdict
 from carrylens.variables.subspace import Directions
@@ -86,7 +85,7 @@ def found_outcomes(record: Record) -> pd.Series:
 def _used(record: Record) -> list[Check]:
     nothing = outcomes(record, NOTHING).to_numpy(float)
     gains = [pd.Series(own.to_numpy(float) - nothing) for own in (outcomes(record, NATURAL), found_outcomes(record))]
-    kept = share_of(record, gains[0], gains[1], "The subspace's gain")
+    kept = share_of(gains[0], gains[1], "The subspace's gain")
     return [
         Check("Share of its gain that is left without the directions that texts leave still", kept, 0.5, is_share=True)
     ]
@@ -108,30 +107,3 @@ def found_variables(record: Record) -> dict[VariableName, Directions]:
         views = {name: record.of(variable=name) for name in VARIABLES}
         record.memo[found_variables] = {name: directions(own) for name, own in views.items() if is_found(own)}
     return dict(record.memo[found_variables])
-
-
-def for_later_digits(record: Record) -> dict[VariableName, Directions]:
-    """At the same sites, each fitted again on the digits after the first."""
-    found = found_variables(record)
-    return {
-        name: replace(own, basis=_basis(record.rows("later_subspace", variable=name))) for name, own in found.items()
-    }
-
-
-def has_both(record: Record) -> bool:
-    return len(found_variables(record)) == len(VARIABLES)
-
-
-def rows_once_found(record: Record, table: str, *names: VariableName, **wanted: object) -> pd.DataFrame:
-    some(record.rows("variable_tests"), "search for the variables")
-    for name in names:
-        if name not in found_variables(record):
-            raise DoesNotApply(f"No subspace was found for {in_words(name)}.")
-    return some(record.rows(table, **wanted), "such measurement. Give --add reach")
-
-
-def leading_writers(record: Record, name: VariableName, site: str) -> tuple[list[str], Estimate] | None:
-    """The heads or the neurons that were nominated, and their share of the variable's change on test pairs."""
-    rows = record.rows("writers", variable=name, site=site, how="together")
-    share = None if rows.empty else ratio(rows["effect"], rows["whole"])
-    return share and (rows["parts"].iloc[0].split(), share)

@@ -34,8 +34,6 @@ def study_details(experiments: Sequence[Experiment], record: Record) -> dict[str
     method = manifest.sizes.get("method", "no")
     minutes = manifest.seconds / 60
     details = {"Study": f"{study.preset} preset, {method} method, seed {study.seed}; {minutes:.1f} minutes of work"}
-    if looks := _looks(manifest):
-        details["Verdicts"] = looks
     if manifest.format < FORMAT:
         details["Stored"] = "An earlier release measured this run. Its claims are judged here by today's rules."
     usual = asdict(Calibration(seed=study.seed, strength=study.scope["strength"]))
@@ -57,15 +55,6 @@ def time_taken(manifest: Manifest) -> dict[str, str]:
         seconds[table] = seconds.get(table, 0) + own
     listed = [f"{table} {seconds[table]:.1f}" for table in sorted(seconds, key=seconds.__getitem__, reverse=True)]
     return {"Seconds, by table": f"{', '.join(listed)}. The manifest has each unit's."} if listed else {}
-
-
-def _looks(manifest: Manifest) -> str:
-    if not (further := manifest.sizes.get("further_looks")):
-        return ""
-    return (
-        f"While a claim was open its sample was doubled, up to {further} times, and its intervals are widened for "
-        f"{further + 1} looks by Bonferroni's rule."
-    )
 
 
 def study_command(manifest: Manifest) -> str:
@@ -109,21 +98,15 @@ def study_methods(record: Record) -> str:
         listed = ", ".join(f"{count} of {length} digits" for length, count in counts.items())
         sentences.append(f"Whole answers were decoded greedily on uniform sums: {listed}.")
         sentences.append("A repair's interval leaves out the choice of heads.")
-    if "variable_tests" in record.tables:
-        sentences.append(
-            "With the model frozen, we fitted a subspace of the last token's state for the carry and one for the "
-            f"column's sum, by distributed alignment search, and tested each on {sizes['swaps']} fresh pairs."
-        )
     if "copying_heads" in record.tables:
         sentences.append(
             "A gradient nominated the heads that copy an operand, and up to four were chosen greedily on tuning sums."
         )
     sentences += [
         METHODS,
-        _looks(manifest),
         f"The seed was {manifest.asked.seed}.",
     ]
-    return " ".join(filter(None, sentences))
+    return " ".join(sentences)
 
 
 def tuning_details(record: Record) -> dict[str, str]:

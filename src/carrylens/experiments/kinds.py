@@ -44,7 +44,7 @@ KINDS = {
     STUDY: RunKind(
         experiments=STUDY_EXPERIMENTS,
         heading="How {} carries digits",
-        opening=("algorithm", "worked-sum", "circuit"),
+        opening=("worked-sum", "circuit"),
         variant=lambda run: f"{run.asked.preset}, seed {run.asked.seed}",
         group=lambda run: f"the {run.asked.preset} preset",
         details=partial(accounts.study_details, STUDY_EXPERIMENTS),

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar, get_args
 
-from carrylens.arithmetic.sampling import FurtherSeed, check_depth, stable_hash
+from carrylens.arithmetic.sampling import check_depth, stable_hash
 from carrylens.arithmetic.signs import MAX_DIGITS, Op
 from carrylens.errors import CarrylensError
 from carrylens.limits import check_size
@@ -15,24 +15,22 @@ from carrylens.storage import validated
 
 Preset = Literal["quick", "standard", "paper"]
 Part = Literal[
-    "circuit", "algorithm", "reach", "wrong-digits", "copying", "sites", "last-token", "states", "probes", "repairs",
-    "chains", "fits", "controls", "head-counts", "subtraction", "confounds", "robustness", "any-task",
+    "circuit", "copying", "sites", "last-token", "states", "probes", "repairs",
+    "chains", "fits", "controls", "head-counts", "subtraction", "confounds", "robustness",
 ]  # fmt: skip
 PRESETS: tuple[Preset, ...] = get_args(Preset)
 PARTS: tuple[Part, ...] = get_args(Part)
 Size = TypeVar("Size")
 
-# The ten fits of head-counts would take as long as all the rest of a standard study.
+# These fit repairs, which takes as long as all the rest of a standard study.
+_FITTING = ("fits", "controls", "head-counts")
 _PARTS_OF = {
-    "quick": ("algorithm", "states", "repairs"),
-    "standard": tuple(part for part in PARTS if part not in ("head-counts", "any-task")),
-    "paper": tuple(part for part in PARTS if part != "any-task"),
+    "quick": ("states", "repairs"),
+    "standard": tuple(part for part in PARTS if part not in _FITTING),
+    "paper": PARTS,
 }
-# Among fewer sums, some would have no other to swap with.
-FEWEST_SWAPS = 24
 # A part, and those that cannot do without it.
 _BUILT_ON = {
-    "algorithm": ("reach", "wrong-digits"),
     "states": ("probes",),
     "repairs": ("chains", "fits", "controls", "head-counts"),
 }
@@ -68,9 +66,6 @@ class Scope:
         Go on even if the model cannot add.
     seed
         Seeds every sample.
-    looks
-        How often a claim may be judged. While it is open, each look after the first doubles its sample. The standard
-        preset has 4, and the others 1.
     """
 
     depths: tuple[int, ...] | None = None
@@ -82,20 +77,18 @@ class Scope:
     strength: float = 0.6
     renormalise: bool = False
     add: tuple[Part, ...] = ()
-    skip: tuple[Part, ...] = ()
+    skip: tuple[Part | Literal["algorithm"], ...] = ()
     force: bool = False
     seed: int = 0
-    looks: int | None = None
 
     def __post_init__(self) -> None:
         for depth in self.depths or ():
             check_depth(depth)
         for name in ("pairs", "problems", "sums"):
             check_size(name, getattr(self, name), least=2)
-        check_size("looks", self.looks)
         if not all(2 <= length <= MAX_DIGITS for length in self.lengths or ()):
             raise CarrylensError(f"The lengths {self.lengths} are out of range. Choose 2 to {MAX_DIGITS} digits.")
-        if unknown := set(self.add).union(self.skip) - set(PARTS):
+        if unknown := set[str](self.add).union(set(self.skip) - {"algorithm"}) - set(PARTS):
             raise CarrylensError(f"There is no part {min(unknown)!r}. Choose from {', '.join(PARTS)}.")
         if self.method not in (None, *get_args(Method)):
             raise CarrylensError(f"Unknown method {self.method!r}. Choose screen or exact.")
@@ -106,8 +99,7 @@ class Scope:
 class StudySettings:
     """`plans` are the user's, by repair. `op` is the operation that is being measured, in columns of `group` digits.
 
-    A further sample is for one `claim`, and may leave out whatever that claim does not read. `begun` has the
-    sizes of each experiment in a folder that goes on.
+    `begun` has the sizes of each experiment in a folder that goes on.
     """
 
     preset: Preset
@@ -117,7 +109,6 @@ class StudySettings:
     plans: Mapping[str, Plan]
     op: Op = "+"
     group: int = 1
-    claim: str | None = None
     begun: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
     @classmethod
@@ -150,17 +141,13 @@ class StudySettings:
         return self.scope.force
 
     @property
-    def further_looks(self) -> int:
-        return (self.scope.looks or self.by_preset(1, 4, 1)) - 1
-
-    @property
     def traced_depths(self) -> list[int]:
         return self.depths((1, 2), (1, 2, 3, 4), (1, 2, 3, 4, 6, 10))
 
     @property
     def pairs(self) -> int:
         """For finding heads at one depth, and as many for confirming them."""
-        return self.scope.pairs or self.by_preset(24, 64, 100)
+        return self.scope.pairs or self.by_preset(24, 100, 100)
 
     @property
     def method(self) -> Method:
@@ -178,26 +165,13 @@ class StudySettings:
         return self.scope.problems or self.by_preset(24, 50, 1000)
 
     @property
-    def swaps(self) -> int:
-        """Test sums for a variable, at the width that it was fitted on."""
-        return max(FEWEST_SWAPS, 4 * (self.scope.pairs or self.by_preset(32, 64, 100)))
-
-    @property
     def long_sums(self) -> int:
-        """Of each length, for following wrong digits."""
+        """How many sums of each length test the copying heads."""
         return self.scope.sums or self.by_preset(32, 48, 200)
 
     def reseeded(self, purpose: str) -> "StudySettings":
-        """With samples that are independent of this study's, and of those for any other purpose."""
-        if isinstance(seed := self.seed, FurtherSeed):
-            return self._with_seed(FurtherSeed.after(_derived(seed.first, purpose), seed.earlier_samples))
-        return self._with_seed(_derived(seed, purpose))
-
-    def further(self, claim: str, sample: int) -> "StudySettings":
-        """For one claim, with problems that none of its earlier samples had."""
-        return replace(self._with_seed(FurtherSeed.after(self.seed, sample)), claim=claim)
-
-    def _with_seed(self, seed: int) -> "StudySettings":
+        """Return these settings with samples that are independent of this study's, and of any other purpose's."""
+        seed = stable_hash(f"{purpose} {self.seed}") % 2**32
         return replace(self, scope=replace(self.scope, seed=seed), calibration=replace(self.calibration, seed=seed))
 
     def by_preset(self, quick: Size, standard: Size, paper: Size) -> Size:
@@ -216,10 +190,6 @@ class StudySettings:
 
     def with_parts(self, more: Iterable[str]) -> "StudySettings":
         return replace(self, parts=tuple(part for part in PARTS if part in {*self.parts, *more}))
-
-
-def _derived(seed: int, purpose: str) -> int:
-    return stable_hash(f"{purpose} {seed}") % 2**32
 
 
 def _by_repair(plans: Sequence[Plan]) -> dict[str, Plan]:

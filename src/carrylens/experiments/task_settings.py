@@ -9,14 +9,13 @@ from functools import partial, wraps
 from math import ceil
 from typing import TYPE_CHECKING, Any, Literal
 
-from carrylens.arithmetic.sampling import carry_pairs
 from carrylens.circuits.settings import Ablation, Wanted
 from carrylens.digest import code_digest
 from carrylens.errors import CarrylensError
 from carrylens.evidence.record import Record
 from carrylens.evidence.tasks import ALL, groups, studied_groups
 from carrylens.experiments.settings import Preset, Scope, Size, StudySettings
-from carrylens.runs.experiment import Experiment, Sizes, Unit, Work, is_wanted
+from carrylens.runs.experiment import Sizes, Unit, Work, is_wanted
 from carrylens.tasks.splitting import leading, split
 from carrylens.tasks.task import Task
 
@@ -146,26 +145,3 @@ def needs_the_task_done(listed: Callable[[Sizes, Any], Iterator[Unit]]) -> Calla
 
 def _may_run(unit: Unit, study: TaskSettings, record: Record) -> bool:
     return bool(study.studied(record)) and is_wanted(unit, record)
-
-
-def on_the_carry(experiment: Experiment) -> Experiment:
-    """As a part of the carry's study, whose depths are the groups. That study has claims of its own."""
-
-    def settings(study: StudySettings) -> TaskSettings:
-        named = {f"depth {depth}": depth for depth in study.traced_depths}
-
-        def draw(model: Model, split: Split, count: int, group: str) -> Task:
-            task = model.sums.task(carry_pairs(named[group], count, split, study.seed, group=study.group))
-            return replace(task, pairs=[replace(pair, group=group) for pair in task.pairs])
-
-        return TaskSettings(study.preset, study.scope, study.parts, tuple(named), draw)
-
-    return replace(
-        experiment,
-        title=f"As any task: {experiment.title.lower()}",
-        parts={"any-task": "the experiments that fit any task, on the carry"},
-        sizes=lambda study: {**experiment.sizes(settings(study)), "groups": list(settings(study).groups)},
-        units=lambda sizes, study: experiment.units(sizes, settings(study)),
-        claims=(),
-        summary=lambda record: {},
-    )

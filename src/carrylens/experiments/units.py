@@ -7,7 +7,6 @@ from typing import Any
 
 import pandas as pd
 
-from carrylens.arithmetic.interchange import VariableName
 from carrylens.arithmetic.problem import At, Pair, Problem
 from carrylens.arithmetic.prompts import tokens_in
 from carrylens.arithmetic.sampling import Split, carry_pairs, uniform_problems
@@ -15,15 +14,12 @@ from carrylens.batching import even_chunks
 from carrylens.evidence.carry import MAPS, best_of_each_depth, can_carry, found_heads, held_out
 from carrylens.evidence.record import Record
 from carrylens.evidence.reliability import SHORTLIST, TOP
-from carrylens.evidence.variables import SEARCHED, found_variables
 from carrylens.heads import Head
 from carrylens.patching.pairs import Method
 from carrylens.runs.experiment import USUAL_HEADS, Sizes, Unit, Work, is_wanted
 
 Units = Callable[[Sizes, Any], Iterator[Unit]]
 STAIRCASE_WIDTH = 6
-REACH = "reach"
-ALGORITHM = {"algorithm": "the variables of a digit, and what writes them"}
 # The example of the paper's Figure 5, and a difference of the same size.
 _EXAMPLES = {"+": Problem(34316, 24352), "-": Problem(58668, 24352, "-")}
 
@@ -42,16 +38,6 @@ def needs_carrying(listed: Units) -> Units:
 
 def _may_run(unit: Unit, force: bool, record: Record) -> bool:
     return (force or can_carry(record)) and is_wanted(unit, record)
-
-
-def once_found(unit: Unit, *names: VariableName) -> Unit:
-    """It is passed over unless a subspace was found for each of these variables, or without names for any."""
-
-    def can_run(record: Record) -> bool:
-        found = found_variables(record)
-        return bool(found) and found.keys() >= set(names)
-
-    return replace(unit, only_if=can_run, reads=(*SEARCHED, *(unit.reads or ())))
 
 
 def behaviour_unit(table: str, key: str, problems: Sequence[Problem]) -> Unit:

@@ -29,8 +29,6 @@ if TYPE_CHECKING:
 # The `idle` pairs are of test texts whose swap should change nothing. A number is a further width to test at.
 SetName = Literal["find", "tune", "test", "idle"] | int
 STEPS = 80
-# In columns: the sums on which a study fits its variables.
-FITTED_WIDTH = 2
 _RANKS = (1, 2, 4, 8, 16)
 _SHARES = (0.5, 0.25, 0.25)
 _LEAST_PAIRS = 48
@@ -42,10 +40,7 @@ _PAIRS = {"find": 512, "tune": 128}
 
 @dataclass(frozen=True, kw_only=True)
 class VariableSettings:
-    """`draw` gives a set's pairs, which may be none. `what` names the variable in a sentence.
-
-    A search that `is_quick` guesses from fewer pairs, leaves out the largest rank, and stops at a good trial.
-    """
+    """`draw` gives a set's pairs, which may be none. `what` names the variable in a sentence."""
 
     what: str
     draw: Callable[[Model, SetName], Task]
@@ -56,7 +51,6 @@ class VariableSettings:
     seed: int
     widths: tuple[int, ...] = ()
     with_random_weights: bool = True
-    is_quick: bool = False
     parts: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -69,9 +63,7 @@ class VariableSettings:
 
     @property
     def ranks(self) -> Sequence[int]:
-        if self.rank is not None:
-            return (self.rank,)
-        return _RANKS[:-1] if self.is_quick else _RANKS
+        return _RANKS if self.rank is None else (self.rank,)
 
 
 def from_sums(

@@ -26,13 +26,13 @@ from carrylens.model.readout import direct_effects, lens
 from carrylens.model.recording import Recorder, Recording
 from carrylens.model.sums import Sums
 from carrylens.model.tasks import Tasks
-from carrylens.model.variables import Interchanges, Writers
+from carrylens.model.variables import Interchanges
 from carrylens.patching.pairs import Where, counted
 from carrylens.sites import PATTERN, Component
 from carrylens.sums.engine import SumEngine
 from carrylens.sums.opening import Opened, open_sums, prompter_for
 from carrylens.tasks.task import Task
-from carrylens.variables.subspace import Directions, Subspace, as_subspace
+from carrylens.variables.subspace import Subspace, as_subspace
 
 Texts = str | Iterable[str]
 
@@ -81,10 +81,6 @@ class Model(Opened):
     ) -> Interchanges:
         """The task's texts, recorded once, to fit and test subspaces on. If `like` has them all, they are shared."""
         return Interchanges(self._source, task, at, components, like)
-
-    def writers(self, task: Task, directions: Directions) -> Writers:
-        """The task's texts, recorded once, to find what writes a subspace at their last token."""
-        return Writers(self._source, task, directions)
 
     @property
     def layers(self) -> int:

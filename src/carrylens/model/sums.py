@@ -8,7 +8,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 from carrylens.repair.answers import answers
 from carrylens.repair.calibration import Calibrator
-from carrylens.sums import ablation, attention, copying, cuts, dependence, digits, prose, tracing, variables
+from carrylens.sums import ablation, attention, copying, cuts, dependence, digits, prose, tracing
 from carrylens.sums.engine import SumEngine
 
 Given = ParamSpec("Given")
@@ -37,7 +37,6 @@ class Sums:
     activations = _on_the_engine(digits.activations)
     width = _on_the_engine(digits.width)
     patch = _on_the_engine(tracing.patch)
-    task = _on_the_engine(tracing.task)
     interchanges = _on_the_engine(tracing.interchanges)
     circuit = _on_the_engine(tracing.circuit)
     last_tokens = _on_the_engine(tracing.last_tokens)
@@ -49,14 +48,9 @@ class Sums:
     attention_by_carry = _on_the_engine(attention.attention_by_carry)
     following = _on_the_engine(attention.following)
     within_columns = _on_the_engine(attention.within_columns)
-    swaps = _on_the_engine(variables.swaps)
-    carry_levels = _on_the_engine(variables.carry_levels)
-    true_values = _on_the_engine(variables.true_values)
-    mends = _on_the_engine(variables.mends)
     dependence = _on_the_engine(dependence.dependence)
     copying_heads = _on_the_engine(copying.copying_heads)
     starts = _on_the_engine(copying.starts)
-    repeats = _on_the_engine(prose.repeats)
     answers = _on_the_engine(answers)
     losses = _on_the_engine(prose.losses)
     require_fitting = _on_the_engine(SumEngine.require_fitting)

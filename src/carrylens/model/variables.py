@@ -22,8 +22,7 @@ from carrylens.patching.tokens import Tokenized
 from carrylens.progress import Advance, ignore
 from carrylens.sites import Component
 from carrylens.tasks.task import Task
-from carrylens.variables import fitting, writers
-from carrylens.variables.subspace import Directions
+from carrylens.variables import fitting
 from carrylens.variables.swaps import Move, Swaps
 
 Basis = Annotated[np.ndarray, "width rank"]
@@ -55,11 +54,6 @@ class Interchanges:
 
         self._parts, self._swaps = _on(self._source, record)
         self._guesses: dict[Component, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._pairs_for_a_guess: int | None = None
-
-    def guess_from(self, pairs: int) -> None:
-        """Take the gradient, which nominates sites and starts a fit, on only so many pairs."""
-        self._pairs_for_a_guess = pairs
 
     def width(self, component: str) -> int:
         return self._swaps.held.activations(self._swaps.bases[:1], Component.parse(component)).shape[1]
@@ -162,32 +156,8 @@ class Interchanges:
     def _first_guesses(
         self, parts: Sequence[Component], rank: int, engine: Engine
     ) -> dict[Component, tuple[torch.Tensor, torch.Tensor]]:
-        swaps = self._swaps if self._pairs_for_a_guess is None else self._swaps.thinned(self._pairs_for_a_guess)
         with only_logits_of(engine.model, self._swaps.contenders):
-            return fitting.first_guesses(engine, swaps, parts, rank)
-
-
-class Writers:
-    """Made by `model.writers`: the task's texts with every head and neuron that could write these directions."""
-
-    def __init__(self, source: Source, task: Task, directions: Directions) -> None:
-        self._source = source
-        self._task = Tokenized.of(task, source)
-        self._directions = directions
-
-        def record(engine: Engine) -> Swaps:
-            parts = [each for site in ("head", "neuron") for each in writers.feeding(engine, site, directions.part)]
-            return Swaps.record(engine, self._task.checked(engine), "last", [directions.part, *parts])
-
-        self._swaps = _on(source, record)
-
-    def nominate(self, site: str, count: int) -> list[Component]:
-        return _on(self._source, lambda engine: writers.nominated(engine, self._swaps, self._directions, site, count))
-
-    def patch(self, parts: Sequence[Component]) -> pd.DataFrame:
-        """For each pair, the `effect` of these parts together on the coordinates, and the `whole` source's."""
-        effect, whole = _on(self._source, lambda engine: writers.effects(engine, self._swaps, self._directions, parts))
-        return described(self._task, self._swaps.pairs).assign(effect=effect.numpy(), whole=whole.numpy())
+            return fitting.first_guesses(engine, self._swaps, parts, rank)
 
 
 def _on(source: Source, measure: Callable[[Engine], Outcome]) -> Outcome:

@@ -140,7 +140,7 @@ class Calibrator:
         if not (heads := list(map(Head.parse, rows[rows["chosen"]]["head"]))):
             raise Unsupported(
                 f"No head was found whose zeroing helps {COPIED}-digit sums and spares short ones, so this model may "
-                "not fail by copying. Run a study with --add wrong-digits to see how it fails."
+                "not fail by copying. Run carrylens explain on a wrong sum to see how it fails."
             )
         return self.zeroing(heads)
 

@@ -31,11 +31,7 @@ _TALLEST = 2.2
 def all_files(run: RunReport, column_width: float | None = None) -> Files:
     table = pd.DataFrame(asdict(verdict) | {"evidence": " ".join(verdict.evidence)} for verdict in run.verdicts)
     table = table.drop(columns=["figure", "checks"], errors="ignore")
-    looks = 1 + run.manifest.sizes.get("further_looks", 0)
     caption = "Each check's figure has its 95% interval in brackets."
-    if looks > 1:
-        level = f"{100 - 5 / looks:.4g}%"
-        caption = f"Brackets hold {level} intervals where a claim may be judged {looks} times, and otherwise 95% ones."
     verdicts = Figure("verdicts", "Verdicts", caption, table.reindex(columns=["claim", "verdict", "evidence"]))
     files: Files = {"verdicts.csv": as_csv(table), "verdicts.tex": tabular(verdicts.table)}
     floats = [floating(verdicts, False)]

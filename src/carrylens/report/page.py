@@ -1,7 +1,6 @@
 """The report: one HTML file that holds its own scripts and data, for one run or for several together."""
 
 import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -11,7 +10,7 @@ from typing import Any
 import vl_convert
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from carrylens.evidence.verdicts import OUTCOMES, Judged, Verdict
+from carrylens.evidence.verdicts import Judged, Verdict
 from carrylens.report.drawing import Figure, Finding
 from carrylens.report.export import as_csv
 from carrylens.report.fitting import stacked
@@ -85,11 +84,10 @@ def page_of(runs: Sequence[RunReport], joint: Sequence[Figure] = ()) -> str:
         runs=runs,
         labels=names,
         opening=opening or [Shown(figure, f"figure-{figure.name}") for figure in joint],
-        tally=Counter(each.verdict for each in runs[0].verdicts),
+        tally=runs[0].tally,
         claims=_by_claim([run.verdicts for run in runs]),
         links=links,
         sections=sections,
-        outcomes=OUTCOMES,
         paper=PAPER,
         vega=_vega(),
     )

@@ -13,6 +13,7 @@ _VERDICT_MARKS = {
     "contradicted": (RED, "triangle-down"),
     "does not apply": (GREY, "cross"),
     "not enough data": (GREY, "square"),
+    "not measured": (GREY, "stroke"),
 }
 
 

@@ -1,6 +1,7 @@
 """What one experiment says of a run. It is stored as data, so that a folder opens without the experiment's code."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -11,8 +12,9 @@ import pandas as pd
 from altair.utils.schemapi import debug_mode
 
 from carrylens.errors import CarrylensError
+from carrylens.evidence.claims import Claim
 from carrylens.evidence.record import Record
-from carrylens.evidence.verdicts import Verdict, verdict
+from carrylens.evidence.verdicts import OUTCOMES, Verdict, verdict
 from carrylens.report.drawing import Figure
 from carrylens.runs.experiment import Experiment
 from carrylens.runs.manifest import FORMAT, Manifest
@@ -51,7 +53,7 @@ class WriteUp:
         return cls(
             experiment.title,
             listed(experiment.findings(record), str, "findings"),
-            [verdict(claim, record) for claim in experiment.claims],
+            [verdict(claim, record, _missing_part(experiment, claim, record)) for claim in experiment.claims],
             dict(experiment.summary(record)),
             lambda: listed(experiment.figures(record), Figure, "figures"),
             experiment.question,
@@ -76,6 +78,12 @@ class WriteUp:
         stored = validated(read_versioned(path, _KIND, FORMAT), _StoredWriteUp, path, fix)
         figures = [Figure(**vars(each) | {"table": pd.DataFrame(**vars(each.table))}) for each in stored.figures]
         return cls(stored.title, stored.findings, stored.verdicts, stored.summary, lambda: figures, stored.question)
+
+
+def _missing_part(experiment: Experiment, claim: Claim, record: Record) -> str:
+    part = claim.part or next(iter(experiment.parts), "")
+    asked = record.manifest.study or record.manifest.task
+    return part if asked and part not in asked.parts else ""
 
 
 @dataclass
@@ -143,6 +151,12 @@ class RunReport:
     @property
     def verdicts(self) -> list[Verdict]:
         return [found for each in self.write_ups.values() for found in each.verdicts]
+
+    @property
+    def tally(self) -> dict[str, int]:
+        """How many of the claims that the run measured have each verdict."""
+        counts = Counter(each.verdict for each in self.verdicts)
+        return {outcome: counts[outcome] for outcome in OUTCOMES if counts[outcome]}
 
     @property
     def summary(self) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import pandas as pd
 
 from carrylens.digest import code_digest
 from carrylens.errors import CarrylensError, CarrylensWarning
-from carrylens.evidence.record import FURTHER, VARIED
+from carrylens.evidence.record import VARIED
 from carrylens.runs.experiment import SCRATCH, Experiment, Sizes, Unit
 from carrylens.runs.folder import RunFolder
 from carrylens.runs.manifest import Entry
@@ -63,7 +63,7 @@ class Design:
         }
         # The built-in experiments read their tables by name, even in a run that skips them.
         declared = [table for each in self.built_in for table in (*each.tables, SCRATCH)]
-        _check_tables(entries, {prefix + table for prefix in ("", FURTHER, VARIED) for table in declared})
+        _check_tables(entries, {prefix + table for prefix in ("", VARIED) for table in declared})
         return entries
 
     def between_checkpoints(self) -> "Design":

@@ -56,7 +56,7 @@ class Unit:
     and need not wait for any other. `cost` is roughly in tokens through the whole model.
 
     It is passed over unless `only_if` holds of what it reads. `longest` is its widest problem, which is checked against
-    the context before any weights load. It holds so many `models` of this size at once.
+    the context before any weights load.
     """
 
     table: str
@@ -69,7 +69,6 @@ class Unit:
     only_if: Callable[[Record], bool] | None = None
     longest: Problem | None = None
     every_head: bool = False
-    models: int = 1
 
     def __post_init__(self) -> None:
         check_name(self.table, "table")

@@ -40,13 +40,12 @@ def forecast(engine: Engine, units: Sequence[Unit], expected: Sequence[float] | 
     heads = engine.layers * engine.heads
     expected = expected or [unit.cost * (heads / USUAL_HEADS if unit.every_head else 1) / rate for unit in units]
     rows = [(unit.table, unit.key, str(unit), seconds) for unit, seconds in zip(units, expected, strict=True)]
-    memory = memory_needed(engine, max((unit.models for unit in units), default=1))
-    return Forecast(pd.DataFrame(rows, columns=["table", "key", "label", "seconds"]), memory, rate)
+    return Forecast(pd.DataFrame(rows, columns=["table", "key", "label", "seconds"]), memory_needed(engine), rate)
 
 
-def memory_needed(engine: Engine, models: int = 1) -> float:
-    """In GiB, for so many models' weights, a full batch and the recordings."""
-    weights = models * engine.model.get_memory_footprint()
+def memory_needed(engine: Engine) -> float:
+    """In GiB, for the model's weights, a full batch and the recordings."""
+    weights = engine.model.get_memory_footprint()
     return (weights + engine.budget.size + engine.budget.room) / GIB + _OVERHEAD_GIB
 
 

@@ -11,7 +11,7 @@ from carrylens.repair.settings import Calibration
 from carrylens.storage import check_name
 from carrylens.training.settings import Recipe
 
-FORMAT = 3
+FORMAT = 4
 STUDY = "carrylens run"
 TUNING = "carrylens tuning"
 TASK = "carrylens task"

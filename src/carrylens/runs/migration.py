@@ -18,18 +18,18 @@ import pandas as pd
 
 from carrylens.errors import CarrylensError
 from carrylens.evidence.carry import CONFIRMED, heads_to_edit, top_heads
-from carrylens.evidence.record import FURTHER, Record
+from carrylens.evidence.record import Record
 from carrylens.evidence.reliability import TOP
 from carrylens.repair.plan import Plan
 from carrylens.repair.settings import REPAIRS
-from carrylens.runs.manifest import FORMAT, MANIFEST, STUDY, TUNING
+from carrylens.runs.manifest import FORMAT, MANIFEST, STUDY, TUNING, VARIABLE
 from carrylens.storage import PARTIAL
 
 if TYPE_CHECKING:
     from carrylens.runs.folder import RunFolder
 
 KEPT = "as-stored"
-_SAID = (MANIFEST, "report.html", "experiments", "tables", "plans")
+_SAID = (MANIFEST, "report.html", "experiments", "tables", "plans", "variables", "subspace.safetensors")
 # Format 1 had one set of sizes for the whole run.
 _SIZES_IN_FORMAT_1 = {
     STUDY: {
@@ -49,7 +49,7 @@ _FITTED = ("guided", "blind")
 
 
 def current(stored: dict[str, Any]) -> dict[str, Any]:
-    if stored["format"] == FORMAT:
+    if stored["format"] >= 3:
         return stored
     entries = stored.get("experiments") or _entries_of_format_1(stored)
     # Before the second version of the rules, the controls were fewer and shorter.
@@ -104,13 +104,18 @@ def carry_over(folder: RunFolder) -> None:
     if folder.is_new or folder.manifest.format == FORMAT:
         return
     keep_as_stored(folder)
-    if folder.manifest.kind == STUDY:
-        if folder.manifest.format == 1:
-            _give_today_s_keys(folder)
-        for path in list(_outdated(folder)):
-            place = folder.path / KEPT / path.relative_to(folder.path)
-            place.parent.mkdir(parents=True, exist_ok=True)
-            path.replace(place)
+    # No claim reads further samples now. Swaps and a task's behaviour were not judged on whole answers.
+    outdated = _paths(folder, "further_*", "task_behaviour")
+    if folder.manifest.kind == VARIABLE:
+        outdated += _paths(folder, "*")
+    if folder.manifest.kind == STUDY and folder.manifest.format == 1:
+        _give_today_s_keys(folder)
+    if folder.manifest.kind == STUDY and folder.manifest.format < 3:
+        outdated += _outdated_in_format_2(folder)
+    for path in outdated:
+        place = folder.path / KEPT / path.relative_to(folder.path)
+        place.parent.mkdir(parents=True, exist_ok=True)
+        path.replace(place)
     folder.update(format=FORMAT)
 
 
@@ -128,9 +133,8 @@ def _give_today_s_keys(folder: RunFolder) -> None:
             folder.write_unit("answers", path.stem, rows[~is_fitted])
 
 
-def _outdated(folder: RunFolder) -> Iterator[Path]:
-    """Further looks drew problems again, screens of queries and keys could miss, and unreliable heads were edited."""
-    yield from _paths(folder, f"{FURTHER}*")
+def _outdated_in_format_2(folder: RunFolder) -> Iterator[Path]:
+    """Screens of queries and keys could miss, and unreliable heads were edited."""
     if folder.manifest.sizes.get("method") == "screen":
         yield from (path for path in _paths(folder, "sites*") if path.stem.startswith(("query", "key")))
     found = {table: [rows for _, rows in _units(folder, table)] for table in CONFIRMED}
@@ -142,11 +146,12 @@ def _outdated(folder: RunFolder) -> Iterator[Path]:
             yield path
     plans = [(path, rows.iloc[0]) for path, rows in _units(folder, "plans")]
     outdated = [(path, plan) for path, plan in plans if not _is_today_s(plan, record)]
-    yield from (path for path, _ in outdated)
     names = {(plan["op"], plan["repair"]) for _, plan in outdated}
     for path, rows in _units(folder, "answers", "chains", "controls"):
         if names & set(zip(rows["op"], rows["repair"], strict=True)):
             yield path
+    # The plans go last: after an interruption, only they can still tell which answers are outdated.
+    yield from (path for path, _ in outdated)
 
 
 def _is_today_s(plan: pd.Series, record: Record) -> bool:

@@ -6,7 +6,6 @@ is the same for all of them, and is decoded once.
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from math import nan
 from typing import Annotated, Any
 
 import pandas as pd
@@ -46,25 +45,20 @@ def ablate(
     strength: float = 0.6,
     renormalise: bool = False,
     seed: int = 0,
-    controls: bool = True,
 ) -> pd.DataFrame:
     """For problems of one depth, a row under `baseline`, `zero`, `reweight`, `mean`, `resample` and each `random` draw.
 
     `mean` and `resample` leave the attention alone, and give the heads the values of other problems in that column.
-    `matched` zeroes other heads, whose `attention` to that column there is nearest to theirs. Without `controls`
-    there are only the first three rows.
+    `matched` zeroes other heads, whose `attention` to that column there is nearest to theirs.
     """
     engine.check_heads(heads)
-    donors = _donors(problems[0], seed) if controls else []
+    donors = _donors(problems[0], seed)
     (depth,) = {problem.deciding(0) for problem in (*problems, *donors)}
     methods = [_Method("baseline", ()), _Method("zero", heads), _Method("reweight", heads, strength)]
     layers = sorted({head.layer for head in heads})
-    attention = dict.fromkeys(heads, nan)
-    given: Values = {}
-    if donors:
-        attention, given = _read_donors(engine, donors, layers)
-        methods += [_Method("random", drawn, draw=i) for i, drawn in enumerate(other_heads(heads, engine.heads, seed))]
-        methods.append(_Method("matched", _looking_as_much(heads, attention)))
+    attention, given = _read_donors(engine, donors, layers)
+    methods += [_Method("random", drawn, draw=i) for i, drawn in enumerate(other_heads(heads, engine.heads, seed))]
+    methods.append(_Method("matched", _looking_as_much(heads, attention)))
     # The matched heads may lie far below the others, which need not run those layers too.
     starts = grouped(methods, lambda method: min([layers[0], *(head.layer for head in method.heads)]))
 
@@ -76,11 +70,10 @@ def ablate(
         outcomes: list[tuple[_Method, Logits]] = []
         for layer, own in starts.items():
             outcomes += _nudged(engine, run, layer, [methods[at] for at in own], layout.column(depth), renormalise)
-        if donors:
-            picks = [stable_hash(f"donor {prompt.problem} {seed}") % len(donors) for prompt in prompts]
-            mean = {layer: values.mean(0, keepdim=True) for layer, values in given.items()}
-            for name, swap in (("mean", mean), ("resample", {layer: values[picks] for layer, values in given.items()})):
-                outcomes.append((_Method(name, heads), _swapped(engine, run, heads, keys, swap)))
+        picks = [stable_hash(f"donor {prompt.problem} {seed}") % len(donors) for prompt in prompts]
+        mean = {layer: values.mean(0, keepdim=True) for layer, values in given.items()}
+        for name, swap in (("mean", mean), ("resample", {layer: values[picks] for layer, values in given.items()})):
+            outcomes.append((_Method(name, heads), _swapped(engine, run, heads, keys, swap)))
         by_method = [(method, engine.judged(prompts, logits)) for method, logits in outcomes]
         for row, finishes in enumerate(rest):
             judged = [(method, found[row]) for method, found in by_method]

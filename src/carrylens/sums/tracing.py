@@ -72,11 +72,6 @@ def circuit(
     return found.parts, found.runs
 
 
-def task(engine: SumEngine, pairs: Sequence[Pair]) -> Task:
-    """These pairs as a task like any other, in this model's prompt."""
-    return carry_task(pairs, engine.prompter)
-
-
 def interchanges(
     engine: SumEngine,
     name: VariableName,

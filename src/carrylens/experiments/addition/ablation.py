@@ -15,9 +15,10 @@ from carrylens.arithmetic.sampling import both_kinds
 from carrylens.batching import even_chunks
 from carrylens.evidence.carry import (
     CONFIRMED,
+    DEEP_CHAIN,
+    DEEP_FLAGS,
     ablation_summary,
     able_rows,
-    deep_rows,
     heads_to_edit,
     is_aligned,
     lead_head,
@@ -26,9 +27,9 @@ from carrylens.evidence.carry import (
     required_lead,
     top_heads,
 )
-from carrylens.evidence.claims import Check, Claim, DoesNotApply, some
+from carrylens.evidence.claims import Check, Claim, DoesNotApply, NotMeasured, some
 from carrylens.evidence.intervals import Estimate, difference, paired, proportion
-from carrylens.evidence.record import Record, first_look
+from carrylens.evidence.record import Record
 from carrylens.experiments.settings import StudySettings
 from carrylens.experiments.units import needs_carrying
 from carrylens.report.drawing import Figure
@@ -37,14 +38,13 @@ from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
 
 _CEILING = 0.95
 _FADES_BY = 0.1
-_AT_BOTH_DEPTHS = ("ablation/add-1-*", "ablation/add-[4-9]-*", "ablation/add-1?-*")
 
 
 def sizes(study: StudySettings) -> dict[str, Any]:
     """So many problems of each kind at each depth."""
     return {
         "ablation_depths": study.depths((1,), (1, 2, 4), (1, 4, 6, 10)),
-        "ablation": study.scope.problems or study.by_preset(40, 100, 350),
+        "ablation": study.scope.problems or study.by_preset(40, 200, 350),
         "strength": study.scope.strength,
         "renormalise": study.scope.renormalise,
     }
@@ -54,10 +54,7 @@ def sizes(study: StudySettings) -> dict[str, Any]:
 def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
     def run(problems: Sequence[Problem], depth: int, work: Work) -> pd.DataFrame:
         heads = heads_to_edit(work.record, depth, study.force)
-        # No claim counts OC problems.
-        needed = [problem for problem in problems if study.claim is None or problem.carries_into(0)]
-        controls = study.claim in (None, "modular")
-        return work.model.sums.ablate(needed, heads, sizes.strength, sizes.renormalise, study.seed, controls)
+        return work.model.sums.ablate(problems, heads, sizes.strength, sizes.renormalise, study.seed)
 
     def has_heads(depth: int, record: Record) -> bool:
         return bool(heads_to_edit(record, depth, study.force))
@@ -113,7 +110,7 @@ def findings(record: Record) -> Iterator[str]:
     )
 
 
-def _of_reliable_heads(record: Record, what: str, **wanted: object) -> pd.DataFrame:
+def _of_reliable_heads(record: Record, what: str, **wanted: Any) -> pd.DataFrame:
     rows = able_rows(record, "ablation", what, kind="CC", **wanted)
     require_reliable(record, rows.query("method == 'zero'")["heads"], "ablation")
     return per_problem(rows)
@@ -130,12 +127,11 @@ def _loses_just_the_carry(record: Record, ablation: str) -> Check:
     if not had_carry.any():
         raise DoesNotApply("The untouched model got no CC1 problem right.")
     ablated, random = (_outcomes(rows, method, "flipped")[had_carry] for method in (ablation, "random"))
-    gain = paired(ablated, random, record.looks)
+    gain = paired(ablated, random)
     return Check(
         "Right CC1 first digits that lose just their carry or borrow: top heads ablated minus random heads",
         gain,
         0.5,
-        no_effect=0,
     )
 
 
@@ -148,18 +144,20 @@ def _modular(record: Record) -> list[Check]:
 
 def _deep_and_shallow(record: Record) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The paper edits each depth's own heads, on sums whose other digits its models can add."""
+    if max(record.manifest.sizes.get("ablation_depths", [0])) < DEEP_CHAIN:
+        raise NotMeasured(f"This run has no ablation at depth {DEEP_CHAIN}. To measure that, give {DEEP_FLAGS}.")
     required_lead(record)
     rows = _of_reliable_heads(record, "ablation")
-    deep = deep_rows(rows)
+    deep = rows[rows["depth"] >= DEEP_CHAIN]
     deep = deep[deep["depth"] == (depth := int(deep["depth"].min()))]
-    untouched = first_look(record.rows("ablation", depth=depth, kind="CC", method="baseline"))
+    untouched = record.rows("ablation", depth=depth, kind="CC", method="baseline")
     if is_aligned(untouched).mean() <= 0.5:
         raise DoesNotApply(f"At depth {depth}, most first digits are wrong by more than a carry.")
     return deep, some(rows[rows["depth"] == 1], "ablation at depth 1")
 
 
-def _change(record: Record, rows: pd.DataFrame, method: str) -> Estimate:
-    return paired(_outcomes(rows, method, "first_digit"), _outcomes(rows, "baseline", "first_digit"), record.looks)
+def _change(rows: pd.DataFrame, method: str) -> Estimate:
+    return paired(_outcomes(rows, method, "first_digit"), _outcomes(rows, "baseline", "first_digit"))
 
 
 def _with_its_own_heads(record: Record, deep: pd.DataFrame, method: str) -> int:
@@ -167,7 +165,7 @@ def _with_its_own_heads(record: Record, deep: pd.DataFrame, method: str) -> int:
         heads = " and ".join(map(str, heads_to_edit(record, depth)))
         raise DoesNotApply(
             f"Depth {depth} has no reliable head of its own. With {heads}, of a shallower depth, its CC accuracy "
-            f"changes by {_change(record, deep, method).points()}."
+            f"changes by {_change(deep, method).points()}."
         )
     return depth
 
@@ -183,27 +181,25 @@ def _reweighting(record: Record) -> list[Check]:
     """The paper calls the gain limited, and has as little as 1.3 points, so only the directions are asked for."""
     deep, shallow, depth = _room_to_gain(record)
     return [
-        Check(f"Change in CC{depth} accuracy", _change(record, deep, "reweight"), 0.0),
-        Check("Change in CC1 accuracy", _change(record, shallow, "reweight"), 0.0, above=False),
+        Check(f"Change in CC{depth} accuracy", _change(deep, "reweight"), 0.0),
+        Check("Change in CC1 accuracy", _change(shallow, "reweight"), 0.0, above=False),
     ]
 
 
 def _gains_little(record: Record) -> list[Check]:
     deep, shallow, depth = _room_to_gain(record)
     sides = ((shallow, "baseline"), (deep, "reweight"))
-    gap = difference(*(proportion(_outcomes(rows, method, "first_digit"), record.looks) for rows, method in sides))
+    gap = difference(*(proportion(_outcomes(rows, method, "first_digit")) for rows, method in sides))
     return [Check(f"Untouched CC1 accuracy minus re-weighted CC{depth} accuracy", gap, 0.0)]
 
 
 def _matters_less(record: Record) -> list[Check]:
     deep, shallow = _deep_and_shallow(record)
     depth = _with_its_own_heads(record, deep, "zero")
-    if (at_depth_1 := _change(record, shallow, "zero")).low > -_FADES_BY:
+    if (at_depth_1 := _change(shallow, "zero")).low > -_FADES_BY:
         raise DoesNotApply(f"Zeroing changes CC1 accuracy by only {at_depth_1.points()}, so little is there to fade.")
-    gap = difference(_change(record, deep, "zero"), at_depth_1)
-    return [
-        Check(f"CC accuracy that zeroing loses at depth 1, minus that at depth {depth}", gap, _FADES_BY, no_effect=0)
-    ]
+    gap = difference(_change(deep, "zero"), at_depth_1)
+    return [Check(f"CC accuracy that zeroing loses at depth 1, minus that at depth {depth}", gap, _FADES_BY)]
 
 
 EXPERIMENT = Experiment(
@@ -223,7 +219,6 @@ EXPERIMENT = Experiment(
             "Ablating them leaves modular addition",
             _modular,
             "Section 3.3 and Table 1. Mistral-7B: CC1 from 99.21% to 34.80%",
-            rests_on=("ablation/add-1-*",),
             rule="Zeroing takes just the carry from over 50 points more of the right CC1 digits than zeroing random "
             "heads does.",
         ),
@@ -232,7 +227,6 @@ EXPERIMENT = Experiment(
             "Ablation matters less with depth",
             _matters_less,
             "Section 3.3 and Table 1. Mistral-7B: it loses 64.4 points at CC1, and 5.5 at CC4",
-            rests_on=_AT_BOTH_DEPTHS,
             rule="Zeroing loses over 10 points more at CC1 than at CC4. Depth 4 must have a reliable head of its own, "
             "as for the claims on re-weighting, and CC1 must be able to lose that much.",
         ),
@@ -241,7 +235,6 @@ EXPERIMENT = Experiment(
             "Re-weighting helps deep chains and harms CC1",
             _reweighting,
             "Sections 3.3 and 4.2. Mistral-7B: CC4 gains 11.8 points, CC10 gains 1.3, and CC1 loses 1.1",
-            rests_on=_AT_BOTH_DEPTHS,
             rule="CC4 accuracy rises, and CC1 accuracy falls. As in the paper, OC is not counted.",
         ),
         Claim(
@@ -249,7 +242,6 @@ EXPERIMENT = Experiment(
             "Re-weighting does not bring deep chains up to CC1",
             _gains_little,
             "Section 3.3 and Table 1. Mistral-7B: CC4 reaches 41.83%, where CC1 has 99.21%",
-            rests_on=_AT_BOTH_DEPTHS,
             rule="Re-weighted CC4 accuracy stays below untouched CC1 accuracy.",
         ),
     ),

@@ -15,8 +15,9 @@ from carrylens.evidence.carry import (
     required_lead,
     shows_a_staircase,
     top_heads,
+    traced_depths,
 )
-from carrylens.evidence.claims import Check, Claim, DoesNotApply, NoEvidence, share_of
+from carrylens.evidence.claims import Check, Claim, DoesNotApply, NoEvidence, NotMeasured, share_of
 from carrylens.evidence.intervals import mean_share
 from carrylens.evidence.record import Record
 from carrylens.evidence.reliability import TOP
@@ -61,6 +62,8 @@ def findings(record: Record) -> Iterator[str]:
 
 def _is_lost(record: Record) -> list[Check]:
     """A staircase at any offset counts, since a deeper head would look farther ahead."""
+    if traced_depths(record) == [1]:
+        raise NotMeasured("This run has no deeper chains. To measure that, give --depths 1 2, with a new --out.")
     first = required_lead(record)
     rows = able_rows(record, "staircase", "staircase scores")
     deeper = [head for depth, heads in top_heads(record).items() if depth > 1 for head in heads[:1]]
@@ -75,7 +78,7 @@ def _is_lost(record: Record) -> list[Check]:
 
     head = scored[0]
     offset = max(set(rows["offset"]) & set(_AHEAD), key=lambda at: above_chance(head, at).mean())
-    share = share_of(record, above_chance(head, offset), above_chance(first, 1), "The depth-1 head's staircase")
+    share = share_of(above_chance(head, offset), above_chance(first, 1), "The depth-1 head's staircase")
     what = f"{head}'s best staircase, {offset} ahead, as a share of {first}'s; both are counted above chance"
     return [Check(what, share, 0.5, above=False, is_share=True, no_effect=1)]
 
@@ -98,7 +101,6 @@ EXPERIMENT = Experiment(
             shows_a_staircase,
             "Section 3.3 and Figure 5: one example, without a score",
             "staircase",
-            rests_on=("staircase/*",),
             rule="The lead head's staircase score is over twice an even spread.",
         ),
         Claim(
@@ -107,7 +109,6 @@ EXPERIMENT = Experiment(
             _is_lost,
             "Section 3.3 and Figure 5: one example, without a score",
             "staircase",
-            rests_on=("staircase/*",),
             rule="A deeper leading head has under half of that score above chance, at any offset up to three.",
         ),
     ),

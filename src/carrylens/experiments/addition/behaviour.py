@@ -12,10 +12,10 @@ import pandas as pd
 
 from carrylens.arithmetic.prompting import other_question, template_advice
 from carrylens.arithmetic.sampling import MAX_DEPTH, both_kinds
-from carrylens.evidence.carry import DEEP_CHAIN, FIXED_WIDTH, able_rows, can_carry, is_aligned, skill
+from carrylens.evidence.carry import DEEP_CHAIN, DEEP_FLAGS, FIXED_WIDTH, able_rows, can_carry, is_aligned, skill
 from carrylens.evidence.claims import Check, Claim, DoesNotApply
 from carrylens.evidence.intervals import difference, proportion, summarise
-from carrylens.evidence.record import Record, first_look
+from carrylens.evidence.record import Record
 from carrylens.experiments.settings import StudySettings
 from carrylens.experiments.units import behaviour_unit
 from carrylens.report.drawing import GREY, Figure, dots, sample_sizes
@@ -35,7 +35,7 @@ def sizes(study: StudySettings) -> dict[str, Any]:
     return {
         "behaviour_depths": depths,
         "behaviour": study.problems,
-        "fixed_width": (study.scope.problems or study.by_preset(32, 96, 200)) if is_deep else 0,
+        "fixed_width": (study.scope.problems or study.by_preset(32, 200, 200)) if is_deep else 0,
     }
 
 
@@ -107,15 +107,15 @@ def _accuracy(record: Record) -> Iterator[str]:
 
 
 def _fails_with_depth(record: Record) -> list[Check]:
-    rows = able_rows(record, "fixed_width", f"problems of depth {DEEP_CHAIN}")
+    rows = able_rows(record, "fixed_width", f"problems of depth {DEEP_CHAIN}", DEEP_FLAGS)
     mistakes = {}
     for depth, part in rows.groupby("depth"):
-        if is_aligned(first_look(part)).mean() <= 0.5:
+        if is_aligned(part).mean() <= 0.5:
             raise DoesNotApply(f"At {FIXED_WIDTH} columns, most first digits are wrong by more than a carry.")
-        mistakes[depth] = proportion(part[is_aligned(part)]["flipped"], record.looks)
+        mistakes[depth] = proportion(part[is_aligned(part)]["flipped"])
     what = f"Carry mistakes at depth {DEEP_CHAIN} minus those at depth 1, at {FIXED_WIDTH} columns, "
     what += "among digits that are right but for the carry"
-    return [Check(what, difference(mistakes[DEEP_CHAIN], mistakes[1]), 0.1, no_effect=0)]
+    return [Check(what, difference(mistakes[DEEP_CHAIN], mistakes[1]), 0.1)]
 
 
 EXPERIMENT = Experiment(
@@ -135,7 +135,6 @@ EXPERIMENT = Experiment(
             _fails_with_depth,
             "Section 3.1 and Table 1. Mistral-7B: 99.21% on CC1, 29.99% on CC4",
             "fixed-width",
-            rests_on=("fixed_width/*",),
             rule="At five columns, carry mistakes are over 10 points commoner at depth 4 than at depth 1, among first "
             "digits that are right but for the carry. It applies if most are.",
         ),

@@ -162,7 +162,7 @@ def _stability(record: Record) -> Figure:
 def _looks_alike(record: Record) -> list[Check]:
     head = required_lead(record)
     rows = able_rows(record, "looks", "attention with and without a carry", head=str(head))
-    share = share_of(record, rows["with_carry"], rows["without_carry"], "Its attention to the deciding column")
+    share = share_of(rows["with_carry"], rows["without_carry"], "Its attention to the deciding column")
     what = f"{head}'s attention to the deciding column with a carry, as a share of that without"
     return [Check(what, share, 1 - _ALIKE, is_share=True), Check("The same", share, 1 + _ALIKE, False, True)]
 
@@ -186,7 +186,6 @@ EXPERIMENT = Experiment(
             _looks_alike,
             "Section 3.3: a statement, without a figure",
             "looks",
-            rests_on=("looks/*",),
             rule="With a carry, the lead head gives the deciding column 80% to 120% of its attention without one.",
         ),
     ),

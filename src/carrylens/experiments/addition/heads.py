@@ -25,7 +25,7 @@ from carrylens.evidence.carry import (
     top_heads,
 )
 from carrylens.evidence.claims import Check, Claim, NoEvidence, share_of, some
-from carrylens.evidence.intervals import Estimate, mean_change, mean_lead, ratio
+from carrylens.evidence.intervals import Estimate, difference, mean_change, mean_lead, ratio
 from carrylens.evidence.record import Record
 from carrylens.evidence.reliability import TOP
 from carrylens.experiments.settings import StudySettings
@@ -115,7 +115,7 @@ def _few_heads(record: Record) -> list[Check]:
     rows = able_rows(record, "together", "joint patch")
     count = int(rows["count"][rows["count"] <= 4].max())
     rows = rows[rows["count"] == count]
-    share = share_of(record, rows["effect"], rows["whole"], "The effect of changing the digit")
+    share = share_of(rows["effect"], rows["whole"], "The effect of changing the digit")
     height = (head.layer + 0.5) / record.manifest.model.layers
     return [
         Check(
@@ -136,13 +136,28 @@ def _rival(record: Record) -> Head:
     return next(head for head in found_heads(record, 2)[:TOP] if head != first)
 
 
+def _require_depth_2(record: Record) -> None:
+    able_rows(record, "confirmation", "trace at depth 2", "--depths 1 2, with a new --out", depth=2)
+
+
+def _effect_fades(record: Record) -> list[Check]:
+    """Compare each depth's best head, which the finding pairs alone chose, so that the test pairs flatter neither."""
+    _require_depth_2(record)
+    required_lead(record)
+    first, second = (found_heads(record, depth)[0] for depth in (1, 2))
+    shallow = mean_change(held_out(record, 1, first)["effect"])
+    deep = mean_change(held_out(record, 2, second)["effect"])
+    return [Check(f"{first}'s effect at depth 1, minus {second}'s at depth 2", difference(shallow, deep), 0.0)]
+
+
 def _different_heads(record: Record) -> list[Check]:
+    _require_depth_2(record)
     first = required_lead(record)
     rival = _rival(record)
     checks = []
     for depth, own, other in ((1, first, rival), (2, rival, first)):
         ahead, behind = (some(held_out(record, depth, head), f"test of {head}")["effect"] for head in (own, other))
-        lead = mean_lead(ahead.array - behind.array, record.looks)
+        lead = mean_lead(ahead.array - behind.array)
         checks.append(Check(f"Lead of {own} over {other} at depth {depth}", lead, 0.0))
     # A rival that is not reliable can only lose to the depth-1 leader, where that serves depth 2 as well.
     if not is_reliable(record, 2, rival) and checks[1].estimate.value > 0:
@@ -168,7 +183,6 @@ EXPERIMENT = Experiment(
             _few_heads,
             "Section 3.2. Mistral-7B: up to 50 points, in layers 15 to 20 of 32",
             "together",
-            rests_on=("together/*",),
             rule="The top four heads together move over a third of the whole change, and the lead head is above the "
             "lowest third of the layers.",
         ),
@@ -178,8 +192,15 @@ EXPERIMENT = Experiment(
             _different_heads,
             "Section 3.3 and Figure 5. Mistral-7B: L17H25 at depth 1, L20H15 beyond",
             "confirmation",
-            rests_on=("confirmation/add-[12]",),
             rule="The lead head beats depth 2's best other head at depth 1, and loses to it at depth 2.",
+        ),
+        Claim(
+            "fading",
+            "The heads' effect fades with depth",
+            _effect_fades,
+            "Section 3.2. Mistral-7B: 50 points at depth 1, 2 at depth 2",
+            "confirmation",
+            rule="The best head's effect at depth 1 exceeds the best head's at depth 2.",
         ),
     ),
     summary=heads_summary,

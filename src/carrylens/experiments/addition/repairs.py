@@ -8,7 +8,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from typing import Any, cast
 
@@ -17,10 +17,10 @@ import pandas as pd
 from carrylens.arithmetic.mistakes import KINDS
 from carrylens.arithmetic.sampling import both_kinds, uniform_problems
 from carrylens.evidence.carry import CONFIRMED, able_rows, can_carry, require_reliable, required_lead
-from carrylens.evidence.claims import Check, Claim, DoesNotApply, share_of, some
+from carrylens.evidence.claims import Check, Claim, DoesNotApply, measured, share_of, some
 from carrylens.evidence.digits import kinds_of
-from carrylens.evidence.intervals import paired, proportion
-from carrylens.evidence.record import Record, first_look
+from carrylens.evidence.intervals import over_seeds, paired, proportion
+from carrylens.evidence.record import Record
 from carrylens.experiments.repair_units import FITTED, answer_units, calibrator, fit_cost, plan_row, stored_plans
 from carrylens.experiments.settings import StudySettings
 from carrylens.experiments.units import needs_carrying
@@ -32,19 +32,21 @@ from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
 _CHAIN_DEPTH = 4
 _CHAIN_WIDTH = 5
 _SHORT = 5
+_LONG = 10
 _VERY_LONG = 40
+# The share of right answers below which a repair has stopped working.
+_FEW = 0.1
 # Carries are what fails at a length if their mistakes are so common.
 _OF_THE_SUMS = 0.1
 _OF_THE_MISTAKES = 1 / 3
 _LONGEST_REPAIRED = 20
-_READ_BY: dict[str | None, list[str]] = {"repair": ["none", "paper"], "mistakes": ["none"]}
 
 
 def sizes(study: StudySettings) -> dict[str, Any]:
     """`lengths` maps digits to a number of sums."""
     usual = study.by_preset(
         {5: 40},
-        {3: 100, 5: 200, 10: 100, 20: 100, 60: 40},
+        {3: 200, 5: 400, 10: 100, 20: 100, 60: 40},
         dict.fromkeys((*range(3, 21), 30, 40, 50, 60), 9000),
     )
     scope = study.scope
@@ -80,28 +82,14 @@ def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
         yield Unit("plans", run, key=study.unit_key(name), label=f"Calibrating {name}", cost=cost, reads=reads)
     # Lengths are in digits, and are rounded up to whole columns.
     for length, count in {-(-int(digits) // group): count for digits, count in sizes.lengths.items()}.items():
-        if not _is_read_by(study.claim, length * group):
-            continue
         problems = uniform_problems(length, count, "test", seed, op, group)
-        names = _READ_BY.get(study.claim, ["none", *repairs[:2]])
-        for unit in answer_units("answers", study.unit_key(length), problems, names):
-            yield replace(unit, only_if=partial(_is_judged_at, length * group)) if study.claim == "repair" else unit
+        yield from answer_units("answers", study.unit_key(length), problems, ["none", *repairs[:2]])
         # In units of their own, so that a folder can gain them.
         for name in repairs[2:]:
             yield from answer_units("answers", study.unit_key(name, length), problems, [name])
     if op == "+" and "chains" in study.parts:
         problems = both_kinds(_CHAIN_DEPTH, sizes.side_problems, "test", seed, _CHAIN_WIDTH, group=group)
         yield from answer_units("chains", "add", problems, ["none", "paper", "redirect"])
-
-
-def _is_read_by(claim: str | None, digits: int) -> bool:
-    if claim == "repair":
-        return _SHORT <= digits <= _LONGEST_REPAIRED
-    return claim != "mistakes" or digits <= _SHORT
-
-
-def _is_judged_at(digits: int, record: Record) -> bool:
-    return digits in _where_carries_fail(record)
 
 
 def _calibrate(name: str, study: StudySettings, work: Work) -> pd.DataFrame:
@@ -155,7 +143,7 @@ def _where_carries_fail(record: Record) -> list[int]:
     if (rows := record.rows("answers", repair="none")).empty:
         return []
     lengths = []
-    for length, own in first_look(rows[rows["length"].between(_SHORT, _LONGEST_REPAIRED)]).groupby("length"):
+    for length, own in rows[rows["length"].between(_SHORT, _LONGEST_REPAIRED)].groupby("length"):
         carries = _is_of_a_carry(own).sum()
         if carries >= max(len(own) * _OF_THE_SUMS, (~own["correct"]).sum() * _OF_THE_MISTAKES):
             lengths.append(int(length))
@@ -174,41 +162,67 @@ def _repaired(record: Record) -> pd.DataFrame:
     return rows
 
 
+def _gains_and_carry_mistakes(rows: pd.DataFrame) -> pd.DataFrame:
+    """Return what the paper's repair gains on each sum. A seed that found no head to edit gains nothing."""
+    before = rows[rows["repair"] == "none"]
+    after = rows[rows["repair"] == "paper"]
+    gain = 0 if after.empty else after["correct"].to_numpy(float) - before["correct"].to_numpy(float)
+    return pd.DataFrame({"gain": gain, "carry_mistake": _is_of_a_carry(before).to_numpy(float)})
+
+
 def _repair_helps(record: Record) -> list[Check]:
     rows = _repaired(record)
     span = f"{_SHORT} to {_LONGEST_REPAIRED} digits"
-    some(rows[rows["length"].between(_SHORT, _LONGEST_REPAIRED)], f"sums of {span}")
+    measured(rows[rows["length"].between(_SHORT, _LONGEST_REPAIRED)], f"sums of {span}", _flags_for(_SHORT))
     if not (lengths := _where_carries_fail(record)):
         raise DoesNotApply(f"The repair mends only carries, and at no length of {span} are those what fails.")
-    rows = rows[rows["length"].isin(lengths)]
-    after, before = (some(rows[rows["repair"] == name], "repair of the paper's") for name in ("paper", "none"))
-    gain = pd.Series(after["correct"].to_numpy(float) - before["correct"].to_numpy(float))
-    share = share_of(record, gain, _is_of_a_carry(before), "The share of sums with a carry mistake")
+    some(rows[rows["repair"] == "paper"], "repair of the paper's")
+    tables = [rows, *(run.rows("answers") for run in record.variants().values())]
+    judged = [own[own["length"].isin(lengths)] for own in tables if not own.empty]
+    seeds = [_gains_and_carry_mistakes(own) for own in judged if not own.empty]
+    pooled = pd.concat(seeds)
+    share = share_of(pooled["gain"], pooled["carry_mistake"], "The share of sums with a carry mistake")
+    heads = "the interval leaves out the choice of heads, which --add robustness would put in"
+    if len(seeds) > 1:
+        share = over_seeds([own["gain"].mean() / pooled["carry_mistake"].mean() for own in seeds], share)
+        heads = "N counts seeds, each of which chose its own heads"
     what = (
         f"Whole answers gained at {' and '.join(map(str, lengths))} digits, as a share of the sums that had a carry "
-        "mistake (the interval leaves out the choice of heads)"
+        f"mistake ({heads})"
     )
     return [Check(what, share, 1 / 3, is_share=True, no_effect=0)]
 
 
+def _flags_for(digits: int) -> str:
+    return f"--lengths with {digits} among them, and a new --out"
+
+
 def _has_a_limit(record: Record) -> list[Check]:
-    rows = _repaired(record)
-    rows = some(
-        rows[(rows["length"] >= _VERY_LONG) & (rows["repair"] == "paper")], f"sums of {_VERY_LONG} digits or more"
-    )
+    """A repair that mends no long sum at all is at floor, where it has no limit to reach."""
+    rows = able_rows(record, "answers", "repairs")
+    longest = rows[rows["length"] >= _VERY_LONG]
+    measured(longest, f"sums of {_VERY_LONG} digits or more", _flags_for(_VERY_LONG))
+    repaired = some(_repaired(record).query("repair == 'paper'"), "repair of the paper's")
+    shorter = repaired[repaired["length"].between(_LONG, _VERY_LONG - 1)]
+    measured(shorter, f"sums of {_LONG} to {_VERY_LONG - 1} digits", _flags_for(_LONG))
+    if not any(proportion(own).low > _FEW for _, own in shorter.groupby("length")["correct"]):
+        raise DoesNotApply(
+            f"Even at {shorter['length'].min()} digits, the repaired model does not clearly get over {_FEW:.0%} right."
+        )
+    right = proportion(repaired[repaired["length"] >= _VERY_LONG]["correct"])
     what = f"Repaired sums of {_VERY_LONG} digits or more that are right"
-    return [Check(what, proportion(rows["correct"]), 0.1, above=False, is_share=True)]
+    return [Check(what, right, _FEW, above=False, is_share=True, no_effect=shorter["correct"].mean().clip(_FEW))]
 
 
 def _mistakes(record: Record) -> list[Check]:
     """Digits that no rule explains are no rival: they may be of any kind."""
     rows = able_rows(record, "answers", "kinds of mistake", repair="none")
-    rows = some(rows[rows["length"] <= _SHORT], f"sums of up to {_SHORT} digits")
+    rows = measured(rows[rows["length"] <= _SHORT], f"sums of up to {_SHORT} digits", _flags_for(_SHORT))
     if (wrong := rows[~rows["correct"]]).empty:
         raise DoesNotApply(f"The model made no mistake in {len(rows)} sums of up to {_SHORT} digits.")
     kinds = kinds_of(wrong)
     rival = max((other for other in KINDS if other not in ("missing carry", "unexplained")), key=list(kinds).count)
-    lead = paired(kinds == "missing carry", kinds == rival, record.looks)
+    lead = paired(kinds == "missing carry", kinds == rival)
     what = f"Share of missing carries minus that of {rival}, among mistakes on sums of up to {_SHORT} digits"
     return [Check(what, lead, 0.0)]
 
@@ -234,16 +248,17 @@ EXPERIMENT = Experiment(
             "The paper's repair helps where carries are what fails",
             _repair_helps,
             "Section 4.2. Mistral-7B: from 2.98% to 38.21% at 20 digits, which is 36% of its mistakes",
-            rests_on=("answers/add-[0-9]*",),
             rule="It gains more answers than a third of the sums with a carry mistake, at the lengths from 5 to 20 "
-            "digits where those are a tenth of the sums and a third of the mistakes.",
+            "digits where those are a tenth of the sums and a third of the mistakes. With other seeds, the interval "
+            "is over their choices of heads.",
         ),
         Claim(
             "repair-limit",
             "The paper's repair does not mend very long sums",
             _has_a_limit,
             "Section 4.2 and Table 2. Mistral-7B: 4.63% at 40 digits, and 0.22% at 60",
-            rule="Under 10% of repaired sums of 40 digits or more are right.",
+            rule="Under 10% of repaired sums of 40 digits or more are right. It applies only if more than that "
+            "are right at some length from 10 digits on.",
         ),
         Claim(
             "mistakes",
@@ -251,7 +266,6 @@ EXPERIMENT = Experiment(
             _mistakes,
             "Appendix C and Figure 18: a chart, and no figure",
             "mistakes",
-            rests_on=("answers/add-[0-9]*",),
             rule="Up to 5 digits, they are commoner than any other explained kind.",
         ),
     ),

@@ -15,7 +15,7 @@ import pandas as pd
 
 from carrylens.arithmetic.prompting import OTHER_TEMPLATES
 from carrylens.evidence.carry import CONFIRMED, can_carry, held_out, lead_head, skill
-from carrylens.evidence.intervals import Estimate, mean_change, paired
+from carrylens.evidence.intervals import Estimate, over_seeds, paired
 from carrylens.evidence.record import VARIED, Record
 from carrylens.evidence.verdicts import verdict
 from carrylens.experiments.settings import StudySettings
@@ -72,7 +72,7 @@ def _in_variant(unit: Unit, variant: str, number: int) -> Unit:
         model = (
             work.model.with_prompting(template=OTHER_TEMPLATES[variant]) if variant in OTHER_TEMPLATES else work.model
         )
-        return unit.run(replace(work, model=model, record=_view(work.record, variant))).assign(variant=variant)
+        return unit.run(replace(work, model=model, record=work.record.variant(variant))).assign(variant=variant)
 
     return replace(
         unit,
@@ -81,19 +81,8 @@ def _in_variant(unit: Unit, variant: str, number: int) -> Unit:
         key=f"{number}-{unit.key}",
         label=f"{unit}, with {variant}",
         reads=tuple(VARIED + table for table in unit.reads or ()),
-        only_if=lambda record: is_wanted(unit, _view(record, variant)),
+        only_if=lambda record: is_wanted(unit, record.variant(variant)),
     )
-
-
-def _view(record: Record, variant: str) -> Record:
-    """One variant as a run of its own, which had no further looks."""
-    tables = {name.removeprefix(VARIED): record.rows(name, variant=variant) for name in record.tables if VARIED in name}
-    return record.with_only(tables)
-
-
-def _variants(record: Record) -> dict[str, Record]:
-    rows = record.rows(VARIED + "behaviour")
-    return {} if rows.empty else {variant: _view(record, variant) for variant in rows["variant"].unique()}
 
 
 def _lead(run: Record) -> str:
@@ -103,7 +92,7 @@ def _lead(run: Record) -> str:
 
 
 def _figures(experiments: Sequence[Experiment], record: Record) -> Iterator[Figure]:
-    if not (variants := _variants(record)):
+    if not (variants := record.variants()):
         return
     claims = [claim for each in experiments for claim in each.claims if claim.name in _CLAIMS]
     table = pd.DataFrame(
@@ -125,22 +114,20 @@ def _figures(experiments: Sequence[Experiment], record: Record) -> Iterator[Figu
 def gain_over_seeds(record: Record, repair: str) -> Estimate | None:
     """Each seed has heads and problems of its own, so the spread of their gains holds the chance in both.
 
-    A seed that found no reliable head has no plan, and gains nothing. Four gains may agree by luck, so the interval is
-    never narrower than that of all their problems together.
+    A seed that found no reliable head has no plan, and gains nothing.
     """
     seeds = []
-    for run in (run for run in _variants(record).values() if not run.rows("answers").empty):
+    for run in (run for run in record.variants().values() if not run.rows("answers").empty):
         after, before = (run.rows("answers", repair=name)["correct"] for name in (repair, "none"))
         seeds.append((before if after.empty else after, before))
     if len(seeds) < 2:
         return None
-    spread = mean_change([after.mean() - before.mean() for after, before in seeds])
-    pooled = paired(*map(pd.concat, zip(*seeds, strict=True)))
-    return spread._replace(low=min(spread.low, pooled.low), high=max(spread.high, pooled.high))
+    gains = [after.mean() - before.mean() for after, before in seeds]
+    return over_seeds(gains, paired(*map(pd.concat, zip(*seeds, strict=True))))
 
 
 def _findings(record: Record) -> Iterator[str]:
-    if (head := lead_head(record)) is None or not (variants := _variants(record)):
+    if (head := lead_head(record)) is None or not (variants := record.variants()):
         return
     seeds, prompts = (sum(lead_head(variants[name]) == head for name in names) for names in (_SEEDS, OTHER_TEMPLATES))
     unable = {name: skill(variants[name]) for name in OTHER_TEMPLATES if not can_carry(variants[name])}

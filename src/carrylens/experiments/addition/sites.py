@@ -154,17 +154,17 @@ def _only_values(record: Record) -> list[Check]:
         if site != "key":
             what += " (this can hardly fail, since it acts only through later layers' values)"
         checks.append(
-            Check(what, share_of(record, rows["effect"], value, "The value patch's effect"), 0.25, False, True)
+            Check(what, share_of(rows["effect"], value, "The value patch's effect"), 0.25, False, True, no_effect=1)
         )
     return checks
 
 
-def _share_through_heads(record: Record, rows: pd.DataFrame) -> Estimate:
+def _share_through_heads(rows: pd.DataFrame) -> Estimate:
     """Of the summed effect of the MLPs in these rows."""
     total, left = (
         rows[(rows["frozen"] != "") == frozen].groupby(["base", "source"])["effect"].sum() for frozen in (False, True)
     )
-    return share_of(record, total - left, total, "The MLPs' effect")
+    return share_of(total - left, total, "The MLPs' effect")
 
 
 def _mlps_act_through_heads(record: Record) -> list[Check]:
@@ -176,7 +176,7 @@ def _mlps_act_through_heads(record: Record) -> list[Check]:
     layers = " and ".join(map(str, later["layer"].unique()))
     frozen = later["frozen"].max().replace(" ", " and ")
     what = f"Share of the effect of MLP {layers} that goes with {frozen} frozen"
-    return [Check(what, _share_through_heads(record, later), 0.5, is_share=True, no_effect=0)]
+    return [Check(what, _share_through_heads(later), 0.5, is_share=True, no_effect=0)]
 
 
 EXPERIMENT = Experiment(
@@ -199,7 +199,6 @@ EXPERIMENT = Experiment(
             "At the changed digit, only the value vectors matter",
             _only_values,
             "Section 3.2 and Appendix A: maps without a visible effect, and no figure",
-            rests_on=("confirmation/add-1", *(f"sites_confirmation/{site}-digit*" for site in _RIVALS)),
             rule="The best query, key, head and attention patches each have under a quarter of the lead head's "
             "effect. Only the key's can easily fail.",
         ),
@@ -209,7 +208,6 @@ EXPERIMENT = Experiment(
             _mlps_act_through_heads,
             "Appendix A: the effect falls to an insignificant level",
             "mediation",
-            rests_on=("mediation/*",),
             rule="Freezing the top heads removes over half of the leading MLPs' effect, leaving out MLP 0.",
         ),
     ),

@@ -188,9 +188,9 @@ def findings(record: Record) -> Iterator[str]:
 def _sudden(record: Record) -> list[Check]:
     head = required_lead(record)
     rows = able_rows(record, "steps", "patches of the last token")
-    share = share_of(record, *_step_in(head.layer, rows), "The effect of changing the digit")
+    share = share_of(*_step_in(head.layer, rows), "The effect of changing the digit")
     what = f"Share of the whole change that reaches the last token in layer {head.layer}"
-    return [Check(what, share, 0.5, is_share=True)]
+    return [Check(what, share, 0.5, is_share=True, no_effect=0)]
 
 
 def _gradual(record: Record) -> list[Check]:
@@ -204,7 +204,7 @@ def _gradual(record: Record) -> list[Check]:
     if (share := ratio(rises[steepest], max(right, key=np.mean) - right[0], len(rises))) is None:
         raise DoesNotApply("A probe reads the column's sum no better after any later layer than after the first.")
     what = f"Share of the rise in a probe for the column's sum that comes in its steepest layer, {steepest + 1}"
-    return [Check(what, share, 0.5, above=False, is_share=True)]
+    return [Check(what, share, 0.5, above=False, is_share=True, no_effect=1)]
 
 
 EXPERIMENT = Experiment(
@@ -225,7 +225,6 @@ EXPERIMENT = Experiment(
             _sudden,
             "Appendix B. Mistral-7B: t-SNE clusters part at layer 17",
             "steps",
-            rests_on=("steps/*",),
             rule="Over half of the whole change reaches the last token in the lead head's layer.",
         ),
         Claim(
@@ -235,6 +234,7 @@ EXPERIMENT = Experiment(
             "Appendix B: t-SNE maps, and no figure",
             "probes",
             rule="No layer brings half of the rise in a probe for the column's sum. It needs six layers.",
+            part="probes",
         ),
     ),
 )

@@ -45,7 +45,9 @@ def _rows(record: Record, method: str, **wanted: str) -> pd.DataFrame:
 def _needed(record: Record) -> Iterator[Check]:
     for method, name in (("mean", "their mean"), ("resample", "another text's activations")):
         lost = share(_rows(record, method, kind="leading"), "lost")
-        yield Check(f"Share of the difference that is lost when they are given {name}", lost, 0.5, is_share=True)
+        yield Check(
+            f"Share of the difference that is lost when they are given {name}", lost, 0.5, is_share=True, no_effect=0
+        )
         yield Check(
             "Its lead over the same for random heads", lead(_rows(record, method), "leading", "random", "lost"), 0.0
         )

@@ -84,7 +84,7 @@ def _small_circuit(record: Record) -> list[Check]:
     runs = runs.assign(effect=runs["metric"] - runs["base"], whole=runs["source"] - runs["base"])
     what = f"Share of the change that {chosen['size']:,} of the {chosen['total']:,} {_noun(parts)} keep"
     return [
-        Check(what, share(runs[runs["kind"] == chosen["how"]]), 0.5, is_share=True),
+        Check(what, share(runs[runs["kind"] == chosen["how"]]), 0.5, is_share=True, no_effect=0),
         Check("Their lead over the same circuit with other heads", lead(runs, chosen["how"], "random"), 0.0),
     ]
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import pandas as pd
 
-from carrylens.evidence.claims import Check, Claim, NoEvidence, share_of, some
+from carrylens.evidence.claims import Check, Claim, NoEvidence, NotMeasured, share_of, some
 from carrylens.evidence.record import Record
 from carrylens.evidence.tasks import (
     FOUND,
@@ -20,6 +20,7 @@ from carrylens.evidence.tasks import (
     effects,
     few,
     found,
+    groups,
     in_words,
     lead,
     leaders,
@@ -96,18 +97,22 @@ def _few_heads(record: Record) -> list[Check]:
     rows = _all_of_them(record)
     what = f"Share of the whole change that the {rows['count'].max()} leading heads move together"
     return [
-        Check(what, share(rows[rows["kind"] == "leading"]), 0.5, is_share=True),
+        Check(what, share(rows[rows["kind"] == "leading"]), 0.5, is_share=True, no_effect=0),
         Check("Their lead over random heads of the same layers", lead(rows, "leading", "random"), 0.0),
     ]
 
 
 def _shared(record: Record) -> Iterator[Check]:
+    if len(groups(record)) < 2:
+        raise NotMeasured("This run has no groups. To measure that, give --by with a column that sorts the pairs.")
     require_able(record)
-    rows = some(record.rows("task_sharing"), "two groups in which the model does the task (see --by)")
+    rows = some(record.rows("task_sharing"), "two groups in which the model does the task")
     for group, own in rows.groupby("group"):
         by_pair = own.pivot_table("effect", "pair", "kind")
-        kept = share_of(record, by_pair["the other groups' heads"], by_pair["its own heads"], f"The effect in {group}")
-        yield Check(f"What the other groups' heads move in {group}, beside its own", kept, 0.5, is_share=True)
+        kept = share_of(by_pair["the other groups' heads"], by_pair["its own heads"], f"The effect in {group}")
+        yield Check(
+            f"What the other groups' heads move in {group}, beside its own", kept, 0.5, is_share=True, no_effect=0
+        )
 
 
 def _answer(record: Record) -> str | None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
-from math import ceil, inf, log
+from math import ceil, log
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
@@ -48,9 +48,6 @@ _NOMINATED_AT = 8
 _RUNNERS_UP = 3
 # As a share of the steps.
 _SHORT_FIT = 1 / 2
-# A quick search takes the first trial that swaps so many tuning pairs.
-_ENOUGH = 0.85
-_QUICK_PAIRS = 96
 _WHOLE = "the whole state"
 _MEANS = "a difference of means"
 _UNTRAINED = "a fit on random weights"
@@ -70,8 +67,6 @@ def sizes(study: VariableSettings) -> dict[str, Any]:
 
 
 def units(sizes: Sizes, study: VariableSettings) -> Iterator[Unit]:
-    enough = _ENOUGH if study.is_quick else inf
-
     def recorded(work: Work, name: SetName) -> Interchanges:
         """Once the site is chosen, it alone is recorded. Another variable's search may have the same texts."""
         earlier = work.memo.setdefault(f"interchanges {name}", {})
@@ -80,8 +75,6 @@ def units(sizes: Sizes, study: VariableSettings) -> Iterator[Unit]:
             known = [variables.site(work.record)] if is_chosen else list(filter(None, [study.component]))
             like = next(iter(earlier.values()), None)
             earlier[study.what] = work.model.interchanges(study.draw(work.model, name), study.at, known, like)
-            if study.is_quick:
-                earlier[study.what].guess_from(_QUICK_PAIRS)
         return earlier[study.what]
 
     def allowed(work: Work, site: str) -> list[int]:
@@ -105,10 +98,7 @@ def units(sizes: Sizes, study: VariableSettings) -> Iterator[Unit]:
                 break
             options = allowed(work, site)
             nearest = [min(options, key=lambda rank: abs(log(rank / likely))) for likely in finding.likely_ranks]
-            for rank in dict.fromkeys(nearest):
-                tables.append(tried(work, site, rank))
-                if tables[-1]["right"].mean() >= enough:
-                    return pd.concat(tables)
+            tables += [tried(work, site, rank) for rank in dict.fromkeys(nearest)]
         return pd.concat(tables)
 
     def ranks(work: Work) -> pd.DataFrame:
@@ -118,8 +108,7 @@ def units(sizes: Sizes, study: VariableSettings) -> Iterator[Unit]:
         rows = work.record.rows("variable_sites", component=site)
         while True:
             at = options.index(variables.smallest_good_rank(rows))
-            is_enough = rows[rows["rank"] == options[at]]["right"].mean() >= enough
-            neighbours = options[max(0, at - 1) : at if is_enough else at + 2]
+            neighbours = options[max(0, at - 1) : at + 2]
             if not (untried := [rank for rank in neighbours if rank not in set(rows["rank"])]):
                 return rows.sort_values("rank", kind="stable")
             rows = pd.concat([rows, tried(work, site, untried[0])])
@@ -183,7 +172,6 @@ def units(sizes: Sizes, study: VariableSettings) -> Iterator[Unit]:
             label="Fitting random weights",
             cost=4000 + 2 * fitting,
             reads=chosen,
-            models=2,
         )
     for width in study.widths:
         label = f"Testing at width {width}"

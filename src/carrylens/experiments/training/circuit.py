@@ -243,7 +243,7 @@ def _detection(record: Record) -> list[Check]:
     if (found := disruption(with_targets(record))) is None:
         raise DoesNotApply("No layer lies below the Target heads.")
     what = "Share of the Target heads' attention that goes when the Detection heads are cut, beyond a random cut"
-    return [Check(what, found, DISRUPTS, is_share=True)]
+    return [Check(what, found, DISRUPTS, is_share=True, no_effect=0)]
 
 
 EXPERIMENT = Experiment(

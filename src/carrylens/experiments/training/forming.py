@@ -17,13 +17,14 @@ from carrylens.evidence.record import Record
 from carrylens.evidence.training import after, stays_above
 from carrylens.evidence.variables import HOLDS_IT, SEARCHED, accuracy, directions, found_variables
 from carrylens.experiments.analysis import GROW, TuningSettings
-from carrylens.experiments.settings import FEWEST_SWAPS
 from carrylens.experiments.units import needs_carrying
 from carrylens.experiments.variable_settings import from_sums, searches
 from carrylens.report.drawing import Figure, curves, sample_sizes
 from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
 
 _STEPS = 40
+# Among fewer sums, some would have no other to swap with.
+_FEWEST_SWAPS = 24
 
 
 def searching(search: Experiment) -> Experiment:
@@ -55,7 +56,7 @@ def _depths(tuning: TuningSettings) -> range:
 
 
 def _count(tuning: TuningSettings) -> int:
-    return max(FEWEST_SWAPS, 2 * tuning.problems)
+    return max(_FEWEST_SWAPS, 2 * tuning.problems)
 
 
 def units(_: Sizes, tuning: TuningSettings) -> Iterator[Unit]:

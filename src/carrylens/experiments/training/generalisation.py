@@ -13,7 +13,7 @@ from carrylens.arithmetic.prompts import tokens_in
 from carrylens.arithmetic.rows import describe_chain
 from carrylens.arithmetic.sampling import uniform_problems
 from carrylens.evidence.carry import can_carry, found_heads, held_out, traced_depths
-from carrylens.evidence.claims import Check, Claim, some
+from carrylens.evidence.claims import Check, Claim, measured
 from carrylens.evidence.intervals import difference, mean_change, proportion, summarise
 from carrylens.evidence.record import Record
 from carrylens.evidence.training import after, before, both_stages, trained_depth, tuned_and_able, untrained_rows
@@ -142,9 +142,11 @@ def summary(record: Record) -> dict[str, Any]:
 
 def _learns(record: Record) -> list[Check]:
     depth = trained_depth(record)
-    rows = some(after(record).rows("behaviour", depth=depth), f"analysis at depth {depth}")
+    rows = measured(after(record).rows("behaviour", depth=depth), f"analysis at depth {depth}")
     return [
-        Check(f"First-digit accuracy on {kind}{depth}", proportion(part["first_digit"]), 0.8, is_share=True)
+        Check(
+            f"First-digit accuracy on {kind}{depth}", proportion(part["first_digit"]), 0.8, is_share=True, no_effect=0.5
+        )
         for kind, part in rows.groupby("kind")
     ]
 
