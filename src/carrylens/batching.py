@@ -22,7 +22,7 @@ def even_chunks(items: Sequence[Item], most: int) -> Iterator[list[Item]]:
         yield list(items[chunk * len(items) // count : (chunk + 1) * len(items) // count])
 
 
-def shared_length(texts: Sequence[tuple[int, ...]]) -> int:
-    """How many tokens all the texts start with."""
+def shared_length(texts: Sequence[Sequence[Hashable]]) -> int:
+    """Count how many items all the texts start with."""
     differing = (at for at, tokens in enumerate(zip(*texts, strict=False)) if len(set(tokens)) > 1)
     return next(differing, min(map(len, texts)))

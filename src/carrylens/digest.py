@@ -34,12 +34,15 @@ def _contents(value: Any, seen: dict[int, Any]) -> Iterator[Any]:
         yield value
     elif isinstance(value, set | frozenset):
         yield sorted(map(repr, value))
-    elif id(value) not in seen:
-        seen[id(value)] = value
-        if isinstance(value, list | tuple) and value and all(isinstance(part, list | tuple) for part in value):
-            # Where one inner list ends and the next begins.
-            yield list(map(len, value))
-        for part in _parts(value):
+    elif id(value) in seen:
+        yield "again", seen[id(value)][0]
+    else:
+        # The value is kept, so that its address cannot become another's.
+        seen[id(value)] = len(seen), value
+        parts = list(_parts(value))
+        if parts:
+            yield "parts", len(parts)
+        for part in parts:
             yield from _contents(part, seen)
 
 

@@ -18,9 +18,10 @@ LEDGER = ".carrylens.json"
 
 
 def input_paths(*given: object) -> tuple[Path, ...]:
-    """Of a call's arguments, the files and folders that it reads."""
+    """Return the files and folders that a call's arguments name, or that they were `read_from`."""
     names = [os.fspath(each) for each in given if isinstance(each, str | os.PathLike)]
     paths = [Path("/dev/stdin" if name == "-" else name).expanduser() for name in names]
+    paths += [path for each in given for path in getattr(each, "read_from", ())]
     return tuple(path.absolute() for path in paths if os.path.exists(path))  # noqa: PTH110
 
 
@@ -94,6 +95,9 @@ def locked(folder: Path) -> Iterator[None]:
     except OSError as error:
         raise CarrylensError(f"Cannot use {folder} as a run folder: {error.strerror}. Choose another --out.") from error
     try:
+        # No other run is writing here, so a partial file is one that a kill has left.
+        for leftover in filter(Path.is_file, list(folder.rglob(f"*{PARTIAL}"))):
+            leftover.unlink()
         yield
     finally:
         lock.release()

@@ -1,5 +1,6 @@
 """Writing files so that a crash or a full disk never leaves half of one, and reading versioned JSON."""
 
+import glob
 import json
 import os
 import re
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
+import psutil
 
 from carrylens.errors import CarrylensError
 
@@ -25,6 +27,7 @@ def write_atomically(path: Path, content: bytes | str) -> None:
     partial = path.with_name(f"{path.name}.{os.getpid()}{PARTIAL}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        _remove_leftovers(path)
         try:
             with partial.open("wb") as file:
                 file.write(content.encode() if isinstance(content, str) else content)
@@ -38,6 +41,14 @@ def write_atomically(path: Path, content: bytes | str) -> None:
             f"Cannot write {path}: {error.strerror}. Free some space or choose another place, then run the same "
             "command again; finished work is kept."
         ) from error
+
+
+def _remove_leftovers(path: Path) -> None:
+    """Remove the partial copies of this file whose writers were killed."""
+    for leftover in path.parent.glob(f"{glob.escape(path.name)}.*{PARTIAL}"):
+        writer = leftover.name.removesuffix(PARTIAL).rpartition(".")[2]
+        if writer.isdecimal() and not psutil.pid_exists(int(writer)):
+            leftover.unlink(missing_ok=True)
 
 
 def read_versioned(path: Path, kind: str, newest: int, *others: str) -> dict[str, Any]:

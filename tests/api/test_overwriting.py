@@ -1,6 +1,9 @@
 """Only a run's own files, and the one that the user names as the output, are ever written over."""
 
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,6 +12,8 @@ from filelock import FileLock
 
 import carrylens
 from carrylens import CarrylensError
+from carrylens.outputs import locked
+from carrylens.storage import PARTIAL, write_atomically
 
 STORED, ADDER = Path(__file__).parents[1] / "stored", Path(__file__).parents[1] / "adders" / "seed-5"
 PAIRS = "base,source,target,foil\n" + "".join(f"{n}+2=,{n}+5=,{n + 5},{n + 2}\n" for n in range(4))
@@ -61,7 +66,7 @@ def test_no_command_changes_a_user_s_files_of_the_same_names(random_model, tmp_p
     cli("calibrate", STORED / "tuning-1", "--repair", "guided", "--out", "new.json", "--steps", 1, "--problems", 4)
     after = contents(tmp_path)
     assert {path: after.get(path) for path in before} == before
-    assert {path.name for path in after.keys() - before.keys()} == {"new.html", "map.svg", "new.json"}
+    assert {path.name for path in after.keys() - before.keys()} == {"map.svg", "new.json"}
 
 
 def test_a_result_is_not_saved_over_the_file_that_it_came_from(random_model, tmp_path):
@@ -70,7 +75,9 @@ def test_a_result_is_not_saved_over_the_file_that_it_came_from(random_model, tmp
     results = [
         (carrylens.patch(random_model, pairs), pairs),
         (carrylens.circuit(random_model, pairs, size=5, steps=0), pairs),
+        (carrylens.patch(random_model, carrylens.read_task(pairs).select([0, 1])), pairs),
         (carrylens.solve(random_model, sums), sums),
+        (carrylens.solve(random_model, carrylens.read_problems(sums)), sums),
         (carrylens.ablate(random_model, "L1H0", problems=sums), sums),
     ]
     for result, read_from in results:
@@ -107,3 +114,28 @@ def test_a_circuit_s_folder_is_locked_and_is_one_search_s(tmp_path):
     with FileLock(out / ".lock"), pytest.raises(CarrylensError, match="Another run is at work"):
         carrylens.circuit(model, pairs, size=5, steps=0, out=out)
     carrylens.circuit(model, pairs[::-1], size=5, steps=0, out=out)
+
+
+def test_a_refused_export_leaves_the_page_alone_and_so_does_a_report_if_it_was_edited(tmp_path, monkeypatch):
+    monkeypatch.setattr("carrylens.report.write_up.RunReport.figures", [])
+    monkeypatch.setattr("carrylens.api.stored.page_of", lambda *_: "The page")
+    folder = shutil.copytree(STORED / "run-3", tmp_path / "run")
+    (tmp_path / "methods.tex").write_text("Mine")
+    with pytest.raises(CarrylensError, match="Nothing was written"):
+        carrylens.write_report(folder, export=tmp_path)
+    assert not (folder / "report.html").exists()
+    carrylens.write_report(folder).write_text("Edited")
+    with pytest.raises(CarrylensError, match=r"report\.html would be replaced"):
+        carrylens.write_report(folder)
+
+
+def test_what_a_killed_writer_left_is_removed_and_a_live_one_s_file_is_not(tmp_path):
+    with subprocess.Popen([sys.executable, "-c", ""]) as ended:
+        ended.wait()
+    dead, live = (tmp_path / f"map.svg.{writer}{PARTIAL}" for writer in (ended.pid, os.getppid()))
+    for path in (dead, live):
+        path.write_text("Half")
+    write_atomically(tmp_path / "map.svg", "Whole")
+    assert (dead.exists(), live.exists()) == (False, True)
+    with locked(tmp_path):
+        assert not live.exists()

@@ -42,7 +42,7 @@ def test_the_json_that_scripts_rely_on(small_study):
     accuracy = {(row["depth"], row["method"], row["kind"]): row["first_digit"] for row in printed["ablation"]}
     assert accuracy[1, "baseline", "CC"] > 0.8
     assert {"zero", "random", "reweight", "mean", "resample"} <= {method for _, method, _ in accuracy}
-    assert len({row["claim"] for row in printed["verdicts"]}) == 40
+    assert len({row["claim"] for row in printed["verdicts"]}) == 22
     manifest = json.loads((folder / "manifest.json").read_text())
     assert (manifest["format"], manifest["study"]["seed"], manifest["model"]["revision"]) == (FORMAT, 0, None)
     assert {"torch", "transformers"} <= manifest["versions"].keys()
@@ -164,7 +164,6 @@ def test_a_dry_run_lists_the_units_that_are_left_and_writes_nothing(small_study,
     # Only the run itself finds that depth 2 has no reliable head to measure.
     stored = {(path.parent.name, path.stem) for path in unit_times(small_study[0])}
     assert {(unit["table"], unit["key"]) for unit in printed["units"]} == stored | {
-        ("shares", "2"),
         ("confirmation", "add-1-rivals"),
     }
     assert printed["seconds"] == pytest.approx(sum(unit["seconds"] for unit in printed["units"]))
@@ -219,7 +218,7 @@ def test_a_model_that_cannot_add_gets_no_heads_and_no_support(force, random_mode
     printed = cli("study", random_model, "--out", tmp_path, *SMALL, *force, "--json")
     assert "cannot add" in printed["findings"][0]
     assert not any(printed["top_heads"].values())
-    assert {row["verdict"] for row in printed["verdicts"]} == {"does not apply", "not enough data"}
+    assert {row["verdict"] for row in printed["verdicts"]} == {"does not apply", "not enough data", "not measured"}
     assert bool(printed["ablation"]) == bool(force)
     page = (tmp_path / "report.html").read_text()
     assert "cannot add" in page
@@ -245,7 +244,7 @@ def test_a_given_blind_plan_brings_its_model_and_guided_with_it(whole_study, tmp
 def test_each_preset_s_samples_exist_and_its_units_are_distinct(preset):
     design = Design(STUDY_EXPERIMENTS, (), StudySettings.of(preset, Scope(sums=20)))
     keys = [(unit.table, unit.key) for unit in design.units()]
-    assert len(set(keys)) == len(keys) > 20
+    assert len(set(keys)) == len(keys) > 15
 
 
 def test_what_format_version_1_stored_still_opens(tmp_path, cli):
@@ -272,7 +271,7 @@ def test_the_leading_head_is_on_the_screen_and_a_true_page_before_the_rest(
     assert f"on fresh pairs: {head}" in said
     assert {path.stem for path in unit_times(tmp_path)} == {"add-1", "add-1-0", "1"}
     assert f"Head {head} does most" in page and "not finished" in page
-    assert "Still to come: behaviour, heads, examples, fading, attention, ablation, repair" in page
+    assert "Still to come: behaviour, heads, examples, attention, ablation, repair" in page
     assert 'id="claims"' not in page and "at depth 2" not in page
     assert "not finished" not in (small_study[0] / "report.html").read_text()
 

@@ -28,7 +28,7 @@ def model():
 @pytest.fixture(scope="module")
 def by_side(model, tmp_path_factory):
     out = tmp_path_factory.mktemp("runs") / "sides"
-    return carrylens.run_study(model, task=pairs(), by="side", out=out, scope=replace(FEW))
+    return carrylens.run_study(model, task=pairs(), by="side", out=out, scope=replace(FEW, skip=()))
 
 
 def verdicts(study):
@@ -62,7 +62,7 @@ def test_the_page_opens_with_a_pair_and_says_nothing_of_sums(by_side):
 @pytest.mark.parametrize(
     ("table", "change", "claim"),
     [
-        ("task_together", lambda rows: rows.assign(effect=rows["effect"] / 4), "task-few-heads"),
+        ("task_together", lambda rows: rows.assign(effect=rows["effect"] / 10), "task-few-heads"),
         (
             "task_together",
             lambda rows: rows.assign(effect=rows["whole"] * (1 + (rows["kind"] == "random"))),
@@ -135,7 +135,7 @@ def test_a_task_that_the_model_does_not_do_is_not_judged(case, model, tmp_path):
     else:
         model = carrylens.open_model(tiny.model(), tokenizer=tiny.tokenizer())
     study = carrylens.run_study(model, task=rows, out=tmp_path, scope=FEW)
-    assert set(verdicts(study).values()) == {"not enough data"}
+    assert set(verdicts(study).values()) == {"not enough data", "not measured"}
     assert list(study.tables) == ["task_behaviour"] and study.top_heads == {"all": []}
     assert study.answer.startswith("The model does not clearly do this task")
 

@@ -213,7 +213,8 @@ def test_a_size_that_is_just_enough_is_rarely_dropped_and_one_far_short_always(s
     def dropped(share):
         model = SimpleNamespace(kept=lambda *_: 1 + 2 * sign * (share + 0.1 * torch.randn(8, generator=generator)))
         search = Search(model, [TokenPair((1,), (2,))] * 8, [])
-        return np.mean([search._is_clearly_short([batch], None, 0.8) for _ in range(1000)])
+        search._among = lambda _: [batch]
+        return np.mean([search._is_clearly_short(list(range(8)), None, 0.8) for _ in range(1000)])
 
     assert dropped(0.8) < 0.02 and dropped(0.3) == 1
 
@@ -310,7 +311,7 @@ def test_a_family_without_edges_is_told_why_and_gets_nodes(name, reason):
     model = opened(families.model(name))
     with pytest.raises(CarrylensError, match=reason):
         carrylens.circuit(model, PAIRS)
-    assert carrylens.circuit(model, PAIRS, level="nodes").summary["pairs"] == 4
+    assert carrylens.circuit(model, PAIRS, level="nodes").summary["pairs"] == 2
     found = carrylens.circuit(model, PAIRS[:1], level="nodes")
     leader = found.parts.iloc[0]
     assert leader["effect"] == pytest.approx(

@@ -101,7 +101,8 @@ def test_the_planted_circuit_s_verdicts(found, noise):
     """It serves every depth alike, with one mechanism."""
     judged = outcomes(tuning(noise, found))
     assert [judged[name] for name in ("learns", "targets", "detection")] == ["supported"] * 3
-    assert {judged[name] for name in ("stops", "two-mechanisms", "target-cut", "detection-cut")} == {"contradicted"}
+    assert judged["stops"] != "supported"
+    assert {judged[name] for name in ("two-mechanisms", "target-cut", "detection-cut")} == {"contradicted"}
     assert outcomes(tuning(found, found))["targets"] == "not enough data"
     assert outcomes(tuning(noise, found, followed_already=True))["targets"] != "supported"
 

@@ -42,7 +42,10 @@ def test_logits_activations_and_attention_are_the_stock_model_s(both):
 def test_each_edit_equals_the_slow_one(both, name, site, head, at, where):
     stock, model = both
     others = [slow.activations(stock, encode(text))[site, 1][head] for text in ("A dog barks", "It is green")]
-    average = torch.cat(others).mean(0) if at == "all" else torch.stack(others).mean(0)[where]
+    average = torch.stack(others).mean(0)[where]
+    if at == "all":
+        later = torch.cat([each[1:] for each in others]).mean(0)
+        average = torch.cat([average[:1], later.expand_as(average[1:])])
     cases = [
         (Edit.zero(name, at=at), lambda old: 0),
         (Edit.scale(name, -1.5, at=at), lambda old: -1.5 * old),

@@ -60,3 +60,10 @@ figure.themed.save(Path(sys.argv[1], "own.png"))
 """
     subprocess.run([sys.executable, "-c", program, tmp_path], check=True)
     assert "U+001B&gt;[32m" in (tmp_path / "it.svg").read_text()
+
+
+@pytest.mark.parametrize("label", ["constructor", "toString", "valueOf", "__proto__"])
+def test_a_label_that_javascript_has_a_use_for_is_drawn(label, tmp_path):
+    rows = pd.DataFrame({"group": [label, "other"] * 2, "score": [1.0, 2, 3, 4]})
+    export(Figure.of_means("own", "Title", "Caption.", rows, by="group", column="score"), tmp_path / "it.svg")
+    assert f">{label}" in (tmp_path / "it.svg").read_text()

@@ -9,7 +9,7 @@ import pytest
 from saved import read
 
 from carrylens import CarrylensError, read_task
-from carrylens.tasks.splitting import halves, split
+from carrylens.tasks.splitting import make_up, split
 
 OWN = {"good": "The dogs", "bad": "The dog", "yes": " are", "no": " is", "label": "7"}
 FILES = {
@@ -42,24 +42,105 @@ def sentences(*rows, **options):
     return [(pair.base, pair.source, *pair.targets.texts, *pair.foils.texts) for pair in pairs]
 
 
+SENTENCES = [
+    ("Ann saw herself.", "Ann saw himself."),
+    ("The cats don't sleep.", "The cats doesn't sleep."),
+    ("Tom hurt himself.", "Tom hurt herself."),
+    ("A cat doesn't sleep.", "A cat don't sleep."),
+    ("The dogs here are old.", "The dog here is old."),
+]
+
+
 def test_whole_sentences_become_a_text_and_two_answers():
-    rows = [
-        ("Ann saw herself.", "Ann saw himself."),
-        ("The cats don't sleep.", "The cats doesn't sleep."),
-        ("Tom hurt himself.", "Tom hurt herself."),
-        ("A cat doesn't bark.", "A cat don't bark."),
-        ("The dogs here are old.", "The dog here is old."),
-    ]
-    assert sentences(*rows) == [
+    assert sentences(*SENTENCES) == [
         ("Tom hurt", "Ann saw", " herself", " himself"),
         ("A cat", "The cats", " don't", " doesn't"),
         ("Ann saw", "Tom hurt", " himself", " herself"),
         ("The cats", "A cat", " doesn't", " don't"),
         ("The dog here", "The dogs here", " are", " is"),
     ]
-    assert sentences(*rows[::-1]) == sentences(*rows)[::-1]
-    with pytest.raises(CarrylensError, match="Pair 2 has sentences that do not differ word for word"):
-        sentences(rows[0], ("Dogs bark.", "Dog bark."))
+    assert sentences(*SENTENCES[::-1]) == sentences(*SENTENCES)[::-1]
+
+
+@pytest.mark.parametrize(
+    ("odd", "reason"),
+    [
+        ([("Dogs bark.", "Dog bark.")], "no place to cut"),
+        ([("Which pen did Sue lose?", "Which did Sue lose pen?")], "have moved"),
+        ([("He fed the hen.", "He fed the hen house.")], "one for one"),
+        ([("Sue has rarely sung.", "Sue has ever sung."), ("Bob has once sung.", "Bob has ever sung.")], "no base"),
+        # The noun after the answer decides, and not the text before it.
+        ([("Sue took this pen.", "Sue took these pen."), ("Bob ate these figs.", "Bob ate this figs.")], "no base"),
+    ],
+)
+def test_a_row_that_cannot_be_cut_with_certainty_is_left_out_and_counted(odd, reason):
+    task = read_task([{"sentence_good": good, "sentence_bad": bad} for good, bad in SENTENCES + odd])
+    assert task.pairs == read_task([{"sentence_good": good, "sentence_bad": bad} for good, bad in SENTENCES]).pairs
+    assert len(task.columns) == len(SENTENCES)
+    (said,) = task.left_out
+    assert said.startswith(f"Left out {len(odd)} of the {5 + len(odd)} rows, starting with row 6") and reason in said
+    with pytest.raises(CarrylensError, match=f"row 1: .*{reason}.* Give the columns"):
+        sentences(*odd)
+
+
+def test_a_file_s_own_prefixes_are_used():
+    whole = {"sentence_good": "Sue took this pen.", "sentence_bad": "Sue took these pen."}
+    two = {
+        "two_prefix_prefix_good": "Sue took this",
+        "two_prefix_prefix_bad": "Sue took these",
+        "two_prefix_word": "pen",
+    }
+    task = read_task([whole | two])
+    (pair,) = task.pairs
+    assert (pair.base, pair.source, pair.targets.texts) == ("Sue took these", "Sue took this", (" pen",))
+    assert task.metric == "log-probability"
+    rows = [
+        whole | {"one_prefix_prefix": prefix, "one_prefix_word_good": good, "one_prefix_word_bad": bad}
+        for prefix, good, bad in (("The hens", "are", "is"), ("A hen", "is", "are"))
+    ]
+    assert [(pair.base, *pair.targets.texts) for pair in read_task(rows).pairs] == [
+        ("A hen", " are"),
+        ("The hens", " is"),
+    ]
+
+
+def test_a_base_is_borrowed_within_its_group_and_ten_thousand_rows_are_paired_two_by_two():
+    rows = [
+        {"sentence_good": f"Cow {n} {good} out.", "sentence_bad": f"Cow {n} {bad} out.", "kind": n // 2 % 5}
+        for n in range(10_000)
+        for good, bad in [("is", "are") if n % 2 else ("are", "is")]
+    ]
+    pairs = {pair.source: pair for pair in read_task(rows, by="kind").pairs}
+    assert len(pairs) == len(rows)
+    assert all((pairs[pair.base].group, pairs[pair.base].base) == (pair.group, text) for text, pair in pairs.items())
+
+
+@pytest.mark.parametrize(
+    "columns", [["sentence_bad", "sentence_good"], ["sentence_bad", "sentence_good", "target"], []]
+)
+def test_sentences_are_never_cut_beside_answers_that_are_named(columns):
+    row = {"sentence_bad": "Where is Oslo?", "sentence_good": "Where is Lima?", "target": " Peru"}
+    (pair,) = read_task([row], columns=columns, metric="probability").pairs
+    assert (pair.base, pair.source, pair.targets.texts) == ("Where is Oslo?", "Where is Lima?", (" Peru",))
+
+
+def test_a_nested_field_is_named_with_a_dot():
+    rows = json.dumps([{"a": "1 + 2 =", "b": "4 + 2 =", "sums": {"new": " 6", "old": " 3"}}] * 2)
+    task = read(rows, "own.json", partial(read_task, columns=["a", "b", "sums.new", "sums.old"]))
+    assert (task.pairs[0].targets.texts, task.pairs[0].foils.texts) == ((" 6",), (" 3",))
+    with pytest.raises(CarrylensError, match=r"Pair 1 has several fields .* sums\.new"):
+        read(rows, "own.json", partial(read_task, columns=["a", "b", "sums"]))
+
+
+def test_numbers_of_tokens_count_beside_columns_that_are_named():
+    row = {"a": "x", "b": "y", "right": "Peru", "wrong": "Chad", "answers_idx": 5, "wrong_answers_idx": 6}
+    (pair,) = read_task([row], columns=["a", "b", "right", "wrong"]).pairs
+    assert (pair.targets.ids, pair.foils.ids) == ((5,), (6,))
+
+
+def test_half_of_a_character_is_refused():
+    with pytest.raises(CarrylensError, match=r"Pair 1 has .*half of a character"):
+        read('{"base": "a \\ud83d", "source": "b", "target": "c", "foil": "d"}', "own.jsonl", read_task)
 
 
 def test_prompts_without_answers_are_not_taken_for_sentences():
@@ -94,11 +175,69 @@ def test_a_span_is_found_in_both_texts(base, source, cell, expected):
     assert span(base, source, cell) == expected
 
 
-@pytest.mark.parametrize(("cell", "cause"), [("cat", "in neither"), ("the", "2 times"), ("", "no text")])
+@pytest.mark.parametrize(("cell", "cause"), [("cat", "in neither"), ("the", "2 times")])
 def test_a_span_that_is_missing_or_twice_there_is_refused_with_its_row(cell, cause):
     rows = [{"base": "the dog by the gate", "source": "the dogs by the gate", "it": each} for each in ("gate", cell)]
     with pytest.raises(CarrylensError, match=f"Pair 2 has .*{cause}"):
         read_task(rows, spans=["it"], metric="kl")
+
+
+def words_of(pair):
+    return {
+        span.name: (pair.base[span.base.start : span.base.stop], pair.source[span.source.start : span.source.stop])
+        for span in pair.spans
+    }
+
+
+def test_a_span_may_be_missing_from_a_text_and_is_counted():
+    rows = [
+        {"base": "As he ate the pie", "source": "As he ate, the pie", "base_comma": "", "source_comma": ","},
+        {"base": "As he ate, a fig", "source": "As we ate, a fig", "base_comma": ",", "source_comma": ","},
+    ]
+    task = read_task(rows, spans="comma", metric="kl")
+    assert [words_of(pair)["comma"] for pair in task.pairs] == [("", ","), (",", ",")]
+    assert task.left_out == ("In 1 of the 2 pairs a text lacks the span comma, and is not patched there.",)
+
+
+TEMPLATES = [
+    "The {subject} near the {other} often",
+    "The {subject} that saw the {other} often",
+    "Yesterday, behind a {other}, the {subject}",
+    "Many people say that {subject} likes {other}",
+    "{subject} is what the {other} wants most",
+    "{other} and {subject} went in, and the latter",
+]
+NOUNS = ["cat", "dogs", "monk", "guinea pig", "sea lions", "poet", "Oslo"]
+
+
+@pytest.mark.parametrize("written_as", ["one column", "two columns", "brackets"])
+def test_known_spans_in_mixed_templates_and_swapped_roles_are_lined_up_rightly_or_refused(written_as):
+    rng, read_rightly = random.Random(0), 0
+    for _ in range(3000):
+        old = dict(zip(["subject", "other"], rng.sample(NOUNS, 2), strict=True))
+        fresh = [noun for noun in NOUNS if noun not in old.values()]
+        exchanged = {"subject": old["other"], "other": old["subject"]}
+        new = rng.choice([exchanged, old | {"subject": fresh[0]}, dict(zip(old, rng.sample(fresh, 2), strict=True))])
+        template = rng.choice(TEMPLATES)
+        templates = template, rng.choice([template, *TEMPLATES])
+        names = ["subject"] if written_as == "brackets" else rng.choice([["subject"], ["other"], list(old)])
+        row = {"base": templates[0].format(**old), "source": templates[1].format(**new)}
+        if written_as == "one column":
+            row |= rng.choice([old, new])
+        elif written_as == "two columns":
+            row |= {f"base_{name}": old[name] for name in old} | {f"source_{name}": new[name] for name in new}
+        else:
+            marked = [each.replace("{subject}", "[{subject}]") for each in templates]
+            row = {"base": marked[0].format(**old), "source": marked[1].format(**new)}
+        try:
+            (pair,) = read_task([row], spans=names, metric="kl").pairs
+        except CarrylensError as error:
+            assert written_as == "one column" and "base_" in str(error)
+            continue
+        assert words_of(pair) == {name: (old[name], new[name]) for name in names}, row
+        assert (pair.base, pair.source) == (templates[0].format(**old), templates[1].format(**new))
+        read_rightly += 1
+    assert read_rightly > 300
 
 
 def texts_of(task, sets):
@@ -126,8 +265,37 @@ def test_each_group_is_dealt_out_evenly():
     assert [sum(task.pairs[at].group == "True" for at in own) for own in split(task, (0.5, 0.5))] == [3, 3]
 
 
-def test_one_base_for_all_pairs_cannot_be_split_for_a_study_and_can_for_a_circuit():
+def test_one_base_for_all_pairs_cannot_be_split():
     task = read_task([("the same", f"text {n}", "a", "b") for n in range(20)])
     with pytest.raises(CarrylensError, match="'the same' is in 20"):
         split(task, (0.5, 0.5))
-    assert list(map(len, halves(task, range(20)))) == [10, 10]
+
+
+def countries(**options):
+    rows = [
+        {"base": f"{template} {n}", "source": f"{template} {(n + 1) % 56}", "template": template}
+        | {"base_country": n, "source_country": (n + 1) % 56}
+        for template in ("In", "Near")
+        for n in range(56)
+    ]
+    return read_task(rows, metric="kl", **options)
+
+
+def test_the_split_does_not_follow_the_templates_and_says_what_it_left_out():
+    task = countries()
+    sets = split(task, (0.5, 0.5))
+    assert all(task.select(own).columns["template"].value_counts().min() > 10 for own in sets)
+    said = " ".join(make_up(task, {"finding": sets[0], "test": sets[1]}))
+    assert f"{len(task) - len(sets[0]) - len(sets[1])} pairs are left out" in said
+    assert "By template, they have: 'In'" in said and "values of base_country" in said
+
+
+@pytest.mark.parametrize("column", ["template", "country"])
+def test_no_value_of_a_held_out_column_is_in_two_sets(column):
+    task = countries(hold_out=column)
+    finding, testing = (
+        set(task.select(own).columns.filter(like=column).to_numpy().flat) for own in split(task, (0.5, 0.5))
+    )
+    assert finding and testing and finding.isdisjoint(testing)
+    with pytest.raises(CarrylensError, match="no column 'city' to hold out"):
+        countries(hold_out="city")

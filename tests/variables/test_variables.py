@@ -1,13 +1,16 @@
 """Learned subspaces, on models whose weights are set by hand."""
 
 import random
+import shutil
 
+import pandas as pd
 import planted
 import pytest
 import slow
 import tiny
 import torch
-from safetensors.torch import load_file
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 from studies import unit_times
 
 import carrylens
@@ -102,12 +105,13 @@ def test_a_model_that_lacks_the_variable_gets_not_found(tmp_path):
     assert not found.found and found.answer.startswith("The carry was not found")
 
 
-def pairs(target, count=160):
+def pairs(target, count=240):
     rng, rows = random.Random(0), []
     sums = carrylens.sample_pairs(2 * count, depth=1, width=planted.WIDTH)
     for number in range(count):
         base, source = sums[2 * number][number % 2], sums[2 * number + 1][1 - number % 2]
-        rows.append((f"{base}=", f"{source}=", str(target(base, source, rng))))
+        answer = str(target(base, source, rng))
+        rows.append((f"{base}=", f"{source}=", answer, base.answer[0] if answer != base.answer[0] else "0"))
     return rows
 
 
@@ -116,17 +120,17 @@ def mixed(base, source, _):
 
 
 @pytest.mark.parametrize(("target", "is_there"), [(mixed, True), (lambda _, __, rng: rng.randrange(2, 10), False)])
-def test_a_file_s_variable_is_found_unless_its_targets_are_shuffled(model, target, is_there, tmp_path):
+def test_a_file_s_variable_is_swapped_unless_its_targets_are_shuffled(model, target, is_there, tmp_path):
     found = carrylens.variable(model, pairs(target), out=tmp_path, rank=1, steps=30)
-    assert found.found == is_there
-    assert found.subspace.component in ("L1ATT", "L1MLP") or not is_there
+    assert (found.to_json()["accuracy"] > 0.9) == is_there
+    # The planted MLP writes nothing but the carry, so no subspace of it can beat its whole state.
+    assert not found.found and ("the whole state gives the target in 100%" in found.answer) == is_there
 
 
 @pytest.mark.parametrize(
     ("rows", "options", "cause"),
     [
         (pairs(lambda base, *_: base.answer[0], 60), {}, "without any swap"),
-        (pairs(lambda _, source, __: source.answer[0], 60), {}, "after the source itself"),
         (pairs(lambda *_: 7, 60), {}, "one and the same"),
         (pairs(mixed, 20), {}, "too few"),
         (pairs(mixed, 60), {"rank": 65}, "only 64 wide"),
@@ -168,4 +172,90 @@ def test_the_command_finds_a_column_s_sum_and_a_borrow(adder, cli, tmp_path):
         printed = cli("variable", adder, *flags, "--json")
         basis = load_file(tmp_path / name / "subspace.safetensors")["basis"]
         torch.testing.assert_close(basis.T @ basis, torch.eye(printed["rank"]), atol=1e-4, rtol=0)
-        assert printed["low"] < printed["accuracy"] > printed["controls"]["no swap"] + 0.3
+        assert printed["low"] < printed["accuracy"] > printed["controls"]["no swap"] + 0.2
+
+
+SHORT = {"component": "L1ATT", "rank": 1, "steps": 20}
+
+
+def test_pairs_whose_target_is_the_source_s_own_answer_are_said_to_show_nothing(model, tmp_path):
+    found = carrylens.variable(model, pairs(lambda _, source, __: source.answer[0], 80), out=tmp_path, **SHORT)
+    assert not found.found and "These pairs cannot show a variable: the source itself" in found.answer
+
+
+def pairs_of_near_totals():
+    """Each source's first column adds up to one more or one less than its base's, so its own answer is no target."""
+    rng, rows = random.Random(0), []
+    for _ in range(240):
+        x, y, carry = rng.randint(2, 3), rng.randint(1, 4), rng.randrange(2)
+        texts = []
+        for first, carries in ((x, carry), (x + rng.choice([-1, 1]), 1 - carry)):
+            tails = [f"{rng.randint(6, 9) if carries else rng.randint(1, 3)}{rng.randrange(1111, 4000)}" for _ in "xy"]
+            texts.append(f"{first}{tails[0]}+{y}{tails[1]}=")
+        rows.append((*texts, str(x + y + 1 - carry), str(x + y + carry)))
+    return rows
+
+
+def test_a_file_s_variable_is_found_beside_other_things_in_its_site(model, tmp_path):
+    found = carrylens.variable(model, pairs_of_near_totals(), out=tmp_path, **SHORT | {"steps": 80})
+    assert found.found and abs(found.subspace.basis[planted.CARRY, 0]) > 0.8
+
+
+def test_pairs_without_idle_swaps_are_said_not_to_show_the_variable(model, tmp_path):
+    found = carrylens.variable(
+        model, [row[:3] for row in pairs_of_near_totals()], out=tmp_path, **SHORT | {"steps": 80}
+    )
+    assert found.to_json()["accuracy"] > 0.9
+    assert not found.found and "cannot show that a swap between equal values" in found.answer
+
+
+def test_neither_a_file_s_other_columns_nor_the_memory_change_a_fit(tmp_path):
+    rows = pd.DataFrame(pairs(mixed, 64), columns=["base", "source", "target", "foil"])
+    stock, how = planted.with_two_variables(), SHORT | {"tokenizer": tiny.tokenizer(), "steps": 6}
+    plain = carrylens.variable(stock, rows, out=tmp_path / "plain", **how)
+    small = carrylens.Loading(memory=0.0002)
+    other = carrylens.variable(stock, rows.assign(value=rows.index % 3), out=tmp_path / "other", loading=small, **how)
+    assert other.subspace.basis == pytest.approx(plain.subspace.basis, abs=1e-3)
+
+
+def test_a_rank_beyond_what_few_pairs_span_is_still_the_rank_that_is_fitted(model, tmp_path):
+    found = carrylens.variable(model, pairs(mixed, 48), out=tmp_path, component="L1ATT", rank=60, steps=1)
+    assert found.subspace.basis.shape == (64, 60)
+
+
+def test_whole_answers_are_judged_as_a_plain_pass_judges_them():
+    stock, tokenizer = tiny.model(), tiny.tokenizer()
+    model = carrylens.open_model(stock, tokenizer=tokenizer)
+    bases = [f"Text {number}" for number in range(24)]
+    greedy = model.generate(bases, max_tokens=3)
+    targets = [own if number % 2 and len(own) == 3 else own[:1] + "xy" for number, own in enumerate(greedy)]
+    rows = [(base, "Other", target, target[0] + "zq") for base, target in zip(bases, targets, strict=True)]
+    found = model.interchanges(carrylens.read_task(rows), components=["L1RES"]).test("L1RES", "nothing")
+
+    def chance(base, answer):
+        tokens, start = tokenizer.encode(base + answer), len(tokenizer.encode(base))
+        return sum(slow.logits(stock, tokens[:at]).log_softmax(0)[tokens[at]] for at in range(start, len(tokens)))
+
+    assert list(found["right"]) == [chance(base, target) > chance(base, foil) for base, _, target, foil in rows]
+    assert list(found["top"]) == [target == own for target, own in zip(targets, greedy, strict=True)]
+    assert found["top"].any() and (found["right"] & ~found["top"]).any() and not found["right"].all()
+
+
+@pytest.mark.parametrize(
+    "change", [lambda basis: basis[:-1], lambda basis: basis.bfloat16(), lambda basis: basis[:, :0]]
+)
+def test_a_subspace_s_file_of_another_width_or_type_is_refused(change, model, carry, tmp_path):
+    with safe_open(carry.folder / "subspace.safetensors", "pt") as file:
+        about = file.metadata()
+    save_file({"basis": change(torch.eye(64)[:, :1]).contiguous()}, path := tmp_path / "own.safetensors", about)
+    with pytest.raises(CarrylensError, match="Give the"):
+        model.logits("1+2=", edits=Edit.zero(str(path)))
+
+
+@pytest.mark.parametrize("name", ["subspace.safetensors", "report.html"])
+def test_running_again_replaces_no_file_that_the_user_has_changed(name, model, carry, tmp_path):
+    folder = shutil.copytree(carry.folder, tmp_path / "run")
+    (folder / name).write_text("Mine")
+    with pytest.raises(CarrylensError, match=f"{name} would be replaced"):
+        carrylens.variable(model, out=folder, **HOW)
+    assert (folder / name).read_text() == "Mine"

@@ -131,6 +131,7 @@ def circuit(
     edits: Edits = (),
     columns: Sequence[str] = (),
     spans: Sequence[str] = (),
+    hold_out: str | None = None,
     bos: bool = False,
     encoding: str | None = None,
     out: PathLike | None = None,
@@ -142,7 +143,7 @@ def circuit(
     """Score every edge, patch the leaders exactly, and find the smallest circuit that keeps a share of the change.
 
     Without `pairs` it is the carry's circuit, from `count` pairs of one `depth`, tested on as many fresh ones. Given
-    pairs are split in two by a hash. `size` fixes the circuit's size, and `steps` refine it. `edges`, as names or a
+    pairs are split as in a study. `size` fixes the circuit's size, and `steps` refine it. `edges`, as names or a
     graph file, or `nodes` are a circuit of your own to test. With `out`, the results are saved and the work resumes.
     What is left out of a circuit carries what it did in the base, or with that `ablation`, its mean. `edits` hold in
     every pass.
@@ -172,8 +173,10 @@ def circuit(
     held = as_edits(edits)
     task = None
     if pairs is not None:
-        task = read_task(pairs, columns=columns, spans=spans, metric=metric, bos=bos, encoding=encoding)
-    elif callable(metric) or columns or spans:
+        task = read_task(
+            pairs, columns=columns, spans=spans, hold_out=hold_out, metric=metric, bos=bos, encoding=encoding
+        )
+    elif callable(metric) or columns or spans or hold_out:
         raise CarrylensError("Columns, spans and a metric of your own are for pairs of your own. Give those too.")
     else:
         check_choice(metric or "logit-difference", get_args(MetricName))
@@ -202,6 +205,7 @@ def circuit(
     opening = Opening(model, tokenizer, prompting, loading)
     labels: list[str] = []
     first_pair = None
+    make_up: list[str] = []
     with ExitStack() as stack:
         folder = None if out is None else stack.enter_context(claim(Path(out), CIRCUIT))
         engine: Any
@@ -219,11 +223,11 @@ def circuit(
             given = Tokenized.of(task, source)
             first_pair = given.first_pair
             engine = stack.enter_context(open_engine(source))
-            finding, testing = given.halves(engine)
+            finding, testing, make_up = given.halves(engine)
         setup = Setup((given.metric,), standing=standing_edits(engine, given, held))
         progress = stack.enter_context(meter("Finding the circuit", quiet))
         if first_pair:
-            progress.say("\n".join(in_words(first_pair)))
+            progress.say("\n".join([*in_words(first_pair), *make_up]))
         checkpoints = Checkpoints(None, None)
         if folder:
             measured_by: object = metric
@@ -239,7 +243,13 @@ def circuit(
             if folder.is_new or folder.manifest.tasked.digest != search:
                 flags |= {name: getattr(wanted, name) for name in _SEARCH_FLAGS}
                 asked = Tasked(
-                    name=name, digest=search, seed=seed, counts=[len(finding), len(testing)], parts=[], flags=flags
+                    name=name,
+                    digest=search,
+                    seed=seed,
+                    counts=[len(finding), len(testing)],
+                    parts=[],
+                    flags=flags,
+                    make_up=[*given.task.left_out, *make_up],
                 )
                 folder.store(new_manifest(provenance(engine), {"kind": CIRCUIT, "task": asked}))
             destination = Destination(folder.path, search)
@@ -249,6 +259,7 @@ def circuit(
             lambda: find_circuit(engine, finding, testing, setup, wanted, progress.advance, checkpoints.remember)
         )
         result = _result(found, level, engine.layers, labels, finding != testing, metric == "probability")
+        result.summary["split"] = make_up
         if folder:
             destination.write(result._files())
             about = {"prompt": json.dumps(labels), "fresh": finding != testing, "measure": given.task.metric_name}

@@ -10,7 +10,6 @@ from carrylens.report.page import page_of
 from carrylens.report.write_up import RunReport, WriteUp
 from carrylens.runs.agenda import Agenda
 from carrylens.runs.design import Design
-from carrylens.storage import write_atomically
 
 # The work between two pages takes at least so many times as long as a page does.
 _WORK_FOR_A_PAGE = 30
@@ -43,7 +42,7 @@ class EarlyPage:
         if (started := time.monotonic()) < (self._next_page or 0):
             return
         page = agenda.folder.path / PAGE
-        write_atomically(page, page_of([report]))
+        agenda.folder.write_files({PAGE: page_of([report])})
         if self._next_page is None:
             agenda.progress.say(f"{page} shows what is found so far, and grows as the study goes on.")
         self._next_page = time.monotonic() + _WORK_FOR_A_PAGE * (time.monotonic() - started)

@@ -91,7 +91,7 @@ def patch(
     )
     from carrylens.circuits.paths import path_table
     from carrylens.engine.loading import open_engine
-    from carrylens.model.patches import standing_edits
+    from carrylens.model.patches import require_fitting, standing_edits
     from carrylens.patching.table import patch_table
     from carrylens.patching.tokens import Tokenized
 
@@ -100,7 +100,7 @@ def patch(
     with open_engine(source) as engine, meter("Patching", quiet) as progress:
         progress.say("\n".join(in_words(tokens.first_pair)))
         if subspace:
-            subspace.require_model(engine.name, engine.identity)
+            require_fitting(engine, subspace)
         standing = standing_edits(engine, tokens, held)
         if steps:
             rows = engine.budget.within(lambda: path_table(engine, tokens, steps, direction, standing))

@@ -177,6 +177,8 @@ class Study:
 
     def to_json(self) -> dict[str, Any]:
         said = {"answer": self.answer, "findings": self.findings, "verdicts": self.verdicts.to_dict("records")}
+        if task := self._record.manifest.task:
+            said["split"] = task.make_up
         return {"model": self.manifest["model"], "report": str(self.report)} | self._said.summary | said
 
     def __repr__(self) -> str:

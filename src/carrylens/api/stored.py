@@ -69,21 +69,26 @@ def write_report(
     reports = list(map(_report, paths, records))
     joint = list(KINDS[kinds.pop()].joint_figures(records, labels(reports))) if len(paths) > 1 else []
     owner = " ".join(sorted(report.id for report in reports))
-    if out is None and len(paths) > 1:
-        page = Path(_COMPARISON)
-        Destination(Path(), owner).write({_COMPARISON: page_of(reports, joint)})
-    else:
-        page = paths[0] / PAGE if out is None else Path(out)
-        if page.resolve() == (paths[0] / PAGE).resolve():
-            keep_as_stored(RunFolder(paths[0]))
-        write_atomically(page, page_of(reports, joint))
+    files: Files = {}
     if export is not None:
-        files: Files = {}
         for number, (path, report) in enumerate(zip(paths, reports, strict=True), 1):
             place = "" if len(paths) == 1 else f"{number}-{path.resolve().name}/"
             files |= {place + name: content for name, content in all_files(report, column_width).items()}
         for figure in joint:
             files |= figure_files(laid_out(figure, column_width)[0])
+        Destination(Path(export), owner).check(files)
+    if out is not None:
+        page = Path(out)
+        if page.resolve() == (paths[0] / PAGE).resolve():
+            keep_as_stored(RunFolder(paths[0]))
+        write_atomically(page, page_of(reports, joint))
+    elif len(paths) > 1:
+        page = Path(_COMPARISON)
+        Destination(Path(), owner).write({_COMPARISON: page_of(reports, joint)})
+    else:
+        page = paths[0] / PAGE
+        RunFolder(paths[0]).write_files({PAGE: page_of(reports)})
+    if export is not None:
         Destination(Path(export), owner).write(files)
     return page
 
@@ -105,13 +110,12 @@ def finish(folder: RunFolder, own: Sequence[Experiment], tables: Mapping[str, pd
     running = {each.name for each in own}
     # Drawn before anything more is stored, so that figures whose names clash are refused.
     _ = report.figures
-    for experiment in (*KINDS[folder.manifest.kind].experiments, *own):
-        for name, text in experiment.files(record).items():
-            write_atomically(folder.path / name, text)
+    experiments = (*KINDS[folder.manifest.kind].experiments, *own)
+    files = {name: content for each in experiments for name, content in each.files(record).items()}
+    folder.write_files({**files, PAGE: page_of([report])})
     for name, entry in folder.manifest.experiments.items():
         if name in report.write_ups and (name in running or not entry.code):
             report.write_ups[name].save(_write_up_path(folder.path, name))
-    write_atomically(folder.path / PAGE, page_of([report]))
     return _RESULTS[folder.manifest.kind](folder.path, record, lambda: report)
 
 
@@ -140,6 +144,8 @@ def run_report(record: Record, write_ups: dict[str, WriteUp]) -> RunReport:
     kind = KINDS[manifest.kind]
     heading = kind.heading.format(manifest.model.name)
     details = kind.details(record) | time_taken(manifest)
+    if manifest.task and manifest.task.make_up:
+        details["The sets"] = " ".join(manifest.task.make_up)
     command = kind.command(manifest)
     return RunReport(
         heading, kind.variant(manifest), details, manifest, write_ups, kind.opening, command, subject=kind.subject

@@ -43,6 +43,7 @@ def run_study(
     columns: Sequence[str] = (),
     spans: Sequence[str] = (),
     by: str | None = None,
+    hold_out: str | None = None,
     metric: str | OwnMetric | None = None,
     bos: bool = False,
     encoding: str | None = None,
@@ -66,7 +67,7 @@ def run_study(
     Without a model, it is the first plan's, or else the default.
     `ray` is the address of a Ray cluster to spread the work over, or `local` to start one.
     """
-    given = Given(task, columns, spans, by, metric, bos, encoding, ablation)
+    given = Given(task, columns, spans, by, metric, bos, encoding, ablation, hold_out)
     design, kind, prepare = _planned(given, preset, scope or Scope(), plans, calibration, experiments, prompting)
     with claim(Path(out), kind) as folder:
         design, opening, sections = prepare(folder, design, Opening(model, tokenizer, prompting, loading), quiet)
@@ -84,6 +85,7 @@ def forecast_study(
     columns: Sequence[str] = (),
     spans: Sequence[str] = (),
     by: str | None = None,
+    hold_out: str | None = None,
     metric: str | OwnMetric | None = None,
     bos: bool = False,
     encoding: str | None = None,
@@ -98,7 +100,7 @@ def forecast_study(
     loading: Loading | None = None,
 ) -> Forecast:
     """What `run_study` would still have to do, its memory, and its time from a short measurement. Writes nothing."""
-    given = Given(task, columns, spans, by, metric, bos, encoding, ablation)
+    given = Given(task, columns, spans, by, metric, bos, encoding, ablation, hold_out)
     design, kind, prepare = _planned(given, preset, scope or Scope(), plans, calibration, experiments, prompting)
     folder = RunFolder(Path(out), kind)
     design, opening, _ = prepare(folder, design, Opening(model, tokenizer, prompting, loading), True)

@@ -37,10 +37,13 @@ class Given:
     bos: bool = False
     encoding: str | None = None
     ablation: Ablation = "base"
+    hold_out: str | None = None
 
     def require_nothing(self) -> None:
         if chosen := self._chosen():
-            raise CarrylensError(f"--{min(chosen)} is for pairs of your own. Give those too, or leave it out.")
+            raise CarrylensError(
+                f"--{min(chosen).replace('_', '-')} is for pairs of your own. Give those too, or leave it out."
+            )
 
     def read(self) -> Task:
         how: dict[str, Any] = {name: value for name, value in self._chosen().items() if name != "ablation"}
@@ -55,6 +58,7 @@ class Given:
         flags = {name: value for name, value in self._chosen().items() if name != "metric"}
         if task.metric != "logit-difference":
             flags["metric"] = "YOUR-METRIC.py" if callable(task.metric) else task.metric
+        flags |= {"hold_out": task.hold_out} if task.hold_out else {}
         return as_json(flags | ({"spans": task.spans} if task.spans else {}) | ({"bos": True} if task.bos else {}))
 
     def _chosen(self) -> dict[str, Any]:
@@ -68,16 +72,23 @@ def prepare_task(
     digest = task_digest(task)
     if not folder.is_new:
         require_same_task(folder, digest, design.study.seed)
+        folder.require(task={"counts": design.study.counts})
         design = replace(design, study=design.study.with_parts(folder.manifest.tasked.parts))
     joined(folder, design.entries)
-    opening = checked_on(task, opening, quiet)
+    opening = checked_on(task, design.study.make_up, opening, quiet)
     study = design.study
     usual = asdict(Scope())
     flags = given.flags(task) | {"preset": study.preset}
     flags |= {name: value for name, value in asdict(study.scope).items() if value != usual[name]}
     flags |= {"add": [], "skip": [] if "circuit" in study.parts else ["circuit"]}
     tasked = Tasked(
-        name=given.name, digest=digest, seed=study.seed, counts=list(study.counts), parts=list(study.parts), flags=flags
+        name=given.name,
+        digest=digest,
+        seed=study.seed,
+        counts=list(study.counts),
+        parts=list(study.parts),
+        flags=flags,
+        make_up=list(study.make_up),
     )
     return design, opening, {"task": tasked}
 
@@ -90,11 +101,13 @@ def require_same_task(folder: RunFolder, digest: str, seed: int) -> None:
     folder.require(task={"seed": seed})
 
 
-def checked_on(task: Task, opening: Opening, quiet: bool) -> Opening:
+def checked_on(task: Task, make_up: Sequence[str], opening: Opening, quiet: bool) -> Opening:
     """Every pair is tokenized before any weights load, so that a fault is reported with its row in the file."""
     from carrylens.patching.tokens import Tokenized
 
     opening = replace(opening, model=DEFAULT_MODEL if opening.model is None else opening.model, for_sums=False)
     with meter("", quiet) as progress:
-        progress.say("\n".join(in_words(Tokenized.of(task, opening.found[0]).first_pair)))
+        progress.say(
+            "\n".join([*in_words(Tokenized.of(replace(task, left_out=()), opening.found[0]).first_pair), *make_up])
+        )
     return opening

@@ -41,6 +41,7 @@ def variable(
     test_widths: Sequence[int] = (),
     columns: Sequence[str] = (),
     spans: Sequence[str] = (),
+    hold_out: str | None = None,
     bos: bool = False,
     encoding: str | None = None,
     seed: int = 0,
@@ -59,7 +60,7 @@ def variable(
     place = as_place(at)
     if place in ("all", "changed") or (isinstance(place, tuple) and len(place) > 1):
         raise CarrylensError("A subspace is swapped at one token. Give last, a position, or a span.")
-    given = Given(pairs, columns, spans, None, None, bos, encoding)
+    given = Given(pairs, columns, spans, None, None, bos, encoding, hold_out=hold_out)
     opening = Opening(model, tokenizer, prompting, loading)
     flags: dict[str, Any] = {
         "component": component,
@@ -88,12 +89,18 @@ def variable(
         if name or width or test_widths or tuple(depths) != (1,):
             raise CarrylensError("A name, widths and depths are for the variables of sums. With pairs, leave them out.")
         task = replace(given, metric="probability").read()
-        draw, counts = from_pairs(task, count, seed)
-        opening = checked_on(task, opening, quiet)
+        draw, counts, make_up = from_pairs(task, count, seed)
+        opening = checked_on(task, make_up, opening, quiet)
         flags |= {"pairs": given.name} | given.flags(replace(task, metric="logit-difference"))
         what = "the variable"
         asked = Tasked(
-            name=given.name, digest=f"{task_digest(task)} {count}", seed=seed, counts=counts, parts=[], flags=flags
+            name=given.name,
+            digest=f"{task_digest(task)} {count}",
+            seed=seed,
+            counts=counts,
+            parts=[],
+            flags=flags,
+            make_up=make_up,
         )
     settings = VariableSettings(
         what=what,

@@ -17,6 +17,7 @@ from carrylens.arithmetic.signs import Op, checked_op
 from carrylens.errors import CarrylensError
 from carrylens.files.entries import Cells, Document, Entry, Hints, Unreadable
 from carrylens.files.records import read_document
+from carrylens.outputs import input_paths
 
 Item = TypeVar("Item")
 
@@ -33,6 +34,7 @@ class Reading(Generic[Item]):
     items: list[Item] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    read_from: tuple[Path, ...] = field(default=(), compare=False)
 
 
 def read_problems(
@@ -55,7 +57,7 @@ def read_problems(
     is_usable = partial(_converts, lambda cells: _problem(0, fields_of(cells, chosen), Operators((), "+")))
     document = read_document(name, Hints(partial(is_header, columns=chosen), is_usable), encoding)
     operators = Operators([Path(name).name, *document.labels], given)
-    reading = Reading[Problem]()
+    reading = Reading[Problem](read_from=input_paths(name))
     wrong: list[tuple[int, Problem, str]] = []
 
     def convert(line: int, cells: Cells) -> Problem:

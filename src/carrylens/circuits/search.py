@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from carrylens.batching import grouped
 from carrylens.circuits.edges import Edge, EdgeModel
 from carrylens.circuits.graph import Ranking, in_order
 from carrylens.circuits.nodes import NodeModel
@@ -29,7 +30,7 @@ Parts = Annotated[np.ndarray, "receivers senders"]
 # It gives what was stored under a name, or works it out and stores it.
 Remember = Callable[[str, Callable[[], Tensor]], Tensor]
 POINTS = {"gradient": (0.0,), "integrated": (0.1, 0.3, 0.5, 0.7, 0.9)}
-_MOST_IN_MEMORY = 160
+_MOST_TRIED = 160
 _CANDIDATES_EACH = 4
 _OPPOSING = 0.2
 _RATE = 0.25
@@ -113,12 +114,12 @@ class Search:
         """
 
         def is_enough(size: int) -> bool:
-            return self._share(self._recorded, ranking.leaders(size)) >= keep
+            return self._share(self._tried, ranking.leaders(size)) >= keep
 
         def compute() -> Tensor:
             if most < self.model.every.sum() and not is_enough(most):
                 return torch.tensor(most)
-            few = _parts(self._recorded, fourth=True)
+            few = self._set_aside
             low = 0
             high = 4
             while high < most and (self._is_clearly_short(few, ranking.leaders(high), keep) or not is_enough(high)):
@@ -135,13 +136,14 @@ class Search:
     def refined(self, scores: Parts, ranked: Parts, steps: int, advance: Advance = ignore) -> Parts | None:
         """None unless the learnt set comes closer to the whole model than the ranking's does, on pairs set aside."""
         # A small circuit mostly keeps too little, so edges that work against the change start further back.
-        change = sum(float(each.ends.diff().sum()) for each in self._recorded)
+        change = sum(float(each.ends.diff().sum()) for each in self._among(self._tried))
         start = np.abs(scores) * np.where(scores * change < 0, _OPPOSING, 1)
         size = int(ranked.sum())
         candidates = self.ranking(start).leaders(_CANDIDATES_EACH * size)
         if isinstance(self.model, EdgeModel):
             candidates = self.model.graph.connected(candidates)
-        learning, judging = (_parts(self._recorded, fourth) for fourth in (False, True))
+        judging = self._set_aside
+        learning = [at for at in self._tried if at not in judging]
         if not (learning and judging and steps and isinstance(self.model, EdgeModel) and candidates.sum() > size):
             return None
         order = self.remember(
@@ -152,50 +154,73 @@ class Search:
         return learnt if gaps[0] < gaps[1] else None
 
     def _learn(
-        self, batches: Sequence[Contrast], start: Parts, candidates: Parts, size: int, steps: int, advance: Advance
+        self, pairs: Sequence[int], start: Parts, candidates: Parts, size: int, steps: int, advance: Advance
     ) -> Tensor:
         """Each candidate has a weight between 0 and 1. They always add up to `size`, and are pushed to either end."""
         where = torch.tensor(candidates)
         generator = np.random.default_rng(0)
         logits = torch.tensor(start[candidates]).float().clamp_min(1e-12).log().requires_grad_()
         optimizer = torch.optim.Adam([logits], _RATE)
+        # Pairs of one shape share a pass.
+        alike = list(grouped(pairs, lambda at: self._shape(self.finding[at])).values())
         for step in range(steps):
-            batch = batches[step % len(batches)]
-            pairs = generator.permutation(sorted({row.index for row in batch.rows}))[:_ROWS_IN_A_STEP]
-            batch = batch.select([at for at, row in enumerate(batch.rows) if row.index in pairs])
-            with torch.enable_grad():
-                weights = torch.zeros(where.shape).masked_scatter(
-                    where, _soft_top(logits, size, 0.15 ** (step / steps))
-                )
-                gap = self.model.kept(batch, weights) - batch.measure(batch.source.logits)[0, :, 0]
-                logits.grad = torch.autograd.grad(gap.square().mean(), logits)[0]
+            chosen = generator.permutation(alike[step % len(alike)])[:_ROWS_IN_A_STEP]
+            optimizer.zero_grad()
+            for batch in self._among([pairs[at] for at in chosen]):
+                with torch.enable_grad():
+                    soft = _soft_top(logits, size, 0.15 ** (step / steps))
+                    weights = torch.zeros(where.shape).masked_scatter(where, soft)
+                    gap = self.model.kept(batch, weights) - batch.measure(batch.source.logits)[0, :, 0]
+                    gap.square().sum().backward(inputs=[logits])
+            assert logits.grad is not None
             logits.grad /= logits.grad.norm().clamp_min(1e-30)
             optimizer.step()
             advance(1 / steps)
         return torch.full(where.shape, -torch.inf).masked_scatter(where, logits.detach())
 
+    @staticmethod
+    def _shape(pair: TokenPair) -> tuple[int, int, int]:
+        return len(pair.base), len(pair.source), pair.start
+
+    @property
+    def _tried(self) -> range:
+        """The finding pairs on which the many candidate circuits are tried."""
+        return range(min(len(self.finding), _MOST_TRIED))
+
+    @property
+    def _set_aside(self) -> list[int]:
+        """Every fourth couple of those, which a mask never sees."""
+        return [at for at in self._tried if at // 2 % 4 == 3]
+
     @cached_property
-    def _recorded(self) -> list[Contrast]:
-        """As many finding pairs as the budget holds, recorded once for the many circuits that are tried on them."""
+    def _recorded(self) -> list[Contrast] | None:
+        """Those pairs, recorded once, if the memory budget holds them."""
         engine = self.model.engine
-        pair = self.finding[0]
-        fit = engine.budget.size // (4 * engine.row_size(len(pair.base), "record"))
-        return list(self.batches(self.finding[: max(8, min(fit, _MOST_IN_MEMORY))]))
+        fit = engine.budget.size // (4 * engine.row_size(len(self.finding[0].base), "record"))
+        return list(self.batches(self.finding[: len(self._tried)])) if len(self._tried) <= max(8, fit) else None
+
+    def _among(self, pairs: Sequence[int]) -> Iterator[Contrast]:
+        """Yield batches of these finding pairs. Without room to keep them, they are recorded again."""
+        if self._recorded is None:
+            for batch in self.batches([self.finding[at] for at in pairs]):
+                yield replace(batch, rows=[replace(row, index=pairs[row.index]) for row in batch.rows])
+        for batch in self._recorded or ():
+            if rows := [at for at, row in enumerate(batch.rows) if row.index in pairs]:
+                yield batch.select(rows)
 
     def _beside_its_ends(self, parts: Parts, contrast: Contrast) -> Annotated[Tensor, "rows kept_empty_whole"]:
         return torch.cat([self.model.kept(contrast, parts)[:, None], contrast.ends], 1)
 
-    def _share(self, batches: Sequence[Contrast], parts: Parts) -> float:
-        sums = [self._beside_its_ends(parts, each).sum(0).double() for each in batches]
+    def _share(self, pairs: Sequence[int], parts: Parts) -> float:
+        sums = [self._beside_its_ends(parts, each).sum(0).double() for each in self._among(pairs)]
         kept, empty, whole = torch.stack(sums).sum(0)
         return float((kept - empty) / (whole - empty))
 
-    def _is_clearly_short(self, batches: Sequence[Contrast], parts: Parts, keep: float) -> bool:
-        pairs = sorted({row.index for each in batches for row in each.rows})
+    def _is_clearly_short(self, pairs: list[int], parts: Parts, keep: float) -> bool:
         if len(pairs) < _LEAST_TO_DROP:
             return False
         measure = partial(self._beside_its_ends, parts)
-        kept, empty, whole = _summed(batches, self.finding, measure, ignore)[pairs].T
+        kept, empty, whole = _summed(self._among(pairs), self.finding, measure, ignore)[pairs].T
         lacking = (keep * (whole - empty) - (kept - empty)) * (whole - empty).sum().sign()
         return bool(lacking.mean() > _ERRORS_TO_DROP * lacking.std() / len(pairs) ** 0.5)
 
@@ -219,12 +244,6 @@ def _summed(
 def _places(sizes: Parts, count: int) -> list[Edge]:
     order = [int(at) for at in in_order(sizes.ravel(), count) if sizes.flat[at] >= 0]
     return [divmod(at, sizes.shape[1]) for at in order]
-
-
-def _parts(batches: Sequence[Contrast], fourth: bool) -> list[Contrast]:
-    """Every fourth couple of pairs, or all the others."""
-    chosen = ([at for at, row in enumerate(each.rows) if (row.index // 2 % 4 == 3) == fourth] for each in batches)
-    return [each.select(rows) for each, rows in zip(batches, chosen, strict=True) if rows]
 
 
 def _soft_top(logits: Annotated[Tensor, "candidates"], size: int, temperature: float) -> Tensor:

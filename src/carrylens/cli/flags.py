@@ -25,9 +25,19 @@ Loads = Annotated[Loading | None, Parameter(name="*", group=Group("Model", sort_
 PairColumns = Annotated[
     tuple[str, ...], Parameter(help="The file's own names for BASE SOURCE TARGET FOIL, in that order.")
 ]
-Spans = Annotated[tuple[str, ...], Parameter(help="Columns whose text is in the pair's texts, such as a subject.")]
+Spans = Annotated[
+    tuple[str, ...],
+    Parameter(
+        help="Named stretches of the texts, such as subject. Their words are in the columns base_subject and "
+        "source_subject, or in square brackets in both texts."
+    ),
+]
+HoldOut = Annotated[str | None, Parameter(help="A column, no value of which may be both searched on and tested on.")]
 Metric = Annotated[
     str,
-    Parameter(help="logit-difference, probability, kl, or a Python file with a function metric(logits, pairs)."),
+    Parameter(
+        help="logit-difference (the default), probability, log-probability, kl, or a Python file with a function "
+        "metric(logits, pairs)."
+    ),
 ]
 Bos = Annotated[bool, Parameter(negative=(), help="Put a start token before each text, if the tokenizer does not.")]

@@ -9,7 +9,20 @@ from carrylens.arithmetic.problem import At
 from carrylens.arithmetic.signs import Op
 from carrylens.circuits.settings import Ablation, Level, Scoring
 from carrylens.cli import show
-from carrylens.cli.flags import Bos, Encoding, Json, Loads, Metric, PairColumns, Prompts, Quiet, Source, Spans, Switch
+from carrylens.cli.flags import (
+    Bos,
+    Encoding,
+    HoldOut,
+    Json,
+    Loads,
+    Metric,
+    PairColumns,
+    Prompts,
+    Quiet,
+    Source,
+    Spans,
+    Switch,
+)
 from carrylens.defaults import DEFAULT_MODEL
 from carrylens.outputs import check_not_an_input, input_paths
 from carrylens.patching.pairs import Direction, Method
@@ -104,7 +117,7 @@ def patch(
     site: SiteName = "head",
     at: tuple[str, ...] = ("all",),
     method: Method = "screen",
-    metric: Metric = "logit-difference",
+    metric: Metric | None = None,
     direction: Direction = "denoise",
     components: tuple[str, ...] = (),
     together: Switch = False,
@@ -171,7 +184,15 @@ def patch(
     }
     result = carrylens.patch(model, pairs, **how, **which, bos=bos, encoding=encoding, loading=loading, quiet=quiet)
     show.first_pair(result, json, quiet)
-    show.patch(result, how | {"method": "exact" if components or by_position or path else method}, json)
+    show.patch(
+        result,
+        how
+        | {
+            "metric": metric or result.frame["metric"].iloc[0],
+            "method": "exact" if components or by_position or path else method,
+        },
+        json,
+    )
     if save:
         result.save(save)
 
@@ -182,7 +203,7 @@ def circuit(
     pairs: Source | None = None,
     level: Level = "edges",
     method: Scoring = "integrated",
-    metric: Metric = "logit-difference",
+    metric: Metric | None = None,
     ablation: Ablation = "base",
     size: int | None = None,
     keep: float = 0.8,
@@ -196,6 +217,7 @@ def circuit(
     seed: int = 0,
     columns: PairColumns = (),
     spans: Spans = (),
+    hold_out: HoldOut = None,
     bos: Bos = False,
     encoding: Encoding = None,
     out: Path | None = None,
@@ -251,7 +273,7 @@ def circuit(
     search: dict[str, Any] = {"level": level, "method": method, "size": size, "keep": keep, "steps": steps}
     search |= {"metric": metric, "candidates": candidates, "edges": edges, "nodes": nodes, "out": out}
     sample: dict[str, Any] = {"depth": depth, "count": count, "width": width, "seed": seed, "bos": bos}
-    sample |= {"columns": columns, "spans": spans, "ablation": ablation}
+    sample |= {"columns": columns, "spans": spans, "hold_out": hold_out, "ablation": ablation}
     found = carrylens.circuit(
         model, pairs, **search, **sample, encoding=encoding, prompting=prompting, loading=loading, quiet=quiet
     )

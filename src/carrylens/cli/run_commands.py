@@ -13,6 +13,7 @@ from carrylens.cli.flags import (
     Bos,
     Encoding,
     Experiments,
+    HoldOut,
     Json,
     Loads,
     Metric,
@@ -37,6 +38,7 @@ def study(
     task: Source | None = None,
     columns: PairColumns = (),
     spans: Spans = (),
+    hold_out: HoldOut = None,
     by: str | None = None,
     metric: Metric | None = None,
     bos: Bos = False,
@@ -79,7 +81,14 @@ def study(
     model = model or (carrylens.Plan.load(plan[0]).model if plan else DEFAULT_MODEL)
     out = out or Path("runs") / "-".join([Path(model).name, *([Path(task).stem] if task else []), preset])
     settings: dict[str, Any] = {"preset": preset, "scope": scope, "prompting": prompting, "loading": loading}
-    settings |= {"experiments": experiment, "task": task, "columns": columns, "spans": spans, "by": by}
+    settings |= {
+        "experiments": experiment,
+        "task": task,
+        "columns": columns,
+        "spans": spans,
+        "by": by,
+        "hold_out": hold_out,
+    }
     settings |= {"metric": metric, "bos": bos, "encoding": encoding, "ablation": ablation}
     if dry_run and ray:
         raise CarrylensError("A dry run measures this machine alone. Leave out --ray.")
@@ -105,6 +114,7 @@ def variable(
     test_widths: tuple[int, ...] = (),
     columns: PairColumns = (),
     spans: Spans = (),
+    hold_out: HoldOut = None,
     bos: Bos = False,
     encoding: Encoding = None,
     seed: int = 0,
@@ -154,7 +164,7 @@ def variable(
         "test_widths": test_widths,
         "prompting": prompting,
     }
-    file: dict[str, Any] = {"columns": columns, "spans": spans, "bos": bos, "encoding": encoding}
+    file: dict[str, Any] = {"columns": columns, "spans": spans, "hold_out": hold_out, "bos": bos, "encoding": encoding}
     show.study(carrylens.variable(model, pairs, out=out, **search, **sums, **file, loading=loading, quiet=quiet), json)
 
 

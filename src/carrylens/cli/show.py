@@ -181,7 +181,7 @@ def circuit(found: Circuit, json: bool) -> None:
     areas = [
         f"{name.upper()} is {found.summary[name]:.3g}" for name in ("cpr", "cmd") if found.summary[name] is not None
     ]
-    print_sentences(["", repr(found)])
+    print_sentences(["", repr(found), *found.summary["split"]])
     if areas:
         print_sentences([f"Over all sizes, {' and '.join(areas)}."])
 

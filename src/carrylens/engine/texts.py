@@ -48,7 +48,18 @@ class Encoder:
         # Joined, the two would merge; the model, which has read the text already, has to write the answer by itself.
         if not (alone := tuple(self.tokenizer.encode(answer, add_special_tokens=False))):
             raise CarrylensError(f"An answer to {text[:40]!r} is empty. Give it, with its leading space.")
-        return alone
+        # Some tokenizers put a space before a text that stands alone, and none before one that follows a line break.
+        line_break, after_it = (self.tokenizer.encode(each, add_special_tokens=False) for each in ("\n", f"\n{answer}"))
+        for tokens in (alone, tuple(after_it[len(line_break) :])):
+            if tokens and _spaces_before(self.after(before, tokens)) == _spaces_before(answer):
+                return tokens
+        if answer[0].isspace():
+            # A tokenizer that drops all spaces has only one way to write it.
+            return alone
+        raise CarrylensError(
+            f"This tokenizer cannot write {answer!r} after {text[-40:]!r} without a space between them. End the text "
+            "before its last word, and give that whole word as the answer."
+        )
 
     def covering(self, text: str, characters: range) -> range:
         """The positions of the tokens that hold these characters."""
@@ -73,3 +84,7 @@ class Encoder:
             for part in (before, before + tokens, tokens)
         )
         return whole[len(start) :] if whole.startswith(start) else alone
+
+
+def _spaces_before(text: str) -> int:
+    return len(text) - len(text.lstrip(" "))

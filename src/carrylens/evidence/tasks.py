@@ -28,7 +28,7 @@ def skills(rows: pd.DataFrame, comparisons: int = 1) -> dict[str, tuple[Estimate
     """What doing the task takes, each with its bar."""
     found = {"the source raises the metric": (proportion(rows["in_source"] > rows["in_base"], comparisons), _ABLE)}
     if rows["metric"].iloc[0] == "logit-difference":
-        found["the source favours its target"] = (proportion(rows["in_source"] > 0, comparisons), 0.5)
+        found["the target beats the foil"] = (proportion(rows["in_source"] > 0, comparisons), 0.5)
     return found
 
 

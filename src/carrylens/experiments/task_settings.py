@@ -16,7 +16,7 @@ from carrylens.evidence.record import Record
 from carrylens.evidence.tasks import ALL, groups, studied_groups
 from carrylens.experiments.settings import Preset, Scope, Size, StudySettings
 from carrylens.runs.experiment import Sizes, Unit, Work, is_wanted
-from carrylens.tasks.splitting import leading, split
+from carrylens.tasks.splitting import leading, make_up, split
 from carrylens.tasks.task import Task
 
 if TYPE_CHECKING:
@@ -44,6 +44,7 @@ class TaskSettings:
     draw: Draw
     ablation: Ablation = "base"
     counts: tuple[int, ...] = ()
+    make_up: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, task: Task, preset: Preset, scope: Scope, ablation: Ablation) -> TaskSettings:
@@ -62,9 +63,9 @@ class TaskSettings:
                     "in all are a good start."
                 )
         counts = tuple(_size(task, own, ALL) for own in sets)
-        return cls(
-            preset, scope, parts, tuple(task.groups or [ALL]), partial(_from_a_file, task, sets), ablation, counts
-        )
+        sentences = (*task.left_out, *make_up(task, dict(zip(("finding", "test"), sets, strict=True))))
+        draw = partial(_from_a_file, task, sets)
+        return cls(preset, scope, parts, tuple(task.groups or [ALL]), draw, ablation, counts, sentences)
 
     @property
     def seed(self) -> int:
@@ -128,6 +129,9 @@ def task_digest(task: Task) -> str:
     rows = list(map(repr, task.pairs))
     if callable(task.metric):
         rows = [f"{pair} {known}" for pair, known in zip(rows, task.columns.to_dict("records"), strict=True)]
+    if task.hold_out:
+        held = task.columns[task.held_out_columns].to_numpy().tolist()
+        rows = [f"{row} {values}" for row, values in zip(rows, held, strict=True)]
     metric = code_digest(task.metric) if callable(task.metric) else task.metric
     return hashlib.sha256(repr((sorted(set(rows)), metric, task.bos)).encode()).hexdigest()[:16]
 

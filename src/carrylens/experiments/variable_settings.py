@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,7 +21,7 @@ from carrylens.limits import check_size
 from carrylens.patching.pairs import Where
 from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
 from carrylens.sites import Component
-from carrylens.tasks.splitting import leading, split
+from carrylens.tasks.splitting import leading, make_up, split
 from carrylens.tasks.task import Task
 
 if TYPE_CHECKING:
@@ -115,20 +116,43 @@ def _for_variable(name: VariableName, unit: Unit, is_last: bool) -> Unit:
     return replace(unit, run=run, key=f"{name}-{unit.key}", label=f"{unit} for {in_words(name)}", only_if=can_follow)
 
 
-def from_pairs(task: Task, count: int, seed: int) -> tuple[Callable[[Model, SetName], Task], list[int]]:
-    """And the sizes of the three sets."""
+def from_pairs(task: Task, count: int, seed: int) -> tuple[Callable[[Model, SetName], Task], list[int], list[str]]:
+    """Return the function that draws each set, the sizes of the three sets, and sentences on what they hold."""
     distinct = len({(pair.base, pair.source) for pair in task.pairs})
     if distinct < _LEAST_PAIRS:
         raise CarrylensError(
             f"{distinct} pairs are too few to fit a subspace on some and test it on others. Give at least "
             f"{_LEAST_PAIRS}; 400 are a good start."
         )
+    dealt = split(task, _SHARES, seed)
+    sentences = [*task.left_out, *make_up(task, dict(zip(("finding", "tuning", "test"), dealt, strict=True)))]
+    # A search reads only the texts and the answers, so no other column of a file can change its result.
+    bare = replace(task, columns=task.columns[[]], hold_out=None)
     most = _PAIRS | {"test": count}
-    sets = {
-        name: task.select(leading(task, own, most[name]))
-        for name, own in zip(most, split(task, _SHARES, seed), strict=True)
-    }
-    return partial(_chosen, sets | {"idle": _idle(sets["test"])}), [len(own) for own in sets.values()]
+    sets = {name: bare.select(leading(task, own, most[name])) for name, own in zip(most, dealt, strict=True)}
+    return partial(_chosen, sets | {"idle": _idle(sets["test"])}), [len(own) for own in sets.values()], sentences
+
+
+def shuffled(task: Task, seed: int) -> Task:
+    """Return the same texts, each pair with another's answers and value."""
+    lenders = task.select(random.Random(seed).sample(range(len(task)), len(task)))
+    couples = zip(task.pairs, lenders.pairs, strict=True)
+    return replace(lenders, pairs=[replace(own, targets=other.targets, foils=other.foils) for own, other in couples])
+
+
+def with_texts_exchanged(task: Task) -> Task:
+    """Return the pairs with each source in its base's place, to see whether the source itself gives the target."""
+    pairs = [
+        replace(pair, base=pair.source, source=pair.base, spans=tuple(span.turned for span in pair.spans))
+        for pair in task.pairs
+    ]
+    return replace(task, pairs=pairs)
+
+
+def with_own_answers(task: Task) -> Task:
+    """Return the pairs that have foils, with those as their targets: a foil is what the base itself should answer."""
+    chosen = task.select([at for at, pair in enumerate(task.pairs) if pair.foils])
+    return replace(chosen, pairs=[replace(pair, targets=pair.foils, foils=pair.targets) for pair in chosen.pairs])
 
 
 def _chosen(sets: dict[str, Task], _: Model, name: SetName) -> Task:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import islice
 from math import isfinite
 from numbers import Integral
 from typing import Any, Literal
@@ -9,6 +10,8 @@ from typing import Any, Literal
 from carrylens.errors import CarrylensError
 from carrylens.sites import Component
 from carrylens.variables.subspace import Subspace, as_subspace
+
+_MOST_POSITIONS = 2**20
 
 Names = str | Iterable[str]
 Parts = Names | Subspace
@@ -42,13 +45,16 @@ class Edit:
 
     @classmethod
     def scale(cls, components: Parts, factor: float, *, at: Positions = "all") -> "Edit":
-        if not isfinite(factor):
-            raise CarrylensError(f"Cannot scale by {factor}. Give a finite number.")
+        if not (hasattr(factor, "__float__") and isfinite(factor)):
+            raise CarrylensError(f"Cannot scale by {factor!r}. Give a finite number.")
         return cls._of("scale", components, at, float(factor))
 
     @classmethod
     def mean(cls, components: Parts, texts: Iterable[str], *, at: Positions = "all") -> "Edit":
-        """Put in their mean over `texts`: at the same positions, or with `all`, over all of their tokens."""
+        """Put in their mean over `texts`: at the same positions, or with `all`, over all their tokens but the first.
+
+        A first token's activations can be a hundred times as large, so it gets the mean of the first tokens.
+        """
         return cls._of("mean", components, at, as_texts(texts))
 
     @classmethod
@@ -96,7 +102,9 @@ def as_positions(at: Any) -> tuple[int, ...] | None:
     if isinstance(at, str) and at in ("all", "last"):
         return None if at == "all" else (-1,)
     at = at.tolist() if hasattr(at, "tolist") else at
-    listed = list(at) if isinstance(at, Iterable) else [at]
+    listed = list(islice(at, _MOST_POSITIONS + 1)) if isinstance(at, Iterable) else [at]
+    if len(listed) > _MOST_POSITIONS:
+        raise CarrylensError(f"That is more than {_MOST_POSITIONS:,} positions. For every position, give all.")
     if any(str(getattr(each, "dtype", type(each).__name__)).endswith("bool") for each in listed):
         raise CarrylensError("Positions are numbers, and not a mask. Give those at which the mask is true.")
     if not listed or not all(isinstance(each, Integral) for each in listed):

@@ -21,7 +21,7 @@ from carrylens.engine.texts import Encoder
 from carrylens.errors import CarrylensError
 from carrylens.heads import Head
 from carrylens.model.edits import Edits, Names, as_components, as_edits, as_positions, as_texts
-from carrylens.model.patches import Patcher, activation_in, in_each_layer, read
+from carrylens.model.patches import Patcher, activation_in, in_each_layer, read, require_fitting
 from carrylens.model.readout import direct_effects, lens
 from carrylens.model.recording import Recorder, Recording
 from carrylens.model.sums import Sums
@@ -143,7 +143,7 @@ class Model(Opened):
 
         def work(engine: Engine, patcher: Patcher, encoded: list[Tokens]) -> Any:
             if subspace:
-                subspace.require_model(engine.name, engine.identity)
+                require_fitting(engine, subspace)
             recorder = Recorder(engine, patcher, encoded, in_each_layer(engine, wanted), _places(at, encoded))
             return recorder.record(gradient)
 
@@ -272,11 +272,11 @@ class Model(Opened):
 
 
 def _places(at: Any, texts: Sequence[Tokens]) -> list[list[int]] | None:
-    listed = list(at) if isinstance(at, Iterable) and not isinstance(at, str) else []
+    listed = list(at) if isinstance(at, list | tuple) else []
     is_by_text = bool(listed) and all(isinstance(each, list | tuple | range) for each in listed)
     if is_by_text and (len(listed) != len(texts) or len(set(map(len, listed))) > 1):
         raise CarrylensError(f"Give a list of positions for each of the {len(texts)} texts, all of one length.")
-    positions = list(map(as_positions, listed)) if is_by_text else [as_positions(listed or at)] * len(texts)
+    positions = list(map(as_positions, listed)) if is_by_text else [as_positions(at)] * len(texts)
     if positions[0] is None:
         return None
     return [counted(own or (), len(text)) for own, text in zip(positions, texts, strict=True)]

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Annotated, Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from carrylens.engine.cache import Cache
 from carrylens.engine.core import Engine, Outcome, Run, Tokens
 from carrylens.engine.edits import Patch
+from carrylens.engine.hooks import NoGradient
 from carrylens.engine.texts import Encoder
 from carrylens.errors import CarrylensError
 from carrylens.model.edits import Edit
@@ -63,7 +65,7 @@ class Patcher:
         require_agreement(engine, [Component(*part[:2]) for _, parts in self._edits for part in parts])
         for edit in edits:
             if edit._subspace:
-                edit._subspace.require_model(engine.name, engine.identity)
+                require_fitting(engine, edit._subspace)
         self._recorded = {
             edit: self._record(edit, parts, encoder)
             for edit, parts in self._edits
@@ -106,10 +108,16 @@ class Patcher:
         if (basis := basis_of(edit._subspace)) is not None:
             given = given @ basis[0].to(given)
         shape = given.shape
+        needs_a_gradient = given.requires_grad
         found = edit._given(given)
         if not isinstance(found, Tensor) or found.shape != shape:
             what = f"a tensor of shape {list(found.shape)}" if isinstance(found, Tensor) else type(found).__name__
             raise CarrylensError(f"The function for {part} returned {what}. Return a tensor of shape {list(shape)}.")
+        if needs_a_gradient and not found.requires_grad:
+            raise NoGradient(
+                f"The function for {part} passes no gradient back, which would hide all earlier layers from this "
+                "search. Write it in torch's operations, without no_grad or detach, or use Edit.replace."
+            )
         if basis is not None:
             found = found @ basis[0].to(found).T
         found = self._by_head(found.to(activation), part)
@@ -120,14 +128,18 @@ class Patcher:
     ) -> list[Activation]:
         """For each text, what is put in at its `counts` positions, or one row for all of them."""
         if edit._kind in ("replace", "add"):
-            size = edit._subspace.rank if edit._subspace else self._size(part)
+            size = edit._subspace.rank if edit._subspace else size_of(self._engine, part)
             rows = [self._row(edit._given, part, size, *each) for each in zip(numbers, counts, strict=True)]
             basis = basis_of(edit._subspace)
             return rows if basis is None else [row.float() @ basis[0].to(row.device).T for row in rows]
         others = [recorded[part] for recorded in self._recorded[edit]]
         if edit._kind == "mean":
-            mean = torch.stack(others).mean(0) if edit._positions else torch.cat(others).mean(0, keepdim=True)
-            return [mean] * len(texts)
+            if edit._positions:
+                return [torch.stack(others).mean(0)] * len(texts)
+            if not len(later := torch.cat([other[1:] for other in others])):
+                raise CarrylensError("The texts of Edit.mean have only one token each. Give some longer ones.")
+            first = torch.stack([other[0] for other in others]).mean(0, keepdim=True)
+            return [torch.cat([first, later.mean(0).expand(count - 1, -1)]) for count in counts]
         drawn = []
         for text, count in zip(texts, counts, strict=True):
             if not (fitting := [other for other in others if len(other) == count]):
@@ -161,13 +173,6 @@ class Patcher:
             )
         return value[number if len(value) > 1 else 0]
 
-    def _size(self, part: Component) -> int:
-        engine = self._engine
-        if part.activation not in engine.anatomy.sizes:
-            run = engine.forward(torch.zeros(1, 1, dtype=torch.long), Cache(), keep=[part.activation])
-            engine.anatomy.sizes[part.activation] = run.kept[part.activation].shape[3]
-        return engine.anatomy.sizes[part.activation] * (engine.anatomy.width(*part[:2]) if part.head == EVERY else 1)
-
     def _record(self, edit: Edit, parts: Sequence[Component], encoder: Encoder) -> list[dict[Component, Activation]]:
         """For each of the edit's texts, each part's activations at the edited positions."""
 
@@ -180,13 +185,37 @@ class Patcher:
         return read(self._engine, texts, [part.activation for part in parts], reader)
 
 
+def size_of(engine: Engine, part: Component) -> int:
+    """Return how many numbers the part's activation has at one token."""
+    if part.activation not in engine.anatomy.sizes:
+        run = engine.forward(torch.zeros(1, 1, dtype=torch.long), Cache(), keep=[part.activation])
+        engine.anatomy.sizes[part.activation] = run.kept[part.activation].shape[3]
+    return engine.anatomy.sizes[part.activation] * (engine.anatomy.width(*part[:2]) if part.head == EVERY else 1)
+
+
+def require_fitting(engine: Engine, subspace: Subspace) -> None:
+    """Refuse a subspace of another model, or one whose basis is not as wide as its part."""
+    subspace.require_model(engine.name, engine.identity)
+    engine.check_components([subspace.part])
+    if len(subspace.basis) != (size := size_of(engine, subspace.part)):
+        raise CarrylensError(
+            f"The subspace's basis has {len(subspace.basis)} rows, and {subspace.component} is {size} wide. Give the "
+            "file that carrylens variable wrote."
+        )
+
+
 def basis_of(subspace: Subspace | None) -> Annotated[Tensor, "1 size rank"] | None:
     return None if subspace is None else torch.tensor(subspace.basis)[None]
 
 
 def standing_edits(engine: Engine, task: Tokenized, edits: Sequence[Edit]) -> Standing | None:
     """A value's rows are for the task's pairs, and serve both texts of each."""
-    return Patcher(engine, task.encoder, edits, len(task.tokens)).patches if edits else None
+    return Patcher(engine, task.encoder, _detached(edits), len(task.tokens)).patches if edits else None
+
+
+def _detached(edits: Sequence[Edit]) -> list[Edit]:
+    """A table has no gradient to pass back, so a value that is being trained counts only by its numbers."""
+    return [replace(edit, _given=edit._given.detach()) if isinstance(edit._given, Tensor) else edit for edit in edits]
 
 
 def hold(engine: Engine, encoder: Encoder, edits: Sequence[Edit]) -> None:
@@ -197,7 +226,7 @@ def hold(engine: Engine, encoder: Encoder, edits: Sequence[Edit]) -> None:
             "On sums, an edit holds alike in every text: at all positions, or at some that count from 0, and without "
             "resampling. For others, give model.prompt(problem) to patch, record or generate."
         )
-    patcher = Patcher(engine, encoder, edits, 1)
+    patcher = Patcher(engine, encoder, _detached(edits), 1)
     # The patches of each site are compared with plain hooks on the model as it is, so that comes first.
     for site in SITES:
         if site not in engine.anatomy.faults:

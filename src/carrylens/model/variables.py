@@ -1,9 +1,6 @@
 """Learning and testing subspaces on one set of pairs. The experiment on a variable measures with nothing else."""
 
-import random
 from collections.abc import Callable, Sequence
-from copy import copy
-from dataclasses import replace
 from functools import partial
 from typing import Annotated, Literal
 
@@ -48,9 +45,10 @@ class Interchanges:
             parts = list(map(Component.parse, components)) or [
                 each for site in sites for each in engine.anatomy.components(site)
             ]
-            return parts, Swaps.record(
-                engine, self._task.checked(engine), at, parts, None if like is None else like._swaps.held
-            )
+            if like is None:
+                return parts, Swaps.record(engine, self._task.checked(engine), at, parts)
+            # These texts were checked with their true answers, and a control's answers are meant to be unlikely.
+            return parts, Swaps.record(engine, self._task.distinct(engine), at, parts, like._swaps.held)
 
         self._parts, self._swaps = _on(self._source, record)
         self._guesses: dict[Component, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -59,20 +57,14 @@ class Interchanges:
         return self._swaps.held.activations(self._swaps.bases[:1], Component.parse(component)).shape[1]
 
     def require_telling(self) -> None:
-        """Refuse pairs on which doing nothing, a constant push, or copying the source would do as well."""
+        """Refuse pairs on which doing nothing, or a constant push, would do as well as any swap."""
         swaps = self._swaps.thinned(_PAIRS_FOR_A_RIVAL)
-        pairs = swaps.pairs
-        written, is_right = _on(self._source, swaps.untouched)
-        rivals = {
-            "the base gives its target without any swap": is_right,
-            "the target is what the model writes after the source itself": [
-                any(target[0] == token for target in pair.targets) for pair, token in zip(pairs, written, strict=True)
-            ],
+        untouched = _on(self._source, lambda engine: swaps.outcomes(engine, self._parts[-1], fitting.nothing))
+        commonest = max(map(len, grouped(swaps.pairs, lambda pair: pair.targets).values()))
+        shares = {
+            "the base gives its target without any swap": untouched["right"].mean(),
+            "the target is one and the same": commonest / len(swaps.pairs),
         }
-        shares = {rival: float(np.mean(outcomes)) for rival, outcomes in rivals.items()}
-        shares["the target is one and the same"] = max(
-            map(len, grouped(pairs, lambda pair: pair.targets).values())
-        ) / len(pairs)
         for rival, share in shares.items():
             if share > _MOST_FOR_A_RIVAL:
                 raise CarrylensError(
@@ -89,7 +81,7 @@ class Interchanges:
 
     @property
     def likely_ranks(self) -> list[int]:
-        """A variable of so many values needs at most one direction fewer. A file does not say how many it has."""
+        """A variable of so many values needs at most one direction fewer. Only sums say how many it has."""
         known = self._task.task.columns.get("value")
         return list(_USUAL_RANKS) if known is None else [max(1, known.nunique() - 1)]
 
@@ -110,27 +102,13 @@ class Interchanges:
 
         return _on(self._source, learn).numpy()
 
-    def shuffled(self, seed: int) -> "Interchanges":
-        """The same texts, each pair with another's answers and value."""
-        pairs = self._swaps.pairs
-        lenders = random.Random(seed).sample(list(pairs), len(pairs))
-        mixed = [
-            replace(pair, targets=other.targets, foils=other.foils, number=other.number)
-            for pair, other in zip(pairs, lenders, strict=True)
-        ]
-        twin = copy(self)
-        twin._swaps = replace(self._swaps, pairs=mixed)
-        twin._guesses = {}
-        return twin
-
     def between_means(self, component: str, rank: int) -> Basis:
-        """Of the sources, by the task's column `value`, or else by their targets."""
+        """Return the directions in which the sources of the variable's values, or else of the targets, differ."""
         swaps = self._swaps
         known = self._task.task.columns.get("value")
-        values = grouped(swaps.pairs, lambda pair: pair.targets if known is None else str(known[pair.number]))
-        return fitting.between_means(
-            swaps.held.activations(swaps.sources, Component.parse(component)), values, rank
-        ).numpy()
+        values = grouped(swaps.pairs, lambda pair: pair.targets if known is None else known[pair.number])
+        sources = swaps.held.activations(swaps.sources, Component.parse(component))
+        return fitting.between_means(sources, values, rank).numpy()
 
     def where_texts_vary(self, component: str, basis: Basis) -> Basis:
         return fitting.where_texts_vary(
@@ -138,7 +116,7 @@ class Interchanges:
         ).numpy()
 
     def test(self, component: str, swapped: Basis | Literal["nothing", "whole"] | int, seed: int = 0) -> pd.DataFrame:
-        """Whether each pair comes out `right`. A number stands for random subspaces of that rank."""
+        """Say whether each pair comes out `right`, and on `top`. A number stands for random subspaces of that rank."""
         move: Move
         if isinstance(swapped, np.ndarray):
             move = fitting.projecting(torch.tensor(swapped))
@@ -146,8 +124,8 @@ class Interchanges:
             move = fitting.random_subspaces(self.width(component), swapped, seed)
         else:
             move = fitting.everything if swapped == "whole" else fitting.nothing
-        right = _on(self._source, lambda engine: self._swaps.outcomes(engine, Component.parse(component), move))
-        return described(self._task, self._swaps.pairs).assign(right=right.numpy())
+        outcomes = _on(self._source, lambda engine: self._swaps.outcomes(engine, Component.parse(component), move))
+        return described(self._task, self._swaps.pairs).join(outcomes)
 
     def _guess(self, parts: Sequence[Component], rank: int) -> None:
         if wanted := [part for part in parts if part not in self._guesses or len(self._guesses[part][1]) < rank]:

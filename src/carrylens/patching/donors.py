@@ -27,15 +27,16 @@ class Donors:
 
     @classmethod
     def each(cls, engine: Engine, pairs: Sequence[TokenPair], setup: Setup, groups: Collection[Group]) -> "Donors":
-        """A row for each base and each source."""
-        batches = list(_recorded(engine, pairs, setup, groups))
-        return cls({place: torch.cat([batch[place] for batch in batches]) for place in batches[0]})
+        """Record each pair's base and then its source, in the order of the pairs whatever the batches are."""
+        rows, batches = zip(*_recorded(engine, pairs, setup, groups), strict=True)
+        order = torch.cat(rows).argsort()
+        return cls({place: torch.cat([batch[place] for batch in batches])[order] for place in batches[0]})
 
     @classmethod
     def means(cls, engine: Engine, pairs: Sequence[TokenPair], setup: Setup, groups: Collection[Group]) -> "Donors":
         """One row, over all bases and sources. It holds the last state too."""
         totals: Kept = {}
-        for batch in _recorded(engine, pairs, setup, [*groups, (Component("residual", engine.layers),)]):
+        for _, batch in _recorded(engine, pairs, setup, [*groups, (Component("residual", engine.layers),)]):
             for place, rows in batch.items():
                 totals[place] = totals.get(place, 0) + rows.float().sum(0, keepdim=True)
         return cls({place: (total / (2 * len(pairs))).to(engine.model.dtype) for place, total in totals.items()})
@@ -61,14 +62,17 @@ class Donors:
         return replace(contrast, base=replace(source, logits=logits, kept=kept))
 
 
-def _recorded(engine: Engine, pairs: Sequence[TokenPair], setup: Setup, groups: Collection[Group]) -> Iterator[Kept]:
+def _recorded(
+    engine: Engine, pairs: Sequence[TokenPair], setup: Setup, groups: Collection[Group]
+) -> Iterator[tuple[Annotated[Tensor, "texts"], Kept]]:
+    """Yield batches of texts, with the number of each: twice its pair's, and one more for a source."""
     longest = max(len(text) for pair in pairs for text in (pair.base, pair.source))
     places = {component.activation for group in groups for component in group}
     without_answers = apart([replace(pair, targets=(), foils=()) for pair in pairs])
     for contrast in contrasts(engine, without_answers, setup, groups, for_slopes=True):
-        for run in (contrast.base, contrast.source):
+        for side, run in enumerate((contrast.base, contrast.source)):
             chosen = _from_the_end(run.cache.length, longest)
-            yield {place: run.kept[place][:, chosen] for place in places}
+            yield 2 * contrast.indices + side, {place: run.kept[place][:, chosen] for place in places}
 
 
 def _from_the_end(has: int, wanted: int) -> list[int]:

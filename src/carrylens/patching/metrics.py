@@ -74,6 +74,11 @@ def probability(output: Output) -> Scores:
     return (output.log_probabilities.exp() * (output.answers.weight[:, None] > 0)).sum(2)
 
 
+def log_probability(output: Output) -> Scores:
+    """Return the targets' mean log-probability, which needs no foils."""
+    return (output.log_probabilities * output.answers.weight[:, None].clamp_min(0)).sum(2)
+
+
 def kl(output: Output) -> Scores:
     """How far the next token's distribution is from the source's."""
     return divergence(output.answers.source_logits[:, None], output.logits[:, :, 0]) * output.answers.first
@@ -104,4 +109,9 @@ def of_function(function: Callable[[Annotated[Tensor, "texts vocabulary"], list[
     return metric
 
 
-METRICS: dict[str, Metric] = {"logit-difference": logit_difference, "probability": probability, "kl": kl}
+METRICS: dict[str, Metric] = {
+    "logit-difference": logit_difference,
+    "probability": probability,
+    "log-probability": log_probability,
+    "kl": kl,
+}

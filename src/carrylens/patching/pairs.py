@@ -56,7 +56,7 @@ class TokenPair:
 
     @cached_property
     def turned(self) -> "TokenPair":
-        spans = tuple(Span(name, source, base) for name, base, source in self.spans)
+        spans = tuple(span.turned for span in self.spans)
         return replace(self, base=self.source, source=self.base, spans=spans, is_turned=not self.is_turned)
 
     def at(self, where: Where) -> list[int]:
@@ -123,7 +123,9 @@ def in_words(seen: Mapping[str, Sequence[Any]]) -> list[str]:
     """The lines that show a user the first pair, from the tokens of its texts and answers."""
     lines = ["The first pair, token by token, as the model sees it:"]
     for role, tokens in seen.items():
-        if tokens:
+        if role == "left_out":
+            lines += tokens
+        elif tokens:
             shown = tokens[:_ANSWERS_SHOWN] if role in ("target", "foil") else tokens
             more = f" and {len(tokens) - len(shown)} more" if len(shown) < len(tokens) else ""
             lines.append(f"  {role + ':':7} {' '.join(map(repr, shown))}{more}")

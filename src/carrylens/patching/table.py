@@ -54,10 +54,13 @@ def behaviour_table(engine: Engine, task: Tokenized) -> pd.DataFrame:
     pairs = task.checked(engine)
     metrics = torch.zeros(len(pairs), 2)
     written: dict[int, list[int]] = {}
+    is_top = [False] * len(pairs)
     for contrast in contrasts(engine, pairs, Setup((task.metric,)), ()):
         metrics.index_add_(0, contrast.indices, contrast.ends)
         likeliest = torch.cat([contrast.base.logits[:, :1], contrast.source.logits[:, :1]], 1).argmax(2).tolist()
         written |= dict(zip(contrast.indices.tolist(), likeliest, strict=True))
+        for row, greedy in zip(contrast.rows, contrast.source.logits.argmax(2).tolist(), strict=True):
+            is_top[row.index] |= tuple(greedy) in row.answers(row.pair.targets)
     if not metrics.isfinite().all():
         raise CarrylensError("The metric was not finite for some pair. Check the metric.")
     rows = []
@@ -71,6 +74,7 @@ def behaviour_table(engine: Engine, task: Tokenized) -> pd.DataFrame:
                 "in_source": float(metrics[index, 1]),
                 "after_base": after(pair.base, (written[index][0],)),
                 "after_source": after(pair.source, (written[index][1],)),
+                "top": is_top[index] if pair.targets else None,
                 "is_unequal": len(pair.base) != len(pair.source),
             }
         )

@@ -1,5 +1,6 @@
 """A task's pairs as tokens: each once, and with answers that can be what the user meant."""
 
+import traceback
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -12,14 +13,15 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from carrylens.engine.budget import is_out_of_memory
 from carrylens.engine.core import Engine, Outcome, Tokens
 from carrylens.engine.loading import Source
 from carrylens.engine.texts import Encoder
 from carrylens.errors import CarrylensError
 from carrylens.patching.metrics import METRICS, Metric, of_function
 from carrylens.patching.pairs import TokenPair
-from carrylens.tasks.splitting import halves
-from carrylens.tasks.task import Answers, Span, Task, TextPair
+from carrylens.tasks.splitting import make_up, split
+from carrylens.tasks.task import Answers, OwnMetric, Span, Task, TextPair
 
 # A token's number is doubted if the model ranks so many tokens above it, and finds its own choice so much likelier.
 _FAR_DOWN = 100
@@ -55,7 +57,7 @@ class Tokenized:
     def metric(self) -> Metric:
         if not callable(own := self.task.metric):
             return METRICS[own]
-        return of_function(lambda logits, rows: own(logits, self.task.columns.iloc[rows]))
+        return of_function(lambda logits, rows: _scored(own, logits, self.task.columns.iloc[rows]))
 
     @property
     def first_pair(self) -> dict[str, list[Any]]:
@@ -72,23 +74,32 @@ class Tokenized:
             "target": [pieces(pair.source[-1:] + answer)[1:] for answer in pair.targets],
             "foil": [pieces(pair.base[-1:] + answer)[1:] for answer in pair.foils],
             **spans,
+            **({"left_out": list(self.task.left_out)} if self.task.left_out else {}),
         }
 
-    def checked(self, engine: Engine) -> list[TokenPair]:
-        """Without repeats, which would only make an interval too narrow."""
+    def distinct(self, engine: Engine) -> list[TokenPair]:
+        """Return the pairs without repeats, which would only make an interval too narrow."""
         first: dict[Hashable, TokenPair] = {}
         for pair in self.tokens:
             first.setdefault((pair.base, pair.source, self.asked(engine, pair)), pair)
-        distinct = list(first.values())
+        return list(first.values())
+
+    def checked(self, engine: Engine) -> list[TokenPair]:
+        """Return the distinct pairs, unless the model shows that their answers cannot be what the user meant."""
+        distinct = self.distinct(engine)
         if not callable(self.task.metric) and self.task.metric != "kl":
             self._check_ids(engine, distinct)
             self._check_spaces(engine, distinct)
         return distinct
 
-    def halves(self, engine: Engine) -> list[list[TokenPair]]:
-        """To find on, and to test on."""
-        pairs = sorted(self.checked(engine), key=partial(self.asked, engine))
-        return [[self.tokens[index] for index in half] for half in halves(self.task, [pair.number for pair in pairs])]
+    def halves(self, engine: Engine) -> tuple[list[TokenPair], list[TokenPair], list[str]]:
+        """Return the finding pairs, the test pairs, and sentences on what they hold. A single pair serves for both."""
+        distinct = [pair.number for pair in sorted(self.checked(engine), key=partial(self.asked, engine))]
+        if len(distinct) == 1:
+            return [self.tokens[distinct[0]]], [self.tokens[distinct[0]]], []
+        finding, testing = split(self.task, (0.5, 0.5), among=distinct)
+        sentences = make_up(self.task, {"finding": finding, "test": testing}, distinct)
+        return [self.tokens[at] for at in finding], [self.tokens[at] for at in testing], sentences
 
     def asked(self, engine: Engine, pair: TokenPair) -> str:
         """What the metric reads of a pair."""
@@ -107,13 +118,13 @@ class Tokenized:
             for name in row:
                 try:
                     self._read[name] = self._score_of_noise(engine, row.drop(columns=name)) != score
-                except (LookupError, AttributeError, TypeError, ValueError):
+                except CarrylensError:
                     self._read[name] = True
         return [name for name, is_read in self._read.items() if is_read]
 
     def _score_of_noise(self, engine: Engine, row: pd.DataFrame) -> str:
         assert callable(self.task.metric)
-        found = self.task.metric(_noise(engine.anatomy.vocabulary).to(engine.model.device, copy=True), row)
+        found = _scored(self.task.metric, _noise(engine.anatomy.vocabulary).to(engine.model.device, copy=True), row)
         return str(found.tolist() if isinstance(found, Tensor) else found)
 
     def _check_ids(self, engine: Engine, pairs: Sequence[TokenPair]) -> None:
@@ -173,10 +184,25 @@ class Tokenized:
             bare, spaced = _respaced(text, answer)
             if (bare, spaced) == (text, answer) or not bare or bare[-1].isspace() or answer.isspace():
                 continue
-            # A space that is a token of its own says nothing of the word after it.
-            if self.encoder.after((), self.encoder.answer(bare, spaced)[:1]).strip():
+            # A space that is a token of its own, or an unknown one, says nothing of the word after it.
+            piece = self.encoder.after((), self.encoder.answer(bare, spaced)[:1]).strip()
+            if piece and spaced.lstrip().startswith(piece):
                 found.append((text, answer))
         return found
+
+
+def _scored(metric: OwnMetric, logits: Annotated[Tensor, "texts vocabulary"], pairs: pd.DataFrame) -> Any:
+    try:
+        return metric(logits, pairs)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        where = traceback.extract_tb(error.__traceback__)[1:2]
+        line = "".join(f", at line {frame.lineno} of {frame.filename}" for frame in where)
+        raise CarrylensError(
+            f"The metric failed with {error!r}{line}. It is given logits of shape {list(logits.shape)}, and a data "
+            f"frame with a row for each and the columns {', '.join(map(str, pairs))}. Mend it to fit those."
+        ) from error
 
 
 def _respaced(text: str, answer: str) -> tuple[str, str]:

@@ -6,6 +6,11 @@ from typing import Any
 
 # XML has no place for these, and the renderer ends the process when it meets one.
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+# The renderer takes a label that is one of these for the member that every JavaScript object has by that name.
+_IN_EVERY_OBJECT = re.compile(
+    "constructor|hasOwnProperty|isPrototypeOf|propertyIsEnumerable|to(Locale)?String|valueOf"
+    "|__(define|lookup)[GS]etter__"
+)
 _IN_LATEX = {mark: "\\" + mark for mark in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -55,6 +60,8 @@ def drawable(spec: Any, key: str = "") -> Any:
         return [drawable(part, key) for part in spec]
     if not isinstance(spec, str):
         return spec
+    if _IN_EVERY_OBJECT.fullmatch(spec):
+        return f"{spec}\N{NO-BREAK SPACE}"
     text = _NOT_IN_XML.sub(lambda found: f"<U+{ord(found[0]):04X}>", spec)
     # Vega-Lite puts a title into code as it is, where a backslash would start an escape.
     return text.replace("\\", "\N{SET MINUS}") if key == "title" else text

@@ -11,6 +11,7 @@ _TOKENS_NAMED = 2
 MEASURES = {
     "logit-difference": "logit difference",
     "probability": "probability of the target",
+    "log-probability": "log-probability of the target",
     "kl": "KL divergence from the source",
     "own": "metric",
 }

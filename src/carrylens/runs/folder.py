@@ -1,5 +1,6 @@
 """The run folder: a manifest, a Parquet file for each finished unit of work, and the joined tables. No torch."""
 
+import filecmp
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -13,9 +14,9 @@ from pyarrow import ArrowException
 
 from carrylens.errors import CarrylensError
 from carrylens.evidence.record import Record
-from carrylens.outputs import is_unused, locked
+from carrylens.outputs import Destination, is_unused, locked
 from carrylens.runs.manifest import CIRCUIT, FORMAT, MANIFEST, STUDY, TASK, TUNING, VARIABLE, Manifest
-from carrylens.runs.migration import current
+from carrylens.runs.migration import KEPT, current, keep_as_stored
 from carrylens.storage import as_json, read_versioned, validated, write_atomically
 
 _COMMANDS = {STUDY: "study", VARIABLE: "variable", CIRCUIT: "circuit", TASK: "study --task", TUNING: "finetune"}
@@ -79,6 +80,16 @@ class RunFolder:
         for name, rows in tables.items():
             self._write(f"tables/{name}", rows)
         self.update(**sections, tables=list(tables))
+
+    def write_files(self, files: Mapping[str, bytes | str]) -> None:
+        """Write the run's page, plans or subspaces, unless the user has changed one of them since it was written."""
+        keep_as_stored(self)
+        for name in files:
+            # An earlier release kept no checksums, so its file makes way once an exact copy of it is safe.
+            copy = self.path / KEPT / name
+            if copy.is_file() and (self.path / name).is_file() and filecmp.cmp(copy, self.path / name, shallow=False):
+                (self.path / name).unlink()
+        Destination(self.path, self.manifest.id).write(files)
 
     def _stamp(self, place: str) -> str:
         return f"{self.manifest.id}:{place}"

@@ -73,7 +73,9 @@ class Asked:
 
 @dataclass(frozen=True, kw_only=True)
 class Tasked:
-    """What a task's study, or a search, was asked for. `counts` are the sizes of its sets."""
+    """What a task's study, or a search, was asked for. `counts` are the sizes of its sets, and `make_up` says
+    what they hold.
+    """
 
     name: str
     digest: str
@@ -81,6 +83,7 @@ class Tasked:
     counts: list[int]
     parts: list[str]
     flags: dict[str, Any]
+    make_up: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)

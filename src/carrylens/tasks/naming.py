@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from carrylens.errors import CarrylensError
 from carrylens.files.entries import Unreadable
+from carrylens.tasks.task import plain
 
 
 class Names(NamedTuple):
@@ -25,10 +26,6 @@ _KNOWN = (
     Names(("corrupted", "corrupt"), ("clean",), ("answers", "answer"), ("wrong_answers", "wrong_answer")),
     SENTENCES,
 )
-
-
-def plain(name: object) -> str:
-    return str(name).strip().lower()
 
 
 @dataclass(frozen=True)
@@ -62,12 +59,15 @@ class Naming:
         if len(whole) > 1:
             both = " and ".join(f"{each.base[0]} with {each.source[0]}" for each in whole)
             raise Unreadable(f"has both {both}. Name the two that are the texts, with --columns.")
-        columns = {}
+        columns: dict[str, str] = {}
+        # If only the texts are named, the answers may still have their usual names.
+        usual = _KNOWN if len(self.columns) == 2 else ()
         for role in ROLES:
-            for candidate in (*whole, *self._candidates):
+            for candidate in (*whole, *self._candidates, *usual):
                 # The reader numbers a column whose name is taken, as in `target (5)`.
                 wanted = getattr(candidate, role)
                 found = [name for name in names if name in wanted or name.rpartition(" (")[0] in wanted]
+                found = [name for name in found if name not in columns.values()]
                 if len(found) > 1:
                     raise Unreadable(f"has two columns for its {role}: {found[0]} and {found[1]}. Rename one of them.")
                 if found:

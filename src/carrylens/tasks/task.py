@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -27,6 +28,10 @@ class Span(NamedTuple):
     base: range
     source: range
 
+    @property
+    def turned(self) -> "Span":
+        return Span(self.name, self.source, self.base)
+
 
 @dataclass(frozen=True)
 class TextPair:
@@ -45,7 +50,8 @@ class Task:
     """Made by `read_task`. `columns` has a row for each pair, with all that is known of it.
 
     Unless they are `complete`, the texts get the special tokens that a tokenizer adds by itself, and with `bos` a start
-    token if it adds none.
+    token if it adds none. No value of the column `hold_out` is in two of its sets. `left_out` says in sentences which
+    rows of the input are not among the pairs, and `read_from` has the files that it came from.
     """
 
     pairs: Sequence[TextPair]
@@ -53,6 +59,9 @@ class Task:
     metric: str | OwnMetric = "logit-difference"
     complete: bool = False
     bos: bool = False
+    hold_out: str | None = None
+    left_out: tuple[str, ...] = ()
+    read_from: tuple[Path, ...] = field(default=(), compare=False)
 
     def __len__(self) -> int:
         return len(self.pairs)
@@ -72,6 +81,10 @@ class Task:
     def spans(self) -> list[str]:
         return [span.name for span in self.pairs[0].spans]
 
+    @property
+    def held_out_columns(self) -> list[str]:
+        return [column for column in self.columns if self.hold_out and plain(column) in columns_of(self.hold_out)]
+
     def select(self, indices: Sequence[int]) -> "Task":
         """The task of these pairs, in this order."""
         columns = self.columns.iloc[list(indices)].reset_index(drop=True)
@@ -80,3 +93,12 @@ class Task:
     def joined(self, other: "Task") -> "Task":
         columns = pd.concat([self.columns, other.columns], ignore_index=True)
         return replace(self, pairs=[*self.pairs, *other.pairs], columns=columns)
+
+
+def plain(name: object) -> str:
+    return str(name).strip().lower()
+
+
+def columns_of(name: str) -> list[str]:
+    """Return the columns that may hold a name's words: the one for both texts, the base's, and the source's."""
+    return [prefix + plain(name) for prefix in ("", "base_", "source_")]

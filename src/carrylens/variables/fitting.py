@@ -14,6 +14,7 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor
 
+from carrylens.batching import grouped
 from carrylens.engine.core import Engine
 from carrylens.engine.held import Vectors
 from carrylens.progress import Advance, ignore
@@ -59,8 +60,12 @@ def first_guesses(
 
 
 def _leading_directions(slopes: Vectors, differences: Vectors, rank: int) -> tuple[Basis, Annotated[Tensor, "rank"]]:
-    """Worked out in the span of both, which is far smaller than a large model's width."""
-    span = torch.linalg.qr(torch.cat([slopes, differences]).T).Q
+    """Find the directions in the span of both, which is far smaller than a large model's width.
+
+    Few pairs may span fewer directions than the rank, so the first axes fill the span up.
+    """
+    filling = torch.eye(max(0, rank - 2 * len(slopes)), slopes.shape[1])
+    span = torch.linalg.qr(torch.cat([slopes, differences, filling]).T).Q
     gains = (slopes @ span).T @ (differences @ span) / len(slopes)
     values, vectors = torch.linalg.eigh((gains + gains.T) / 2)
     return span @ vectors.flip(1)[:, :rank], values.flip(0)[:rank]
@@ -93,7 +98,7 @@ def fitted(
 ) -> Basis:
     rng = random.Random(seed)
     differences = swaps.differences(part)
-    alike = swaps.held.alike(swaps.bases)
+    alike = list(grouped(swaps.bases, lambda spot: (len(spot.text), spot.position)).values())
     free = start.clone().requires_grad_()
     optimizer = torch.optim.Adam([free], _TURN / len(start) ** 0.5)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)

@@ -68,14 +68,14 @@ class Subspace(Directions):
         try:
             with safe_open(path, "numpy") as file:
                 about = file.metadata() or {}
-                basis = file.get_tensor("basis")
+                basis = file.get_tensor("basis").astype(np.float32)
             if about["format"] != _FORMAT:
                 raise CarrylensError(f"{path} is from a newer release. Upgrade carrylens.")
             identity = validated(about["identity"].encode(), Identity, path, fix)
             found = cls(about["component"], basis, about["model"], identity)
-        except (OSError, SafetensorError, KeyError) as error:
+        except (OSError, SafetensorError, KeyError, TypeError) as error:
             raise CarrylensError(f"Cannot read {path} as a subspace: {error}. {fix}.") from error
-        if basis.ndim != 2 or not np.allclose(basis.T @ basis, np.eye(found.rank), atol=1e-3):
+        if basis.ndim != 2 or not basis.size or not np.allclose(basis.T @ basis, np.eye(found.rank), atol=1e-3):
             raise CarrylensError(f"The basis in {path} is not orthonormal, so the file is damaged. {fix}.")
         return found
 

@@ -1,6 +1,7 @@
 """A set of pairs whose texts are recorded once, on which any subspace can then be swapped.
 
-A swap gives the base the source's coordinates in a subspace of one activation, at one token.
+A swap gives the base the source's coordinates in a subspace of one activation, at one token. Answers are judged whole:
+the base is followed by each start of each answer, and the tokens' log-probabilities are added up.
 """
 
 import random
@@ -9,14 +10,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated
 
+import pandas as pd
 import torch
 from torch import Tensor
 
+from carrylens.batching import shared_length
 from carrylens.engine.budget import Purpose
-from carrylens.engine.core import Engine
+from carrylens.engine.core import Engine, Tokens
 from carrylens.engine.edits import Patch
 from carrylens.engine.held import Held, Logits, Spot, Vectors, adding
-from carrylens.errors import CarrylensError
+from carrylens.errors import NoSuchPlace
 from carrylens.patching.agreement import require_agreement
 from carrylens.patching.pairs import TokenPair, Where
 from carrylens.sites import Component
@@ -27,6 +30,8 @@ Move = Callable[[Vectors, list[int]], Vectors]
 
 @dataclass(frozen=True)
 class Swaps:
+    """Each of the `bases` goes on with the tokens that all its answers start with, so the next one tells them apart."""
+
     pairs: Sequence[TokenPair]
     held: Held
     bases: Sequence[Spot]
@@ -43,12 +48,13 @@ class Swaps:
     ) -> "Swaps":
         """At the last token of the place. Pairs that lack it are left out. Texts that are `held` are not run again."""
         if not (pairs := [pair for pair in pairs if pair.at(where)]):
-            raise CarrylensError(f"No pair has the place {where} in both texts. Give last, a position, or a span.")
-        bases = [Spot(pair.base, pair.at(where)[-1]) for pair in pairs]
+            raise NoSuchPlace(f"No pair has the place {where} in both texts. Give last, a position, or a span.")
+        bases = [Spot(pair.base + _common_start(pair), pair.at(where)[-1]) for pair in pairs]
         sources = [Spot(pair.source, pair.counterparts[at] or 0) for pair, (_, at) in zip(pairs, bases, strict=True)]
-        if held is None or not held.has([*bases, *sources], parts):
+        spots = [*bases, *sources, *(spot for _, spot in _steps(pairs, bases))]
+        if held is None or not held.has(spots, parts):
             require_agreement(engine, parts)
-            held = Held.record(engine, [*bases, *sources], parts)
+            held = Held.record(engine, spots, parts)
         return cls(pairs, held, bases, sources)
 
     def thinned(self, most: int) -> "Swaps":
@@ -69,43 +75,74 @@ class Swaps:
         patches = [adding(engine, part, spots[0].position, vectors) for part, vectors in added.items()]
         return self.held.resumed(engine, spots, patches)
 
-    def outcomes(self, engine: Engine, part: Component, move: Move) -> Annotated[Tensor, "pairs"]:
-        """Whether each pair's swap gives its target."""
+    def outcomes(self, engine: Engine, part: Component, move: Move) -> pd.DataFrame:
+        """Return whether each swap makes a target the `top` answer, and whether it is `right`.
+
+        It is right if a target is likelier than every foil, or in a pair without foils, if it is the top answer.
+        """
         differences = self.differences(part)
+        indices, spots = zip(*_steps(self.pairs, self.bases), strict=True)
+        answers = sorted({token for pair in self.pairs for answer in pair.targets + pair.foils for token in answer})
 
         def editing(batch: list[int], position: int) -> list[Patch]:
-            return [adding(engine, part, position, move(differences[batch], batch))]
+            own = [indices[step] for step in batch]
+            return [adding(engine, part, position, move(differences[own], own))]
 
-        return self.held.under(engine, self.bases, editing, self.are_right)
+        def read(logits: Logits, _: list[int]) -> Annotated[Tensor, "steps answers_and_best"]:
+            logs = logits.log_softmax(1)
+            return torch.cat([logs[:, answers], logs.amax(1, keepdim=True)], 1)
 
-    def untouched(self, engine: Engine) -> tuple[list[int], list[bool]]:
-        """The token that the model writes after each source, and whether each base gives its target already."""
-        written = self.held.under(engine, self.sources, lambda *_: (), lambda logits, _: logits.argmax(1))
-        return written.tolist(), self.held.under(engine, self.bases, lambda *_: (), self.are_right).tolist()
+        found = self.held.under(engine, spots, editing, read).numpy()
+        rows = {(index, spot.text): row for index, spot, row in zip(indices, spots, found, strict=True)}
+        columns = {token: column for column, token in enumerate(answers)}
+
+        def judged(index: int, answer: Tokens) -> tuple[float, bool]:
+            """Return the answer's log-probability, and whether greedy decoding writes it."""
+            steps = [rows[index, self.pairs[index].base + answer[:at]] for at in range(len(answer))]
+            logs = [row[columns[token]] for row, token in zip(steps, answer, strict=True)]
+            return sum(logs), all(own == row[-1] for own, row in zip(logs, steps, strict=True))
+
+        table = []
+        for index, pair in enumerate(self.pairs):
+            chances, are_top = zip(*(judged(index, target) for target in pair.targets), strict=True)
+            rivals = [judged(index, foil)[0] for foil in pair.foils if foil not in pair.targets]
+            table.append({"right": max(chances) > max(rivals) if rivals else any(are_top), "top": any(are_top)})
+        return pd.DataFrame(table)
 
     @cached_property
     def contenders(self) -> list[int]:
         """The tokens that a fit need weigh: the answers, and those that the model would write instead."""
-        return sorted(self.held.likely.union(each[0] for pair in self.pairs for each in (*pair.targets, *pair.foils)))
+        return sorted(self.held.likely.union(*(each for pair in self.pairs for each in (*pair.targets, *pair.foils))))
 
     def margins(self, logits: Logits, batch: Sequence[int]) -> Annotated[Tensor, "pairs"]:
-        """The targets' lead over the foils, or without foils over the other contenders. Only first tokens count."""
-        targets, rivals = self._sides(logits, batch, self.contenders)
-        return targets.logsumexp(1) - rivals.logsumexp(1)
+        """Return the targets' lead over the other contenders, at the token where a pair's answers part.
 
-    def are_right(self, logits: Logits, batch: Sequence[int]) -> Annotated[Tensor, "pairs"]:
-        targets, rivals = self._sides(logits, batch, slice(None))
-        return targets.amax(1) > rivals.amax(1)
-
-    def _sides(self, logits: Logits, batch: Sequence[int], tokens: list[int] | slice) -> list[Tensor]:
-        """These tokens' logits with only the targets, and with only the foils, or without foils all others."""
+        A lead over the foils alone is won by spoiling the foil, which need not make the target any likelier.
+        """
         is_target = torch.zeros(logits.shape, dtype=torch.bool)
-        is_rival = torch.zeros_like(is_target)
         for row, index in enumerate(batch):
             pair = self.pairs[index]
-            is_rival[row, [foil[0] for foil in pair.foils] or slice(None)] = True
-            is_target[row, [target[0] for target in pair.targets]] = True
-        logits = logits[:, tokens]
-        is_target = is_target[:, tokens].to(logits.device)
-        is_rival = is_rival[:, tokens].to(logits.device) & ~is_target
-        return [logits.masked_fill(~own, -torch.inf) for own in (is_target, is_rival)]
+            at = len(_common_start(pair))
+            is_target[row, [target[at] for target in pair.targets]] = True
+        logits = logits[:, self.contenders]
+        is_target = is_target[:, self.contenders].to(logits.device)
+        for_targets = logits.masked_fill(~is_target, -torch.inf).logsumexp(1)
+        return for_targets - logits.masked_fill(is_target, -torch.inf).logsumexp(1)
+
+
+def _common_start(pair: TokenPair) -> Tokens:
+    """Return the tokens that all of a pair's answers start with, short of the last token of any."""
+    if not pair.foils:
+        return ()
+    return pair.targets[0][: shared_length([answer[:-1] for answer in pair.targets + pair.foils])]
+
+
+def _steps(pairs: Sequence[TokenPair], bases: Sequence[Spot]) -> list[tuple[int, Spot]]:
+    """List the texts that judge whole answers, each with its pair's index: a base with each start of each answer."""
+    steps = [
+        (index, Spot(pair.base + answer[:at], base.position))
+        for index, (pair, base) in enumerate(zip(pairs, bases, strict=True))
+        for answer in pair.targets + pair.foils
+        for at in range(len(answer))
+    ]
+    return list(dict.fromkeys(steps))

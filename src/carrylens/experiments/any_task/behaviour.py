@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from carrylens.evidence.intervals import mean, proportion
+from carrylens.evidence.intervals import Estimate, mean, proportion
 from carrylens.evidence.record import Record
 from carrylens.evidence.tasks import ALL, able_groups, groups, in_words, skills, studied_groups
 from carrylens.experiments.task_settings import TaskSettings
@@ -25,9 +25,15 @@ def units(sizes: Sizes, study: TaskSettings) -> Iterator[Unit]:
     yield Unit("task_behaviour", score, label="Scoring the task", cost=22 * sizes.scored, reads=())
 
 
+def _shares(rows: pd.DataFrame) -> dict[str, Estimate]:
+    """Return how often the model is right: first by its top answer, and then in the ways that the study asks for."""
+    top = rows.get("top", pd.Series()).dropna()
+    leading = {"the target is the top answer": proportion(top.astype(bool))} if len(top) else {}
+    return leading | {what: share for what, (share, _) in skills(rows).items()}
+
+
 def _skill(rows: pd.DataFrame) -> str:
-    shares = [f"{what} in {share.percent()}" for what, (share, _) in skills(rows).items()]
-    return f"{in_words(shares)} of {len(rows)} pairs"
+    return f"{in_words([f'{what} in {share.percent()}' for what, share in _shares(rows).items()])} of {len(rows)} pairs"
 
 
 def findings(record: Record) -> Iterator[str]:
@@ -71,11 +77,12 @@ def figures(record: Record) -> Iterator[Figure]:
     table = pd.DataFrame(
         {"group": group, "test": what, **share._asdict()}
         for group, own in parts.items()
-        for what, (share, _) in skills(own).items()
+        for what, share in _shares(own).items()
     )
     chart = dots(table, "group", "test", "share of the pairs", rule=0.5)
     caption = (
-        f"A model that ignored the difference would be at the dashed line. {sample_sizes(table, 'finding pairs')}."
+        "The top answer is the whole of what greedy decoding writes. On the other tests, a model that ignored the "
+        f"difference would be at the dashed line. {sample_sizes(table, 'finding pairs')}."
     )
     yield Figure("task-behaviour", "How often the model is right", caption, table, chart)
 

@@ -8,34 +8,48 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from math import ceil, log
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from carrylens.arithmetic.interchange import in_words
-from carrylens.errors import CarrylensError
+from carrylens.errors import CarrylensError, NoSuchPlace
 from carrylens.evidence import variables
-from carrylens.evidence.claims import Check, Claim
-from carrylens.evidence.intervals import Estimate, difference, paired, proportion, summarise
+from carrylens.evidence.intervals import Estimate, proportion, summarise
 from carrylens.evidence.record import Record
 from carrylens.evidence.variables import (
+    BEFORE_IDLE,
+    CLAIMS,
+    CONTROLS,
+    COPYING,
     HOLDS,
+    IDLE,
     ITSELF,
     NATURAL,
     NOTHING,
     RANDOM,
+    REAL,
     SEARCHED,
     SHUFFLED,
-    USED,
+    UNTRAINED,
+    WHOLE,
     is_found,
     outcomes,
 )
-from carrylens.experiments.variable_settings import SetName, VariableSettings
+from carrylens.evidence.verdicts import verdict
+from carrylens.experiments.variable_settings import (
+    SetName,
+    VariableSettings,
+    shuffled,
+    with_own_answers,
+    with_texts_exchanged,
+)
 from carrylens.report.drawing import Figure, dots, sample_sizes
 from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
 from carrylens.sites import Component
+from carrylens.tasks.task import Task
 from carrylens.variables.subspace import FILE, Subspace
 
 if TYPE_CHECKING:
@@ -48,11 +62,8 @@ _NOMINATED_AT = 8
 _RUNNERS_UP = 3
 # As a share of the steps.
 _SHORT_FIT = 1 / 2
-_WHOLE = "the whole state"
+_FITTED_AND_TESTED: tuple[SetName, ...] = ("find", "test")
 _MEANS = "a difference of means"
-_UNTRAINED = "a fit on random weights"
-_IDLE = "swaps that should change nothing"
-_BEFORE_IDLE = "the same bases, with no swap"
 
 
 def sizes(study: VariableSettings) -> dict[str, Any]:
@@ -122,26 +133,36 @@ def units(sizes: Sizes, study: VariableSettings) -> Iterator[Unit]:
         site = variables.site(work.record)
         basis = variables.directions(work.record).basis
         finding = recorded(work, "find")
-        swapped: dict[str, Any] = {ITSELF: basis, NOTHING: "nothing", _WHOLE: "whole", RANDOM: basis.shape[1]}
+        swapped: dict[str, Any] = {ITSELF: basis, NOTHING: "nothing", WHOLE: "whole", RANDOM: basis.shape[1]}
         swapped[_MEANS] = finding.between_means(site, basis.shape[1])
         swapped[NATURAL] = finding.where_texts_vary(site, basis)
         rows = [
             recorded(work, "test").test(site, each, study.seed).assign(swapped=name) for name, each in swapped.items()
         ]
-        if study.draw(work.model, "idle"):
-            idle = work.model.interchanges(study.draw(work.model, "idle"), study.at, [site], recorded(work, "test"))
-            rows.append(idle.test(site, basis).assign(swapped=_IDLE))
-            rows.append(idle.test(site, "nothing").assign(swapped=_BEFORE_IDLE))
+        testing = study.draw(work.model, "test")
+        others: list[tuple[Task, dict[str, Any]]] = [
+            (study.draw(work.model, "idle"), {IDLE: basis, BEFORE_IDLE: "nothing"}),
+            (with_own_answers(testing), {REAL: "nothing"}),
+            (with_texts_exchanged(testing), {COPYING: "nothing"}),
+        ]
+        for task, swapped in (each for each in others if each[0]):
+            # The verdict says so if a control has no pairs.
+            with suppress(NoSuchPlace):
+                other = work.model.interchanges(task, study.at, [site], recorded(work, "test"))
+                rows += [other.test(site, each).assign(swapped=name) for name, each in swapped.items()]
         return pd.concat(rows)
 
-    def shuffled(work: Work) -> pd.DataFrame:
+    def with_shuffled_targets(work: Work) -> pd.DataFrame:
+        """Test on shuffled targets too. On the true ones, a fit that chanced on the real direction would count."""
         site = variables.site(work.record)
-        basis = (
-            recorded(work, "find")
-            .shuffled(study.seed)
-            .fit(site, variables.rank(work.record), study.steps, study.seed, work.advance)
+        finding, testing = (
+            work.model.interchanges(
+                shuffled(study.draw(work.model, name), study.seed), study.at, [site], recorded(work, name)
+            )
+            for name in _FITTED_AND_TESTED
         )
-        return recorded(work, "test").test(site, basis).assign(swapped=SHUFFLED)
+        basis = finding.fit(site, variables.rank(work.record), study.steps, study.seed, work.advance)
+        return testing.test(site, basis).assign(swapped=SHUFFLED)
 
     def untrained(work: Work) -> pd.DataFrame:
         site = variables.site(work.record)
@@ -150,7 +171,7 @@ def units(sizes: Sizes, study: VariableSettings) -> Iterator[Unit]:
         finding = twin.interchanges(study.draw(work.model, "find"), study.at, [site])
         basis = finding.fit(site, variables.rank(work.record), study.steps, study.seed, work.advance)
         testing = twin.interchanges(study.draw(work.model, "test"), study.at, [site])
-        return testing.test(site, basis).assign(swapped=_UNTRAINED)
+        return testing.test(site, basis).assign(swapped=UNTRAINED)
 
     def at_width(width: int, work: Work) -> pd.DataFrame:
         site = variables.site(work.record)
@@ -163,7 +184,14 @@ def units(sizes: Sizes, study: VariableSettings) -> Iterator[Unit]:
     yield Unit("variable_ranks", ranks, label="Searching the ranks", cost=fitting / 2, reads=chosen)
     yield Unit("subspace", fit, label="Fitting the subspace", cost=fitting, reads=chosen)
     yield Unit("variable_tests", cheap_tests, label="Testing the subspace", cost=1200, reads=chosen)
-    yield Unit("variable_tests", shuffled, key="shuffled", label="Fitting shuffled targets", cost=fitting, reads=chosen)
+    yield Unit(
+        "variable_tests",
+        with_shuffled_targets,
+        key="shuffled",
+        label="Fitting shuffled targets",
+        cost=fitting,
+        reads=chosen,
+    )
     if study.with_random_weights:
         yield Unit(
             "variable_tests",
@@ -194,58 +222,42 @@ def _worth_trying(gains: pd.Series) -> list[str]:
     return sorted(best, key=lambda name: parts[name].site != "residual")
 
 
-def _learnt(record: Record) -> list[Check]:
-    lead = difference(proportion(variables.found_outcomes(record)), proportion(outcomes(record, _UNTRAINED)))
-    return [Check(f"Its lead over {_UNTRAINED}", lead, 0.2)]
-
-
-def _alone(record: Record) -> list[Check]:
-    variables.found_outcomes(record)
-    change = paired(outcomes(record, _IDLE), outcomes(record, _BEFORE_IDLE))
-    return [Check("What a swap between texts of one value does to right answers", change, -0.2)]
-
-
-CLAIMS = (
-    HOLDS,
-    Claim(
-        "variable-learnt", "Training put it there", _learnt, rule="It leads a fit on random weights by over 20 points."
-    ),
-    USED,
-    Claim(
-        "variable-alone",
-        "It holds little else of the answer",
-        _alone,
-        rule="Swaps that should change nothing lose under 20 points.",
-    ),
-)
-
-
 def _scores(record: Record) -> dict[str, Estimate]:
     rows = record.rows("variable_tests")
     return {str(name): proportion(own) for name, own in rows.groupby("swapped", sort=False)["right"]}
 
 
+def _top(record: Record) -> Estimate | None:
+    """Return how often the swap makes its target the top answer. Runs of format 3 did not record that."""
+    return proportion(outcomes(record, ITSELF, "top")) if "top" in record.tables["variable_tests"] else None
+
+
 def _answer(record: Record) -> str:
-    what = in_words(record.where["variable"]) if "variable" in record.where else record.manifest.sizes["what"]
+    what = record.manifest.sizes["what"]
     rank = variables.directions(record).rank
-    directions = "one direction" if rank == 1 else f"{rank} directions"
-    scores = _scores(record)
-    share = f"{scores[ITSELF].percent()} of {scores[ITSELF].n} test pairs"
-    swap = f"Swapping {directions} of {variables.site(record)} gives the predicted answer in {share}"
-    if not is_found(record):
-        return f"{what.capitalize()} was not found. {swap}, which is not clear of the bar and the controls."
-    if scores[_WHOLE].high > scores[ITSELF].low:
-        return f"{swap}. The whole state does as well, so these pairs show nothing else there to tell {what} from."
-    return f"{swap}, as if {what} had been swapped."
+    swap = f"Swapping {'one direction' if rank == 1 else f'{rank} directions'} of {variables.site(record)}"
+    right = variables.accuracy(record)
+    if (top := _top(record)) is None:
+        sentences = [f"{swap} favours the predicted answer in {right.percent()} of {right.n} test pairs."]
+    else:
+        sentences = [f"{swap} makes the predicted answer the top one in {top.percent()} of {top.n} test pairs."]
+    if real := variables.real_text(record):
+        sentences.append(f"A real text's own answer is the top one in {real.percent()}.")
+    if variables.has(record, REAL):
+        sentences.append(f"After the swap, the predicted answer beats the foil in {right.percent()}.")
+    judged = verdict(HOLDS, record)
+    if judged.verdict == "supported":
+        return " ".join([f"{what.capitalize()} was found.", *sentences])
+    failed = [said for said, check in zip(judged.evidence, judged.checks, strict=False) if check.outcome != "supported"]
+    return " ".join([f"{what.capitalize()} was not found.", *sentences, (failed or judged.evidence)[0]])
 
 
 def findings(record: Record) -> Iterator[str]:
     yield _answer(record)
     scores = _scores(record)
-    controls = [name for name in (NOTHING, _WHOLE, RANDOM, _MEANS, SHUFFLED, _UNTRAINED) if name in scores]
-    yield f"The controls give: {'; '.join(f'{name}, {scores[name].value:.0%}' for name in controls)}."
-    if variables.may_be_woken(record):
-        yield "Most of the effect needs directions that real texts hardly move, so the fit may have woken one."
+    controls = "; ".join(f"{name}, {scores[name].value:.0%}" for name in CONTROLS if name in scores)
+    yield f"Beside the subspace's {scores[ITSELF].value:.0%}, the controls give: {controls}."
+    yield f"With no fit, a difference of means gives {scores[_MEANS].value:.0%}."
     if not (rows := record.rows("variable_widths")).empty:
         listed = [f"{proportion(own).percent()} at width {width}" for width, own in rows.groupby("width")["right"]]
         yield f"With no new fit, it gives {', '.join(listed)}."
@@ -255,8 +267,9 @@ def figures(record: Record) -> Iterator[Figure]:
     title = "swaps that give their target"
     table = summarise(record.rows("variable_tests"), ["swapped"], "right")
     caption = (
-        "Only the subspace was fitted, and the model was frozen. For swaps that should change nothing, the target is "
-        f"the base's own answer. {sample_sizes(table, 'test pairs')}."
+        "Only the subspace was fitted, and the model was frozen. A swap gives its target if that whole answer beats "
+        "every foil, or without foils is the top answer. For the real text, and for swaps that should change nothing, "
+        f"the target is the base's own answer. {sample_sizes(table, 'test pairs')}."
     )
     chart = dots(table.assign(series=""), "swapped", "series", title)
     yield Figure("variable", "The subspace beside its controls", caption, table, chart)
@@ -280,6 +293,8 @@ def summary(record: Record) -> dict[str, Any]:
     }
     rows = record.rows("variable_widths")
     widths = {} if rows.empty else {str(width): float(own.mean()) for width, own in rows.groupby("width")["right"]}
+    top, real = _top(record), variables.real_text(record)
+    found |= {"top_answer": top and top._asdict(), "real_text": real and real._asdict()}
     return found | {"controls": {name: own.value for name, own in scores.items()}, "widths": widths, "top_heads": {}}
 
 

@@ -1,0 +1,53 @@
+"""When a variable counts as found, on made-up tables."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from studies import verdicts_of
+
+from carrylens.evidence import variables
+from carrylens.evidence.record import Record
+from carrylens.experiments.lists import VARIABLE_EXPERIMENTS
+
+CONVINCING = dict.fromkeys(variables.CONTROLS, 0.1) | dict.fromkeys(
+    [variables.ITSELF, variables.NATURAL, variables.IDLE, variables.BEFORE_IDLE, variables.REAL], 0.9
+)
+
+
+def verdicts(changes, top=1.0):
+    """`changes` are the shares of right answers that differ from a convincing run's. Of those, `top` are on top."""
+    pairs = np.arange(200) / 200
+    rows = pd.concat(
+        pd.DataFrame({"swapped": name, "right": pairs < share, "top": pairs < share * (top if at == 0 else 1)})
+        for at, (name, share) in enumerate(({variables.ITSELF: 0.9} | CONVINCING | changes).items())
+    )
+    return verdicts_of(VARIABLE_EXPERIMENTS, Record(None, {"variable_tests": rows}))
+
+
+def test_a_convincing_run_supports_every_claim():
+    assert set(verdicts({}).values()) == {"supported"}
+
+
+@pytest.mark.parametrize("control", variables.CONTROLS)
+def test_any_control_that_comes_close_denies_it(control):
+    assert verdicts({control: 0.75})["variable"] != "supported"
+
+
+@pytest.mark.parametrize(
+    ("changes", "claim"),
+    [
+        ({variables.UNTRAINED: 0.98}, "variable-learnt"),
+        ({variables.NATURAL: 0.2}, "variable-used"),
+        ({variables.IDLE: 0.3}, "variable-alone"),
+    ],
+)
+def test_random_weights_a_dormant_direction_and_harm_to_idle_swaps_each_deny_it(changes, claim):
+    assert {name for name, found in verdicts(changes).items() if found == "contradicted"} == {"variable", claim}
+
+
+def test_a_target_that_only_beats_the_foil_where_real_texts_put_theirs_on_top_denies_it():
+    assert verdicts({}, top=0.2)["variable"] == "contradicted"
+
+
+def test_a_swap_that_does_not_work_leaves_nothing_else_to_judge():
+    assert list(verdicts({variables.ITSELF: 0.3}).values()) == ["contradicted", *["does not apply"] * 3]
