@@ -21,13 +21,13 @@ if TYPE_CHECKING:
     from carrylens.arithmetic.problem import Problem
     from carrylens.arithmetic.prompting import Prompting
     from carrylens.arithmetic.reader import read_problems
+    from carrylens.editing.edits import Edit
     from carrylens.engine.settings import Loading
     from carrylens.errors import CarrylensError, CarrylensWarning
     from carrylens.evidence.claims import Check, Claim
     from carrylens.evidence.intervals import Estimate
     from carrylens.experiments.analysis import Analysis
     from carrylens.experiments.settings import Scope
-    from carrylens.model.edits import Edit
     from carrylens.model.model import Model
     from carrylens.model.opening import open_model
     from carrylens.repair.plan import Plan
@@ -61,7 +61,7 @@ _HOMES = {
     "evidence.intervals": ("Estimate",),
     "experiments.settings": ("Scope",),
     "experiments.analysis": ("Analysis",),
-    "model.edits": ("Edit",),
+    "editing.edits": ("Edit",),
     "model.model": ("Model",),
     "model.opening": ("open_model",),
     "repair.plan": ("Plan",),

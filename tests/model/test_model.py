@@ -143,7 +143,7 @@ def test_samples_can_fill_columns_of_several_digits():
         (lambda model: model.logits("Hi" * 200), "context holds 256"),
         (lambda model: model.logits([]), "at least one"),
         (lambda model: model.activations("Hi", "mlp 3"), "L8MLP"),
-        (lambda model: Edit.zero("L1H0", at="middle"), "as positions"),
+        (lambda model: Edit.zero("L1H0", at=1.5), "as positions"),
         (lambda model: carrylens.trace(model, loading=carrylens.Loading(dtype="bfloat16")), "used as it is"),
     ],
 )

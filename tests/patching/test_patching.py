@@ -187,7 +187,7 @@ def test_non_finite_logits_raise(engine_for):
 def test_ablation_equals_the_slow_edits(renormalise, engine_for, monkeypatch):
     engine, heads = engine_for(tiny.model()), [Head(2, 1), Head(1, 3)]
     problems, donors = both_kinds(2, 2, "test"), both_kinds(2, 1, "tune")[:1]
-    monkeypatch.setattr(ablation, "_donors", lambda *_: donors)
+    monkeypatch.setattr(ablation, "both_kinds", lambda *_: donors)
     table = ablation.ablate(engine, problems, heads, renormalise=renormalise)
     given = slow.activations(engine.model, engine.prompter.prompt(donors[0]).tokens)
     for row in table[table["draw"] < 2].itertuples():

@@ -26,11 +26,11 @@ from carrylens.arithmetic.prompting import Prompting
 from carrylens.arithmetic.sampling import MAX_DEPTH, both_kinds, carry_pairs, check_depth, uniform_problems
 from carrylens.arithmetic.signs import Op
 from carrylens.batching import grouped
+from carrylens.editing.edits import Edits, Names, as_components, as_edits
 from carrylens.engine.settings import Loading
 from carrylens.errors import CarrylensError, CarrylensWarning
 from carrylens.evidence.carry import is_aligned
 from carrylens.limits import check_size
-from carrylens.model.edits import Edits, Names, as_components, as_edits
 from carrylens.model.opening import Opening
 from carrylens.outputs import input_paths
 from carrylens.patching.pairs import Method, in_words

@@ -23,11 +23,11 @@ from carrylens.arithmetic.sampling import carry_pairs, check_depth
 from carrylens.circuits.graph_file import read_mib, split_edge, to_mib
 from carrylens.circuits.settings import Ablation, Level, Scoring, Wanted
 from carrylens.digest import code_digest
+from carrylens.editing.edits import Edits, Names, as_components, as_edits
 from carrylens.engine.settings import Loading
 from carrylens.errors import CarrylensError
 from carrylens.experiments.one_circuit import TABLE
 from carrylens.limits import check_size
-from carrylens.model.edits import Edits, Names, as_components, as_edits
 from carrylens.model.opening import Opening
 from carrylens.outputs import Destination, check_not_an_input, input_paths
 from carrylens.patching.pairs import in_words
@@ -194,8 +194,8 @@ def circuit(
     check_size("count", count, least=2)
     check_depth(depth, width)
     from carrylens.circuits.tables import find_circuit
+    from carrylens.editing.patches import standing_edits
     from carrylens.engine.loading import open_engine
-    from carrylens.model.patches import standing_edits
     from carrylens.patching.contrast import Setup
     from carrylens.patching.tokens import Tokenized
     from carrylens.repair.checkpoints import Checkpoints

@@ -3,13 +3,13 @@
 import os
 import warnings
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar, cast, get_args
 
 from carrylens.arithmetic.problem import Pair, Problem, as_pair, as_problem
 from carrylens.arithmetic.reader import Reading, read_pairs, read_problems
+from carrylens.editing.places import Place
 from carrylens.errors import CarrylensError, CarrylensWarning
 from carrylens.heads import Head
-from carrylens.model.edits import as_positions
 from carrylens.patching.pairs import Method, Where
 from carrylens.repair.plan import Plan
 from carrylens.sites import SITES
@@ -73,15 +73,16 @@ def as_heads(heads: str | Sequence[str]) -> list[Head]:
 def as_place(at: Any) -> Where:
     listed = [at] if isinstance(at, str) else list(at) if isinstance(at, list | tuple) else []
     names = tuple(each for each in listed if isinstance(each, str))
-    if not names:
-        return as_positions(at) or "all"
-    if listed in (["all"], ["last"], ["changed"]):
-        return listed[0]
+    if len(listed) == 1 and names in (("all",), ("last",), ("changed",)):
+        return cast(Where, listed[0])
     if "all" in names or "changed" in names:
         raise CarrylensError("all and changed cannot be joined with other places. Give one of them alone.")
-    numbers = [each for each in listed if not isinstance(each, str)]
-    positions = as_positions(numbers) if numbers else None
-    return (*names, *(positions or ()))
+    numbers = [each for each in listed if not isinstance(each, str)] if names else at
+    if names and not numbers:
+        return names
+    if not (place := Place.of(numbers)).is_fixed:
+        raise CarrylensError("A patch has the same place in every pair. Give names, or numbers such as range(4, 9).")
+    return (*names, *(part for part in place.parts if isinstance(part, int)))
 
 
 def as_plan(plan: Plan | PathLike) -> Plan:

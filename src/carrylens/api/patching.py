@@ -7,9 +7,9 @@ from typing import Any, get_args
 
 from carrylens.api.inputs import as_place, check_choice, check_sweep
 from carrylens.api.results import Result
+from carrylens.editing.edits import Edits, Names, as_components, as_edits
 from carrylens.engine.settings import Loading
 from carrylens.errors import CarrylensError, CarrylensWarning
-from carrylens.model.edits import Edits, Names, as_components, as_edits
 from carrylens.model.opening import Opening
 from carrylens.outputs import input_paths
 from carrylens.patching.pairs import Direction, Method, in_words
@@ -90,8 +90,8 @@ def patch(
         basis=subspace and subspace.basis,
     )
     from carrylens.circuits.paths import path_table
+    from carrylens.editing.patches import require_fitting, standing_edits
     from carrylens.engine.loading import open_engine
-    from carrylens.model.patches import require_fitting, standing_edits
     from carrylens.patching.table import patch_table
     from carrylens.patching.tokens import Tokenized
 

@@ -13,11 +13,11 @@ from carrylens.arithmetic.interchange import Digit
 from carrylens.arithmetic.mistakes import Mistake, find_mistake
 from carrylens.arithmetic.problem import OVERFLOW, Problem, as_problem
 from carrylens.arithmetic.prompting import Prompting
+from carrylens.editing.edits import Edits, as_edits
 from carrylens.engine.settings import Loading
 from carrylens.errors import CarrylensError, CarrylensWarning
 from carrylens.evidence.digits import DEPENDS, taken_from
 from carrylens.heads import Head
-from carrylens.model.edits import Edits, as_edits
 from carrylens.model.opening import Opening
 from carrylens.outputs import input_paths
 from carrylens.progress import meter

@@ -17,8 +17,10 @@ from carrylens.evidence.record import Record
 from carrylens.outputs import Destination, check_not_an_input
 from carrylens.report.drawing import Figure
 from carrylens.report.export import all_files, export
+from carrylens.report.patches import conditions_figure
 from carrylens.report.write_up import RunReport
 from carrylens.storage import as_json
+from carrylens.tasks.task import Task
 from carrylens.variables.subspace import FILE, Subspace
 
 
@@ -51,6 +53,10 @@ class Result:
     def _repr_html_(self) -> str:
         picture = vl_convert.vegalite_to_svg(self._figure.spec)
         return f"<h4>{escape(self._figure.title)}</h4>{picture}<p>{escape(self._figure.caption)}</p>"
+
+
+def of_conditions(rows: pd.DataFrame, task: Task) -> Result:
+    return Result(rows, conditions_figure(rows, task.metric_name), task.read_from)
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,7 +21,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from carrylens.batching import grouped
 from carrylens.engine.cache import Cache, KeysAndValues
-from carrylens.engine.edits import Edit, Patch, Rewrite
+from carrylens.engine.edits import Edit, Patch, Rewrite, with_tensors
 from carrylens.errors import CarrylensError
 from carrylens.sites import MIXED, PATTERN
 
@@ -117,8 +117,8 @@ def attend(
     pattern, sink = torch.softmax(scores, -1, dtype=torch.float32).tensor_split([start + tokens], -1)
 
     for edit in current.edits:
-        if isinstance(edit, Rewrite) and edit.layer == layer and start <= edit.first <= edit.position < start + tokens:
-            pattern = _rewritten(pattern, sink, edit, start)
+        if isinstance(edit, Rewrite) and edit.layer == layer and (due := edit.within(start, start + tokens)):
+            pattern = _rewritten(pattern, sink, due, start)
             current.fired.add(id(edit))
     current.record(PATTERN, layer, pattern)
     pattern = pattern.to(value.dtype)
@@ -191,6 +191,8 @@ def _rewritten(
 ) -> Annotated[Tensor, "rows heads tokens keys"]:
     where = (..., slice(edit.first - start, edit.position + 1 - start), slice(edit.position + 1))
     part = pattern[where]
+    # A text's row serves all copies of that text.
+    edit = with_tensors(edit, lambda own: own.repeat_interleave(len(part) // len(own), 0) if len(own) > 1 else own)
     if edit.scale is not None:
         part = part * edit.scale.to(part)
     if edit.add is not None:

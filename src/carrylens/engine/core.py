@@ -24,7 +24,7 @@ from carrylens.engine.attention import ACTIVE, IMPLEMENTATION, Pass
 from carrylens.engine.budget import Budget, Purpose
 from carrylens.engine.cache import Cache, Segment
 from carrylens.engine.devices import indices_for, stacked
-from carrylens.engine.edits import Edit, Patch, of_rows, tensors_of, uploaded, with_standing
+from carrylens.engine.edits import Edit, of_rows, tensors_of, uploaded, with_standing
 from carrylens.engine.hooks import Entrances, Stopped, hook_sites, last_of, stop_after, watch_gradients
 from carrylens.engine.identify import fingerprint, identify, row_sums
 from carrylens.engine.prefixes import branches
@@ -56,7 +56,7 @@ class Run:
     logits: Annotated[Tensor, "rows last_tokens vocabulary"]
     cache: Cache
     kept: dict[tuple[str, int], Tensor]
-    standing: tuple[Patch, ...] = ()
+    standing: tuple[Edit, ...] = ()
 
     def residual(self, layer: int) -> Annotated[Tensor, "rows tokens hidden"]:
         return self.kept["residual", layer][:, :, 0]
@@ -101,9 +101,9 @@ class Engine:
         self.layers = len(self.anatomy.layers)
         self.heads = self.anatomy.heads
         self._longest = 1
-        self.always: Callable[[int], Sequence[Patch]] = lambda _: ()
+        self.always: Callable[[int], Sequence[Edit]] = lambda _: ()
 
-    def hold(self, always: Callable[[int], Sequence[Patch]], edits_the_residual: bool) -> None:
+    def hold(self, always: Callable[[int], Sequence[Edit]], edits_the_residual: bool) -> None:
         """From now on, every pass has the patches that `always` gives for a text of so many tokens."""
         self.always = always
         self.budget.recordings = Recordings()

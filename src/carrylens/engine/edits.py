@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from sys import maxsize
-from typing import Annotated, TypeVar
+from typing import Annotated, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
 
 from carrylens.heads import Head
+from carrylens.sites import PATTERN
 
 
 @dataclass(frozen=True)
@@ -85,17 +86,22 @@ class Rewrite:
     scale: Annotated[Tensor, "rows heads queries keys"] | None = None
     add: Annotated[Tensor, "rows heads queries keys"] | None = None
     renormalise: bool = False
+    site: ClassVar[str] = PATTERN
 
     @property
     def first(self) -> int:
-        """The position of the first query."""
+        """Return the position of the first query."""
         return self.position + 1 - max(part.shape[2] for part in (self.scale, self.add) if part is not None)
 
+    def meets(self, start: int, stop: int) -> bool:
+        return self.first < stop and start <= self.position
+
     def within(self, start: int, stop: int) -> "Rewrite | None":
-        """As it acted on a pass over these tokens, if at all."""
-        if not start <= self.first < stop:
+        """Return the part of it that acts on a pass over these tokens, if any does."""
+        if not self.meets(start, stop):
             return None
-        cut = with_tensors(self, lambda part: part[:, :, : stop - self.first, :stop])
+        queries = slice(max(0, start - self.first), stop - self.first)
+        cut = with_tensors(self, lambda part: part[:, :, queries if part.shape[2] > 1 else slice(None), :stop])
         return replace(cut, position=min(self.position, stop - 1))
 
 
@@ -103,7 +109,7 @@ Edit = Patch | Rewrite
 AnyEdit = TypeVar("AnyEdit", bound=Edit)
 
 
-def with_standing(standing: Iterable[Patch], edits: Sequence[Edit], tokens: range, entered: int | None) -> list[Edit]:
+def with_standing(standing: Iterable[Edit], edits: Sequence[Edit], tokens: range, entered: int | None) -> list[Edit]:
     """All edits of a pass over these tokens, which may enter at a layer whose recorded input is edited already."""
     due = [edit for edit in standing if edit.meets(tokens.start, tokens.stop)]
     if entered is not None:

@@ -1,10 +1,11 @@
 """A model that is opened once, and then read, edited and decoded on any texts."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
@@ -13,33 +14,40 @@ from carrylens.arithmetic.problem import Problem, as_problem
 from carrylens.arithmetic.prompting import Prompting
 from carrylens.arithmetic.prompts import Prompter
 from carrylens.batching import shared_length
-from carrylens.engine.core import Engine, Run, Tokens
+from carrylens.editing import measuring
+from carrylens.editing.edits import Edits, Names, as_components, as_edits, as_texts
+from carrylens.editing.patches import Patcher, activation_in, in_each_layer, read, require_fitting
+from carrylens.editing.places import At, Place, Text
+from carrylens.editing.recording import Recorder, Recording
+from carrylens.engine.core import Engine, Run
 from carrylens.engine.decode import greedy
 from carrylens.engine.edits import of_rows
 from carrylens.engine.loading import open_engine, untrained_twin
 from carrylens.engine.texts import Encoder
 from carrylens.errors import CarrylensError
 from carrylens.heads import Head
-from carrylens.model.edits import Edits, Names, as_components, as_edits, as_positions, as_texts
-from carrylens.model.patches import Patcher, activation_in, in_each_layer, read, require_fitting
 from carrylens.model.readout import direct_effects, lens
-from carrylens.model.recording import Recorder, Recording
 from carrylens.model.sums import Sums
 from carrylens.model.tasks import Tasks
 from carrylens.model.variables import Interchanges
-from carrylens.patching.pairs import Where, counted
+from carrylens.patching.pairs import Where
+from carrylens.patching.tokens import Tokenized
 from carrylens.sites import PATTERN, Component
 from carrylens.sums.engine import SumEngine
 from carrylens.sums.opening import Opened, open_sums, prompter_for
 from carrylens.tasks.task import Task
 from carrylens.variables.subspace import Subspace, as_subspace
 
-Texts = str | Iterable[str]
+if TYPE_CHECKING:
+    from carrylens.api.results import Result
+
+# A task stands for its sources.
+Texts = str | Iterable[str] | Task
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Model(Opened):
-    """Made by `open_model`. One text gives one result, and a list gives a list, since texts differ in length.
+    """Made by `open_model`. One text gives one result, and a list or a task gives a list, since lengths differ.
 
     Tensors come in float32, on the CPU. With `bos`, a start token is put before each text that lacks one.
     """
@@ -125,35 +133,48 @@ class Model(Opened):
         texts: Texts,
         components: Names | Subspace,
         *,
-        at: Any = "last",
+        at: At = "last",
         gradient: Callable[[Tensor], Tensor] | None = None,
         edits: Edits = (),
         bos: bool = False,
     ) -> Recording:
         """For names such as `L3RES`, `L*RES` or `L8N*`, or a subspace, a tensor with a row for each text.
 
-        That is `[texts size]` at one position. It is `[texts positions size]` for `all`, for a list of positions, or
-        for such a list for each text. `gradient` gets all texts' next-token logits, and gives a number for each.
+        That is `[texts size]` at one position, and `[texts positions size]` at any other place that an `Edit` takes,
+        with NaN where a text has fewer. `gradient` gets all texts' next-token logits, and gives a number for each.
         """
         subspace = as_subspace(components)
         wanted = (subspace.part,) if subspace else as_components(components, stars=True)  # type: ignore[arg-type]
-        listed = as_texts(texts)
-        at = at.tolist() if hasattr(at, "tolist") else at
-        is_one = not isinstance(at, Iterable) or (isinstance(at, str) and at != "all")
+        place = Place.of(at)
+        is_one = place.is_fixed and (isinstance(at, str) or np.ndim(at) == 0)
 
-        def work(engine: Engine, patcher: Patcher, encoded: list[Tokens]) -> Any:
+        def work(engine: Engine, patcher: Patcher, encoded: list[Text]) -> Any:
             if subspace:
                 require_fitting(engine, subspace)
-            recorder = Recorder(engine, patcher, encoded, in_each_layer(engine, wanted), _places(at, encoded))
-            return recorder.record(gradient)
+            return Recorder(engine, patcher, encoded, in_each_layer(engine, wanted), place).record(gradient)
 
-        found: Any = self._on(listed, edits, self._encoder(bos), 0, work)
+        found: Any = self._on([texts] if isinstance(texts, str) else texts, edits, bos, 0, work)
         for tensors in (found, found.gradients):
             if subspace and tensors:
                 tensors[str(subspace)] = tensors.pop(subspace.component) @ torch.tensor(subspace.basis)
             if is_one:
                 tensors.update({name: rows[:, 0] for name, rows in tensors.items()})
         return found
+
+    def measure(self, task: Task, conditions: Mapping[str, Edits]) -> "Result":
+        """Measure a task's sources untouched, and under each named condition, which is an edit or a list of them.
+
+        The result's `frame` has a row for each source and `condition`, with the task's `metric`, whether a target is
+        the `top` answer, and the `next_token`. Its `summary` has each condition's mean, and its `change`.
+        """
+        from carrylens.api.results import of_conditions
+
+        if not isinstance(task, Task):
+            raise CarrylensError("Measuring needs answers. Give a task, as carrylens.read_task makes from pairs.")
+        tokens = Tokenized.of(task, self._source)
+        listed = measuring.as_conditions(conditions)
+        with open_engine(self._source) as engine:
+            return of_conditions(engine.budget.within(lambda: measuring.measure(engine, tokens, listed)), task)
 
     def attention(self, texts: Texts, head: str, *, edits: Edits = (), bos: bool = False) -> Any:
         """`[queries keys]`: a row for each token that looks, and a column for each that is looked at."""
@@ -167,14 +188,13 @@ class Model(Opened):
             raise CarrylensError(f"Cannot write {max_tokens} tokens. Ask for a whole number, at least 1.")
         encoder = self._encoder(bos)
 
-        def write(engine: Engine, patcher: Patcher, encoded: list[Tokens]) -> list[str]:
+        def write(engine: Engine, patcher: Patcher, encoded: list[Text]) -> list[str]:
             stops = engine.model.generation_config.eos_token_id
             ends = {self.tokenizer.eos_token_id, *(stops if isinstance(stops, list) else [stops])}
 
-            def work(numbers: list[int]) -> list[str]:
-                batch = [encoded[number] for number in numbers]
-                feed, cache = engine.split_prefix(batch, 0)
-                patches = patcher.patches(batch, numbers, max_tokens - 1)
+            def work(batch: list[Text]) -> list[str]:
+                feed, cache = engine.split_prefix([text.tokens for text in batch], 0)
+                patches = patcher.patches(batch, max_tokens - 1)
 
                 def edits_at(position: int, rows: list[int]) -> list[Any]:
                     start = 0 if position < feed.shape[1] else position
@@ -184,22 +204,22 @@ class Model(Opened):
                     engine, cache, feed, lambda _, own: own[-1] not in ends and len(own) < max_tokens, edits_at
                 )
                 kept = [tuple(token for token in own if token not in ends) for own in written]
-                return [encoder.after(text, own) for text, own in zip(batch, kept, strict=True)]
+                return [encoder.after(text.tokens, own) for text, own in zip(batch, kept, strict=True)]
 
-            def length(number: int) -> int:
-                return len(encoded[number]) + max_tokens
+            def length(text: Text) -> int:
+                return len(text.tokens) + max_tokens
 
-            return engine.in_batches(range(len(encoded)), work, length, length, "decode")
+            return engine.in_batches(encoded, work, length, length, "decode")
 
-        return self._on(texts, edits, encoder, max_tokens - 1, write)
+        return self._on(texts, edits, bos, max_tokens - 1, write)
 
     def logit_lens(self, texts: Texts, *, edits: Edits = (), bos: bool = False) -> Any:
         """`[layers+1 vocabulary]`: the next token's logits as read from the embedding, and after each layer."""
 
-        def work(engine: Engine, patcher: Patcher, encoded: list[Tokens]) -> list[Tensor]:
-            return [lens(engine, text, patcher.patches([text], [number])) for number, text in enumerate(encoded)]
+        def work(engine: Engine, patcher: Patcher, encoded: list[Text]) -> list[Tensor]:
+            return [lens(engine, text.tokens, patcher.patches([text])) for text in encoded]
 
-        return self._on(texts, edits, self._encoder(bos), 0, work)
+        return self._on(texts, edits, bos, 0, work)
 
     def attribution(
         self, text: str, target: str, foil: str | None = None, *, edits: Edits = (), bos: bool = False
@@ -216,13 +236,15 @@ class Model(Opened):
             raise CarrylensError(f"No token sets {target!r} and {foil!r} apart: one starts with the other. Change one.")
         answers = wanted[shared], other[shared] if other else None
 
-        def work(engine: Engine, patcher: Patcher, encoded: list[Tokens]) -> list[pd.Series]:
-            patches = patcher.patches(encoded, [0], shared)
+        def work(engine: Engine, patcher: Patcher, encoded: list[Text]) -> list[pd.Series]:
+            patches = patcher.patches(encoded, shared)
             return [
-                pd.Series(dict(direct_effects(engine, encoded[0] + wanted[:shared], *answers, patches)), name="logits")
+                pd.Series(
+                    dict(direct_effects(engine, encoded[0].tokens + wanted[:shared], *answers, patches)), name="logits"
+                )
             ]
 
-        return self._on(text, edits, encoder, shared, work)
+        return self._on(text, edits, bos, shared, work)
 
     def __repr__(self) -> str:
         return f"<carrylens.Model {self._source.name}: {self.layers} layers of {self.heads} heads>"
@@ -236,32 +258,41 @@ class Model(Opened):
         reader: Callable[[Engine, Run], Tensor],
         site: str | None = None,
     ) -> Any:
-        def work(engine: Engine, patcher: Patcher, encoded: list[Tokens]) -> list[Tensor]:
+        def work(engine: Engine, patcher: Patcher, encoded: list[Text]) -> list[Tensor]:
             engine.check_components([part] if part else [])
             keep = [(site, part.layer) if site else part.activation] if part else []
             return read(
                 engine,
                 encoded,
                 keep,
-                lambda run: list(reader(engine, run).float().cpu().contiguous()),
+                lambda run, _: list(reader(engine, run).float().cpu().contiguous()),
                 patcher,
                 not part,
             )
 
-        return self._on(texts, edits, self._encoder(bos), 0, work)
+        return self._on(texts, edits, bos, 0, work)
 
     def _on(
         self,
         texts: Texts,
         edits: Edits,
-        encoder: Encoder,
+        bos: bool,
         room: int,
-        work: Callable[[Engine, Patcher, list[Tokens]], Sequence[Any]],
+        work: Callable[[Engine, Patcher, list[Text]], Sequence[Any]],
     ) -> Any:
         listed = as_edits(edits)
-        encoded = [encoder.encode(text, room) for text in as_texts(texts)]
+        if isinstance(texts, Task):
+            task = Tokenized.of(replace(texts, bos=texts.bos or bos), self._source)
+            encoder = task.encoder
+            sources = zip(task.tokens, texts.pairs, strict=True)
+            encoded = [
+                replace(Text.base_of(own.turned), tokens=encoder.encode(pair.source, room)) for own, pair in sources
+            ]
+        else:
+            encoder = self._encoder(bos)
+            encoded = [Text(encoder.encode(text, room), number) for number, text in enumerate(as_texts(texts))]
         with open_engine(self._source) as engine:
-            found = engine.budget.within(lambda: work(engine, Patcher(engine, encoder, listed, len(encoded)), encoded))
+            found = engine.budget.within(lambda: work(engine, Patcher(engine, encoder, listed, encoded), encoded))
         return found[0] if isinstance(texts, str) else found
 
     def _encoder(self, bos: bool) -> Encoder:
@@ -269,14 +300,3 @@ class Model(Opened):
 
     def _prompter(self) -> Prompter:
         return prompter_for(self._source, self._prompting)
-
-
-def _places(at: Any, texts: Sequence[Tokens]) -> list[list[int]] | None:
-    listed = list(at) if isinstance(at, list | tuple) else []
-    is_by_text = bool(listed) and all(isinstance(each, list | tuple | range) for each in listed)
-    if is_by_text and (len(listed) != len(texts) or len(set(map(len, listed))) > 1):
-        raise CarrylensError(f"Give a list of positions for each of the {len(texts)} texts, all of one length.")
-    positions = list(map(as_positions, listed)) if is_by_text else [as_positions(at)] * len(texts)
-    if positions[0] is None:
-        return None
-    return [counted(own or (), len(text)) for own, text in zip(positions, texts, strict=True)]

@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING, Any
 from carrylens.arithmetic.problem import Problem
 from carrylens.arithmetic.prompting import Prompting
 from carrylens.defaults import DEFAULT_MODEL
+from carrylens.editing.edits import Edit
 from carrylens.engine.settings import Loading
 from carrylens.engine.texts import Encoder
 from carrylens.errors import CarrylensError
 from carrylens.identity import Identity
-from carrylens.model.edits import Edit
 from carrylens.repair.plan import Plan
 
 if TYPE_CHECKING:
@@ -88,10 +88,10 @@ class Opening:
     @contextmanager
     def open(self, problems: Sequence[Problem] = ()) -> Iterator[tuple[Model, Any]]:
         """The model, held open, and its engine. These `problems` must fit as well."""
+        from carrylens.editing.patches import hold
         from carrylens.engine.loading import open_engine
         from carrylens.engine.recordings import Recordings
         from carrylens.model.model import Model
-        from carrylens.model.patches import hold
         from carrylens.repair.apply import check_plan
         from carrylens.sums.opening import open_sums
 

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from carrylens.circuits.wiring import Inseparable, Wiring
 from carrylens.engine.cache import Cache
 from carrylens.engine.core import Engine, Tokens
-from carrylens.engine.edits import Patch
+from carrylens.engine.edits import Edit, Patch
 from carrylens.errors import Unsupported
 
 
-def lens(engine: Engine, text: Tokens, edits: Sequence[Patch]) -> Annotated[Tensor, "layers+1 vocabulary"]:
+def lens(engine: Engine, text: Tokens, edits: Sequence[Edit]) -> Annotated[Tensor, "layers+1 vocabulary"]:
     """Each state is put in the place of the last layer's output, so that the model's own norm and head read it."""
     end = engine.layers
     last = len(text) - 1
@@ -24,7 +24,7 @@ def lens(engine: Engine, text: Tokens, edits: Sequence[Patch]) -> Annotated[Tens
 
 
 def direct_effects(
-    engine: Engine, text: Tokens, target: int, foil: int | None, edits: Sequence[Patch] = ()
+    engine: Engine, text: Tokens, target: int, foil: int | None, edits: Sequence[Edit] = ()
 ) -> Iterator[tuple[str, float]]:
     """What each part adds to the target's logit minus the foil's, with the last norm's scale held as it is.
 

@@ -33,7 +33,6 @@ class Sums:
     _open: Callable[[], AbstractContextManager[SumEngine]] = field(repr=False)
 
     first_digits = _on_the_engine(digits.first_digits)
-    without = _on_the_engine(digits.without)
     activations = _on_the_engine(digits.activations)
     width = _on_the_engine(digits.width)
     patch = _on_the_engine(tracing.patch)

@@ -9,10 +9,10 @@ import pandas as pd
 from carrylens.circuits.settings import Wanted
 from carrylens.circuits.tables import find_circuit
 from carrylens.circuits.wiring import Inseparable
+from carrylens.editing.edits import Names, as_components
 from carrylens.engine.core import Engine, Outcome
 from carrylens.engine.loading import Source, open_engine
 from carrylens.heads import Head
-from carrylens.model.edits import Names, as_components
 from carrylens.patching import looking
 from carrylens.patching.ablation import ablation_table
 from carrylens.patching.contrast import Setup

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from carrylens.batching import grouped
 from carrylens.engine.core import Engine, Run, Tokens
-from carrylens.engine.edits import Patch
+from carrylens.engine.edits import Edit, Patch
 from carrylens.engine.linear import only_logits_of
 from carrylens.patching.metrics import Answers, Metric, Output, logit_difference
 from carrylens.patching.pairs import Row, Where
@@ -27,7 +27,7 @@ BEFORE_THE_SOFTMAX = ("query", "key")
 # For a site and a layer, how far each copy of each row moves each head towards the source.
 Weights = Mapping[tuple[str, int], Annotated[Tensor, "rows copies width"]]
 # The edits that hold in every pass: for texts, the numbers of their pairs, and so many further tokens.
-Standing = Callable[[Sequence[Tokens], Sequence[int], int], Sequence[Patch]]
+Standing = Callable[[Sequence[Tokens], Sequence[int], int], Sequence[Edit]]
 
 
 @dataclass(frozen=True)
@@ -243,7 +243,7 @@ class Contrast:
 
     def standing_at(self, site: str, layer: int) -> list[Patch]:
         due = [edit for edit in self.base.standing if edit.meets(self.position, self.base.cache.length)]
-        return [edit for edit in due if (edit.site, edit.layer) == (site, layer)]
+        return [edit for edit in due if isinstance(edit, Patch) and (edit.site, edit.layer) == (site, layer)]
 
 
 def lowest_layer(group: Group) -> int:

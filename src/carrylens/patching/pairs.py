@@ -110,13 +110,13 @@ def rows_of(pairs: Sequence[TokenPair]) -> list[Row]:
     ]
 
 
-def counted(positions: Sequence[int], length: int) -> list[int]:
-    """From the start of a text of so many tokens."""
-    if outside := [at for at in positions if not -length <= at < length]:
+def counted(position: int, length: int) -> int:
+    """Return a position as counted from the start of a text of so many tokens."""
+    if not -length <= position < length:
         raise CarrylensError(
-            f"A text of {length} tokens has no position {outside[0]}. Count from 0, or from -1 for its last token."
+            f"A text of {length} tokens has no position {position}. Count from 0, or from -1 for its last token."
         )
-    return [at % length for at in positions]
+    return position % length
 
 
 def in_words(seen: Mapping[str, Sequence[Any]]) -> list[str]:

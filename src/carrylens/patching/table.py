@@ -98,7 +98,8 @@ def in_order(pairs: Sequence[TokenPair]) -> list[str]:
 
 
 def _nowhere(pair: TokenPair, where: Where) -> CarrylensError:
-    counted([each for each in where if isinstance(each, int)], len(pair.base))
+    for position in (each for each in where if isinstance(each, int)):
+        counted(position, len(pair.base))
     wanted = where if isinstance(where, str) else " or ".join(map(str, where))
     return CarrylensError(
         f"No pair has the place {wanted} in both of its texts. Give all, last, changed, a position, or a column that "

@@ -45,7 +45,7 @@ class Tokenized:
         if not task.pairs:
             raise CarrylensError("This task has no pairs. Select at least one.")
         encoder = Encoder(source.tokenizer, source.context, task.bos, adds_special_tokens=not task.complete)
-        tokens = [_token_pair(index, pair, encoder) for index, pair in enumerate(task.pairs)]
+        tokens = token_pairs(task, encoder)
         if callable(task.metric):
             tokens = [replace(pair, targets=(), foils=()) for pair in tokens]
         answered = {token for pair in tokens for answer in pair.targets + pair.foils for token in answer}
@@ -228,6 +228,10 @@ def _after_each(
         return len(text(item))
 
     return engine.budget.within(lambda: engine.in_batches(items, work, length, length))
+
+
+def token_pairs(task: Task, encoder: Encoder) -> list[TokenPair]:
+    return [_token_pair(index, pair, encoder) for index, pair in enumerate(task.pairs)]
 
 
 def _token_pair(index: int, pair: TextPair, encoder: Encoder) -> TokenPair:

@@ -4,7 +4,7 @@ import altair as alt
 import numpy as np
 import pandas as pd
 
-from carrylens.evidence.intervals import mean, mean_change, ratio, summarise
+from carrylens.evidence.intervals import mean, mean_change, mean_share, ratio, summarise
 from carrylens.report.drawing import Figure, dots, heatmap, map_axis, sample_sizes
 
 _TOKENS_NAMED = 2
@@ -97,3 +97,20 @@ def _tokens_there(tokens: pd.Series) -> str:
     if len(names) > _TOKENS_NAMED:
         names = [*names[:_TOKENS_NAMED], "…"]
     return "|".join(names)
+
+
+def conditions_figure(rows: pd.DataFrame, metric: str) -> Figure:
+    """Draw each condition's mean metric. Its `change` is from the first condition, on the same texts."""
+    table = summarise(rows, ["condition"], "metric", mean_share if metric == "probability" else mean)
+    changes = rows.assign(change=rows["metric"] - rows.groupby("pair")["metric"].transform("first"))
+    estimates = summarise(changes, ["condition"], "change", mean_change if metric == "probability" else mean)
+    table[["change", "change_low", "change_high"]] = estimates[["value", "low", "high"]]
+    if rows["top"].notna().all():
+        table[["top", "top_low", "top_high"]] = summarise(rows, ["condition"], "top")[["value", "low", "high"]]
+    measure = MEASURES[metric]
+    untouched = float(table["value"].iloc[0])
+    chart = dots(
+        table.assign(measure=measure), "condition", "measure", measure, shares=False, rule=untouched, unit=".3~g"
+    )
+    caption = f"The mean {measure} after the source texts, with 95% intervals. {sample_sizes(table, 'texts')}."
+    return Figure("conditions", "The task under each condition", caption, table, chart)

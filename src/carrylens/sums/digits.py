@@ -1,40 +1,65 @@
 """What the model makes of a sum's first digit, and its activations as it writes that digit."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
 import numpy as np
 import pandas as pd
 
-from carrylens.arithmetic.problem import Problem
+from carrylens.arithmetic.problem import SIDES, Problem
 from carrylens.arithmetic.prompts import Prompt
+from carrylens.editing.measuring import UNTOUCHED, Conditions, every_edit, under
+from carrylens.editing.patches import Patcher
+from carrylens.editing.places import Text
+from carrylens.engine.budget import Purpose
 from carrylens.engine.devices import stacked
-from carrylens.engine.held import zeroing
+from carrylens.engine.texts import Encoder
 from carrylens.sites import Component
+from carrylens.sums.decoding import rest_is_right
 from carrylens.sums.engine import SumEngine
 
-
-def first_digits(engine: SumEngine, problems: Sequence[Problem]) -> pd.DataFrame:
-    """A row for each CC or OC problem: whether its first digit is right, and the probabilities."""
-    return pd.DataFrame(
-        engine.each(problems, lambda prompts: engine.judged(prompts, engine.at_the_end(prompts).logits[:, 0]))
-    )
+DECIDING = "deciding column"
 
 
-def without(engine: SumEngine, problems: Sequence[Problem], variants: Sequence[Sequence[Component]]) -> pd.DataFrame:
-    """As `first_digits`, for each `variant`: some parts that are zeroed at the last token. A prompt is read once."""
-    lowest = min(part.layer for parts in variants for part in parts)
+def first_digits(
+    engine: SumEngine, problems: Sequence[Problem], conditions: Conditions | None = None, whole_answers: bool = False
+) -> pd.DataFrame:
+    """Return a row for each CC or OC problem: whether its first digit is right, and the probabilities.
 
-    def judged(prompts: list[Prompt]) -> Iterable[tuple[dict[str, Any], ...]]:
-        run = engine.at_the_end(prompts, keep=engine.to_resume_at([lowest]))
-        last = prompts[0].layout.length - 1
-        found = []
-        for number, parts in enumerate(variants):
-            logits = engine.resume(run, {lowest: 1}, last, [zeroing(engine, part, last) for part in parts])[:, 0]
-            found.append([row | {"variant": number} for row in engine.judged(prompts, logits)])
-        return zip(*found, strict=True)
+    With `conditions` it has a row for each `condition`, whose edits may name the places of a sum. They are gone by the
+    second digit, so the rest of a `whole_answer` is decoded only once.
+    """
+    prompts = [engine.prompter.prompt(problem) for problem in problems]
+    texts = [Text(prompt.tokens, number, _places(prompt)) for number, prompt in enumerate(prompts)]
+    listed = conditions or {UNTOUCHED: []}
+    patcher = Patcher(engine, Encoder(engine.tokenizer, None), every_edit(listed), texts)
 
-    return pd.DataFrame(row for rows in engine.each(problems, judged) for row in rows)
+    def work(batch: list[Text]) -> Iterator[list[dict[str, Any]]]:
+        own = [prompts[text.number] for text in batch]
+        run, by_condition = under(engine, batch, patcher, listed)
+        judged = zip(*(engine.judged(own, logits[:, 0]) for logits in by_condition), strict=True)
+        finishes = rest_is_right(engine, own, run) if whole_answers else [False] * len(batch)
+        for rows, is_finished in zip(judged, finishes, strict=True):
+            yield [
+                row | {"condition": name, "whole_answer": row["first_digit"] and is_finished}
+                for name, row in zip(listed, rows, strict=True)
+            ]
+
+    purpose: Purpose = "decode" if whole_answers else "record"
+    found = engine.each_of(texts, lambda text: prompts[text.number], work, purpose, whole_answers)
+    unasked = {"condition": conditions is None, "whole_answer": not whole_answers}
+    table = pd.DataFrame(row for rows in found for row in rows)
+    return table.drop(columns=[column for column, is_unasked in unasked.items() if is_unasked])
+
+
+def _places(prompt: Prompt) -> dict[str, Sequence[int]]:
+    """Name the operands, the column that decides the first digit's carry, and each operand's digit there."""
+    layout = prompt.layout
+    places: dict[str, Sequence[int]] = {"x": layout.x, "y": layout.y}
+    if layout.has_columns:
+        column = places[DECIDING] = layout.column(prompt.problem.deciding(0))
+        places |= {f"deciding {side}": [at for at in column if at in places[side]] for side in SIDES}
+    return places
 
 
 def activations(

@@ -17,6 +17,7 @@ import pandas as pd
 from carrylens.arithmetic.problem import Pair, Problem
 from carrylens.arithmetic.sampling import both_kinds, carry_pairs, digit_grid
 from carrylens.arithmetic.signs import Op
+from carrylens.editing.edits import Edit
 from carrylens.evidence.carry import CONFIRMED, MAPS, can_carry, found_heads, how_surely, lead_head, ranked
 from carrylens.evidence.intervals import Estimate, mean, ratio, summarise
 from carrylens.evidence.record import Record
@@ -124,10 +125,12 @@ def _ablate(problems: Sequence[Problem], seed: int, work: Work) -> pd.DataFrame:
     neurons = _neurons(work)
     width = min(work.model.sums.width("neuron", each.layer) for each in neurons)
     draws = other_heads(_leaders(work.record), width, seed)[:_RANDOM_DRAWS]
-    others = [[Component("neuron", *each) for each in draw] for draw in draws]
-    rows = work.model.sums.without(problems, [[], neurons, *others])
-    methods = rows.pop("variant").map({0: "untouched", 1: "the leaders zeroed"})
-    return rows.assign(method=methods.fillna("random neurons zeroed"))
+    others = {f"draw {number}": [Component("neuron", *each) for each in draw] for number, draw in enumerate(draws)}
+    zeroed = {"untouched": [], "the leaders zeroed": neurons} | others
+    conditions = {name: [Edit.zero(str(part), at="last") for part in parts] for name, parts in zeroed.items()}
+    rows = work.model.sums.first_digits(problems, conditions)
+    methods = rows.pop("condition").replace(list(others), "random neurons zeroed")
+    return rows.assign(method=methods)
 
 
 def _edges(finding: Sequence[Pair], testing: Sequence[Pair], steps: int, work: Work) -> pd.DataFrame:

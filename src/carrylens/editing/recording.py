@@ -7,17 +7,16 @@ import torch
 from torch import Tensor
 
 from carrylens.batching import even_chunks, grouped
+from carrylens.editing.patches import Patcher, part_of
+from carrylens.editing.places import Place, Text
 from carrylens.engine.budget import Purpose
 from carrylens.engine.cache import Cache
-from carrylens.engine.core import Engine, Run, Tokens
+from carrylens.engine.core import Engine, Run
 from carrylens.engine.edits import Patch
 from carrylens.errors import CarrylensError
-from carrylens.model.patches import Patcher, part_of
 from carrylens.sites import Component
 
 Logits = Annotated[Tensor, "texts vocabulary"]
-# For each text, as many positions. None stands for all of them.
-Places = Sequence[Sequence[int]] | None
 
 
 class Recording(dict[str, Tensor]):
@@ -30,13 +29,14 @@ class Recording(dict[str, Tensor]):
 
 class Recorder:
     def __init__(
-        self, engine: Engine, patcher: Patcher, texts: Sequence[Tokens], parts: Sequence[Component], places: Places
+        self, engine: Engine, patcher: Patcher, texts: Sequence[Text], parts: Sequence[Component], place: Place
     ) -> None:
         self._engine = engine
         self._patcher = patcher
         self._texts = texts
         self._parts = parts
-        self._places = places
+        place.require_in(texts)
+        self._places = list(map(place.within, texts))
         self._keep = list(dict.fromkeys(part.activation for part in parts))
 
     def record(self, metric: Callable[[Logits], Any] | None) -> Recording:
@@ -44,7 +44,8 @@ class Recorder:
         activations: dict[str, Tensor] = {}
         logits = torch.empty(len(self._texts) if metric else 0, self._engine.anatomy.vocabulary)
         shapes = {}
-        for numbers in self._batches("record", is_padded=metric is None):
+        is_for_last_token = any(edit._is_for_last_token for edit in self._patcher.edits)
+        for numbers in self._batches("record", is_padded=metric is None and not is_for_last_token):
             run = self._run(numbers, self._keep, last_tokens=1 if metric else 0)
             self._store(activations, numbers, run.kept)
             shapes = {place: kept.shape[2:] for place, kept in run.kept.items()}
@@ -59,7 +60,7 @@ class Recorder:
 
     def _batches(self, purpose: Purpose, is_padded: bool) -> Iterator[list[int]]:
         """Tokens after a text change nothing in it, unless a hook or the model goes by the length of the whole."""
-        lengths = list(map(len, self._texts))
+        lengths = [len(text.tokens) for text in self._texts]
         if is_padded and not self._engine.runs_whole(max(lengths)):
             left = sorted(range(len(lengths)), key=lambda number: -lengths[number])
             while left:
@@ -74,9 +75,9 @@ class Recorder:
         self, numbers: list[int], keep: Sequence[tuple[str, int]], taps: Sequence[Patch] = (), last_tokens: int = 1
     ) -> Run:
         texts = [self._texts[number] for number in numbers]
-        longest = max(map(len, texts))
-        padded = torch.tensor([text + text[-1:] * (longest - len(text)) for text in texts])
-        edits = self._patcher.patches(texts, numbers)
+        longest = max(len(text.tokens) for text in texts)
+        padded = torch.tensor([text.tokens + text.tokens[-1:] * (longest - len(text.tokens)) for text in texts])
+        edits = self._patcher.patches(texts)
         # Keys and values are read before their edits, and all else after them.
         early = [tap for tap in taps if tap.site in ("key", "value")]
         late = [tap for tap in taps if tap.site not in ("key", "value")]
@@ -86,7 +87,7 @@ class Recorder:
         self, numbers: list[int], shapes: Mapping[tuple[str, int], torch.Size], slopes: Logits
     ) -> dict[tuple[str, int], Tensor]:
         """Zeros are added to each activation, and the gradient is theirs."""
-        length = len(self._texts[numbers[0]])
+        length = len(self._texts[numbers[0]].tokens)
         zeros = {
             place: torch.zeros(len(numbers), length, *shape, requires_grad=True) for place, shape in shapes.items()
         }
@@ -99,18 +100,14 @@ class Recorder:
         return dict(zip(zeros, found, strict=True))
 
     def _store(self, into: dict[str, Tensor], numbers: list[int], kept: Mapping[tuple[str, int], Tensor]) -> None:
-        """With all positions, a shorter text ends in NaN."""
+        """Store a batch's rows. A text with fewer tokens at the place than another ends in NaN."""
+        count = max(map(len, self._places))
+        positions = torch.tensor([self._places[at] + [-1] * (count - len(self._places[at])) for at in numbers]).long()
         for part in self._parts:
-            found = part_of(self._engine, kept[part.activation], part)
-            if self._places is not None:
-                found = found[torch.arange(len(numbers))[:, None], torch.tensor([self._places[at] for at in numbers])]
-            count = max(map(len, self._texts)) if self._places is None else found.shape[1]
+            found = part_of(self._engine, kept[part.activation], part)[torch.arange(len(numbers))[:, None], positions]
             if str(part) not in into:
                 into[str(part)] = torch.empty(len(self._texts), count, found.shape[2])
-            rows = into[str(part)]
-            rows[numbers, : found.shape[1]] = found.float().cpu()
-            for number in numbers if self._places is None else ():
-                rows[number, len(self._texts[number]) :] = torch.nan
+            into[str(part)][numbers] = found.float().cpu().masked_fill_(positions[..., None] < 0, torch.nan)
 
 
 def _slopes(metric: Callable[[Logits], Any], logits: Logits) -> Logits:
