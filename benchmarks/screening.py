@@ -8,8 +8,7 @@ import argparse
 from harness import MEDIUM, SMALL
 
 from carrylens.arithmetic.sampling import carry_pairs
-from carrylens.evidence.carry import ranked
-from carrylens.evidence.reliability import SMALLEST_EFFECT, moves_the_carry
+from carrylens.evidence.carry import SMALLEST_EFFECT, moves_the_carry, ranked
 from carrylens.sums.opening import open_sums
 from carrylens.sums.tracing import patch
 

@@ -32,7 +32,7 @@ def small_model(adder, tmp_path):
 
 
 def test_the_python_example_runs(small_model, tmp_path, monkeypatch, capsys):
-    example, _ = blocks(ROOT / "docs" / "python.md", "python")
+    example, *_ = blocks(ROOT / "docs" / "python.md", "python")
     monkeypatch.chdir(tmp_path)
     exec(example.replace(DEFAULT_MODEL, str(small_model)), {})
     assert "With the redirect repair it wrote" in capsys.readouterr().out
@@ -74,9 +74,9 @@ def test_the_tutorial_runs_as_written(tmp_path, monkeypatch, cli, capsys):
 
 
 def test_the_examples_on_any_texts_run(tmp_path, monkeypatch, capsys):
-    _, first = blocks(ROOT / "docs" / "python.md", "python")
+    _, first, measuring = blocks(ROOT / "docs" / "python.md", "python")
     (second,) = blocks(ROOT / "docs" / "study-your-own-task.md", "python")
-    second = second.replace("examples/", f"{ROOT}/examples/").replace("range(24)", "range(2)")
+    second = (second + measuring).replace("examples/", f"{ROOT}/examples/").replace("range(24)", "range(2)")
     folder = tiny.save(tiny.model(num_hidden_layers=11, num_attention_heads=10, hidden_size=40), tmp_path / "model")
     monkeypatch.chdir(tmp_path)
     exec((first + second).replace("openai-community/gpt2", str(folder)), {})

@@ -75,7 +75,10 @@ def test_a_small_study_gives_the_first_release_s_tables(tmp_path):
     changed = ["u", "v", "carry_shuffled", "column_sum_shuffled"]
     # The first release edited the two best heads, whether or not they were reliable.
     of_other_heads = {"ablation", "mediation", "answers", "chains"}
-    for name in expected.keys() - {"plans", "prompts"} - of_other_heads:
+    # Fewer heads are now patched together, beside random ones.
+    ours, theirs = (tables["together"].query("count == 1")["effect"] for tables in (found.tables, expected))
+    assert list(ours) == pytest.approx(list(theirs), abs=1e-4)
+    for name in expected.keys() - {"plans", "prompts", "together"} - of_other_heads:
         theirs = expected[name].drop(columns=changed, errors="ignore")
         assert_frame_equal(found.tables[name][theirs.columns], theirs, atol=1e-4, obj=name)
     for name, untouched in (("ablation", "method == 'baseline'"), ("answers", "repair == 'none'")):

@@ -19,8 +19,7 @@ import carrylens
 from carrylens import Problem
 from carrylens.arithmetic.sampling import balanced_problems, split_of
 from carrylens.cli.main import main
-from carrylens.evidence.carry import found_heads, held_out
-from carrylens.evidence.reliability import SHORTLIST
+from carrylens.evidence.carry import SHORTLIST, found_heads, held_out
 from carrylens.experiments.addition.states import measure as states
 from carrylens.experiments.lists import STUDY_EXPERIMENTS
 from carrylens.experiments.repair_units import stored_plans
@@ -42,7 +41,7 @@ def test_the_json_that_scripts_rely_on(small_study):
     accuracy = {(row["depth"], row["method"], row["kind"]): row["first_digit"] for row in printed["ablation"]}
     assert accuracy[1, "baseline", "CC"] > 0.8
     assert {"zero", "random", "reweight", "mean", "resample"} <= {method for _, method, _ in accuracy}
-    assert len({row["claim"] for row in printed["verdicts"]}) == 22
+    assert len({row["claim"] for row in printed["verdicts"]}) == 23
     manifest = json.loads((folder / "manifest.json").read_text())
     assert (manifest["format"], manifest["study"]["seed"], manifest["model"]["revision"]) == (FORMAT, 0, None)
     assert {"torch", "transformers"} <= manifest["versions"].keys()
@@ -218,7 +217,7 @@ def test_a_model_that_cannot_add_gets_no_heads_and_no_support(force, random_mode
     printed = cli("study", random_model, "--out", tmp_path, *SMALL, *force, "--json")
     assert "cannot add" in printed["findings"][0]
     assert not any(printed["top_heads"].values())
-    assert {row["verdict"] for row in printed["verdicts"]} == {"does not apply", "not enough data", "not measured"}
+    assert {row["verdict"] for row in printed["verdicts"]} == {"does not apply", "not measured"}
     assert bool(printed["ablation"]) == bool(force)
     page = (tmp_path / "report.html").read_text()
     assert "cannot add" in page
@@ -271,7 +270,7 @@ def test_the_leading_head_is_on_the_screen_and_a_true_page_before_the_rest(
     assert f"on fresh pairs: {head}" in said
     assert {path.stem for path in unit_times(tmp_path)} == {"add-1", "add-1-0", "1"}
     assert f"Head {head} does most" in page and "not finished" in page
-    assert "Still to come: behaviour, heads, examples, attention, ablation, repair" in page
+    assert "Still to come: behaviour, heads, together, examples, attention, ablation, repair" in page
     assert 'id="claims"' not in page and "at depth 2" not in page
     assert "not finished" not in (small_study[0] / "report.html").read_text()
 

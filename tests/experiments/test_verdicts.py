@@ -12,9 +12,8 @@ from studies import verdicts_of
 
 import carrylens
 from carrylens.evidence import intervals
-from carrylens.evidence.carry import heads_to_edit, ranked, top_heads
+from carrylens.evidence.carry import heads_to_edit, moves_the_carry, ranked, top_heads
 from carrylens.evidence.record import Record
-from carrylens.evidence.reliability import moves_the_carry
 from carrylens.evidence.verdicts import verdict
 from carrylens.experiments.addition.confounds import stability
 from carrylens.experiments.lists import STUDY_EXPERIMENTS
@@ -36,6 +35,7 @@ class World:
     deep_effect_at_depth_2: float = 0.1
     deep_effect_at_depth_4: float = 0.02
     share_moved_together: float = 0.8
+    share_moved_by_random_heads: float = 0.0
     lead_staircase: float = 0.7
     deep_staircase: float = 0.25
     attention_with_a_carry: float = 0.9
@@ -183,7 +183,10 @@ class World:
             # The finding set flatters, so a rule that read its figures would be caught.
             "effects": patches.assign(effect=5 * patches["effect"] + 0.3 * (patches["depth"] == 4)),
             "confirmation": patches,
-            "together": table({"count": 4, "effect": self.share_moved_together / 2 + jitter, "whole": 0.5}),
+            "together": table(
+                {"kind": "leading", "effect": self.share_moved_together / 2 + jitter},
+                {"kind": "random", "effect": self.share_moved_by_random_heads / 2},
+            ).assign(count=4, whole=0.5, pair=lambda rows: rows.groupby("kind").cumcount()),
             "steps": table(
                 {"layer": 4, "effect": self.effect_before_the_lead_s_layer, "whole": 0.5},
                 {"layer": 5, "effect": 0.45 + jitter, "whole": 0.5},
@@ -223,10 +226,11 @@ CASES = [
     ("depth", OPEN, World(cc4_accuracy=0.8)),
     ("depth", WEAKER, World(cc4_accuracy=0.87, problems=2000)),
     ("depth", CONTRADICTED, World(cc4_accuracy=0.98, oc4_accuracy=0.95)),
-    ("few-heads", OPEN, World(share_moved_together=1 / 3)),
-    ("few-heads", WEAKER, World(share_moved_together=0.2)),
+    ("few-heads", OPEN, World(share_moved_together=0.5)),
+    ("few-heads", WEAKER, World(share_moved_together=0.3)),
     ("few-heads", CONTRADICTED, World(share_moved_together=0.05)),
-    ("few-heads", CONTRADICTED, World(layers=40)),
+    ("few-heads", CONTRADICTED, World(share_moved_by_random_heads=0.95)),
+    ("late-heads", CONTRADICTED, World(layers=40)),
     ("different-heads", OPEN, World(lead_effect_at_depth_2=0.1)),
     ("different-heads", CONTRADICTED, World(lead_effect_at_depth_2=0.2)),
     ("fading", OPEN, World(deep_effect_at_depth_2=0.4)),
@@ -391,7 +395,7 @@ def test_missing_tables_give_no_verdict():
     record = World().record()
     kept = {name: record.tables[name] for name in ("behaviour", "effects", "confirmation")}
     found = outcomes(Record(record.manifest, kept))
-    assert {name for name in found if found[name] == SUPPORTED} == {"different-heads", "fading"}
+    assert {name for name in found if found[name] == SUPPORTED} == {"different-heads", "fading", "late-heads"}
 
 
 def test_an_estimate_is_never_ranked():

@@ -8,9 +8,15 @@ import pandas as pd
 from carrylens.evidence.claims import Check, DoesNotApply, NoEvidence, measured
 from carrylens.evidence.intervals import Estimate, mean_change, mean_share, proportion
 from carrylens.evidence.record import Record
-from carrylens.evidence.reliability import SHORTLIST, TOP, moves_the_carry
+from carrylens.evidence.reliability import holds_up
 from carrylens.heads import Head
 
+# How many of the best heads at each depth are tried on fresh pairs.
+SHORTLIST = 3
+# How many of them are edited.
+TOP = 2
+# The least change in a probability that counts, however surely it is measured.
+_SMALLEST_EFFECT = 0.005
 # From this depth on, a chain counts as deep.
 DEEP_CHAIN = 4
 DEEP_FLAGS = f"--depths 1 2 {DEEP_CHAIN}, with a new --out"
@@ -89,6 +95,10 @@ def traced_depths(record: Record) -> list[int]:
 def held_out(record: Record, depth: int, head: Head) -> pd.DataFrame:
     """One head's rows on the test pairs."""
     return record.rows("confirmation", depth=depth, layer=head.layer, head=head.head)
+
+
+def moves_the_carry(rows: pd.DataFrame) -> bool:
+    return holds_up(rows, _SMALLEST_EFFECT, SHORTLIST)
 
 
 def is_reliable(record: Record, depth: int, head: Head) -> bool:

@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 
 from carrylens.evidence.claims import NoEvidence, some
-from carrylens.evidence.intervals import Estimate, mean, proportion, ratio
+from carrylens.evidence.intervals import Estimate, proportion, ratio
 from carrylens.evidence.record import Record
+from carrylens.evidence.reliability import holds_up
 
 ALL = "all"
 DIRECTIONS = ("denoise", "noise")
@@ -101,10 +102,7 @@ def holds_in(record: Record, site: str, group: str = ALL, opposing: bool = False
 
     def holds(part: str, direction: str) -> bool:
         own = rows[(rows["component"] == part) & (rows["direction"] == direction)]
-        effect = sign * own["effect"]
-        if own.empty or effect.mean() <= max(_SMALLEST * abs(own["whole"].mean()), own["noise"].mean()):
-            return False
-        return mean(effect, comparisons=len(listed)).low > 0
+        return holds_up(own.assign(effect=sign * own["effect"]), _SMALLEST * abs(own["whole"].mean()), len(listed))
 
     return {part: [each for each in DIRECTIONS if not rows.empty and holds(part, each)] for part in listed}
 

@@ -4,15 +4,16 @@ from typing import Literal
 
 import pandas as pd
 
-from carrylens.evidence.carry import can_carry, top_heads
+from carrylens.evidence.carry import SHORTLIST, can_carry, moves_the_carry, top_heads
 from carrylens.evidence.claims import DoesNotApply, measured, some
 from carrylens.evidence.intervals import Estimate, bootstrap_ratio, mean_change, mean_lead
 from carrylens.evidence.record import Record
-from carrylens.evidence.reliability import SHORTLIST, moves_the_carry
 from carrylens.heads import Head
 
 # Target heads are looked for at this depth and beyond, as in the paper.
 TARGET_DEPTH = 3
+# The tables of the search for the two kinds of head.
+CIRCUIT = ("following", "pairing", "circuit", "following_confirmation", "target_confirmation", "circuit_ablation")
 Role = Literal["target", "detection"]
 # A Target head gives a column this much more of its attention to digits when that column decides.
 FOLLOWS = 0.2

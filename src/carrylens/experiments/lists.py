@@ -1,5 +1,7 @@
 """The order of the experiments in each kind of run."""
 
+from dataclasses import replace
+
 from carrylens.experiments import one_circuit
 from carrylens.experiments.addition import (
     ablation,
@@ -25,7 +27,8 @@ from carrylens.experiments.any_task import ablation as task_ablation
 from carrylens.experiments.any_task import attention as task_attention
 from carrylens.experiments.any_task import behaviour as task_behaviour
 from carrylens.experiments.any_task import circuit as task_circuit
-from carrylens.experiments.any_task import layers, parts, together, variable
+from carrylens.experiments.any_task import layers, parts, sharing, together, variable
+from carrylens.experiments.task_settings import TASK_SEARCH
 from carrylens.experiments.training import (
     circuit,
     controls,
@@ -40,6 +43,7 @@ from carrylens.experiments.training import (
     staircase,
     training,
 )
+from carrylens.experiments.units import CARRY_SEARCH
 from carrylens.runs.experiment import usable
 
 TASK_EXPERIMENTS = usable(
@@ -47,7 +51,8 @@ TASK_EXPERIMENTS = usable(
         task_behaviour.EXPERIMENT,
         layers.EXPERIMENT,
         parts.EXPERIMENT,
-        together.EXPERIMENT,
+        together.experiment(TASK_SEARCH),
+        sharing.EXPERIMENT,
         task_attention.EXPERIMENT,
         task_ablation.EXPERIMENT,
         task_circuit.EXPERIMENT,
@@ -60,6 +65,12 @@ _ON_SUMS = usable(
         behaviour.EXPERIMENT,
         tokens.EXPERIMENT,
         heads.EXPERIMENT,
+        # The page's answer stays that of the carry's own experiments.
+        replace(
+            together.experiment(CARRY_SEARCH, "Section 3.2. Mistral-7B: one head moves up to 50 points"),
+            is_core=True,
+            summary=lambda _: {},
+        ),
         worked.EXPERIMENT,
         lean.EXPERIMENT,
         attention.EXPERIMENT,

@@ -76,5 +76,4 @@ def answer_units(table: str, key: str, problems: Sequence[Problem], names: Seque
             label=f"Decoding {problems[0].digits}-digit problems",
             cost=len(chunk) * cost,
             longest=problems[0],
-            reads=("plans",),
         )

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import partial, wraps
+from functools import partial
 from math import ceil
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
+
+import pandas as pd
 
 from carrylens.circuits.settings import Ablation, Wanted
 from carrylens.digest import code_digest
 from carrylens.errors import CarrylensError
 from carrylens.evidence.record import Record
-from carrylens.evidence.tasks import ALL, groups, studied_groups
+from carrylens.evidence.reliability import HeadSearch
+from carrylens.evidence.tasks import ALL, TESTED, confirmed, found, groups, require_able, studied_groups
 from carrylens.experiments.settings import Preset, Scope, Size, StudySettings
-from carrylens.runs.experiment import Sizes, Unit, Work, is_wanted
+from carrylens.runs.experiment import Work
 from carrylens.tasks.splitting import leading, make_up, split
 from carrylens.tasks.task import Task
 
@@ -72,6 +75,10 @@ class TaskSettings:
         return self.scope.seed
 
     @property
+    def force(self) -> bool:
+        return self.scope.force
+
+    @property
     def pairs(self) -> int:
         return self.scope.pairs or self.by_preset(48, 128, 512)
 
@@ -92,7 +99,7 @@ class TaskSettings:
         return first
 
     def studied(self, record: Record) -> list[str]:
-        return studied_groups(record) or (groups(record) if self.scope.force else [])
+        return studied_groups(record) or (groups(record) if self.force else [])
 
 
 def _size(task: Task, indices: Sequence[int], group: str) -> int:
@@ -136,16 +143,16 @@ def task_digest(task: Task) -> str:
     return hashlib.sha256(repr((sorted(set(rows)), metric, task.bos)).encode()).hexdigest()[:16]
 
 
-def needs_the_task_done(listed: Callable[[Sizes, Any], Iterator[Unit]]) -> Callable[[Sizes, Any], Iterator[Unit]]:
-    """Unless the study is forced, these units are passed over for a model that does not do the task."""
-
-    @wraps(listed)
-    def gated(sizes: Sizes, study: TaskSettings) -> Iterator[Unit]:
-        for unit in listed(sizes, study):
-            yield replace(unit, only_if=partial(_may_run, unit, study), reads=("task_behaviour", *(unit.reads or ())))
-
-    return gated
+def _patch_on_test_pairs(study: TaskSettings, work: Work, count: int, sets: Sequence[Sequence[str]]) -> pd.DataFrame:
+    return work.model.tasks.patch(study.sample(work, "test", count), sets)
 
 
-def _may_run(unit: Unit, study: TaskSettings, record: Record) -> bool:
-    return bool(study.studied(record)) and is_wanted(unit, record)
+TASK_SEARCH = HeadSearch(
+    prefix="task",
+    tables=TESTED,
+    is_able=studied_groups,
+    require_able=require_able,
+    nominated=found,
+    confirmed=confirmed,
+    patch=_patch_on_test_pairs,
+)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -11,33 +11,26 @@ from carrylens.arithmetic.problem import At, Pair, Problem
 from carrylens.arithmetic.prompts import tokens_in
 from carrylens.arithmetic.sampling import Split, carry_pairs, uniform_problems
 from carrylens.batching import even_chunks
-from carrylens.evidence.carry import MAPS, best_of_each_depth, can_carry, found_heads, held_out
+from carrylens.evidence.carry import (
+    CONFIRMED,
+    SHORTLIST,
+    TOP,
+    best_of_each_depth,
+    can_carry,
+    found_heads,
+    held_out,
+    required_lead,
+    top_heads,
+)
 from carrylens.evidence.record import Record
-from carrylens.evidence.reliability import SHORTLIST, TOP
+from carrylens.evidence.reliability import HeadSearch
 from carrylens.heads import Head
 from carrylens.patching.pairs import Method
-from carrylens.runs.experiment import USUAL_HEADS, Sizes, Unit, Work, is_wanted
+from carrylens.runs.experiment import USUAL_HEADS, Sizes, Unit, Work
 
-Units = Callable[[Sizes, Any], Iterator[Unit]]
 STAIRCASE_WIDTH = 6
 # The example of the paper's Figure 5, and a difference of the same size.
 _EXAMPLES = {"+": Problem(34316, 24352), "-": Problem(58668, 24352, "-")}
-
-
-def needs_carrying(listed: Units) -> Units:
-    """Unless the study is forced, these units are passed over for a model that cannot carry."""
-
-    @wraps(listed)
-    def gated(sizes: Sizes, study: Any) -> Iterator[Unit]:
-        for unit in listed(sizes, study):
-            reads = None if unit.reads is None else ("behaviour", *unit.reads)
-            yield replace(unit, only_if=partial(_may_run, unit, study.force), reads=reads)
-
-    return gated
-
-
-def _may_run(unit: Unit, force: bool, record: Record) -> bool:
-    return (force or can_carry(record)) and is_wanted(unit, record)
 
 
 def behaviour_unit(table: str, key: str, problems: Sequence[Problem]) -> Unit:
@@ -50,7 +43,6 @@ def behaviour_unit(table: str, key: str, problems: Sequence[Problem]) -> Unit:
         label=label,
         cost=cost,
         longest=problems[0],
-        reads=(),
     )
 
 
@@ -64,17 +56,14 @@ def search_units(sizes: Sizes, study: Any, width: int | None = None) -> Iterator
         testing = pairs(depth, "test")
         label = f"Confirming the heads of depth {depth}"
         cost = len(testing) * tokens_in(testing[0].base) * 3
-        return Unit(
-            "confirmation", partial(run, testing), key=study.unit_key(depth), label=label, cost=cost, reads=MAPS
-        )
+        return Unit("confirmation", partial(run, testing), key=study.unit_key(depth), label=label, cost=cost)
 
     for depth in sizes.depths:
         yield from map_units("effects", study.unit_key(depth), pairs(depth, "find"), sizes.method, sizes.candidates)
         yield confirming(depth, _confirm)
     if 2 in sizes.depths:
         unit = confirming(1, _try_rivals)
-        reads = (*MAPS, unit.table)
-        yield replace(unit, key=f"{unit.key}-rivals", reads=reads, only_if=_has_untried_rivals)
+        yield replace(unit, key=f"{unit.key}-rivals", reads=(unit.table,), only_if=_untried_rivals)
 
 
 def map_units(
@@ -101,7 +90,6 @@ def map_units(
             cost=len(chunk) * cost,
             longest=base,
             every_head=every_head,
-            reads=(),
         )
 
 
@@ -117,10 +105,6 @@ def _confirm(pairs: Sequence[Pair], work: Work) -> pd.DataFrame:
 def _untried_rivals(record: Record) -> list[Head]:
     """Depth 2's best heads that have not been patched on depth 1's test pairs."""
     return sorted(head for head in found_heads(record, 2)[:TOP] if held_out(record, 1, head).empty)
-
-
-def _has_untried_rivals(record: Record) -> bool:
-    return bool(_untried_rivals(record))
 
 
 def _try_rivals(pairs: Sequence[Pair], work: Work) -> pd.DataFrame:
@@ -139,5 +123,22 @@ def staircase_units(width: int, sizes: Sizes, study: Any) -> Iterator[Unit]:
         example = _EXAMPLES[study.op] if study.group == 1 else problems[0]
         return work.model.sums.pattern(example, best_of_each_depth(work.record))
 
-    yield Unit("staircase", score, key=key, label="Scoring staircases", cost=len(problems) * 4 * width, reads=MAPS)
-    yield Unit("pattern", record, key=key, label="Recording attention", cost=50, reads=MAPS)
+    yield Unit("staircase", score, key=key, label="Scoring staircases", cost=len(problems) * 4 * width)
+    yield Unit("pattern", record, key=key, label="Recording attention", cost=50)
+
+
+def _patch_on_test_pairs(study: Any, work: Work, count: int, sets: Sequence[Sequence[str]]) -> pd.DataFrame:
+    pairs = carry_pairs(1, count, "test", study.seed, group=study.group)
+    rows = work.model.sums.patch(pairs, [list(map(Head.parse, names)) for names in sets])
+    return rows.assign(pair=rows.groupby(["base", "source"], sort=False).ngroup())
+
+
+CARRY_SEARCH = HeadSearch(
+    prefix="",
+    tables=CONFIRMED,
+    is_able=can_carry,
+    require_able=required_lead,
+    nominated=lambda record: list(map(str, found_heads(record, 1))),
+    confirmed=lambda record: list(map(str, top_heads(record).get(1, []))),
+    patch=_patch_on_test_pairs,
+)

@@ -97,7 +97,7 @@ def searches(
             seed=seed,
             **how,
         )
-        units = list(search.units(Sizes(**search.sizes(settings)), settings))
+        units = list(search.listed(Sizes(**search.sizes(settings)), settings))
         for unit in units:
             yield _for_variable(name, unit, is_last=name == VARIABLES[-1] and unit is units[-1])
 

@@ -15,8 +15,7 @@ from carrylens.arithmetic.problem import SIDES, Pair
 from carrylens.arithmetic.prompts import Prompt
 from carrylens.arithmetic.sampling import both_kinds, carry_pairs, fetch_pairs
 from carrylens.errors import Unsupported
-from carrylens.evidence.carry import ranked
-from carrylens.evidence.reliability import TOP, moves_the_carry
+from carrylens.evidence.carry import TOP, moves_the_carry, ranked
 from carrylens.heads import Head
 from carrylens.progress import Advance, ignore, part_of
 from carrylens.repair.apply import told_aims

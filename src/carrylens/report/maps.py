@@ -7,11 +7,10 @@ import altair as alt
 import numpy as np
 import pandas as pd
 
-from carrylens.evidence.carry import can_carry, found_heads, held_out, marked, top_heads
-from carrylens.evidence.intervals import mean_change, shares_of_the_whole, summarise
+from carrylens.evidence.carry import SHORTLIST, can_carry, found_heads, held_out, marked, top_heads
+from carrylens.evidence.intervals import mean_change, summarise
 from carrylens.evidence.record import Record
-from carrylens.evidence.reliability import SHORTLIST
-from carrylens.report.drawing import POINTS, Figure, curves, dots, heatmap, map_axis, sample_sizes
+from carrylens.report.drawing import POINTS, Figure, dots, heatmap, map_axis, sample_sizes
 from carrylens.sites import has_heads, place_name
 
 _EITHER = "x or y"
@@ -57,8 +56,7 @@ def map_figure(rows: pd.DataFrame) -> Figure:
 
 
 def head_figures(record: Record) -> Iterator[Figure]:
-    if (rows := record.rows("effects")).empty:
-        return
+    rows = record.rows("effects")
     maps = map_figure(rows)
     if not can_carry(record):
         warning = "Warning: this model cannot add reliably, so this map may be noise, and no head in it is reliable."
@@ -66,8 +64,6 @@ def head_figures(record: Record) -> Iterator[Figure]:
         return
     yield maps
     yield _confirmation(record)
-    if not (rows := record.rows("together")).empty and (figure := _joint_figure(rows)):
-        yield figure
 
 
 def _confirmation(record: Record) -> Figure:
@@ -88,15 +84,3 @@ def _confirmation(record: Record) -> Figure:
         f"{sample_sizes(table[table['side'] == 'x and y'], 'test pairs')}."
     )
     return Figure("confirmation", "The leading heads on fresh pairs", caption, table, chart)
-
-
-def _joint_figure(rows: pd.DataFrame) -> Figure | None:
-    table = shares_of_the_whole(rows, ["count"]).rename(columns={"count": "heads_patched"})
-    if table.empty:
-        return None
-    chart = curves(table.assign(depth="1"), "heads_patched", "depth", "share of the whole change", shares=False, rule=1)
-    caption = (
-        "The top depth-1 heads patched together, as a share of the effect of changing the digit in the prompt itself. "
-        f"{sample_sizes(table, 'fresh test pairs')}."
-    )
-    return Figure("together", "How many heads it takes", caption, table, chart)

@@ -42,8 +42,7 @@ class WriteUp:
 
     @classmethod
     def of(cls, experiment: Experiment, record: Record) -> "WriteUp":
-        def listed(given: Any, kind: type, what: str) -> list[Any]:
-            found = [given] if isinstance(given, kind) else list(given or ())
+        def listed(found: list[Any], kind: type, what: str) -> list[Any]:
             if not all(isinstance(each, kind) for each in found):
                 raise CarrylensError(
                     f"The {what} of {experiment.name} must each be a {kind.__name__}. Yield only those."
@@ -52,10 +51,10 @@ class WriteUp:
 
         return cls(
             experiment.title,
-            listed(experiment.findings(record), str, "findings"),
+            listed(experiment.said(record), str, "findings"),
             [verdict(claim, record, _missing_part(experiment, claim, record)) for claim in experiment.claims],
             dict(experiment.summary(record)),
-            lambda: listed(experiment.figures(record), Figure, "figures"),
+            lambda: listed(experiment.drawn(record), Figure, "figures"),
             experiment.question,
         )
 

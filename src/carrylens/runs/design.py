@@ -86,10 +86,7 @@ def _sizes_and_units(experiment: Experiment, study: Any) -> tuple[dict[str, Any]
         raise CarrylensError(
             f"The sizes of {name} cannot be stored: {error}. Return a dictionary of numbers, texts and lists."
         ) from error
-    listed: Any = experiment.units(given, study)
-    units = [listed] if isinstance(listed, Unit) else list(listed or ())
-    if not all(isinstance(unit, Unit) for unit in units):
-        raise CarrylensError(f"The units of {name} must each be a carrylens.Unit. Yield Unit('table', function).")
+    units = list(experiment.listed(given, study))
     for (table, key), count in Counter((unit.table, unit.key) for unit in units).items():
         if count > 1:
             raise CarrylensError(f"{name} has two units of {table} with the key {key}. Give each a key of its own.")

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass, field, replace
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -13,7 +15,7 @@ import pandas as pd
 
 from carrylens.arithmetic.problem import Problem
 from carrylens.errors import CarrylensError
-from carrylens.evidence.claims import Claim
+from carrylens.evidence.claims import Claim, NoEvidence
 from carrylens.evidence.record import Record
 from carrylens.progress import Advance, ignore
 from carrylens.storage import check_name
@@ -52,8 +54,9 @@ class Work:
 class Unit:
     """Rows for one table, which `run` measures. They are stored as one file, and never measured again.
 
-    Units of one table need a `key` each. A unit `reads` those tables of the units listed before it, or by default all,
-    and need not wait for any other. `cost` is roughly in tokens through the whole model.
+    Units of one table need a `key` each. A unit `reads` those tables of the units listed before it, and need not wait
+    for any other. By default that is all of them, or what its experiment declares. `cost` is roughly in tokens through
+    the whole model.
 
     It is passed over unless `only_if` holds of what it reads. `longest` is its widest problem, which is checked against
     the context before any weights load.
@@ -66,7 +69,7 @@ class Unit:
     label: str = ""
     reads: tuple[str, ...] | None = None
     cost: float = 1000
-    only_if: Callable[[Record], bool] | None = None
+    only_if: Callable[[Record], object] | None = None
     longest: Problem | None = None
     every_head: bool = False
 
@@ -91,7 +94,7 @@ class Unit:
 
 
 def is_wanted(unit: Unit, record: Record) -> bool:
-    return unit.only_if is None or unit.only_if(record)
+    return unit.only_if is None or bool(unit.only_if(record))
 
 
 def _nothing(*_: object) -> dict[Any, Any]:
@@ -105,8 +108,10 @@ class Experiment:
     `sizes(study)` gives the settings that its measurements depend on, by name. `units(sizes, study)` lists the work.
     `figures`, `findings` and the checks of its `claims` are each given the finished run.
 
-    It may declare the `tables` that it writes, and those that it `needs` from experiments before it, without which it
-    is left out. One that `is_core` is run again on differences, and under other seeds and prompts.
+    It may declare the `tables` that it writes, and those that it `needs` from experiments before it. Each unit then
+    reads those that it needs, and its own earlier ones, and it has findings and figures only once it has rows.
+    Unless the study is forced, it runs `only_if` that holds of those tables. One that `is_core` is run again on
+    differences, and under other seeds and prompts.
 
     One with `parts`, names and what they add, runs only if one of them is chosen. In a tuning, it measures the model
     before and after, and with `every_checkpoint` also between. `summary` adds to the run's JSON, where the last
@@ -119,6 +124,7 @@ class Experiment:
     question: str = ""
     tables: tuple[str, ...] = ()
     needs: tuple[str, ...] = ()
+    only_if: Callable[[Record], object] | None = None
     is_core: bool = False
     sizes: Callable[[Any], Mapping[str, Any]] = _nothing
     units: Callable[[Sizes, Any], Iterable[Unit]] = _nothing
@@ -142,6 +148,40 @@ class Experiment:
         begun = getattr(study, "begun", {}).get(self.name, {})
         return {name: begun.get(name, size) for name, size in sizes.items()} if begun else sizes
 
+    def listed(self, sizes: Sizes, study: Any) -> Iterator[Unit]:
+        """Yield its units, each with all that it reads, and with the experiment's own condition."""
+        given: Any = self.units(sizes, study)
+        tables: list[str] = []
+        for unit in [given] if isinstance(given, Unit) else given or ():
+            if not isinstance(unit, Unit):
+                raise CarrylensError(
+                    f"The units of {self.name} must each be a carrylens.Unit. Yield Unit('table', function)."
+                )
+            tables.append(unit.table)
+            reads = unit.reads
+            if self.tables or reads is not None:
+                earlier = tables[: tables.index(unit.table)] if self.tables else []
+                reads = tuple(dict.fromkeys([*self.needs, *earlier, *(reads or ())]))
+            is_gated = self.only_if is not None and not study.force
+            yield replace(unit, reads=reads, only_if=partial(self._wants, unit) if is_gated else unit.only_if)
+
+    def _wants(self, unit: Unit, record: Record) -> bool:
+        return self._applies(record) and is_wanted(unit, record)
+
+    def _applies(self, record: Record) -> bool:
+        return self.only_if is None or bool(self.only_if(record))
+
+    def _has_rows(self, record: Record) -> bool:
+        return not self.tables or any(not record.rows(table).empty for table in self.tables)
+
+    def said(self, record: Record) -> list[str]:
+        """Return its findings. It has none on a model that it was only forced to measure."""
+        is_due = self._has_rows(record) and self._applies(record)
+        return _collected(self.findings, record) if is_due else []
+
+    def drawn(self, record: Record) -> list[Figure]:
+        return _collected(self.figures, record) if self._has_rows(record) else []
+
     def is_among(self, parts: Iterable[str]) -> bool:
         return not self.parts or not self.parts.keys().isdisjoint(parts)
 
@@ -155,3 +195,12 @@ def usable(experiments: Iterable[Experiment], written: Iterable[str] = ()) -> li
             tables.update(experiment.tables)
             kept.append(experiment)
     return kept
+
+
+def _collected(source: Callable[[Record], Any], record: Record) -> list[Any]:
+    """Return what a function yields, up to the first thing for which the run has no evidence."""
+    found: list[Any] = []
+    with suppress(NoEvidence):
+        given = source(record) or ()
+        found.extend(given if isinstance(given, Iterable) and not isinstance(given, str) else [given])
+    return found

@@ -17,9 +17,8 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from carrylens.errors import CarrylensError
-from carrylens.evidence.carry import CONFIRMED, heads_to_edit, top_heads
+from carrylens.evidence.carry import CONFIRMED, TOP, heads_to_edit, top_heads
 from carrylens.evidence.record import Record
-from carrylens.evidence.reliability import TOP
 from carrylens.repair.plan import Plan
 from carrylens.repair.settings import REPAIRS
 from carrylens.runs.manifest import FORMAT, MANIFEST, STUDY, TUNING, VARIABLE
@@ -104,8 +103,9 @@ def carry_over(folder: RunFolder) -> None:
     if folder.is_new or folder.manifest.format == FORMAT:
         return
     keep_as_stored(folder)
-    # No claim reads further samples now. Swaps and a task's behaviour were not judged on whole answers.
-    outdated = _paths(folder, "further_*", "task_behaviour")
+    # No claim reads further samples now. Swaps and a task's behaviour were not judged on whole answers, and
+    # the carry's heads were patched together without random ones.
+    outdated = _paths(folder, "further_*", "task_behaviour", "together", "varied_together")
     if folder.manifest.kind == VARIABLE:
         outdated += _paths(folder, "*")
     if folder.manifest.kind == STUDY and folder.manifest.format == 1:

@@ -19,9 +19,9 @@ from carrylens.evidence.carry import (
     DEEP_FLAGS,
     ablation_summary,
     able_rows,
+    can_carry,
     heads_to_edit,
     is_aligned,
-    lead_head,
     per_problem,
     require_reliable,
     required_lead,
@@ -31,7 +31,6 @@ from carrylens.evidence.claims import Check, Claim, DoesNotApply, NotMeasured, s
 from carrylens.evidence.intervals import Estimate, difference, paired, proportion
 from carrylens.evidence.record import Record
 from carrylens.experiments.settings import StudySettings
-from carrylens.experiments.units import needs_carrying
 from carrylens.report.drawing import Figure
 from carrylens.report.first_digits import ablation_figure, ablation_table
 from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
@@ -50,14 +49,10 @@ def sizes(study: StudySettings) -> dict[str, Any]:
     }
 
 
-@needs_carrying
 def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
     def run(problems: Sequence[Problem], depth: int, work: Work) -> pd.DataFrame:
         heads = heads_to_edit(work.record, depth, study.force)
         return work.model.sums.ablate(problems, heads, sizes.strength, sizes.renormalise, study.seed)
-
-    def has_heads(depth: int, record: Record) -> bool:
-        return bool(heads_to_edit(record, depth, study.force))
 
     for depth in sizes.ablation_depths:
         every = both_kinds(depth, sizes.ablation, "test", study.seed, op=study.op, group=study.group)
@@ -71,14 +66,14 @@ def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
                 label=f"Ablating at depth {depth}",
                 cost=cost,
                 longest=problems[0],
-                reads=CONFIRMED,
-                only_if=partial(has_heads, depth),
+                only_if=partial(heads_to_edit, depth=depth, force=study.force),
             )
 
 
 def figures(record: Record) -> Iterator[Figure]:
     reliable = {str(head) for heads in top_heads(record).values() for head in heads}
-    if reliable and not (rows := record.rows("ablation")).empty:
+    rows = record.rows("ablation")
+    if reliable:
         names = rows["heads"].str.replace(
             r"\S+", lambda name: name[0] if name[0] in reliable else f"{name[0]} (not reliable)", regex=True
         )
@@ -87,8 +82,7 @@ def figures(record: Record) -> Iterator[Figure]:
 
 
 def findings(record: Record) -> Iterator[str]:
-    if lead_head(record, 1) is None:
-        return
+    required_lead(record)
     heads = record.rows("ablation", depth=1, method="zero")["heads"].iloc[0].replace(" ", " and ")
     groups = per_problem(record.rows("ablation", depth=1)).groupby(["kind", "method"])
     right = {key: proportion(part["first_digit"]) for key, part in groups}
@@ -208,6 +202,7 @@ EXPERIMENT = Experiment(
     question="What is lost without them?",
     tables=("ablation",),
     needs=CONFIRMED,
+    only_if=can_carry,
     is_core=True,
     sizes=sizes,
     units=units,

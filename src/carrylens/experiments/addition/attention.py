@@ -9,8 +9,10 @@ import pandas as pd
 
 from carrylens.evidence.carry import (
     CONFIRMED,
+    TOP,
     able_rows,
     best_of_each_depth,
+    can_carry,
     lead_head,
     required_lead,
     shows_a_staircase,
@@ -20,9 +22,8 @@ from carrylens.evidence.carry import (
 from carrylens.evidence.claims import Check, Claim, DoesNotApply, NoEvidence, NotMeasured, share_of
 from carrylens.evidence.intervals import mean_share
 from carrylens.evidence.record import Record
-from carrylens.evidence.reliability import TOP
 from carrylens.experiments.settings import StudySettings
-from carrylens.experiments.units import STAIRCASE_WIDTH, needs_carrying, staircase_units
+from carrylens.experiments.units import STAIRCASE_WIDTH, staircase_units
 from carrylens.heads import Head
 from carrylens.report.attention import pattern_figure, staircase_figure
 from carrylens.report.drawing import Figure, about
@@ -35,7 +36,6 @@ def sizes(study: StudySettings) -> dict[str, Any]:
     return {"staircase": study.by_preset(24, 64, 200)}
 
 
-@needs_carrying
 def units(sizes: Sizes, study: Any) -> Iterator[Unit]:
     return staircase_units(STAIRCASE_WIDTH, sizes, study)
 
@@ -89,6 +89,7 @@ EXPERIMENT = Experiment(
     question="Where do those heads look?",
     tables=("staircase", "pattern"),
     needs=CONFIRMED,
+    only_if=can_carry,
     is_core=True,
     sizes=sizes,
     units=units,

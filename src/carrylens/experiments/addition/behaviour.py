@@ -47,14 +47,15 @@ def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
             study.unit_key(depth),
             both_kinds(depth, count, "test", study.seed, op=study.op, group=study.group),
         )
-    for depth in (1, DEEP_CHAIN) if sizes.fixed_width and study.op == "+" else ():
+    if not sizes.fixed_width or study.op != "+":
+        return
+    for depth in (1, DEEP_CHAIN):
         problems = both_kinds(depth, sizes.fixed_width, "test", study.seed, FIXED_WIDTH, group=study.group)
         yield behaviour_unit("fixed_width", str(depth), problems)
 
 
 def figures(record: Record) -> Iterator[Figure]:
-    if not (rows := record.rows("behaviour")).empty:
-        yield behaviour_figure(rows)
+    yield behaviour_figure(record.rows("behaviour"))
     if not (rows := record.rows("fixed_width")).empty:
         yield _fixed_width_figure(rows)
 

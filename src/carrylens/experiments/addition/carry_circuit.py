@@ -18,13 +18,20 @@ from carrylens.arithmetic.problem import Pair, Problem
 from carrylens.arithmetic.sampling import both_kinds, carry_pairs, digit_grid
 from carrylens.arithmetic.signs import Op
 from carrylens.editing.edits import Edit
-from carrylens.evidence.carry import CONFIRMED, MAPS, can_carry, found_heads, how_surely, lead_head, ranked
+from carrylens.evidence.carry import (
+    CONFIRMED,
+    SHORTLIST,
+    can_carry,
+    found_heads,
+    how_surely,
+    lead_head,
+    moves_the_carry,
+    ranked,
+)
 from carrylens.evidence.intervals import Estimate, mean, ratio, summarise
 from carrylens.evidence.record import Record
-from carrylens.evidence.reliability import SHORTLIST, moves_the_carry
 from carrylens.evidence.shapes import CARRIES_FROM, Shape
 from carrylens.experiments.settings import StudySettings
-from carrylens.experiments.units import needs_carrying
 from carrylens.heads import Head, other_heads
 from carrylens.report import circuits
 from carrylens.report.drawing import Figure, about, dots, sample_sizes
@@ -53,31 +60,29 @@ def sizes(study: StudySettings) -> dict[str, Any]:
     return {"pairs": study.pairs, "mask_steps": study.by_preset(16, 80, 200)}
 
 
-@needs_carrying
 def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
     def pairs(split: Any, count: int, kind: str = "carry", control: bool = False) -> list[Pair]:
         op, digit = _KINDS[kind]
         return carry_pairs(1, count, split, study.seed, None, op, control, digit, study.group)
 
     fewer = max(2, sizes.pairs // 2)
-    found = ("neurons", *MAPS)
     cost = 20 * sizes.pairs
     for kind in _KINDS:
         run = partial(_search, kind, pairs("find", fewer, kind))
         key = kind.replace(" ", "-")
-        yield Unit("neurons", run, key=key, label=f"Searching the neurons: {kind}", cost=cost, reads=())
+        yield Unit("neurons", run, key=key, label=f"Searching the neurons: {kind}", cost=cost)
     for kind in _KINDS:
         run = partial(_confirm, kind, pairs("test", sizes.pairs, kind))
         key = kind.replace(" ", "-")
-        yield Unit("neuron_tests", run, key=key, label="Confirming the neurons", cost=cost, reads=found)
+        yield Unit("neuron_tests", run, key=key, label="Confirming the neurons", cost=cost)
     testing = pairs("test", sizes.pairs)
     problems = both_kinds(1, sizes.pairs, "test", study.seed, group=study.group)
-    yield Unit("neuron_mediation", partial(_hold, testing), label="Holding the neurons", cost=cost, reads=found)
-    yield Unit("neuron_grid", partial(_grid, study.group), label="Reading the neurons", cost=500, reads=found)
+    yield Unit("neuron_mediation", partial(_hold, testing), label="Holding the neurons", cost=cost)
+    yield Unit("neuron_grid", partial(_grid, study.group), label="Reading the neurons", cost=500)
     run = partial(_ablate, problems, study.seed)
-    yield Unit("neuron_ablation", run, label="Ablating the neurons", cost=cost, reads=found)
+    yield Unit("neuron_ablation", run, label="Ablating the neurons", cost=cost)
     run = partial(_edges, pairs("find", sizes.pairs), testing, sizes.mask_steps)
-    yield Unit("edges", run, label="Finding the carry's circuit", cost=750 * sizes.pairs, reads=())
+    yield Unit("edges", run, label="Finding the carry's circuit", cost=750 * sizes.pairs)
 
 
 def _rows(record: Record, table: str, kind: str = "carry") -> pd.DataFrame:
@@ -209,7 +214,7 @@ def findings(record: Record) -> Iterator[str]:
             f"{rows['the leaders zeroed']:.0%}; with random neurons they are at {rows['random neurons zeroed']:.0%}.",
         )
         yield about("neurons", " ".join(_reuse(record, kind, neurons[0]) for kind in ("borrow", "second digit")))
-    if can_carry(record) and not record.rows("edges").empty:
+    if not record.rows("edges").empty:
         yield circuits.circuit_sentence(circuits.circuit_summary(_circuit(record)[1]), "edges")
 
 
@@ -272,6 +277,7 @@ EXPERIMENT = Experiment(
     question="Which neurons and edges does the carry pass through?",
     tables=("neurons", "neuron_tests", "neuron_mediation", "neuron_grid", "neuron_ablation", "edges"),
     needs=CONFIRMED,
+    only_if=can_carry,
     parts={"circuit": "the neurons that the carry passes through, and its circuit of edges"},
     sizes=sizes,
     units=units,

@@ -18,7 +18,6 @@ from carrylens.evidence.carry import can_carry
 from carrylens.evidence.intervals import proportion
 from carrylens.evidence.record import Record
 from carrylens.experiments.settings import StudySettings
-from carrylens.experiments.units import needs_carrying
 from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
 
 _LENGTHS = (20, 60)
@@ -27,10 +26,9 @@ _SUMS = 200
 Said = Mapping[tuple[int, int], int]
 
 
-@needs_carrying
 def units(_: Sizes, study: StudySettings) -> Iterator[Unit]:
     problems = [each for length in _LENGTHS for each in uniform_problems(length, _SUMS, "test", study.seed)]
-    yield Unit("column_loop", partial(_measure, problems), label="Asking one column at a time", reads=())
+    yield Unit("column_loop", partial(_measure, problems), label="Asking one column at a time")
 
 
 def _measure(problems: Sequence[Problem], work: Work) -> pd.DataFrame:
@@ -63,12 +61,12 @@ def add_by_columns(problem: Problem, said: Said) -> str | None:
 
 
 def findings(record: Record) -> Iterator[str]:
-    if can_carry(record) and not (rows := record.rows("column_loop")).empty:
-        scores = (f"{proportion(right).percent()} at {n} digits" for n, right in rows.groupby("length")["correct"])
-        yield (
-            "For comparison, a plain loop that asks the untouched model one column at a time, and keeps the carry "
-            f"itself, gets {' and '.join(scores)}."
-        )
+    rows = record.rows("column_loop")
+    scores = (f"{proportion(right).percent()} at {n} digits" for n, right in rows.groupby("length")["correct"])
+    yield (
+        "For comparison, a plain loop that asks the untouched model one column at a time, and keeps the carry "
+        f"itself, gets {' and '.join(scores)}."
+    )
 
 
 EXPERIMENT = Experiment(
@@ -76,6 +74,7 @@ EXPERIMENT = Experiment(
     title="Column loop",
     tables=("column_loop",),
     needs=("behaviour",),
+    only_if=can_carry,
     parts={"chains": "the repairs on deep chains, and a plain loop over the columns"},
     units=units,
     findings=findings,

@@ -14,8 +14,9 @@ from carrylens.arithmetic.prompting import PAPER_PREFIXES, Prompting
 from carrylens.arithmetic.sampling import both_kinds, carry_pairs
 from carrylens.evidence.carry import (
     CONFIRMED,
-    MAPS,
+    SHORTLIST,
     able_rows,
+    can_carry,
     found_heads,
     held_out,
     lead_head,
@@ -27,9 +28,8 @@ from carrylens.evidence.carry import (
 from carrylens.evidence.claims import Check, Claim, share_of
 from carrylens.evidence.intervals import mean_change, resamples, summarise
 from carrylens.evidence.record import Record
-from carrylens.evidence.reliability import SHORTLIST
 from carrylens.experiments.settings import StudySettings
-from carrylens.experiments.units import behaviour_unit, needs_carrying
+from carrylens.experiments.units import behaviour_unit
 from carrylens.heads import Head
 from carrylens.report.drawing import POINTS, Figure, curves, dots, sample_sizes
 from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
@@ -49,7 +49,6 @@ def sizes(study: StudySettings) -> dict[str, Any]:
     }
 
 
-@needs_carrying
 def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
     for depth in _GRID_DEPTHS:
         for width in _GRID_WIDTHS:
@@ -69,8 +68,8 @@ def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
         return work.model.sums.attention_by_carry(testing, found_heads(work.record, 1)[:SHORTLIST])
 
     cost = sizes.pairs * 16
-    yield Unit("control_patch", control, label="Patching a digit that keeps the carry", cost=cost, reads=MAPS)
-    yield Unit("looks", attend, label="Attention with and without a carry", cost=cost, reads=MAPS)
+    yield Unit("control_patch", control, label="Patching a digit that keeps the carry", cost=cost)
+    yield Unit("looks", attend, label="Attention with and without a carry", cost=cost)
     pairs = carry_pairs(1, sizes.prompt_pairs, "find", study.seed, group=study.group)
     label = "Searching under each of the 18 prompts"
     for number, prefix in enumerate(PAPER_PREFIXES):
@@ -80,7 +79,6 @@ def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
             key=str(number),
             label=label,
             cost=len(pairs) * 70,
-            reads=(),
         )
 
 
@@ -101,8 +99,7 @@ def stability(effects: pd.DataFrame) -> pd.DataFrame:
 
 
 def figures(record: Record) -> Iterator[Figure]:
-    if (rows := record.rows("grid")).empty:
-        return
+    rows = record.rows("grid")
     table = summarise(rows.assign(width=rows["x"].str.len().astype(str) + " digits"), ["width", "depth"], "first_digit")
     caption = (
         "The paper's problems grow longer as they grow deeper. Here each line keeps its width. "
@@ -173,6 +170,7 @@ EXPERIMENT = Experiment(
     question="Is it really the carry?",
     tables=("grid", "control_patch", "looks", "prompts"),
     needs=CONFIRMED,
+    only_if=can_carry,
     parts={
         "confounds": "depth against width, the control patch, attention with and without a carry, and the 18 prompts"
     },

@@ -16,12 +16,12 @@ import pandas as pd
 from carrylens.arithmetic.problem import Problem
 from carrylens.arithmetic.prompts import tokens_in
 from carrylens.arithmetic.sampling import uniform_problems
+from carrylens.evidence.carry import can_carry
 from carrylens.evidence.claims import Check, Claim, DoesNotApply, some
 from carrylens.evidence.intervals import Estimate, paired, proportion, summarise
 from carrylens.evidence.record import Record
 from carrylens.experiments.repair_units import plan_row, stored_plans
 from carrylens.experiments.settings import StudySettings
-from carrylens.experiments.units import needs_carrying
 from carrylens.heads import Head, other_heads
 from carrylens.repair.plan import plan_text
 from carrylens.repair.settings import COPIED, SPARED
@@ -38,7 +38,6 @@ def sizes(study: StudySettings) -> dict[str, Any]:
     return {"copying_lengths": lengths, "copied": study.length_near(COPIED), "copying_sums": study.long_sums}
 
 
-@needs_carrying
 def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
     count = sizes.copying_sums
     long, short = (ceil(digits / study.group) for digits in (sizes.copied, sizes.copying_lengths[0]))
@@ -62,12 +61,11 @@ def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
         return work.model.sums.answers(problems, plans, stop_early=True, advance=work.advance, with_mistakes=False)
 
     def unit(table: str, run: Callable[[Work], pd.DataFrame], cost: float, key: str = "all") -> Unit:
-        reads = ("copying_heads", "copying_plan")
         label = "Testing the copying heads"
-        return Unit(table, run, key=key, label=label, cost=cost, reads=reads, only_if=lambda run: bool(_heads(run)))
+        return Unit(table, run, key=key, label=label, cost=cost, only_if=_heads)
 
     label = "Finding the copying heads"
-    yield Unit("copying_heads", search, label=label, cost=4 * one_pass, longest=testing[0], reads=())
+    yield Unit("copying_heads", search, label=label, cost=4 * one_pass, longest=testing[0])
     yield unit("copying_plan", plan, 1)
     yield unit("copying_tests", confirm, 3 * one_pass)
     for width in dict.fromkeys(ceil(digits / study.group) for digits in sizes.copying_lengths):
@@ -129,8 +127,6 @@ def _by_length(rows: pd.DataFrame) -> Figure:
 
 
 def findings(record: Record) -> Iterator[str]:
-    if record.rows("copying_heads").empty:
-        return
     digits = record.manifest.sizes["copied"]
     if not (heads := _heads(record)):
         yield f"No head was found whose zeroing helps the first digit of {digits}-digit sums and spares short ones."
@@ -175,6 +171,7 @@ EXPERIMENT = Experiment(
     question="Why do long sums go wrong from the first digit?",
     tables=("copying_heads", "copying_plan", "copying_tests", "copying_answers"),
     needs=("behaviour",),
+    only_if=can_carry,
     parts={"copying": "the heads that make it copy an operand, and the plan that zeroes them"},
     sizes=sizes,
     units=units,

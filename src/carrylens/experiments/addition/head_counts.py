@@ -15,12 +15,11 @@ import pandas as pd
 from carrylens.arithmetic.problem import Problem
 from carrylens.arithmetic.prompts import tokens_in
 from carrylens.arithmetic.sampling import uniform_problems
-from carrylens.evidence.carry import CONFIRMED
+from carrylens.evidence.carry import CONFIRMED, can_carry
 from carrylens.evidence.intervals import proportion, summarise
 from carrylens.evidence.record import Record
 from carrylens.experiments.repair_units import calibrator, fit_cost
 from carrylens.experiments.settings import StudySettings
-from carrylens.experiments.units import needs_carrying
 from carrylens.progress import part_of
 from carrylens.report.drawing import BLUE, GREY, Figure, curves, sample_sizes
 from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
@@ -40,7 +39,6 @@ def sizes(study: StudySettings) -> dict[str, Any]:
     }
 
 
-@needs_carrying
 def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
     problems = uniform_problems(sizes.head_count_length, sizes.head_count_sums, "test", study.seed, group=study.group)
     for isolate, heads in product(_FITS, sizes.head_counts):
@@ -51,7 +49,6 @@ def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
             label=f"Fitting {heads} heads {_FITS[isolate]}",
             cost=fit_cost(study.calibration) + len(problems) * tokens_in(problems[0]),
             longest=problems[0],
-            reads=CONFIRMED,
         )
 
 
@@ -68,13 +65,11 @@ def _fit_and_solve(
 
 def _measured(record: Record) -> pd.DataFrame:
     """A small model has fewer heads than several of the counts, which then all give one fit."""
-    rows = record.rows("head_counts")
-    return rows if rows.empty else rows.drop_duplicates(["isolate", "heads", "x", "y"])
+    return record.rows("head_counts").drop_duplicates(["isolate", "heads", "x", "y"])
 
 
 def figures(record: Record) -> Iterator[Figure]:
-    if (rows := _measured(record)).empty:
-        return
+    rows = _measured(record)
     table = summarise(rows.assign(fit=rows["isolate"].map(_FITS)), ["fit", "heads"], "correct")
     caption = (
         f"Sums of {rows['length'].iloc[0]} digits; {sample_sizes(table, 'test problems')}. Each point is a guided fit "
@@ -86,8 +81,8 @@ def figures(record: Record) -> Iterator[Figure]:
 
 
 def findings(record: Record) -> Iterator[str]:
-    if (rows := _measured(record)).empty or (alone := rows[~rows["isolate"]]).empty:
-        return
+    rows = _measured(record)
+    alone = rows[~rows["isolate"]]
     scores = (f"{proportion(right).percent()} with {count}" for count, right in alone.groupby("heads")["correct"])
     yield (
         f"With fitted pointers on some heads, and all others left as they are, {rows['length'].iloc[0]}-digit sums are "
@@ -101,6 +96,7 @@ EXPERIMENT = Experiment(
     question="Are a few heads at fault in long sums?",
     tables=("head_counts",),
     needs=CONFIRMED,
+    only_if=can_carry,
     parts={"head-counts": "accuracy by the number of heads that a repair points"},
     sizes=sizes,
     units=units,

@@ -1,20 +1,15 @@
-"""Which heads move the carry, and how many does it take? (The paper's eq. 5, and Figures 4, 10 and 11.)
+"""Which heads move the carry at each depth? (The paper's eq. 5, and Figures 4, 10 and 11.)
 
 Heads are ranked on finding pairs, and the leaders are patched again on fresh ones. Later experiments start from them.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator
 from typing import Any
 
-import pandas as pd
-
-from carrylens.arithmetic.problem import Pair
-from carrylens.arithmetic.sampling import carry_pairs
 from carrylens.evidence.carry import (
-    MAPS,
+    TOP,
     able_rows,
     can_carry,
     found_heads,
@@ -24,18 +19,15 @@ from carrylens.evidence.carry import (
     required_lead,
     top_heads,
 )
-from carrylens.evidence.claims import Check, Claim, NoEvidence, share_of, some
-from carrylens.evidence.intervals import Estimate, difference, mean_change, mean_lead, ratio
+from carrylens.evidence.claims import Check, Claim, NoEvidence, some
+from carrylens.evidence.intervals import Estimate, difference, mean_change, mean_lead
 from carrylens.evidence.record import Record
-from carrylens.evidence.reliability import TOP
 from carrylens.experiments.settings import StudySettings
-from carrylens.experiments.units import needs_carrying, search_units
+from carrylens.experiments.units import search_units
 from carrylens.heads import Head
 from carrylens.report.drawing import about
 from carrylens.report.maps import head_figures
-from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
-
-_JOINT_COUNTS = (1, 2, 3, 4, 8, 12)
+from carrylens.runs.experiment import Experiment
 
 
 def sizes(study: StudySettings) -> dict[str, Any]:
@@ -47,33 +39,7 @@ def sizes(study: StudySettings) -> dict[str, Any]:
     }
 
 
-@needs_carrying
-def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
-    yield from search_units(sizes, study)
-    if study.op == "+":
-        pairs = carry_pairs(1, sizes.pairs, "test", study.seed, group=study.group)
-        label = "Patching the top heads together"
-        yield Unit(
-            "together",
-            partial(_patch_jointly, pairs, sizes.candidates if sizes.method == "screen" else _JOINT_COUNTS[-1]),
-            key=study.unit_key(),
-            label=label,
-            cost=len(pairs) * 15,
-            reads=MAPS,
-        )
-
-
-def _patch_jointly(pairs: Sequence[Pair], most: int, work: Work) -> pd.DataFrame:
-    heads = found_heads(work.record, 1)[:most]
-    counts = sorted({min(count, len(heads)) for count in _JOINT_COUNTS})
-    rows = work.model.sums.patch(pairs, [heads[:count] for count in counts])
-    names = rows["component"].str.replace(".v", "")
-    return rows.assign(count=names.str.split().str.len(), heads=names)
-
-
 def findings(record: Record) -> Iterator[str]:
-    if not can_carry(record):
-        return
     found = top_heads(record)
 
     def effects(depth: int) -> str:
@@ -94,39 +60,12 @@ def findings(record: Record) -> Iterator[str]:
         sentences.append(f"No reliable head at depth {' or '.join(missing)}.")
     if sentences:
         yield about("confirmation", " ".join(sentences))
-    yield from _unexplained(record)
 
 
-def _unexplained(record: Record) -> Iterator[str]:
-    rows = record.rows("together")
-    if rows.empty or record.rows("effects", depth=1)["exact"].all():
-        return
-    rows = rows[rows["count"] == (count := rows["count"].max())]
-    if (share := ratio(rows["effect"], rows["whole"])) and share.high < 0.5:
-        yield about(
-            "together",
-            f"The {count} heads that the screen chose at depth 1 leave most of the carry unexplained: together they "
-            f"move {share.percent()} of it. It is spread widely, or a head was missed; --method exact would tell.",
-        )
-
-
-def _few_heads(record: Record) -> list[Check]:
+def _is_late(record: Record) -> list[Check]:
     head = required_lead(record)
-    rows = able_rows(record, "together", "joint patch")
-    count = int(rows["count"][rows["count"] <= 4].max())
-    rows = rows[rows["count"] == count]
-    share = share_of(rows["effect"], rows["whole"], "The effect of changing the digit")
     height = (head.layer + 0.5) / record.manifest.model.layers
-    return [
-        Check(
-            f"Share of the whole change that the top {count} heads move together",
-            share,
-            1 / 3,
-            is_share=True,
-            no_effect=0,
-        ),
-        Check(f"How far up the model {head} sits", Estimate(height, height, height, 1), 1 / 3, is_share=True),
-    ]
+    return [Check(f"How far up the model {head} sits", Estimate(height, height, height, 1), 1 / 3, is_share=True)]
 
 
 def _rival(record: Record) -> Head:
@@ -169,22 +108,21 @@ EXPERIMENT = Experiment(
     name="heads",
     title="Heads",
     question="Which heads move the carry?",
-    tables=("effects", "confirmation", "together"),
+    tables=("effects", "confirmation"),
     needs=("behaviour",),
+    only_if=can_carry,
     is_core=True,
     sizes=sizes,
-    units=units,
+    units=search_units,
     figures=head_figures,
     findings=findings,
     claims=(
         Claim(
-            "few-heads",
-            "A few middle-to-late heads control the carry",
-            _few_heads,
-            "Section 3.2. Mistral-7B: up to 50 points, in layers 15 to 20 of 32",
-            "together",
-            rule="The top four heads together move over a third of the whole change, and the lead head is above the "
-            "lowest third of the layers.",
+            "late-heads",
+            "The carry's heads are in the middle or late layers",
+            _is_late,
+            "Section 3.2. Mistral-7B: layers 15 to 20 of 32",
+            rule="The lead head is above the lowest third of the layers.",
         ),
         Claim(
             "different-heads",

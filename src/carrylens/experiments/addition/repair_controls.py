@@ -9,12 +9,11 @@ from typing import Any
 import pandas as pd
 
 from carrylens.arithmetic.sampling import uniform_problems
-from carrylens.evidence.carry import CONFIRMED
+from carrylens.evidence.carry import CONFIRMED, can_carry
 from carrylens.evidence.intervals import summarise
 from carrylens.evidence.record import Record
 from carrylens.experiments.repair_units import answer_units, calibrator, fit_cost, plan_row, stored_plans
 from carrylens.experiments.settings import StudySettings
-from carrylens.experiments.units import needs_carrying
 from carrylens.repair.settings import CONTROLS, Calibration
 from carrylens.report.drawing import BLUE, RED, Figure, dots, sample_sizes
 from carrylens.report.repairs import UNTOUCHED
@@ -51,7 +50,6 @@ def sizes(study: StudySettings) -> dict[str, Any]:
     return {"side_problems": study.side_problems, "control_lengths": sorted(lengths)}
 
 
-@needs_carrying
 def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
     names = [_SHUFFLED, *_changes(study)]
     for name in names:
@@ -59,7 +57,7 @@ def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
         key = study.unit_key(name.replace(" ", "-"))
         is_at_hand = name == _SHUFFLED or (name == _RIGHT and "fits" in study.parts)
         cost = 1 if is_at_hand else fit_cost(study.calibration)
-        yield Unit("plans", run, key=key, label=f"Calibrating {name}", cost=cost, reads=("plans", *CONFIRMED))
+        yield Unit("plans", run, key=key, label=f"Calibrating {name}", cost=cost)
     for number, length in enumerate(sizes.control_lengths):
         count, key = (sizes.side_problems, study.unit_key("at", length)) if number else (2 * sizes.side_problems, "add")
         problems = uniform_problems(length, count, "test", study.seed, group=study.group)
@@ -78,8 +76,7 @@ def _calibrate(name: str, study: StudySettings, work: Work) -> pd.DataFrame:
 
 
 def figures(record: Record) -> Iterator[Figure]:
-    if (rows := record.rows("controls")).empty:
-        return
+    rows = record.rows("controls")
     is_control = ~rows["repair"].isin(["none", "paper", _RIGHT])
     rows = rows.assign(
         role=is_control.map({True: "control", False: "repair, or none"}), sums=rows["length"].map("{} digits".format)
@@ -107,7 +104,8 @@ EXPERIMENT = Experiment(
     title="Controls",
     question="What does each part of a repair do?",
     tables=("controls",),
-    needs=("plans",),
+    needs=("plans", *CONFIRMED),
+    only_if=can_carry,
     parts={"controls": "the repairs' controls"},
     sizes=sizes,
     units=units,

@@ -23,7 +23,6 @@ from carrylens.evidence.intervals import over_seeds, paired, proportion
 from carrylens.evidence.record import Record
 from carrylens.experiments.repair_units import FITTED, answer_units, calibrator, fit_cost, plan_row, stored_plans
 from carrylens.experiments.settings import StudySettings
-from carrylens.experiments.units import needs_carrying
 from carrylens.repair.plan import Plan, plan_text
 from carrylens.repair.settings import REPAIRS, Repair
 from carrylens.report.repairs import repair_figures
@@ -68,7 +67,6 @@ def _digest(plan: Plan | None) -> str | None:
     return None if plan is None else hashlib.sha256(json.dumps(plan.to_json()).encode()).hexdigest()[:16]
 
 
-@needs_carrying
 def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
     repairs = _repairs(study)
     seed = study.seed
@@ -77,7 +75,7 @@ def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
     costs = {"redirect": 1500, "guided": fit_cost(study.calibration), "blind": fit_cost(study.calibration) / 5}
     for name in repairs:
         cost = 1 if name in study.plans and op == "+" else costs.get(name, 1)
-        reads = ("plans", *CONFIRMED) if name == "blind" else CONFIRMED
+        reads = ("plans",) if name == "blind" else ()
         run = partial(_calibrate, name, study)
         yield Unit("plans", run, key=study.unit_key(name), label=f"Calibrating {name}", cost=cost, reads=reads)
     # Lengths are in digits, and are rounded up to whole columns.
@@ -115,8 +113,6 @@ def plan_files(record: Record) -> dict[str, str]:
 
 def findings(record: Record) -> Iterator[str]:
     rows = record.rows("answers")
-    if rows.empty or not can_carry(record):
-        return
     correct = dict(list(rows.groupby(["repair", "length"])["correct"]))
     lengths = sorted(rows["length"].unique())
     near = {target: min(lengths, key=lambda length: abs(length - target)) for target in (5, 20)}
@@ -233,6 +229,7 @@ EXPERIMENT = Experiment(
     question="Can long sums be repaired?",
     tables=("plans", "answers", "chains"),
     needs=CONFIRMED,
+    only_if=can_carry,
     is_core=True,
     parts={
         "repairs": "accuracy by length, the kinds of mistake, and the paper and redirect repairs",

@@ -19,7 +19,6 @@ from carrylens.evidence.intervals import Estimate, over_seeds, paired
 from carrylens.evidence.record import VARIED, Record
 from carrylens.evidence.verdicts import verdict
 from carrylens.experiments.settings import StudySettings
-from carrylens.experiments.units import needs_carrying
 from carrylens.report.drawing import Figure
 from carrylens.report.pictures import verdict_grid
 from carrylens.runs.experiment import Experiment, Sizes, Unit, Work, is_wanted
@@ -40,7 +39,8 @@ def repeating(listed: Sequence[Experiment]) -> Experiment:
         needs=CONFIRMED,
         parts={"robustness": "the core of the study again, under other seeds and prompts"},
         sizes=partial(_sizes, experiments),
-        units=needs_carrying(partial(_units, experiments)),
+        only_if=can_carry,
+        units=partial(_units, experiments),
         figures=partial(_figures, experiments),
         findings=_findings,
     )
@@ -62,7 +62,7 @@ def _units(experiments: Sequence[Experiment], sizes: Sizes, study: StudySettings
         # The prompts meet the first seed's problems, so that only the prompt differs.
         own = _core(study).reseeded(variant if variant in _SEEDS else _SEEDS[0])
         wanted = _CORE + _REPAIRS if variant in _SEEDS and "repairs" in study.parts else _CORE
-        for unit in (unit for each in experiments for unit in each.units(sizes, own)):
+        for unit in (unit for each in experiments for unit in each.listed(sizes, own)):
             if unit.table in wanted:
                 yield _in_variant(unit, variant, number)
 

@@ -12,7 +12,9 @@ from carrylens.arithmetic.problem import At, Pair
 from carrylens.arithmetic.sampling import carry_pairs
 from carrylens.evidence.carry import (
     CONFIRMED,
+    SHORTLIST,
     able_rows,
+    can_carry,
     heads_to_edit,
     held_out,
     lead_head,
@@ -23,9 +25,8 @@ from carrylens.evidence.carry import (
 from carrylens.evidence.claims import Check, Claim, share_of, some
 from carrylens.evidence.intervals import Estimate, mean_change, summarise
 from carrylens.evidence.record import Record
-from carrylens.evidence.reliability import SHORTLIST
 from carrylens.experiments.settings import StudySettings
-from carrylens.experiments.units import map_units, needs_carrying
+from carrylens.experiments.units import map_units
 from carrylens.progress import part_of
 from carrylens.report.drawing import POINTS, Figure, curves, dots, sample_sizes
 from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
@@ -49,7 +50,6 @@ def sizes(study: StudySettings) -> dict[str, Any]:
     return {"pairs": study.pairs, "method": study.method, "site_pairs": min(usual, study.scope.pairs or usual)}
 
 
-@needs_carrying
 def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
     finding = carry_pairs(1, sizes.site_pairs, "find", study.seed, group=study.group)
     testing = carry_pairs(1, sizes.pairs, "test", study.seed, group=study.group)
@@ -62,7 +62,7 @@ def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
         yield from map_units("sites", key, finding, "exact" if is_curve else sizes.method, SHORTLIST, site, at)
         run = partial(_confirm, testing, site, at)
         label = f"Confirming the {site} site"
-        yield Unit("sites_confirmation", run, key=key, label=label, cost=len(testing) * 17, reads=("sites",))
+        yield Unit("sites_confirmation", run, key=key, label=label, cost=len(testing) * 17)
     if "sites" in study.parts:
         label = "Patching MLPs with the top heads frozen"
         run = partial(_mediation, testing, study)
@@ -72,7 +72,6 @@ def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
             key=f"mlp{suffix}",
             label=label,
             cost=len(testing) * 60,
-            reads=("sites", *CONFIRMED),
             only_if=lambda record: bool(heads_to_edit(record, 1, study.force)),
         )
 
@@ -185,6 +184,7 @@ EXPERIMENT = Experiment(
     question="Do other activations carry too?",
     tables=("sites", "sites_confirmation", "mediation"),
     needs=CONFIRMED,
+    only_if=can_carry,
     parts={
         "sites": "patches of queries, keys, head outputs and blocks, and the MLPs' path through the top heads",
         "last-token": "patches at the last token, of the residual stream and of whole KV groups",

@@ -13,12 +13,11 @@ import pandas as pd
 from carrylens.arithmetic.problem import Pair, Problem
 from carrylens.arithmetic.rows import describe
 from carrylens.arithmetic.sampling import balanced_problems, carry_pairs
-from carrylens.evidence.carry import able_rows, lead_head, required_lead
+from carrylens.evidence.carry import able_rows, can_carry, lead_head, required_lead
 from carrylens.evidence.claims import Check, Claim, DoesNotApply, share_of
 from carrylens.evidence.intervals import ratio, shares_of_the_whole, summarise
 from carrylens.evidence.record import Record
 from carrylens.experiments.settings import StudySettings
-from carrylens.experiments.units import needs_carrying
 from carrylens.report.drawing import BLUE, GREY, RED, Figure, curves, sample_sizes
 from carrylens.report.pictures import state_map
 from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
@@ -36,18 +35,15 @@ def sizes(study: StudySettings) -> dict[str, Any]:
     return {"states": study.by_preset(96, 360, 960), "pairs": study.pairs}
 
 
-@needs_carrying
 def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
     if "probes" in study.parts:
         train = balanced_problems(sizes.states, "tune", study.seed, group=study.group)
         test = balanced_problems(sizes.states, "test", study.seed, group=study.group)
         label = "Probing the last token"
         cost = sizes.states * 35
-        yield Unit(
-            "states", lambda work: measure(work.model, train, test, study.seed), label=label, cost=cost, reads=()
-        )
+        yield Unit("states", lambda work: measure(work.model, train, test, study.seed), label=label, cost=cost)
     pairs = carry_pairs(1, sizes.pairs, "test", study.seed, group=study.group)
-    yield Unit("steps", partial(_steps, pairs), label="Patching the last token", cost=len(pairs) * 22, reads=())
+    yield Unit("steps", partial(_steps, pairs), label="Patching the last token", cost=len(pairs) * 22)
 
 
 def _steps(pairs: Sequence[Pair], work: Work) -> pd.DataFrame:
@@ -213,6 +209,7 @@ EXPERIMENT = Experiment(
     question="When does the last token know the carry?",
     tables=("states", "steps"),
     needs=("behaviour",),
+    only_if=can_carry,
     parts={"states": "patches of the last token's state", "probes": "probes and t-SNE maps of that state"},
     sizes=sizes,
     units=units,

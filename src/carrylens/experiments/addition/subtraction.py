@@ -29,7 +29,7 @@ _FEWER: dict[str, Callable[[Any], Any]] = {
 
 
 def repeating(listed: Sequence[Experiment]) -> Experiment:
-    experiments = [each for each in listed if each.is_core]
+    experiments = [each for each in listed if each.is_core and each.name != "together"]
     return Experiment(
         name="subtraction",
         title="Subtraction",
@@ -62,7 +62,7 @@ def _sizes(experiments: Sequence[Experiment], study: StudySettings) -> dict[str,
 
 def _units(experiments: Sequence[Experiment], sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
     for experiment in (each for each in experiments if each.is_among(study.parts)):
-        yield from map(_on_differences, experiment.units(sizes, replace(study, op="-")))
+        yield from map(_on_differences, experiment.listed(sizes, replace(study, op="-")))
 
 
 def _on_differences(unit: Unit) -> Unit:
@@ -74,7 +74,7 @@ def _on_differences(unit: Unit) -> Unit:
 
 
 def _figures(experiments: Sequence[Experiment], record: Record) -> Iterator[Figure]:
-    for figure in (figure for experiment in experiments for figure in experiment.figures(record.of(op="-"))):
+    for figure in (figure for experiment in experiments for figure in experiment.drawn(record.of(op="-"))):
         yield replace(figure, name=f"subtraction-{figure.name}", title=f"{figure.title} (borrows)")
 
 
@@ -101,4 +101,4 @@ def _findings(quoted: Sequence[Experiment], sums: Record) -> Iterator[str]:
         lead = mean_lead(own.array - other["effect"].array)
         sentence += f". Addition's {carrying} moves it by {mean_change(other['effect']).points()}, which is "
         sentence += "clearly less" if lead.low > 0 else "not clearly less"
-    yield " ".join([sentence + ".", *(each for experiment in quoted for each in experiment.findings(record))])
+    yield " ".join([sentence + ".", *(each for experiment in quoted for each in experiment.said(record))])

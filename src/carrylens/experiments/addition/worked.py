@@ -9,11 +9,10 @@ import pandas as pd
 
 from carrylens.arithmetic.problem import Pair
 from carrylens.arithmetic.sampling import carry_pairs
-from carrylens.evidence.carry import CONFIRMED, MAPS, can_carry, found_heads, held_out, is_reliable, lead_head
+from carrylens.evidence.carry import CONFIRMED, can_carry, found_heads, held_out, is_reliable, lead_head
 from carrylens.evidence.intervals import mean_change
 from carrylens.evidence.record import Record
 from carrylens.experiments.settings import StudySettings
-from carrylens.experiments.units import needs_carrying
 from carrylens.heads import Head
 from carrylens.report.drawing import Figure
 from carrylens.report.sums import sum_chooser, sum_picture
@@ -23,11 +22,10 @@ _LEADERS = 12
 _READING = "A digit with more blue gets more of the head's attention while the model writes the red digit."
 
 
-@needs_carrying
 def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
     for depth in sizes.depths:
         (pair,) = carry_pairs(depth, 1, "test", study.seed, group=study.group)
-        yield Unit("worked", partial(_measure, pair), key=str(depth), label="Recording attention", cost=30, reads=MAPS)
+        yield Unit("worked", partial(_measure, pair), key=str(depth), label="Recording attention", cost=30)
 
 
 def _measure(pair: Pair, work: Work) -> pd.DataFrame:
@@ -40,13 +38,13 @@ def _measure(pair: Pair, work: Work) -> pd.DataFrame:
 
 
 def figures(record: Record) -> Iterator[Figure]:
-    if not can_carry(record) or (rows := record.rows("worked")).empty:
+    if not can_carry(record):
         return
     if (head := lead_head(record)) is not None:
         own = record.rows("worked", depth=1, head=str(head))
         caption = f"{_READING} These are single test sums."
         yield Figure("worked-sum", f"Where {head} looks", caption, own, sum_picture(own.reset_index(drop=True)))
-    yield _explorer(record, rows)
+    yield _explorer(record, record.rows("worked"))
 
 
 def _explorer(record: Record, rows: pd.DataFrame) -> Figure:
@@ -69,6 +67,7 @@ EXPERIMENT = Experiment(
     title="Examples",
     tables=("worked",),
     needs=CONFIRMED,
+    only_if=can_carry,
     sizes=lambda study: {"depths": study.traced_depths},
     units=units,
     figures=figures,

@@ -5,21 +5,19 @@ on the mean and on resampling, and on doing more harm than the same ablation of 
 """
 
 from collections.abc import Iterator
-from contextlib import suppress
 
 import pandas as pd
 
-from carrylens.evidence.claims import Check, Claim, NoEvidence, some
+from carrylens.evidence.claims import Check, Claim, some
 from carrylens.evidence.record import Record
-from carrylens.evidence.tasks import FOUND, few, found, lead, require_able, share, shares_by
-from carrylens.experiments.task_settings import TaskSettings, needs_the_task_done
+from carrylens.evidence.tasks import FOUND, few, found, lead, require_able, share, shares_by, studied_groups
+from carrylens.experiments.task_settings import TaskSettings
 from carrylens.report.drawing import Figure, dots, sample_sizes
 from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
 
 _DONORS = 24
 
 
-@needs_the_task_done
 def units(sizes: Sizes, study: TaskSettings) -> Iterator[Unit]:
     def ablate(work: Work) -> pd.DataFrame:
         task = study.sample(work, "test", sizes.pairs)
@@ -32,8 +30,7 @@ def units(sizes: Sizes, study: TaskSettings) -> Iterator[Unit]:
         ablate,
         label="Ablating the leading heads",
         cost=180 * sizes.pairs,
-        reads=FOUND,
-        only_if=lambda record: bool(found(record)),
+        only_if=found,
     )
 
 
@@ -54,16 +51,13 @@ def _needed(record: Record) -> Iterator[Check]:
 
 
 def findings(record: Record) -> Iterator[str]:
-    with suppress(NoEvidence):
-        zero, mean, resample = (
-            share(_rows(record, each, kind="leading"), "lost") for each in ("zero", "mean", "resample")
-        )
-        control = share(_rows(record, "mean", kind="random"), "lost")
-        yield (
-            f"With the leading heads held at their mean, {mean.percent()} of the difference between the "
-            f"texts is lost, and with random heads of the same layers {control.percent()}. Resampling the leaders "
-            f"loses {resample.percent()}, and zeroing them {zero.percent()}."
-        )
+    zero, mean, resample = (share(_rows(record, each, kind="leading"), "lost") for each in ("zero", "mean", "resample"))
+    control = share(_rows(record, "mean", kind="random"), "lost")
+    yield (
+        f"With the leading heads held at their mean, {mean.percent()} of the difference between the "
+        f"texts is lost, and with random heads of the same layers {control.percent()}. Resampling the leaders "
+        f"loses {resample.percent()}, and zeroing them {zero.percent()}."
+    )
 
 
 def figures(record: Record) -> Iterator[Figure]:
@@ -85,6 +79,7 @@ EXPERIMENT = Experiment(
     question="Does the model need those heads?",
     tables=("task_ablation",),
     needs=FOUND,
+    only_if=studied_groups,
     sizes=lambda study: {"pairs": study.pairs},
     units=units,
     figures=figures,

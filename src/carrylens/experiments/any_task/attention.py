@@ -10,8 +10,8 @@ import pandas as pd
 
 from carrylens.evidence.intervals import Estimate, mean_share, summarise
 from carrylens.evidence.record import Record
-from carrylens.evidence.tasks import TESTED, confirmed, in_words
-from carrylens.experiments.task_settings import TaskSettings, needs_the_task_done
+from carrylens.evidence.tasks import TESTED, confirmed, in_words, studied_groups
+from carrylens.experiments.task_settings import TaskSettings
 from carrylens.report.drawing import Figure, sample_sizes
 from carrylens.report.tasks import share_map
 from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
@@ -24,7 +24,6 @@ def _heads(record: Record) -> list[str]:
     return confirmed(record) + confirmed(record, opposing=True)
 
 
-@needs_the_task_done
 def units(sizes: Sizes, study: TaskSettings) -> Iterator[Unit]:
     def locate(work: Work) -> pd.DataFrame:
         task = study.sample(work, "find", sizes.pairs // 2)
@@ -35,13 +34,9 @@ def units(sizes: Sizes, study: TaskSettings) -> Iterator[Unit]:
         places = {head: str(sizes_of_effects.loc[head].idxmax()) for head in _heads(work.record)}
         return work.model.tasks.attention(study.sample(work, "test", sizes.pairs), places)
 
-    def has_heads(record: Record) -> bool:
-        return bool(_heads(record))
-
     label = "Finding where the heads act"
-    yield Unit("task_places", locate, label=label, cost=100 * sizes.pairs, reads=TESTED, only_if=has_heads)
-    reads = (*TESTED, "task_places")
-    yield Unit("task_attention", read, label="Reading attention", cost=16 * sizes.pairs, reads=reads, only_if=has_heads)
+    yield Unit("task_places", locate, label=label, cost=100 * sizes.pairs, only_if=_heads)
+    yield Unit("task_attention", read, label="Reading attention", cost=16 * sizes.pairs, only_if=_heads)
 
 
 def _rows(record: Record) -> pd.DataFrame:
@@ -55,8 +50,6 @@ def _by_place(record: Record) -> pd.DataFrame:
 
 
 def findings(record: Record) -> Iterator[str]:
-    if record.rows("task_attention").empty:
-        return
     table = _by_place(record)
     most = table.loc[table.groupby("head", sort=False)["value"].idxmax()].head(_NAMED)
     looks = [
@@ -67,8 +60,6 @@ def findings(record: Record) -> Iterator[str]:
 
 
 def figures(record: Record) -> Iterator[Figure]:
-    if record.rows("task_attention").empty:
-        return
     table = _by_place(record).sort_values("rank", kind="stable")
     caption = (
         "Each head looks from the place where patching it matters most. Attention shows where a head could read, and "
@@ -93,6 +84,7 @@ EXPERIMENT = Experiment(
     question="Where do those heads look?",
     tables=("task_places", "task_attention"),
     needs=TESTED,
+    only_if=studied_groups,
     sizes=lambda study: {"pairs": study.pairs},
     units=units,
     figures=figures,

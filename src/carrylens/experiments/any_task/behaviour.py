@@ -22,7 +22,7 @@ def units(sizes: Sizes, study: TaskSettings) -> Iterator[Unit]:
     def score(work: Work) -> pd.DataFrame:
         return work.model.tasks.behaviour(study.sample(work, "find", sizes.scored, study.groups))
 
-    yield Unit("task_behaviour", score, label="Scoring the task", cost=22 * sizes.scored, reads=())
+    yield Unit("task_behaviour", score, label="Scoring the task", cost=22 * sizes.scored)
 
 
 def _shares(rows: pd.DataFrame) -> dict[str, Estimate]:
@@ -37,8 +37,7 @@ def _skill(rows: pd.DataFrame) -> str:
 
 
 def findings(record: Record) -> Iterator[str]:
-    if (rows := record.rows("task_behaviour")).empty:
-        return
+    rows = record.rows("task_behaviour")
     if not (studied := studied_groups(record)):
         yield f"The model does not clearly do this task, so nothing is judged: {_skill(rows)}."
         if proportion(rows["in_source"] > rows["in_base"]).high < 0.5:
@@ -59,8 +58,7 @@ def findings(record: Record) -> Iterator[str]:
 
 
 def figures(record: Record) -> Iterator[Figure]:
-    if (rows := record.rows("task_behaviour")).empty:
-        return
+    rows = record.rows("task_behaviour")
     first = rows[rows["group"].isin(studied_groups(record) or groups(record))].iloc[0]
     measure = MEASURES[first["metric"]]
     shown = pd.DataFrame(

@@ -11,7 +11,7 @@ from carrylens.evidence.claims import Check, Claim, some
 from carrylens.evidence.intervals import mean
 from carrylens.evidence.record import Record
 from carrylens.evidence.tasks import in_words, lead, require_able, share, studied_groups
-from carrylens.experiments.task_settings import TaskSettings, needs_the_task_done
+from carrylens.experiments.task_settings import TaskSettings
 from carrylens.report import circuits
 from carrylens.report.drawing import Figure
 from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
@@ -29,7 +29,6 @@ def sizes(study: TaskSettings) -> dict[str, Any]:
     }
 
 
-@needs_the_task_done
 def units(sizes: Sizes, study: TaskSettings) -> Iterator[Unit]:
     def search(work: Work) -> pd.DataFrame:
         finding = study.sample(work, "find", sizes.circuit_pairs)
@@ -63,9 +62,7 @@ def _writers(record: Record) -> dict[str, list[str]]:
 
 
 def findings(record: Record) -> Iterator[str]:
-    if (rows := record.rows("task_circuit")).empty or not studied_groups(record):
-        return
-    parts, runs = circuits.as_two_tables(rows)
+    parts, runs = circuits.as_two_tables(record.rows("task_circuit"))
     yield circuits.circuit_sentence(circuits.circuit_summary(runs), _noun(parts))
     writers = {way: heads for way, heads in _writers(record).items() if heads}
     if writers:
@@ -90,8 +87,7 @@ def _small_circuit(record: Record) -> list[Check]:
 
 
 def figures(record: Record) -> Iterator[Figure]:
-    if (rows := record.rows("task_circuit")).empty:
-        return
+    rows = record.rows("task_circuit")
     parts, runs = circuits.as_two_tables(rows)
     drawing = circuits.circuit_figure(circuits.parts_summary(parts, runs), record.manifest.model.layers)
     yield replace(drawing, name="task-circuit")
@@ -104,6 +100,7 @@ EXPERIMENT = Experiment(
     question="Which edges are enough?",
     tables=("task_circuit",),
     needs=("task_behaviour",),
+    only_if=studied_groups,
     parts={"circuit": "the circuit of edges, and its faithfulness"},
     sizes=sizes,
     units=units,

@@ -6,13 +6,12 @@ import pandas as pd
 
 from carrylens.evidence.record import Record
 from carrylens.evidence.tasks import shares_by, studied_groups
-from carrylens.experiments.task_settings import TaskSettings, needs_the_task_done
+from carrylens.experiments.task_settings import TaskSettings
 from carrylens.report.drawing import Figure, sample_sizes
 from carrylens.report.tasks import share_map
 from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
 
 
-@needs_the_task_done
 def units(sizes: Sizes, study: TaskSettings) -> Iterator[Unit]:
     def patch(work: Work) -> pd.DataFrame:
         task = study.sample(work, "find", sizes.mapped)
@@ -27,7 +26,7 @@ def _table(record: Record) -> pd.DataFrame:
 
 def findings(record: Record) -> Iterator[str]:
     table = _table(record)
-    if table.empty or not studied_groups(record):
+    if table.empty:
         return
     held = table[table["low"] > 0.5].groupby("place", sort=False)["layer"].agg(["min", "max"])
     stays = [
@@ -59,6 +58,7 @@ EXPERIMENT = Experiment(
     question="Where is the difference held?",
     tables=("task_layers",),
     needs=("task_behaviour",),
+    only_if=studied_groups,
     sizes=lambda study: {"mapped": max(2, study.pairs // 2)},
     units=units,
     figures=figures,

@@ -16,7 +16,6 @@ from carrylens.evidence.record import Record
 from carrylens.evidence.tasks import (
     ALL,
     DIRECTIONS,
-    FOUND,
     confirmed,
     effects,
     found,
@@ -26,7 +25,7 @@ from carrylens.evidence.tasks import (
     shares_by,
     studied_groups,
 )
-from carrylens.experiments.task_settings import TaskSettings, needs_the_task_done
+from carrylens.experiments.task_settings import TaskSettings
 from carrylens.report.drawing import Figure, about, dots, sample_sizes
 from carrylens.report.tasks import SHARE, share_map
 from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
@@ -39,7 +38,6 @@ def sizes(study: TaskSettings) -> dict[str, Any]:
     return {"pairs": study.pairs, "method": method, "candidates": study.by_preset(24, 32, 32)}
 
 
-@needs_the_task_done
 def units(sizes: Sizes, study: TaskSettings) -> Iterator[Unit]:
     def search(site: str, direction: str, among: list[str] | None, work: Work) -> pd.DataFrame:
         how = {"site": site, "direction": direction, "method": sizes.method, "candidates": sizes.candidates}
@@ -78,8 +76,7 @@ def units(sizes: Sizes, study: TaskSettings) -> Iterator[Unit]:
             key=f"{site}-{direction}",
             label=f"Confirming the {_NOUNS[site]}",
             cost=50 * sizes.pairs,
-            reads=FOUND,
-            only_if=partial(_has_a_shortlist, site),
+            only_if=partial(_shortlist, site=site),
         )
 
 
@@ -87,10 +84,6 @@ def _shortlist(record: Record, site: str) -> list[str]:
     among = [ALL, *groups(record)] if site == "head" else [ALL]
     lists = [found(record, site, group, opposing) for opposing in (False, True) for group in among]
     return list(dict.fromkeys(part for own in lists for part in own))
-
-
-def _has_a_shortlist(site: str, record: Record) -> bool:
-    return bool(_shortlist(record, site))
 
 
 def _with_shares(record: Record, site: str, parts: list[str]) -> str:
@@ -101,8 +94,6 @@ def _with_shares(record: Record, site: str, parts: list[str]) -> str:
 
 
 def findings(record: Record) -> Iterator[str]:
-    if not studied_groups(record):
-        return
     for site, noun in _NOUNS.items():
         if record.rows("task_effects", site=site).empty:
             continue
@@ -169,6 +160,7 @@ EXPERIMENT = Experiment(
     question="Which heads, MLPs and neurons carry it?",
     tables=("task_effects", "task_tests"),
     needs=("task_behaviour",),
+    only_if=studied_groups,
     sizes=sizes,
     units=units,
     figures=figures,

@@ -178,19 +178,17 @@ def units(sizes: Sizes, study: VariableSettings) -> Iterator[Unit]:
         testing = work.model.interchanges(study.draw(work.model, width), study.at, [site])
         return testing.test(site, variables.directions(work.record).basis).assign(width=width)
 
-    chosen = SEARCHED[:-1]
     fitting = 40 * study.steps
-    yield Unit("variable_sites", sites, label="Searching the sites", cost=2000 + 1.2 * fitting, reads=())
-    yield Unit("variable_ranks", ranks, label="Searching the ranks", cost=fitting / 2, reads=chosen)
-    yield Unit("subspace", fit, label="Fitting the subspace", cost=fitting, reads=chosen)
-    yield Unit("variable_tests", cheap_tests, label="Testing the subspace", cost=1200, reads=chosen)
+    yield Unit("variable_sites", sites, label="Searching the sites", cost=2000 + 1.2 * fitting)
+    yield Unit("variable_ranks", ranks, label="Searching the ranks", cost=fitting / 2)
+    yield Unit("subspace", fit, label="Fitting the subspace", cost=fitting)
+    yield Unit("variable_tests", cheap_tests, label="Testing the subspace", cost=1200)
     yield Unit(
         "variable_tests",
         with_shuffled_targets,
         key="shuffled",
         label="Fitting shuffled targets",
         cost=fitting,
-        reads=chosen,
     )
     if study.with_random_weights:
         yield Unit(
@@ -199,13 +197,10 @@ def units(sizes: Sizes, study: VariableSettings) -> Iterator[Unit]:
             key="untrained",
             label="Fitting random weights",
             cost=4000 + 2 * fitting,
-            reads=chosen,
         )
     for width in study.widths:
         label = f"Testing at width {width}"
-        yield Unit(
-            "variable_widths", partial(at_width, width), key=str(width), label=label, cost=400 * width, reads=chosen
-        )
+        yield Unit("variable_widths", partial(at_width, width), key=str(width), label=label, cost=400 * width)
 
 
 def _worth_trying(gains: pd.Series) -> list[str]:

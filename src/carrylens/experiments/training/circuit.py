@@ -15,12 +15,12 @@ import pandas as pd
 from carrylens.arithmetic.problem import Problem
 from carrylens.arithmetic.prompts import tokens_in
 from carrylens.arithmetic.rows import describe
-from carrylens.evidence.carry import CONFIRMED, ablation_summary, found_heads, ranked
+from carrylens.evidence.carry import CONFIRMED, SHORTLIST, ablation_summary, found_heads, ranked
 from carrylens.evidence.claims import Check, Claim, DoesNotApply
 from carrylens.evidence.intervals import difference
 from carrylens.evidence.record import Record
-from carrylens.evidence.reliability import SHORTLIST
 from carrylens.evidence.training import (
+    CIRCUIT,
     DISRUPTS,
     FOLLOWS,
     TARGET_DEPTH,
@@ -250,7 +250,7 @@ EXPERIMENT = Experiment(
     name="circuit",
     title="Circuit",
     question="Are there Target and Detection heads?",
-    tables=("following", "pairing", "circuit", "following_confirmation", "target_confirmation", "circuit_ablation"),
+    tables=CIRCUIT,
     needs=CONFIRMED,
     sizes=TuningSettings.sizes,
     units=units,

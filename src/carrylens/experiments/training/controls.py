@@ -35,7 +35,7 @@ def units(_: Sizes, tuning: TuningSettings) -> Iterator[Unit]:
         cost = 30 * len(problems) * tokens_in(problems[0])
         run = partial(measure, problems, tuning.seed)
         label = f"Cutting random heads at depth {depth}"
-        yield Unit("cut_controls", run, key=str(depth), label=label, cost=cost, reads=("circuit",))
+        yield Unit("cut_controls", run, key=str(depth), label=label, cost=cost)
 
 
 def measure(problems: Sequence[Problem], seed: int, work: Work) -> pd.DataFrame:

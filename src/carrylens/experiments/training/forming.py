@@ -12,12 +12,12 @@ from functools import partial
 import pandas as pd
 
 from carrylens.arithmetic.interchange import VARIABLES, in_words
+from carrylens.evidence.carry import can_carry
 from carrylens.evidence.intervals import summarise
 from carrylens.evidence.record import Record
 from carrylens.evidence.training import after, stays_above
 from carrylens.evidence.variables import HOLDS_IT, SEARCHED, accuracy, directions, found_variables
 from carrylens.experiments.analysis import GROW, TuningSettings
-from carrylens.experiments.units import needs_carrying
 from carrylens.experiments.variable_settings import from_sums, searches
 from carrylens.report.drawing import Figure, curves, sample_sizes
 from carrylens.runs.experiment import Experiment, Sizes, Unit, Work
@@ -28,7 +28,6 @@ _FEWEST_SWAPS = 24
 
 
 def searching(search: Experiment) -> Experiment:
-    @needs_carrying
     def units(_: Sizes, tuning: TuningSettings) -> Iterator[Unit]:
         if tuning.preset == GROW and tuning.tuned is None:
             yield from searches(
@@ -46,6 +45,7 @@ def searching(search: Experiment) -> Experiment:
         title="Variables",
         tables=SEARCHED,
         needs=("behaviour",),
+        only_if=can_carry,
         sizes=TuningSettings.sizes,
         units=units,
     )
@@ -63,7 +63,7 @@ def units(_: Sizes, tuning: TuningSettings) -> Iterator[Unit]:
     if tuning.preset == GROW and (tuning.tuned is None or _was_searched(tuning.tuned)):
         only_if = _was_searched if tuning.tuned is None else None
         label = "Fitting the variables"
-        yield Unit("variable_history", partial(_refit, tuning), label=label, reads=SEARCHED, only_if=only_if)
+        yield Unit("variable_history", partial(_refit, tuning), label=label, only_if=only_if)
 
 
 def _was_searched(record: Record) -> bool:
@@ -91,20 +91,17 @@ def _curves(record: Record) -> pd.DataFrame:
 
 
 def figures(record: Record) -> Iterator[Figure]:
-    if not record.rows("variable_history").empty:
-        table = _curves(record)
-        caption = (
-            "A variable is a few directions in the last token's state. A swap gives them the values that they have in "
-            "another sum, and works if the first digit changes as the arithmetic predicts. Each checkpoint has a fit "
-            f"of its own, and the dashed line is the bar for being found. {sample_sizes(table, 'test pairs')}."
-        )
-        chart = curves(table, "step", "curve", "swaps that work", rule=HOLDS_IT)
-        yield Figure("variables-forming", "The two variables forming", caption, table, chart)
+    table = _curves(record)
+    caption = (
+        "A variable is a few directions in the last token's state. A swap gives them the values that they have in "
+        "another sum, and works if the first digit changes as the arithmetic predicts. Each checkpoint has a fit "
+        f"of its own, and the dashed line is the bar for being found. {sample_sizes(table, 'test pairs')}."
+    )
+    chart = curves(table, "step", "curve", "swaps that work", rule=HOLDS_IT)
+    yield Figure("variables-forming", "The two variables forming", caption, table, chart)
 
 
 def findings(record: Record) -> Iterator[str]:
-    if record.rows("variable_history").empty:
-        return
     found = found_variables(after(record))
     for name in VARIABLES:
         what = in_words(name)

@@ -49,14 +49,12 @@ def _decoding_unit(table: str, key: int, label: str, problems: Sequence[Problem]
         return pd.DataFrame(map(describe_chain, problems)).join(judged)
 
     cost = len(problems) * (tokens_in(problems[0]) + problems[0].width)
-    return Unit(table, run, key=str(key), label=label, cost=cost, longest=problems[0], reads=())
+    return Unit(table, run, key=str(key), label=label, cost=cost, longest=problems[0])
 
 
 def figures(record: Record) -> Iterator[Figure]:
     stage = after(record)
-    if (rows := stage.rows("behaviour")).empty:
-        return
-    rows = pd.concat([rows, before(record).rows("behaviour").assign(kind=_UNTUNED)])
+    rows = pd.concat([stage.rows("behaviour"), before(record).rows("behaviour").assign(kind=_UNTUNED)])
     best = pd.concat(held_out(stage, depth, found_heads(stage, depth)[0]) for depth in traced_depths(stage))
     effect = summarise(best.assign(kind=_EFFECT), ["kind", "depth"], "effect", mean_change)
     first = pd.concat([summarise(rows, ["kind", "depth"], "first_digit"), effect])
@@ -91,7 +89,7 @@ def figures(record: Record) -> Iterator[Figure]:
 
 
 def findings(record: Record) -> list[str]:
-    return [*_lengths(record), *_depths(record)] if "behaviour" in record.tables else []
+    return [*_lengths(record), *_depths(record)]
 
 
 def _lengths(record: Record) -> Iterator[str]:

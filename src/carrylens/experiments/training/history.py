@@ -10,10 +10,11 @@ import pandas as pd
 from carrylens.arithmetic.problem import Pair
 from carrylens.arithmetic.prompts import tokens_in
 from carrylens.arithmetic.sampling import carry_pairs
-from carrylens.evidence.carry import can_carry, found_heads, with_head_names
+from carrylens.evidence.carry import CONFIRMED, can_carry, found_heads, with_head_names
 from carrylens.evidence.intervals import mean_change, summarise
 from carrylens.evidence.record import Record
 from carrylens.evidence.training import (
+    CIRCUIT,
     FOLLOWS,
     after,
     candidates,
@@ -71,7 +72,6 @@ def units(_: Sizes, tuning: TuningSettings) -> Iterator[Unit]:
         lambda work: work.model.sums.first_digits(chains),
         label="Scoring each depth",
         cost=len(chains) * tokens,
-        reads=(),
     )
     yield Unit("history", effects, label="Patching over checkpoints", cost=2 * len(shallow + deep) * tokens)
     if deep:
@@ -162,7 +162,7 @@ EXPERIMENT = Experiment(
     title="Checkpoints",
     question="When does the circuit form?",
     tables=("accuracy_history", "history", "following_history", "pairing_history"),
-    needs=("circuit",),
+    needs=(*CONFIRMED, *CIRCUIT),
     sizes=TuningSettings.sizes,
     units=units,
     figures=figures,

@@ -27,25 +27,19 @@ def units(_: Sizes, tuning: TuningSettings) -> Iterator[Unit]:
         lambda work: work.model.sums.losses(tuning.passages),
         label="Reading ordinary text",
         cost=cost,
-        reads=(),
     )
 
 
 def figures(record: Record) -> Iterator[Figure]:
-    if "prose" in record.tables:
-        table = summarise(
-            both_stages(record, "prose").assign(text="ordinary text"), ["text", "model"], "loss", mean_loss
-        )
-        chart = dots(table, "text", "model", "loss in nats a token", shares=False, unit=".2~f", fixed=STAGE_COLOURS)
-        mixed = "sums, and text that the untuned model wrote, which is not this text"
-        shown = mixed if record.manifest.recipe.passages else "nothing but sums"
-        caption = f"Tuning shows the model {shown}. {sample_sizes(table, 'passages')}."
-        yield Figure("prose", "Loss on ordinary text", caption, table, chart)
+    table = summarise(both_stages(record, "prose").assign(text="ordinary text"), ["text", "model"], "loss", mean_loss)
+    chart = dots(table, "text", "model", "loss in nats a token", shares=False, unit=".2~f", fixed=STAGE_COLOURS)
+    mixed = "sums, and text that the untuned model wrote, which is not this text"
+    shown = mixed if record.manifest.recipe.passages else "nothing but sums"
+    caption = f"Tuning shows the model {shown}. {sample_sizes(table, 'passages')}."
+    yield Figure("prose", "Loss on ordinary text", caption, table, chart)
 
 
 def findings(record: Record) -> Iterator[str]:
-    if "prose" not in record.tables:
-        return
     first, last = (stage.rows("prose")["loss"].to_numpy() for stage in (before(record), after(record)))
     rise = mean(last - first)
     yield (

@@ -8,11 +8,10 @@ from typing import Any
 
 import pandas as pd
 
-from carrylens.evidence.carry import CONFIRMED, found_heads, lead_head, shows_a_staircase, traced_depths
+from carrylens.evidence.carry import CONFIRMED, TOP, found_heads, lead_head, shows_a_staircase, traced_depths
 from carrylens.evidence.claims import Check, Claim
 from carrylens.evidence.intervals import mean_share
 from carrylens.evidence.record import Record
-from carrylens.evidence.reliability import TOP
 from carrylens.evidence.training import after, before, tuned_and_able
 from carrylens.evidence.verdicts import verdict
 from carrylens.experiments.analysis import TuningSettings
@@ -55,8 +54,7 @@ def findings(record: Record) -> Iterator[str]:
         share = mean_share(stage.rows("staircase", head=str(head), offset=1)["share"])
         return f"{head} leads, with {share.percent()} of its attention to digits on the next column"
 
-    if "staircase" in record.tables:
-        yield about("staircase", f"At depth 1, before tuning {score(before(record))}; after it {score(after(record))}.")
+    yield about("staircase", f"At depth 1, before tuning {score(before(record))}; after it {score(after(record))}.")
     if verdict(_CLAIM, record).verdict == "supported":
         was_there = verdict(replace(_CLAIM, checks=shows_a_staircase), before(record)).verdict == "supported"
         yield about("staircase", f"So a staircase {'remains after' if was_there else 'forms in'} training.")
