@@ -12,16 +12,16 @@ import plain
 import torch
 from harness import MEDIUM, SMALL, apart, load, measure
 
-from carrylens.arithmetic.output import is_finished, written_digits
-from carrylens.arithmetic.prompts import Prompter
-from carrylens.arithmetic.sampling import uniform_problems
+from carrylens.addition.arithmetic.mistakes import is_finished, written_digits
+from carrylens.addition.arithmetic.prompts import Prompter
+from carrylens.addition.arithmetic.sampling import uniform_problems
+from carrylens.addition.repair.apply import Treatment, solve
+from carrylens.addition.repair.calibration import Calibrator
+from carrylens.addition.repair.paper import paper_steering
+from carrylens.addition.repair.settings import Calibration
+from carrylens.addition.sums.decoding import Step, most_digits
+from carrylens.addition.sums.engine import open_sums
 from carrylens.engine.linear import quick_linears
-from carrylens.repair.apply import Treatment, solve
-from carrylens.repair.calibration import Calibrator
-from carrylens.repair.paper import paper_steering
-from carrylens.repair.settings import Calibration
-from carrylens.sums.decoding import Step, most_digits
-from carrylens.sums.opening import open_sums
 
 
 def prepare(name, problems):

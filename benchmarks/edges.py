@@ -15,12 +15,12 @@ from texts import as_tokens, lead, one_length
 from transformers import AutoTokenizer
 
 import carrylens
-from carrylens.circuits.edges import EdgeModel
-from carrylens.circuits.search import Search
 from carrylens.engine.loading import find_source, open_engine
-from carrylens.patching.contrast import Setup
-from carrylens.patching.metrics import logit_difference
-from carrylens.patching.tokens import Tokenized
+from carrylens.methods.circuits.edges import EdgeModel
+from carrylens.methods.circuits.search import Search
+from carrylens.methods.patching.contrast import Setup
+from carrylens.methods.patching.metrics import logit_difference
+from carrylens.methods.patching.tokens import TokenizedTask
 from carrylens.tasks.reading import read_task
 
 TOLERANCE, CHECKED = 1e-3, 8
@@ -29,7 +29,7 @@ TOLERANCE, CHECKED = 1e-3, 8
 def time_carrylens(pairs, repeats):
     torch.backends.mkldnn.enabled = False
     source = find_source(GPT2)
-    tokens = Tokenized.of(read_task(pairs), source).tokens
+    tokens = TokenizedTask.of(read_task(pairs), source).tokens
     with open_engine(source) as engine:
         model = EdgeModel(engine, Setup((logit_difference,)))
         scores, timing = measure(partial(Search(model, tokens, ()).scores, "gradient"), repeats)

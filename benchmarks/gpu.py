@@ -16,17 +16,17 @@ from harness import measure
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import carrylens
-from carrylens.arithmetic.sampling import carry_pairs, uniform_problems
+from carrylens.addition.arithmetic.sampling import carry_pairs, uniform_problems
+from carrylens.addition.sums.engine import open_sums
+from carrylens.addition.training.adder import adder_tokenizer
+from carrylens.addition.training.mixture import step_problems
+from carrylens.addition.training.needs import Needs
+from carrylens.addition.training.optimizer import choose_trained
+from carrylens.addition.training.packing import answer_logits, pack_problems
+from carrylens.addition.training.processes import Processes
+from carrylens.addition.variables import from_sums
 from carrylens.engine.devices import GIB, free_bytes, placement, release_memory
-from carrylens.experiments.variable_settings import from_sums
-from carrylens.runs.forecast import memory_needed
-from carrylens.sums.opening import open_sums
-from carrylens.training.adder import adder_tokenizer
-from carrylens.training.mixture import step_problems
-from carrylens.training.needs import Needs
-from carrylens.training.optimizer import choose_trained
-from carrylens.training.packing import answer_logits, pack_problems
-from carrylens.training.processes import Processes
+from carrylens.study.forecast import memory_needed
 
 FIELDS = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim", "vocab_size")
 # The family, its number of layers, and those fields.

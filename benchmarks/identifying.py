@@ -5,8 +5,8 @@ from gpu import config_of
 from harness import measure
 from transformers import AutoModelForCausalLM
 
+from carrylens.addition.training.adder import adder_tokenizer
 from carrylens.engine.identify import identify
-from carrylens.training.adder import adder_tokenizer
 
 
 def main():

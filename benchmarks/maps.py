@@ -15,13 +15,13 @@ import torch
 from batch import Batch
 from harness import MEDIUM, SMALL, apart, load, matrix_rate, measure
 
-from carrylens.arithmetic.prompting import Prompting
-from carrylens.arithmetic.sampling import carry_pairs
+from carrylens.addition.arithmetic.sampling import carry_pairs
+from carrylens.addition.evidence.carry import ranked
+from carrylens.addition.sums.engine import open_sums
+from carrylens.addition.sums.tracing import patch
 from carrylens.engine.linear import quick_linears
-from carrylens.evidence.carry import ranked
-from carrylens.heads import Head
-from carrylens.sums.opening import open_sums
-from carrylens.sums.tracing import patch
+from carrylens.prompting import Prompting
+from carrylens.sites import Head
 
 # For one pair. Rounding in float32 alone reaches 2e-5.
 TOLERANCE = 1e-4

@@ -16,14 +16,14 @@ from harness import SMALL, apart, load, measure
 from training import Stopwatch
 
 from carrylens import Analysis, Prompting, Training
-from carrylens.arithmetic.prompts import Prompter
-from carrylens.arithmetic.sampling import both_kinds, uniform_problems
+from carrylens.addition.arithmetic.prompts import Prompter
+from carrylens.addition.arithmetic.sampling import both_kinds, uniform_problems
+from carrylens.addition.training.checkpoints import Checkpoints
+from carrylens.addition.training.needs import Needs
+from carrylens.addition.training.packing import judge
+from carrylens.addition.training.processes import Processes
+from carrylens.addition.training.trainer import train
 from carrylens.batching import even_chunks
-from carrylens.training.checkpoints import Checkpoints
-from carrylens.training.needs import Needs
-from carrylens.training.packing import judge
-from carrylens.training.processes import Processes
-from carrylens.training.trainer import train
 
 DEPTH, DIGITS = 4, 6
 # As changes to the laptop preset.

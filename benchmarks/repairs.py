@@ -12,10 +12,10 @@ from harness import GPT2, MEDIUM
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import carrylens
-from carrylens.arithmetic.sampling import uniform_problems
-from carrylens.evidence.intervals import proportion
-from carrylens.repair.answers import answers
-from carrylens.sums.opening import open_sums
+from carrylens.addition.arithmetic.sampling import uniform_problems
+from carrylens.addition.repair.apply import answers
+from carrylens.addition.sums.engine import open_sums
+from carrylens.study.intervals import proportion
 
 SUMS = {20: 200, 60: 100}
 # The repair, and the changes to its calibration.

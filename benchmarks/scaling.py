@@ -9,9 +9,9 @@ import pandas as pd
 from harness import GPT2, LARGE, SMALL, apart, load, measure
 
 import carrylens
-from carrylens.arithmetic.sampling import uniform_problems
-from carrylens.experiments.addition import heads
-from carrylens.experiments.settings import StudySettings
+from carrylens.addition.arithmetic.sampling import uniform_problems
+from carrylens.addition.experiments import heads
+from carrylens.addition.settings import StudySettings
 
 STANDARD = heads.sizes(StudySettings.of("standard", carrylens.Scope()))
 NAMES = Path(__file__).parent.parent / "examples" / "indirect_objects.csv"

@@ -7,10 +7,10 @@ import argparse
 
 from harness import MEDIUM, SMALL
 
-from carrylens.arithmetic.sampling import carry_pairs
-from carrylens.evidence.carry import SMALLEST_EFFECT, moves_the_carry, ranked
-from carrylens.sums.opening import open_sums
-from carrylens.sums.tracing import patch
+from carrylens.addition.arithmetic.sampling import carry_pairs
+from carrylens.addition.evidence.carry import SMALLEST_EFFECT, moves_the_carry, ranked
+from carrylens.addition.sums.engine import open_sums
+from carrylens.addition.sums.tracing import patch
 
 
 def compare(engine, pairs, candidates):

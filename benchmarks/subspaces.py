@@ -13,8 +13,9 @@ import torch
 from harness import MEDIUM, load
 
 import carrylens
+from carrylens.addition.variables import from_sums
 from carrylens.engine.linear import quick_linears
-from carrylens.experiments.variable_settings import STEPS, from_sums
+from carrylens.study.variable_settings import STEPS
 
 BATCH = 32
 STEPS_BETWEEN_TESTS = 10

@@ -19,12 +19,12 @@ from harness import SMALL, apart, load
 from transformers import AutoTokenizer
 
 from carrylens import Prompting, Training
-from carrylens.arithmetic.prompts import Prompter
+from carrylens.addition.arithmetic.prompts import Prompter
+from carrylens.addition.training.checkpoints import Checkpoints
+from carrylens.addition.training.mixture import mixed_problem, step_problems
+from carrylens.addition.training.packing import pack_problems, solved
+from carrylens.addition.training.trainer import train
 from carrylens.engine.linear import quick_linears
-from carrylens.training.checkpoints import Checkpoints
-from carrylens.training.mixture import mixed_problem, step_problems
-from carrylens.training.packing import pack_problems, solved
-from carrylens.training.trainer import train
 
 WARM_UP = 2
 

@@ -15,8 +15,8 @@ from hypothesis import settings
 from tqdm import tqdm
 
 import carrylens
+from carrylens.addition.sums.engine import open_sums
 from carrylens.cli.main import main
-from carrylens.sums.opening import open_sums
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -7,10 +7,12 @@ from dataclasses import fields, is_dataclass
 from functools import cached_property
 
 import carrylens
-from carrylens.cli.commands import app
-from carrylens.experiments import lists
-from carrylens.experiments.settings import PARTS, PRESETS, StudySettings
+from carrylens.addition import lists
+from carrylens.addition.settings import StudySettings
+from carrylens.cli.main import app
+from carrylens.experiments import lists as task_lists
 from carrylens.progress import ignore
+from carrylens.study.scope import PARTS, PRESETS
 
 WIDTH = 116
 SHARED = {"Prompt": "The prompt's flags", "Model": "The model's flags", "Analysis": "The analysis's flags"}
@@ -21,8 +23,8 @@ INTERNAL = re.compile(
 )
 RUNS = {
     "a study of the carry": lists.STUDY_EXPERIMENTS,
-    "a study of a task": lists.TASK_EXPERIMENTS,
-    "a variable": lists.VARIABLE_EXPERIMENTS,
+    "a study of a task": task_lists.TASK_EXPERIMENTS,
+    "a variable": task_lists.VARIABLE_EXPERIMENTS,
     "a trained model": lists.TUNING_EXPERIMENTS,
 }
 

@@ -5,9 +5,9 @@ import torch
 from pandas.testing import assert_frame_equal
 
 import carrylens
-from carrylens.evidence.verdicts import verdict
-from carrylens.experiments.settings import PARTS
-from carrylens.sums.tracing import patch
+from carrylens.addition.sums.tracing import patch
+from carrylens.study.scope import PARTS
+from carrylens.study.verdicts import verdict
 
 SMALL = ["--template", tiny.ADDER_TEMPLATE, "--depths", 1, 2, "--pairs", 12, "--problems", 8]
 SMALL += ["--lengths", 2, "--sums", 8, "--skip", "circuit", "sites", "states"]

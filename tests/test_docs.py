@@ -10,8 +10,8 @@ import pytest
 import tiny
 
 import carrylens
-from carrylens.cli.commands import app
-from carrylens.defaults import DEFAULT_MODEL
+from carrylens.cli.main import app
+from carrylens.engine.settings import DEFAULT_MODEL
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

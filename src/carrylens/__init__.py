@@ -7,37 +7,38 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from carrylens.addition.analysis import Analysis
+    from carrylens.addition.arithmetic.problem import Problem
+    from carrylens.addition.arithmetic.reader import read_problems
+    from carrylens.addition.repair.plan import Plan
+    from carrylens.addition.repair.settings import Calibration
+    from carrylens.addition.training.settings import Growth, Training
     from carrylens.api.analysis import ablate, attention, behaviour, trace
     from carrylens.api.checkup import check
     from carrylens.api.circuits import Circuit, circuit
+    from carrylens.api.explanation import Explanation
     from carrylens.api.patching import patch
     from carrylens.api.repairs import calibrate, explain, solve
-    from carrylens.api.results import Explanation, Result, Study, Tuning, Variable
-    from carrylens.api.samples import sample_pairs, sample_problems
+    from carrylens.api.results import Result, Study, Tuning, Variable
     from carrylens.api.stored import open_study, write_report
     from carrylens.api.studies import forecast_study, run_study
+    from carrylens.api.sum_inputs import sample_pairs, sample_problems
     from carrylens.api.tuning import finetune, grow, grow_several
     from carrylens.api.variables import variable
-    from carrylens.arithmetic.problem import Problem
-    from carrylens.arithmetic.prompting import Prompting
-    from carrylens.arithmetic.reader import read_problems
-    from carrylens.editing.edits import Edit
     from carrylens.engine.settings import Loading
     from carrylens.errors import CarrylensError, CarrylensWarning
-    from carrylens.evidence.claims import Check, Claim
-    from carrylens.evidence.intervals import Estimate
-    from carrylens.experiments.analysis import Analysis
-    from carrylens.experiments.settings import Scope
-    from carrylens.model.model import Model
-    from carrylens.model.opening import open_model
-    from carrylens.repair.plan import Plan
-    from carrylens.repair.settings import Calibration
+    from carrylens.methods.editing.edits import Edit
+    from carrylens.methods.model import Model
+    from carrylens.methods.opening import open_model
+    from carrylens.methods.variables.subspace import Subspace
+    from carrylens.prompting import Prompting
     from carrylens.report.drawing import Figure
-    from carrylens.runs.experiment import Experiment, Unit
+    from carrylens.study.claims import Check, Claim
+    from carrylens.study.experiment import Experiment, Unit
+    from carrylens.study.intervals import Estimate
+    from carrylens.study.scope import Scope
     from carrylens.tasks.reading import read_task
     from carrylens.tasks.task import Task
-    from carrylens.training.settings import Growth, Training
-    from carrylens.variables.subspace import Subspace
 
 _HOMES = {
     "api.analysis": ("ablate", "attention", "behaviour", "trace"),
@@ -45,32 +46,33 @@ _HOMES = {
     "api.circuits": ("Circuit", "circuit"),
     "api.patching": ("patch",),
     "api.repairs": ("calibrate", "explain", "solve"),
-    "api.results": ("Explanation", "Result", "Study", "Tuning", "Variable"),
+    "api.explanation": ("Explanation",),
+    "api.results": ("Result", "Study", "Tuning", "Variable"),
     "api.variables": ("variable",),
-    "variables.subspace": ("Subspace",),
-    "api.samples": ("sample_pairs", "sample_problems"),
+    "methods.variables.subspace": ("Subspace",),
+    "api.sum_inputs": ("sample_pairs", "sample_problems"),
     "api.stored": ("open_study", "write_report"),
     "api.studies": ("forecast_study", "run_study"),
     "api.tuning": ("finetune", "grow", "grow_several"),
-    "arithmetic.problem": ("Problem",),
-    "arithmetic.prompting": ("Prompting",),
-    "arithmetic.reader": ("read_problems",),
+    "addition.arithmetic.problem": ("Problem",),
+    "prompting": ("Prompting",),
+    "addition.arithmetic.reader": ("read_problems",),
     "engine.settings": ("Loading",),
     "errors": ("CarrylensError", "CarrylensWarning"),
-    "evidence.claims": ("Check", "Claim"),
-    "evidence.intervals": ("Estimate",),
-    "experiments.settings": ("Scope",),
-    "experiments.analysis": ("Analysis",),
-    "editing.edits": ("Edit",),
-    "model.model": ("Model",),
-    "model.opening": ("open_model",),
-    "repair.plan": ("Plan",),
-    "repair.settings": ("Calibration",),
+    "study.claims": ("Check", "Claim"),
+    "study.intervals": ("Estimate",),
+    "study.scope": ("Scope",),
+    "addition.analysis": ("Analysis",),
+    "methods.editing.edits": ("Edit",),
+    "methods.model": ("Model",),
+    "methods.opening": ("open_model",),
+    "addition.repair.plan": ("Plan",),
+    "addition.repair.settings": ("Calibration",),
     "report.drawing": ("Figure",),
-    "runs.experiment": ("Experiment", "Unit"),
+    "study.experiment": ("Experiment", "Unit"),
     "tasks.reading": ("read_task",),
     "tasks.task": ("Task",),
-    "training.settings": ("Growth", "Training"),
+    "addition.training.settings": ("Growth", "Training"),
 }
 __all__ = [
     "Analysis", "Calibration", "CarrylensError", "CarrylensWarning", "Check", "Circuit", "Claim", "Edit", "Estimate",

@@ -8,7 +8,7 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[int]]:
-    """The indices of the items of each key."""
+    """Return the indices of the items of each key."""
     groups: dict[Key, list[int]] = {}
     for index, item in enumerate(items):
         groups.setdefault(key(item), []).append(index)

@@ -112,7 +112,7 @@ def _file_digest(path: Path) -> str | None:
 
 
 def _numbers(array: Any) -> Any:
-    """Of an array or a tensor."""
+    """Return the numbers of an array or a tensor."""
     if np.prod(array.shape) <= _LARGEST_LISTED or array.dtype == object:
         return array.tolist()
     plain = array if isinstance(array, np.ndarray) else array.detach().cpu().double().numpy()

@@ -8,8 +8,9 @@ HASH = "xxh3"
 
 @dataclass(frozen=True)
 class Identity:
-    """`weights` has a hash of all weights for each precision in which they can be compared, `rounded` among them.
+    """What tells one model from another.
 
+    `weights` has a hash of all weights for each precision in which they can be compared, `rounded` among them.
     `settings` are the config's, by their dotted names.
     """
 
@@ -24,7 +25,10 @@ class Identity:
         return any(name.startswith(HASH) for name in self.weights)
 
     def difference(self, other: "Identity") -> str | None:
-        """How the other model differs, if it does. A setting that only one library version knows does not count."""
+        """Return how the other model differs, if it does.
+
+        A setting that only one library version knows does not count.
+        """
         if any(other.weights.get(precision, own) != own for precision, own in self.weights.items()):
             return "its weights differ"
         for name, own in self.settings.items():

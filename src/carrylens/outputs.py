@@ -13,8 +13,18 @@ from filelock import FileLock, Timeout
 from carrylens.errors import CarrylensError
 from carrylens.storage import PARTIAL, validated, write_atomically
 
+TABLES = (".csv", ".tex")
+CHARTS = (".svg", ".png", ".pdf")
 LOCK = ".lock"
 LEDGER = ".carrylens.json"
+
+
+def check_ending(path: Path, has_chart: bool = True) -> str:
+    endings = CHARTS + TABLES if has_chart else TABLES
+    *others, last = endings
+    if path.suffix.lower() not in endings:
+        raise CarrylensError(f"Cannot save {path}. End the name with {', '.join(others)} or {last}.")
+    return path.suffix.lower()
 
 
 def input_paths(*given: object) -> tuple[Path, ...]:
@@ -61,7 +71,7 @@ class Destination:
                 )
 
     def write(self, files: Mapping[str, bytes | str]) -> None:
-        """All of them, or none if any may not be written."""
+        """Write all of them, or none if any may not be written."""
         self.check(files)
         contents = {name: each.encode() if isinstance(each, str) else each for name, each in files.items()}
         ledger = self._ledger()
@@ -108,7 +118,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def is_unused(folder: Path) -> bool:
-    """Whether it holds nothing but what a run leaves if it is stopped before its first file."""
+    """Say whether it holds nothing but what a run leaves if it is stopped before its first file."""
     if not folder.is_dir():
         return not folder.exists()
     return all(_is_a_leftover(entry) for entry in folder.iterdir())

@@ -16,11 +16,11 @@ _SECONDS_BETWEEN_LINES = 20
 
 
 def ignore(share: float) -> None:
-    """The `Advance` of work that nobody watches."""
+    """Serve as the `Advance` of work that nobody watches."""
 
 
 def part_of(advance: Advance, size: float) -> Advance:
-    """The `Advance` of a step that makes up `size` of the job."""
+    """Return the `Advance` of a step that makes up `size` of the job."""
     return lambda share: advance(share * size)
 
 
@@ -39,7 +39,7 @@ class Meter:
 
     @contextmanager
     def step(self, size: float) -> Iterator[Advance]:
-        """A step that makes up `size` of the job, and counts as whole at its end whatever it has reported."""
+        """Enter a step that makes up `size` of the job, and counts as whole at its end whatever it has reported."""
         end = self._done + size
         self.advance(0.0)
         yield part_of(self.advance, size)
@@ -55,11 +55,11 @@ class Meter:
             self.say(f"{self._done:4.0%}  {self.label}  {left}")
 
     def expect(self, seconds: float) -> None:
-        """The time left, for a job that knows it better than its share done so far can tell."""
+        """Set the time left, for a job that knows it better than its share done so far can tell."""
         self._ends_at = time.monotonic() + seconds
 
     def say(self, line: str) -> None:
-        """A line that stays, above the bar."""
+        """Print a line that stays, above the bar."""
         if not self._quiet:
             self._bar.console.print(line, markup=False, highlight=False, soft_wrap=True)
 

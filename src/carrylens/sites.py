@@ -1,10 +1,29 @@
-"""The one table of the activations that can be read and edited, and the names of their parts. No torch."""
+"""The parts of a model that can be patched, their names, and the random heads that a control takes."""
 
+import random
 import re
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from carrylens.errors import CarrylensError
+
+# What mixes tokens in a layer: attention with heads, or a block without, such as a convolution.
+_MIXERS = ("self_attn", "attn", "attention", "self_attention", "linear_attn", "conv", "mamba")
+_AFTER_THE_NEURONS = (
+    *(f"mlp.{name}" for name in ("down_proj", "c_proj", "dense_4h_to_h", "fc_out", "fc2")),
+    *("feed_forward.down_proj", "feed_forward.w2", "fc2"),
+)
+# For type checkers and for --help.
+SiteName = Literal["value", "value-group", "query", "key", "head", "attention", "neuron", "mlp", "residual"]
+# A head's attention, after any rewrite. It is only read.
+PATTERN = "pattern"
+# What the heads mixed, before any patch of their outputs. It is only read.
+MIXED = "mixed"
+# In the place of a layer or a head, where a name has a star.
+EVERY = -1
+_DRAWS = 20
 
 
 @dataclass(frozen=True)
@@ -24,12 +43,6 @@ class Site:
     same_as: str | None = None
 
 
-# What mixes tokens in a layer: attention with heads, or a block without, such as a convolution.
-_MIXERS = ("self_attn", "attn", "attention", "self_attention", "linear_attn", "conv", "mamba")
-_AFTER_THE_NEURONS = (
-    *(f"mlp.{name}" for name in ("down_proj", "c_proj", "dense_4h_to_h", "fc_out", "fc2")),
-    *("feed_forward.down_proj", "feed_forward.w2", "fc2"),
-)
 SITES = {
     "residual": Site(("",), "input", None, 0, "RES"),
     "query": Site((), "input", "heads", 1, "H{}.q"),
@@ -41,14 +54,6 @@ SITES = {
     "neuron": Site(_AFTER_THE_NEURONS, "input", "neurons", 4, "N{}"),
     "mlp": Site(("mlp", "feed_forward", "block_sparse_moe", "ffn", "fc2"), "output", None, 5, "MLP"),
 }
-# For type checkers and for --help.
-SiteName = Literal["value", "value-group", "query", "key", "head", "attention", "neuron", "mlp", "residual"]
-# A head's attention, after any rewrite. It is only read.
-PATTERN = "pattern"
-# What the heads mixed, before any patch of their outputs. It is only read.
-MIXED = "mixed"
-# In the place of a layer or a head, where a name has a star.
-EVERY = -1
 
 
 class Component(NamedTuple):
@@ -63,11 +68,11 @@ class Component(NamedTuple):
 
     @property
     def activation(self) -> tuple[str, int]:
-        """The site and the layer under which a pass keeps it."""
+        """Return the site and the layer under which a pass keeps it."""
         return SITES[self.site].same_as or self.site, self.layer
 
     def feeds(self, other: "Component") -> bool:
-        """Whether a change here can change `other`."""
+        """Say whether a change here can change `other`."""
         own = SITES[self.site]
         its = SITES[other.site]
         side_by_side = own.width == its.width == "heads" and self.head != other.head
@@ -93,5 +98,34 @@ def has_heads(site: str) -> bool:
 
 
 def place_name(site: str, layer: int, head: int) -> str:
-    """`L24H0` for a query head, `L24KV0` for a KV group, and `L24` at a site without heads."""
+    """Return `L24H0` for a query head, `L24KV0` for a KV group, and `L24` at a site without heads."""
     return str(Component(site, layer, head)).partition(".")[0] if has_heads(site) else f"L{layer}"
+
+
+class Head(NamedTuple):
+    """A query head, written `L24H0`: layer first, both counted from zero."""
+
+    layer: int
+    head: int
+
+    def __str__(self) -> str:
+        return f"L{self.layer}H{self.head}"
+
+    @classmethod
+    def parse(cls, name: str) -> "Head":
+        match = re.fullmatch(r"L([0-9]{1,4})H([0-9]{1,4})", str(name))
+        if match is None:
+            raise CarrylensError(f"Cannot read {name!r} as a head. Write the layer, then the head, such as L24H0.")
+        return cls(int(match[1]), int(match[2]))
+
+
+def other_heads(heads: Sequence[Head], in_a_layer: int, seed: int, spare: Sequence[Head] = ()) -> list[list[Head]]:
+    """Each draw has as many heads in each layer as `heads` has, or all the others where there are too few."""
+    taken = {*heads, *spare}
+    rng = random.Random(seed)
+    wanted = Counter(head.layer for head in heads)
+    pools = {layer: [Head(layer, i) for i in range(in_a_layer) if Head(layer, i) not in taken] for layer in wanted}
+    return [
+        [head for layer, pool in pools.items() for head in rng.sample(pool, min(wanted[layer], len(pool)))]
+        for _ in range(_DRAWS)
+    ]

@@ -52,7 +52,7 @@ def _remove_leftovers(path: Path) -> None:
 
 
 def read_versioned(path: Path, kind: str, newest: int, *others: str) -> dict[str, Any]:
-    """The JSON object in `path`, if it is of this `kind` or the `others`, and of a known format version."""
+    """Return the JSON object in `path`, if it is of this `kind` or the `others`, and of a known format version."""
     try:
         stored = json.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
@@ -73,7 +73,7 @@ def read_versioned(path: Path, kind: str, newest: int, *others: str) -> dict[str
 
 
 def validated(document: Any, shape: type[Shape], name: object, fix: str) -> Shape:
-    """A stored document, or its JSON in bytes, as the dataclass that says what it must hold."""
+    """Return a stored document, or its JSON in bytes, as the dataclass that says what it must hold."""
     try:
         return (
             msgspec.json.decode(document, type=shape)
@@ -85,5 +85,7 @@ def validated(document: Any, shape: type[Shape], name: object, fix: str) -> Shap
 
 
 def as_json(value: object) -> Any:
-    """As it is once it has been stored and read back: dataclasses are dictionaries, and tuples are lists."""
+    """Return a value as it is once it has been stored and read back: dataclasses are dictionaries, and tuples are
+    lists.
+    """
     return json.loads(json.dumps(value, default=asdict))

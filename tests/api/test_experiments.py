@@ -16,8 +16,8 @@ from test_pinned import CALIBRATION
 
 import carrylens
 from carrylens import CarrylensError, Experiment, Unit
+from carrylens.addition.lists import STUDY_EXPERIMENTS, TUNING_EXPERIMENTS
 from carrylens.digest import code_digest
-from carrylens.experiments.lists import STUDY_EXPERIMENTS, TUNING_EXPERIMENTS
 
 STORED = Path(__file__).parents[1] / "stored"
 EXAMPLE = Path(__file__).parents[2] / "examples" / "three_operands.py"

@@ -7,8 +7,8 @@ import pytest
 from pandas.testing import assert_frame_equal
 
 import carrylens
-from carrylens.arithmetic import sampling
-from carrylens.training.mixture import mixed_problem
+from carrylens.addition.arithmetic import sampling
+from carrylens.addition.training.mixture import mixed_problem
 
 STORED, PINNED = Path(__file__).parents[1] / "stored", Path(__file__).parents[1] / "pinned"
 # Every part, on the stored tuned model. It has eight heads, so a screen of eight candidates patches them all.

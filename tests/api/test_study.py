@@ -17,18 +17,19 @@ from transformers import LlamaForCausalLM
 
 import carrylens
 from carrylens import Problem
-from carrylens.arithmetic.sampling import balanced_problems, split_of
+from carrylens.addition.arithmetic.sampling import balanced_problems, split_of
+from carrylens.addition.evidence.carry import SHORTLIST, found_heads, held_out
+from carrylens.addition.experiments.states import measure as states
+from carrylens.addition.lists import STUDY_EXPERIMENTS
+from carrylens.addition.measurements import Sums
+from carrylens.addition.settings import StudySettings
+from carrylens.addition.units import stored_plans
 from carrylens.cli.main import main
-from carrylens.evidence.carry import SHORTLIST, found_heads, held_out
-from carrylens.experiments.addition.states import measure as states
-from carrylens.experiments.lists import STUDY_EXPERIMENTS
-from carrylens.experiments.repair_units import stored_plans
-from carrylens.experiments.settings import PRESETS, Scope, StudySettings
-from carrylens.model.sums import Sums
-from carrylens.runs.design import Design
-from carrylens.runs.folder import claim, read_run
-from carrylens.runs.manifest import FORMAT
-from carrylens.runs.pace import expected_seconds
+from carrylens.study.agenda import expected_seconds
+from carrylens.study.design import Design
+from carrylens.study.folder import claim, read_run
+from carrylens.study.manifest import FORMAT
+from carrylens.study.scope import PRESETS, Scope
 
 STORED = Path(__file__).parents[1] / "stored"
 

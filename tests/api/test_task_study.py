@@ -13,8 +13,8 @@ from studies import unit_times
 
 import carrylens
 from carrylens import CarrylensError
-from carrylens.evidence.verdicts import verdict
 from carrylens.experiments.lists import TASK_EXPERIMENTS
+from carrylens.study.verdicts import verdict
 
 pytestmark = pytest.mark.xdist_group("tasks")
 FEW = carrylens.Scope(pairs=32, skip=("circuit",))

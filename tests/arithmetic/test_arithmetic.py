@@ -5,10 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from carrylens import CarrylensError, Problem
-from carrylens.arithmetic import sampling
-from carrylens.arithmetic.mistakes import find_mistake, shuffled_kinds
-from carrylens.arithmetic.output import cannot_become, is_finished, read_output
-from carrylens.arithmetic.problem import Pair
+from carrylens.addition.arithmetic import sampling
+from carrylens.addition.arithmetic.mistakes import cannot_become, find_mistake, is_finished, read_output, shuffled_kinds
+from carrylens.addition.arithmetic.problem import Pair
 
 # Few distinct digits make long chains common.
 operands = st.one_of(st.integers(0, 10**40), st.text("0459", min_size=1, max_size=12).map(int))

@@ -10,7 +10,7 @@ import pytest
 from saved import read
 
 from carrylens import CarrylensError, Problem, read_problems
-from carrylens.files import content
+from carrylens.tasks.files import entries as content
 
 SUMS, DIFFERENCE = [Problem(731, 246), Problem(508, 69)], Problem(731, 246, "-")
 FRAME = pd.DataFrame([[731, 246], [508, 69]])

@@ -6,8 +6,8 @@ import tiny
 from transformers import AutoTokenizer, LlamaTokenizer
 
 from carrylens import CarrylensError, Problem, Prompting
-from carrylens.arithmetic.prompts import Prompter
-from carrylens.arithmetic.sampling import carry_pairs
+from carrylens.addition.arithmetic.prompts import Prompter
+from carrylens.addition.arithmetic.sampling import carry_pairs
 
 
 def check_digits(prompter, problem):

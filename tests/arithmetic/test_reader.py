@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from saved import read
 
 from carrylens import CarrylensError, Problem, read_problems
-from carrylens.arithmetic.reader import read_pairs
-from carrylens.files import entries
+from carrylens.addition.arithmetic.reader import read_pairs
+from carrylens.tasks.files import entries
 
 LONG = 12345678901234567890123
 CLEAN = [Problem(1200, 34), Problem(LONG, 5)]

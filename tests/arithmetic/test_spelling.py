@@ -12,13 +12,13 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 
 import carrylens
 from carrylens import CarrylensError, CarrylensWarning, Problem, Prompting
-from carrylens.arithmetic.output import is_finished, read_output
-from carrylens.arithmetic.prompts import Prompter
-from carrylens.arithmetic.sampling import both_kinds, carry_pairs, single_carries
-from carrylens.experiments.settings import PARTS
-from carrylens.sums.decoding import decode, prefill
-from carrylens.sums.opening import open_sums
-from carrylens.training.adder import adder_tokenizer
+from carrylens.addition.arithmetic.mistakes import is_finished, read_output
+from carrylens.addition.arithmetic.prompts import Prompter
+from carrylens.addition.arithmetic.sampling import both_kinds, carry_pairs, single_carries
+from carrylens.addition.sums.decoding import decode, prefill
+from carrylens.addition.sums.engine import open_sums
+from carrylens.addition.training.adder import adder_tokenizer
+from carrylens.study.scope import PARTS
 
 
 @pytest.fixture(scope="module")

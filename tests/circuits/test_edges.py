@@ -19,10 +19,10 @@ from torch.testing import assert_close
 
 import carrylens
 from carrylens import CarrylensError, CarrylensWarning
-from carrylens.circuits.edges import EdgeModel
-from carrylens.circuits.graph import Graph, in_order
-from carrylens.circuits.search import Search
-from carrylens.patching.pairs import TokenPair
+from carrylens.methods.circuits.edges import EdgeModel
+from carrylens.methods.circuits.graph import Graph, in_order
+from carrylens.methods.circuits.search import Search
+from carrylens.methods.patching.pairs import TokenPair
 
 NAMES = ("Ann", "Sue", "Tom", "Bob", "Joe", "Kim", "Eve", "Max", "Ida")
 PAIRS = [(f"So {a} met us", f"So {b} met us", b[0], a[0]) for a, b in pairwise(NAMES)]
@@ -143,9 +143,9 @@ def test_a_circuit_of_all_edges_among_some_nodes_is_the_circuit_of_those_nodes(f
 
 
 def test_all_edges_are_the_model_and_none_is_the_base(engine_for):
-    from carrylens.patching.contrast import Setup
-    from carrylens.patching.metrics import logit_difference
-    from carrylens.patching.pairs import TokenPair
+    from carrylens.methods.patching.contrast import Setup
+    from carrylens.methods.patching.metrics import logit_difference
+    from carrylens.methods.patching.pairs import TokenPair
 
     stock = tiny.model("gemma2")
     plain, model = Plain(stock, PAIRS[0]), EdgeModel(engine_for(stock), Setup((logit_difference,)))
@@ -181,7 +181,10 @@ def test_the_carry_s_circuit_beats_random_ones_resumes_and_goes_through_mib_s_fi
         monkeypatch.setattr(EdgeModel, name, lambda *_: pytest.fail("finished work was done again"))
     assert cli("circuit", *flags, "--out", tmp_path / "out") == printed
     stored = carrylens.open_study(tmp_path / "out")
-    assert stored.to_json()["circuit"] == printed["circuit"] and list(stored.charts) == ["circuit", "faithfulness"]
+    assert stored.to_json()["circuit"] | {"split": []} == printed["circuit"] and list(stored.charts) == [
+        "circuit",
+        "faithfulness",
+    ]
     assert "not a run's" in cli("circuit", *flags, "--out", tmp_path, status=2)
 
 
@@ -213,7 +216,7 @@ def test_a_size_that_is_just_enough_is_rarely_dropped_and_one_far_short_always(s
     def dropped(share):
         model = SimpleNamespace(kept=lambda *_: 1 + 2 * sign * (share + 0.1 * torch.randn(8, generator=generator)))
         search = Search(model, [TokenPair((1,), (2,))] * 8, [])
-        search._among = lambda _: [batch]
+        vars(search)["_among"] = lambda _: [batch]
         return np.mean([search._is_clearly_short(list(range(8)), None, 0.8) for _ in range(1000)])
 
     assert dropped(0.8) < 0.02 and dropped(0.3) == 1

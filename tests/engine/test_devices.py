@@ -14,8 +14,8 @@ from transformers import AutoModelForCausalLM
 
 import carrylens
 from carrylens import Edit
-from carrylens.arithmetic.interchange import Digit
-from carrylens.arithmetic.sampling import both_kinds
+from carrylens.addition.arithmetic.sampling import both_kinds
+from carrylens.addition.arithmetic.tasks import Digit
 from carrylens.engine import budget, devices
 from carrylens.engine.saved import SavedModel
 

@@ -7,12 +7,12 @@ import torch
 from torch.testing import assert_close
 
 from carrylens import Loading, Problem, Prompting
-from carrylens.arithmetic.sampling import uniform_problems
+from carrylens.addition.arithmetic.sampling import uniform_problems
+from carrylens.addition.sums.decoding import decode, prefill
+from carrylens.addition.sums.digits import first_digits
 from carrylens.engine.cache import Cache
 from carrylens.engine.edits import Nudge, Patch, Rewrite, last_row_rewrites
-from carrylens.heads import Head
-from carrylens.sums.decoding import decode, prefill
-from carrylens.sums.digits import first_digits
+from carrylens.sites import Head
 
 CLOSE = {"atol": 5e-5, "rtol": 1e-4}
 

@@ -16,8 +16,8 @@ import carrylens
 from carrylens import CarrylensError, CarrylensWarning, Edit
 from carrylens.engine.cache import Cache
 from carrylens.engine.edits import Rewrite
-from carrylens.model.model import Model
-from carrylens.patching.agreement import agreement
+from carrylens.methods.model import Model
+from carrylens.methods.patching.agreement import agreement
 from carrylens.sites import PATTERN, SITES
 
 TEXTS = ("When Tom met Ann, he gave", "When Tom met Sue, he save")
@@ -131,6 +131,7 @@ def test_check_tells_what_works(adder, cli, monkeypatch):
     assert set(pd.DataFrame(printed["sites"])["status"]) == {"agrees"}
     assert cli("check", *flags, "--dtype", "bfloat16", "--json")["model"]["dtype"] == "bfloat16"
     monkeypatch.setattr(
-        "carrylens.patching.contrast.Contrast.unpatched", property(lambda self: 0 * self.measure(self.base.logits))
+        "carrylens.methods.patching.contrast.Contrast.unpatched",
+        property(lambda self: 0 * self.measure(self.base.logits)),
     )
     assert "DIFFERS" in cli("check", *flags)

@@ -13,9 +13,9 @@ from transformers import AutoModelForCausalLM
 
 import carrylens
 from carrylens import Analysis, CarrylensError, Training
+from carrylens.addition.training.optimizer import choose_trained
+from carrylens.addition.training.packing import answer_logits, pack
 from carrylens.engine import devices, saved
-from carrylens.training.optimizer import choose_trained
-from carrylens.training.packing import answer_logits, pack
 
 TEXT = torch.tensor([tiny.tokenizer().encode("Hello")])
 

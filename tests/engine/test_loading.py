@@ -12,10 +12,10 @@ from transformers.models.llama import modeling_llama
 
 import carrylens
 from carrylens import CarrylensError, Loading
-from carrylens.arithmetic.sampling import carry_pairs
+from carrylens.addition.arithmetic.sampling import carry_pairs
+from carrylens.addition.sums.engine import open_sums
 from carrylens.engine import devices, hub
 from carrylens.engine.identify import fingerprint
-from carrylens.sums.opening import open_sums
 
 
 def state_of(model):

@@ -9,13 +9,13 @@ import torch
 from pandas.testing import assert_frame_equal
 from torch.testing import assert_close
 
-from carrylens.arithmetic.sampling import both_kinds, carry_pairs, digit_grid
+from carrylens.addition.arithmetic.sampling import both_kinds, carry_pairs, digit_grid
+from carrylens.addition.opening import SumOpening
+from carrylens.addition.sums.decoding import decode, prefill, rest_is_right
+from carrylens.addition.sums.engine import open_sums
 from carrylens.engine.attention import Pass
+from carrylens.engine.budget import Recordings
 from carrylens.engine.cache import Cache
-from carrylens.engine.recordings import Recordings
-from carrylens.model.opening import Opening
-from carrylens.sums.decoding import decode, prefill, rest_is_right
-from carrylens.sums.opening import open_sums
 
 
 @pytest.fixture
@@ -62,7 +62,7 @@ def test_reading_the_embeddings_runs_no_later_layer(engine_for, tokens_through):
 
 def test_a_run_records_its_pairs_once_and_gets_the_same_tables(tokens_through):
     stock, pairs, problems = tiny.model("llama"), carry_pairs(1, 6, "test"), both_kinds(1, 40, "test")
-    opening, found, counts = Opening(stock, tiny.tokenizer()), [], []
+    opening, found, counts = SumOpening(stock, tiny.tokenizer()), [], []
     for shares in (False, True):
         with replace(opening, shares=shares).open() as (model, _):
             patches = [(site, at) for site in ("value", "key", "head", "mlp") for at in ("digit", "last")]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from carrylens.evidence import intervals
+from carrylens.study import intervals
 
 RUNS = 1000
 

@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from carrylens.evidence.record import Record
-from carrylens.evidence.shapes import Shape
-from carrylens.experiments.addition import carry_circuit
+from carrylens.addition.evidence.digits import Shape
+from carrylens.addition.experiments import carry_circuit
+from carrylens.study.record import Record
 
 X, Y = np.array(list(product(range(10), repeat=2))).T
 SUMS = X + Y

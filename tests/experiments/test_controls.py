@@ -9,13 +9,13 @@ import tiny
 
 import carrylens
 from carrylens import Plan, Problem, Prompting, Scope
-from carrylens.arithmetic.prompting import PAPER_PREFIXES, other_question
-from carrylens.arithmetic.sampling import uniform_problems
-from carrylens.evidence.intervals import mean_change
-from carrylens.evidence.record import Record
-from carrylens.experiments.addition.column_loop import add_by_columns
-from carrylens.experiments.addition.robustness import gain_over_seeds
-from carrylens.experiments.addition.states import after_shuffling
+from carrylens.addition.arithmetic.sampling import uniform_problems
+from carrylens.addition.experiments.column_loop import add_by_columns
+from carrylens.addition.experiments.robustness import gain_over_seeds
+from carrylens.addition.experiments.states import after_shuffling
+from carrylens.prompting import PAPER_PREFIXES, other_question
+from carrylens.study.intervals import mean_change
+from carrylens.study.record import Record
 
 pytestmark = pytest.mark.xdist_group("evidence")
 SCOPE = Scope(

@@ -11,23 +11,24 @@ import tiny
 from studies import verdicts_of
 
 from carrylens import Loading, Prompting
-from carrylens.evidence.record import Record
-from carrylens.experiments.analysis import TuningSettings
-from carrylens.experiments.lists import TUNING_EXPERIMENTS
-from carrylens.experiments.training import circuit, controls, cuts, design, patterns
-from carrylens.heads import Head
-from carrylens.model.opening import Opening
+from carrylens.addition.analysis import TuningSettings
+from carrylens.addition.experiments.training import circuit, controls, cuts, design, patterns
+from carrylens.addition.lists import TUNING_EXPERIMENTS
+from carrylens.addition.opening import SumOpening
+from carrylens.addition.training.settings import StoredRecipe, Training
 from carrylens.progress import ignore
-from carrylens.runs.design import Design
-from carrylens.runs.doing import do
-from carrylens.runs.experiment import Work
+from carrylens.sites import Head
+from carrylens.study.design import Design
+from carrylens.study.experiment import Work
+from carrylens.study.record import Record
+from carrylens.study.running import do
 
 SETTINGS = TuningSettings("laptop", 4, planted.WIDTH, problems=40, pairs=16, passages=["One line.", "And another."])
 
 
 def surveyed(model):
     tables = {}
-    with Opening(model, tiny.tokenizer(), Prompting(template=tiny.ADDER_TEMPLATE), Loading()).open() as (
+    with SumOpening(model, tiny.tokenizer(), Prompting(template=tiny.ADDER_TEMPLATE), Loading()).open() as (
         opened,
         engine,
     ):
@@ -54,7 +55,8 @@ def tuning(untuned, tuned, followed_already=False, **tables):
     early = late if followed_already else late.assign(deciding=late["elsewhere"])
     joined["following_history"] = pd.concat([early.assign(step=0), late.assign(step=1)])
     joined = {name: rows.reset_index(drop=True) for name, rows in joined.items()}
-    return Record(SimpleNamespace(steps=1, recipe=SimpleNamespace(max_depth=4)), joined)
+    recipe = StoredRecipe(**vars(Training(max_depth=4).recipe("laptop")), preset="laptop")
+    return Record(SimpleNamespace(steps=1, training=recipe), joined)
 
 
 def outcomes(record):

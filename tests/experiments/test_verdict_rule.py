@@ -7,9 +7,9 @@ import pytest
 
 import carrylens
 from carrylens import Check, Claim, Estimate
-from carrylens.evidence import intervals
-from carrylens.evidence.record import Record
-from carrylens.evidence.verdicts import verdict
+from carrylens.study import intervals
+from carrylens.study.record import Record
+from carrylens.study.verdicts import verdict
 
 
 def outcome(check):

@@ -11,12 +11,12 @@ from scipy import special
 from studies import verdicts_of
 
 import carrylens
-from carrylens.evidence import intervals
-from carrylens.evidence.carry import heads_to_edit, moves_the_carry, ranked, top_heads
-from carrylens.evidence.record import Record
-from carrylens.evidence.verdicts import verdict
-from carrylens.experiments.addition.confounds import stability
-from carrylens.experiments.lists import STUDY_EXPERIMENTS
+from carrylens.addition.evidence.carry import heads_to_edit, moves_the_carry, ranked, top_heads
+from carrylens.addition.experiments.confounds import stability
+from carrylens.addition.lists import STUDY_EXPERIMENTS
+from carrylens.study import intervals
+from carrylens.study.record import Record
+from carrylens.study.verdicts import verdict
 
 SUPPORTED, OPEN, WEAKER = "supported", "not enough data", "holds, but weaker"
 CONTRADICTED, MOOT = "contradicted", "does not apply"

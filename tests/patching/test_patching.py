@@ -9,16 +9,15 @@ from torch.testing import assert_close
 
 import carrylens
 from carrylens import CarrylensError, Loading, Problem
-from carrylens.arithmetic.problem import Pair
-from carrylens.arithmetic.sampling import both_kinds, carry_pairs, uniform_problems
+from carrylens.addition.arithmetic.problem import Pair
+from carrylens.addition.arithmetic.sampling import both_kinds, carry_pairs, uniform_problems
+from carrylens.addition.evidence.carry import ranked
+from carrylens.addition.sums import ablation
+from carrylens.addition.sums.attention import attention_by_carry, staircase
+from carrylens.addition.sums.engine import open_sums
+from carrylens.addition.sums.tracing import patch
 from carrylens.engine.edits import Patch
-from carrylens.evidence.carry import ranked
-from carrylens.heads import Head
-from carrylens.sites import Component
-from carrylens.sums import ablation
-from carrylens.sums.attention import attention_by_carry, staircase
-from carrylens.sums.opening import open_sums
-from carrylens.sums.tracing import patch
+from carrylens.sites import Component, Head
 
 PAIRS = carry_pairs(1, 3, "find") + carry_pairs(2, 1, "find")
 SITES = ("value", "query", "key", "head", "attention", "mlp", "residual")

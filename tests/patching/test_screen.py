@@ -7,11 +7,11 @@ import tiny
 from torch.testing import assert_close
 
 import carrylens
-from carrylens.patching import screen
-from carrylens.patching.contrast import Setup
-from carrylens.patching.metrics import logit_difference
-from carrylens.patching.pairs import TokenPair
-from carrylens.patching.recording import contrasts
+from carrylens.methods.patching import screen
+from carrylens.methods.patching.contrast import Setup
+from carrylens.methods.patching.metrics import logit_difference
+from carrylens.methods.patching.pairs import TokenPair
+from carrylens.methods.patching.recording import contrasts
 from carrylens.sites import Component
 
 ADDERS = Path(__file__).parents[1] / "adders"
@@ -44,7 +44,7 @@ def test_a_screen_that_missed_most_of_the_change_patches_more(site, monkeypatch)
         return table[table["exact"]]
 
     usual, estimates = screened(), screen.estimates
-    monkeypatch.setattr("carrylens.patching.sweep.estimates", lambda *given: 1 / (1 + estimates(*given).abs()))
+    monkeypatch.setattr("carrylens.methods.patching.sweep.estimates", lambda *given: 1 / (1 + estimates(*given).abs()))
     misled = screened()
     if site == "value":
         assert len(misled) > len(usual)
@@ -60,7 +60,7 @@ def test_the_carry_s_screen_patches_a_head_that_works_against_it(monkeypatch):
         return found
 
     estimates = screen.estimates
-    monkeypatch.setattr("carrylens.patching.sweep.estimates", against)
+    monkeypatch.setattr("carrylens.methods.patching.sweep.estimates", against)
     table = carrylens.trace(ADDERS / "seed-5", width=5, count=16, candidates=3).summary
     assert table.query("layer == 0 and head == 0")["exact"].item()
     assert table["exact"].sum() == 4

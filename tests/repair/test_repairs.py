@@ -9,18 +9,19 @@ import torch
 
 import carrylens
 from carrylens import Calibration, CarrylensError, Plan, Problem, Prompting
-from carrylens.arithmetic.sampling import split_of, uniform_problems
-from carrylens.heads import Head
+from carrylens.addition.arithmetic.sampling import split_of, uniform_problems
+from carrylens.addition.repair import batches
+from carrylens.addition.repair import pointers as blind
+from carrylens.addition.repair.apply import Treatment, solve, told_aims
+from carrylens.addition.repair.calibration import Calibrator
+from carrylens.addition.repair.curvature import Curvature
+from carrylens.addition.repair.lessons import writing
+from carrylens.addition.repair.paper import fallbacks
+from carrylens.addition.repair.plan import ROLES, WRITING_ROLES
+from carrylens.addition.repair.pointers import Pointing, to_pointers, to_strengths
+from carrylens.addition.sums.engine import open_sums
 from carrylens.progress import ignore
-from carrylens.repair import batches, blind
-from carrylens.repair.apply import Treatment, solve, told_aims
-from carrylens.repair.calibration import Calibrator
-from carrylens.repair.curvature import Curvature
-from carrylens.repair.lessons import writing
-from carrylens.repair.paper import fallbacks
-from carrylens.repair.plan import ROLES, WRITING_ROLES
-from carrylens.repair.pointers import Pointing, to_pointers, to_strengths
-from carrylens.sums.opening import open_sums
+from carrylens.sites import Head
 
 PROBLEMS = [Problem.parse(text) for text in ("3556+2447", "4999+5001", "1234+8765", "9876+9876", "4661+3338")]
 SMALL = Calibration(pairs=4, depths=(1, 2), problems=16, steps=24, heads=4)

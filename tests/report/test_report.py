@@ -19,8 +19,8 @@ from studies import SMALL
 import carrylens
 from carrylens.report.drawing import Figure
 from carrylens.report.export import export, figure_files
-from carrylens.runs.folder import RunFolder
-from carrylens.runs.manifest import Spelled
+from carrylens.study.folder import RunFolder
+from carrylens.study.manifest import SpellingFacts
 
 HOSTILE = "</script><script>window.hacked=1</script><img src=x>"
 STORED = Path(__file__).parents[1] / "stored"
@@ -81,7 +81,7 @@ def hostile(whole_study, tmp_path_factory):
     tables = {name: table for name, table in whole_study.tables.items() if name != "states"}
     tables["pattern"] = tables["pattern"].assign(key_token=HOSTILE)
     tables["edges"] = tables["edges"].assign(prompt=json.dumps([HOSTILE[:12] + "']"] * 7))
-    model, spelling = replace(folder.manifest.model, name=HOSTILE, layers=4), Spelled(HOSTILE, [HOSTILE])
+    model, spelling = replace(folder.manifest.model, name=HOSTILE, layers=4), SpellingFacts(HOSTILE, [HOSTILE])
     folder.finish(tables, model=model, example_prompt=HOSTILE, spelling=spelling, left_out=[HOSTILE])
     return folder.path
 

@@ -14,14 +14,15 @@ from ray import cloudpickle
 from studies import SMALL, assert_same_tables
 
 import carrylens
-from carrylens.experiments.lists import STUDY_EXPERIMENTS
-from carrylens.experiments.settings import PARTS, StudySettings
+from carrylens.addition.lists import STUDY_EXPERIMENTS
+from carrylens.addition.settings import StudySettings
 from carrylens.progress import meter
-from carrylens.runs.agenda import Agenda
-from carrylens.runs.design import Design
-from carrylens.runs.experiment import Unit
-from carrylens.runs.folder import RunFolder
-from carrylens.runs.manifest import STUDY
+from carrylens.study.agenda import Agenda
+from carrylens.study.design import Design
+from carrylens.study.experiment import Unit
+from carrylens.study.folder import RunFolder
+from carrylens.study.manifest import STUDY
+from carrylens.study.scope import PARTS
 
 ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
@@ -75,7 +76,7 @@ def test_what_cannot_go_to_a_cluster_is_refused(adder, tmp_path, cli, monkeypatc
     assert "cannot be chosen" in cli(*study, "local", "--device", "cuda:1", status=2)
     with pytest.raises(carrylens.CarrylensError, match="save_pretrained"):
         carrylens.run_study(tiny.model(), tokenizer=tiny.tokenizer(), out=tmp_path / "run", ray="local")
-    monkeypatch.setattr("carrylens.runs.working.find_spec", lambda name: None)
+    monkeypatch.setattr("carrylens.study.running.find_spec", lambda name: None)
     assert "carrylens[ray]" in cli(*study, "local", status=2)
     assert not (tmp_path / "run").exists()
 

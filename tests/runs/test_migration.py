@@ -15,9 +15,9 @@ from studies import unit_times
 
 import carrylens
 from carrylens import CarrylensError
-from carrylens.runs.folder import RunFolder
-from carrylens.runs.manifest import FORMAT
-from carrylens.runs.migration import carry_over
+from carrylens.study.folder import RunFolder
+from carrylens.study.manifest import FORMAT
+from carrylens.study.migration import carry_over
 
 STORED = Path(__file__).parents[1] / "stored"
 MODEL = STORED / "tuning-1"

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from carrylens import CarrylensError, Training
-from carrylens.arithmetic.sampling import split_of
-from carrylens.training.mixture import mixed_problem, step_problems
+from carrylens.addition.arithmetic.sampling import split_of
+from carrylens.addition.training.mixture import mixed_problem, step_problems
 
 
 @given(st.integers(1, 15), st.integers(1, 65), st.integers(0, 10**9))

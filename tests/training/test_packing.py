@@ -4,9 +4,9 @@ import torch
 
 import carrylens
 from carrylens import Problem, Prompting
-from carrylens.arithmetic.prompts import Prompter
+from carrylens.addition.arithmetic.prompts import Prompter
+from carrylens.addition.training.packing import answer_logits, check_packing, pack_problems
 from carrylens.engine.linear import quick_linears, quickens_training
-from carrylens.training.packing import answer_logits, check_packing, pack_problems
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)

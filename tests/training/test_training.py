@@ -19,12 +19,12 @@ from transformers import AutoModelForCausalLM
 
 import carrylens
 from carrylens import CarrylensWarning, Prompting
-from carrylens.arithmetic.prompts import Prompter
+from carrylens.addition.arithmetic.prompts import Prompter
+from carrylens.addition.training import needs, trainer
+from carrylens.addition.training.packing import answer_logits
+from carrylens.addition.training.processes import Processes
 from carrylens.engine.saved import SavedModel
-from carrylens.sums.opening import TUNED_PROMPT
-from carrylens.training import needs, trainer
-from carrylens.training.packing import answer_logits
-from carrylens.training.processes import Processes
+from carrylens.methods.model import TUNED_PROMPT
 
 SHORT = ["--max-depth", 2, "--steps", 24, "--batch", 5, "--checkpoints", 6, "--trained-layers", 0, "--no-analyse"]
 # A thread of gloo's that is still there when Python shuts down aborts the process now and then.

@@ -5,9 +5,9 @@ import pandas as pd
 import pytest
 from studies import verdicts_of
 
-from carrylens.evidence import variables
-from carrylens.evidence.record import Record
 from carrylens.experiments.lists import VARIABLE_EXPERIMENTS
+from carrylens.study import variables
+from carrylens.study.record import Record
 
 CONVINCING = dict.fromkeys(variables.CONTROLS, 0.1) | dict.fromkeys(
     [variables.ITSELF, variables.NATURAL, variables.IDLE, variables.BEFORE_IDLE, variables.REAL], 0.9

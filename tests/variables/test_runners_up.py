@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import carrylens
-from carrylens.model.variables import Interchanges
+from carrylens.methods.variables.interchanges import Interchanges
 
 ADDER = Path(__file__).parents[1] / "adders" / "eight-digits"
 

@@ -15,7 +15,7 @@ from studies import unit_times
 
 import carrylens
 from carrylens import CarrylensError, Edit
-from carrylens.variables.fitting import where_texts_vary
+from carrylens.methods.variables.fitting import where_texts_vary
 
 pytestmark = pytest.mark.xdist_group("variables")
 PROMPTING = carrylens.Prompting(template="{x}+{y}=")
@@ -137,7 +137,7 @@ def test_a_file_s_variable_is_swapped_unless_its_targets_are_shuffled(model, tar
     ],
 )
 def test_what_could_show_nothing_is_refused_before_any_fit(model, rows, options, cause, tmp_path, monkeypatch):
-    monkeypatch.setattr("carrylens.variables.fitting.fitted", lambda *_: pytest.fail("it fitted"))
+    monkeypatch.setattr("carrylens.methods.variables.fitting.fitted", lambda *_: pytest.fail("it fitted"))
     with pytest.raises(CarrylensError, match=cause):
         carrylens.variable(model, rows, out=tmp_path, **options)
 

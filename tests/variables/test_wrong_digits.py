@@ -13,14 +13,13 @@ import torch
 
 import carrylens
 from carrylens import CarrylensError, Problem
-from carrylens.arithmetic.interchange import Digit, interchange_task
-from carrylens.arithmetic.mistakes import find_mistake, shuffled_kinds
-from carrylens.arithmetic.sampling import both_kinds, uniform_problems
-from carrylens.engine.held import Held, Spot, adding
+from carrylens.addition.arithmetic.mistakes import find_mistake, shuffled_kinds
+from carrylens.addition.arithmetic.sampling import both_kinds, uniform_problems
+from carrylens.addition.arithmetic.tasks import Digit, interchange_task
+from carrylens.addition.evidence.digits import taken_from
+from carrylens.engine.held import RecordedTexts, Spot, adding
 from carrylens.engine.linear import only_logits_of
-from carrylens.evidence.digits import taken_from
-from carrylens.heads import Head
-from carrylens.sites import Component
+from carrylens.sites import Component, Head
 
 PROMPTING = carrylens.Prompting(template="{x}+{y}=")
 STORED = Path(__file__).parents[1] / "stored"
@@ -35,7 +34,7 @@ def test_a_text_that_another_starts_with_is_resumed_as_if_it_were_alone(engine):
     long = tuple(range(3, 14))
     spots = [Spot(long, 10), Spot(long[:8], 7), Spot(long[:9], 6)]
     part = Component("residual", 1)
-    held = Held.record(engine, spots, [part])
+    held = RecordedTexts.record(engine, spots, [part])
     assert len(held.runs) == 1 and len(held.runs[0].tokens) == 1
     vector = torch.randn(1, engine.anatomy.hidden_size, generator=torch.Generator().manual_seed(0))
     found = held.under(engine, spots, lambda _, at: [adding(engine, part, at, vector)], lambda logits, _: logits)

@@ -9,38 +9,27 @@ from typing import Any, get_args
 
 import pandas as pd
 
-from carrylens.api.inputs import (
-    PathLike,
-    ProblemLike,
-    Problems,
-    as_heads,
-    as_pairs,
-    as_problems,
-    check_choice,
-    check_sweep,
-    pairs_in_groups,
-)
+from carrylens.addition.arithmetic.problem import At, Problem
+from carrylens.addition.arithmetic.sampling import MAX_DEPTH, both_kinds, carry_pairs, check_depth, uniform_problems
+from carrylens.addition.arithmetic.signs import Op
+from carrylens.addition.evidence.carry import is_aligned
+from carrylens.addition.figures.attention import staircase_figure
+from carrylens.addition.figures.first_digits import ablation_figure, behaviour_figure
+from carrylens.addition.figures.maps import map_figure, map_table
+from carrylens.addition.opening import SumOpening
+from carrylens.addition.repair.settings import check_strength
+from carrylens.api.inputs import PathLike, check_choice, check_sweep
 from carrylens.api.results import Result
-from carrylens.arithmetic.problem import At, Problem
-from carrylens.arithmetic.prompting import Prompting
-from carrylens.arithmetic.sampling import MAX_DEPTH, both_kinds, carry_pairs, check_depth, uniform_problems
-from carrylens.arithmetic.signs import Op
+from carrylens.api.sum_inputs import ProblemLike, Problems, as_heads, as_pairs, as_problems, pairs_in_groups
 from carrylens.batching import grouped
-from carrylens.editing.edits import Edits, Names, as_components, as_edits
 from carrylens.engine.settings import Loading
-from carrylens.errors import CarrylensError, CarrylensWarning
-from carrylens.evidence.carry import is_aligned
-from carrylens.limits import check_size
-from carrylens.model.opening import Opening
+from carrylens.errors import CarrylensError, CarrylensWarning, check_size
+from carrylens.methods.editing.edits import Edits, Names, as_components, as_edits
+from carrylens.methods.patching.pairs import Method, in_words, warn_of_idle_freezes
 from carrylens.outputs import input_paths
-from carrylens.patching.pairs import Method, in_words
-from carrylens.patching.settings import warn_of_idle_freezes
 from carrylens.progress import meter
-from carrylens.repair.settings import check_strength
-from carrylens.report.attention import staircase_figure
+from carrylens.prompting import Prompting
 from carrylens.report.drawing import Figure
-from carrylens.report.first_digits import ablation_figure, behaviour_figure
-from carrylens.report.maps import map_figure, map_table
 from carrylens.sites import SiteName, has_heads, place_name
 
 
@@ -84,12 +73,12 @@ def trace(
     if others := [component for component in named if component.site != site]:
         raise CarrylensError(f"{others[0]} is not at the {site} site. Add --site {others[0].site}, or leave it out.")
     warn_of_idle_freezes(site, named, frozen)
-    opening = Opening(model, tokenizer, prompting, loading, edits=as_edits(edits))
+    opening = SumOpening(model, tokenizer, prompting, loading, edits=as_edits(edits))
     if pairs is None:
         chosen = sample(group=opening.group)
     else:
         chosen = pairs_in_groups(chosen, opening.group, isinstance(pairs, str | os.PathLike))
-    from carrylens.sums.tracing import tokenized
+    from carrylens.addition.sums.tracing import tokenized
 
     with opening.open([pair.base for pair in chosen]) as (opened, engine), meter("Patching", quiet) as progress:
         first_pair = None if pairs is None else tokenized(engine, chosen[:1], "probability").first_pair
@@ -131,7 +120,7 @@ def behaviour(
         raise CarrylensError("No depths were given. Give at least one.")
     for depth in listed:
         check_depth(depth, width)
-    opening = Opening(model, tokenizer, prompting, loading, edits=as_edits(edits))
+    opening = SumOpening(model, tokenizer, prompting, loading, edits=as_edits(edits))
     groups = [both_kinds(depth, count, "test", seed, width, op, opening.group) for depth in listed]
     widest = [problems[0] for problems in groups]
     tables = []
@@ -169,7 +158,7 @@ def ablate(
     named = as_heads(heads)
     check_depth(depth, width)
     given = [] if problems is None else sorted(set(as_problems(problems)), key=str)
-    opening = Opening(model, tokenizer, prompting, loading, edits=as_edits(edits))
+    opening = SumOpening(model, tokenizer, prompting, loading, edits=as_edits(edits))
     if given:
         chosen = _with_a_chain([problem.in_groups(opening.group) for problem in given])
     else:
@@ -197,10 +186,10 @@ def attention(
     prompting: Prompting | None = None,
     loading: Loading | None = None,
 ) -> Result:
-    """The staircase score: which columns `heads` look at, counted from the one being written."""
+    """Return the staircase score: which columns `heads` look at, counted from the one being written."""
     check_size("count", count)
     chosen = as_heads(heads)
-    opening = Opening(model, tokenizer, prompting, loading, edits=as_edits(edits))
+    opening = SumOpening(model, tokenizer, prompting, loading, edits=as_edits(edits))
     problems = uniform_problems(width, count, "test", seed, op, opening.group)
     with opening.open(problems) as (opened, _):
         rows = opened.sums.staircase(problems, chosen)
@@ -208,7 +197,7 @@ def attention(
 
 
 def _with_a_chain(problems: Sequence[Problem]) -> list[Problem]:
-    """Those whose first digit is their first column's, and is decided by a column within reach."""
+    """Return those whose first digit is their first column's, and is decided by a column within reach."""
     fit = [
         problem
         for problem in problems

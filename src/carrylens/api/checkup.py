@@ -5,24 +5,25 @@ import warnings
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from carrylens.arithmetic.prompting import Prompting
-from carrylens.arithmetic.sampling import both_kinds
+from carrylens.addition.arithmetic.sampling import both_kinds
+from carrylens.addition.evidence.carry import can_carry, skill
+from carrylens.addition.opening import SumOpening
 from carrylens.engine.settings import Loading
 from carrylens.errors import CarrylensWarning
-from carrylens.evidence.carry import can_carry, skill
-from carrylens.evidence.record import Record
-from carrylens.model.opening import Opening
 from carrylens.progress import meter
+from carrylens.prompting import Prompting
 from carrylens.sites import SITES
 from carrylens.storage import as_json
+from carrylens.study.record import Record
 
 _PROBLEMS = 32
 
 
 @dataclass(frozen=True)
 class Checkup:
-    """`sites` has each site's `status`, and its `gap` to plain hooks beside the `effect` on which that was seen.
+    """What works for one model on this device.
 
+    `sites` has each site's `status`, and its `gap` to plain hooks beside the `effect` on which that was seen.
     `noise_floor` is how far a patch of nothing moves the logits. `first_digit` is the accuracy on the easiest sums,
     with its interval; it and the speed are None under a spelling without columns.
     """
@@ -53,11 +54,14 @@ def check(
     """Try the spelling, each site against plain hooks, the easiest sums, and the speed."""
     import torch
 
-    from carrylens.patching.agreement import agreement
-    from carrylens.runs.forecast import measured_rate, memory_needed
-    from carrylens.runs.provenance import provenance
+    from carrylens.methods.patching.agreement import agreement
+    from carrylens.study.forecast import measured_rate, memory_needed
+    from carrylens.study.provenance import provenance
 
-    with Opening(model, tokenizer, prompting, loading).open() as (opened, engine), meter("Checking", quiet) as progress:
+    with (
+        SumOpening(model, tokenizer, prompting, loading).open() as (opened, engine),
+        meter("Checking", quiet) as progress,
+    ):
         prompter = engine.prompter
         device = engine.model.device
         here = provenance(engine)

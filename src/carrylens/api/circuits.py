@@ -17,21 +17,18 @@ import pandas as pd
 from carrylens.api.inputs import PathLike, check_choice
 from carrylens.api.results import Result
 from carrylens.api.stored import finish
-from carrylens.api.tasks import Given
-from carrylens.arithmetic.prompting import Prompting
-from carrylens.arithmetic.sampling import carry_pairs, check_depth
-from carrylens.circuits.graph_file import read_mib, split_edge, to_mib
-from carrylens.circuits.settings import Ablation, Level, Scoring, Wanted
+from carrylens.api.tasks import TaskInput
 from carrylens.digest import code_digest
-from carrylens.editing.edits import Edits, Names, as_components, as_edits
 from carrylens.engine.settings import Loading
-from carrylens.errors import CarrylensError
-from carrylens.experiments.one_circuit import TABLE
-from carrylens.limits import check_size
-from carrylens.model.opening import Opening
-from carrylens.outputs import Destination, check_not_an_input, input_paths
-from carrylens.patching.pairs import in_words
+from carrylens.errors import CarrylensError, check_size
+from carrylens.methods.circuits.graph_file import read_mib, split_edge, to_mib
+from carrylens.methods.circuits.settings import Ablation, CircuitSearch, Level, Scoring
+from carrylens.methods.editing.edits import Edits, Names, as_components, as_edits
+from carrylens.methods.opening import Opening
+from carrylens.methods.patching.pairs import in_words
+from carrylens.outputs import CHARTS, TABLES, Destination, check_not_an_input, input_paths
 from carrylens.progress import meter
+from carrylens.prompting import Prompting
 from carrylens.report.circuits import (
     as_one_table,
     circuit_figure,
@@ -42,17 +39,16 @@ from carrylens.report.circuits import (
     parts_summary,
 )
 from carrylens.report.drawing import Figure
-from carrylens.report.endings import CHARTS, TABLES
 from carrylens.report.export import Files, export, figure_files
-from carrylens.runs.experiment import SCRATCH
-from carrylens.runs.folder import claim
-from carrylens.runs.manifest import CIRCUIT, Tasked
 from carrylens.storage import write_atomically
+from carrylens.study.experiment import SCRATCH
+from carrylens.study.folder import claim
+from carrylens.study.manifest import CIRCUIT, TaskRequest
 from carrylens.tasks.reading import MetricName, PairsLike, read_task
 from carrylens.tasks.task import OwnMetric
 
 if TYPE_CHECKING:
-    from carrylens.circuits.tables import Found
+    from carrylens.methods.circuits.tables import FoundCircuit
 
 _SENTENCE = "circuit.txt"
 _SEARCH_FLAGS = ("level", "method", "ablation", "size", "keep", "steps", "candidates")
@@ -62,26 +58,28 @@ _FILES = (_SENTENCE, _GRAPH, *(name + suffix for name in ("circuit", "faithfulne
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Circuit:
-    """`parts` lists the leading edges or nodes, and those of the circuit. `faithfulness` has a row for each circuit
-    that was run, and `summary` the figures of the chosen one, with `cpr` and `cmd`.
+    """The edges or nodes that are enough for a task, and how much of it they keep.
+
+    `parts` lists the leading edges or nodes, and those of the circuit. `faithfulness` has a row for each circuit that
+    was run, and `summary` the figures of the chosen one, with `cpr` and `cmd`.
     """
 
     parts: pd.DataFrame
     faithfulness: pd.DataFrame
     summary: dict[str, Any]
-    _found: Found = field(repr=False)
+    _found: FoundCircuit = field(repr=False)
     _figures: tuple[Figure, Figure] = field(repr=False)
     _inputs: tuple[Path, ...] = ()
     _first_pair: Mapping[str, Any] | None = None
 
     @property
     def chart(self) -> Any:
-        """The drawing, as an Altair chart."""
+        """Return the drawing, as an Altair chart."""
         return self._figures[0].themed
 
     @property
     def curve(self) -> Any:
-        """Faithfulness by size, as an Altair chart."""
+        """Return the curve of faithfulness by size, as an Altair chart."""
         return self._figures[1].themed
 
     def save(self, path: PathLike) -> None:
@@ -159,7 +157,7 @@ def circuit(
     elif listed:
         level = "edges"
         named = file.edges if file else tuple(map(split_edge, listed))
-    wanted = Wanted(
+    wanted = CircuitSearch(
         level=level,
         method=method,
         ablation=ablation,
@@ -182,27 +180,27 @@ def circuit(
         check_choice(metric or "logit-difference", get_args(MetricName))
     metric = task.metric if task else metric or "logit-difference"
     if task is None:
+        from carrylens.addition.arithmetic.sampling import check_depth
+
+        check_depth(depth, width)
         name = "the carry"
         flags: dict[str, Any] = {"depth": depth, "count": count, "width": width, "seed": seed, "metric": metric}
     else:
-        described = Given(pairs, columns, spans, None, None, bos, encoding)
+        described = TaskInput(pairs, columns, spans, None, None, bos, encoding)
         name = described.name
         flags = {"pairs": name} | described.flags(task)
     flags |= {"edges": list(map(str, listed)), "nodes": list(named) if nodes else []}
     if held:
         flags["edits"] = len(held)
     check_size("count", count, least=2)
-    check_depth(depth, width)
-    from carrylens.circuits.tables import find_circuit
-    from carrylens.editing.patches import standing_edits
     from carrylens.engine.loading import open_engine
-    from carrylens.patching.contrast import Setup
-    from carrylens.patching.tokens import Tokenized
-    from carrylens.repair.checkpoints import Checkpoints
-    from carrylens.runs.provenance import new_manifest, provenance
-    from carrylens.sums.tracing import tokenized
+    from carrylens.methods.circuits.tables import find_circuit
+    from carrylens.methods.editing.patches import standing_edits
+    from carrylens.methods.patching.contrast import Setup
+    from carrylens.methods.patching.tokens import TokenizedTask
+    from carrylens.study.checkpoints import Checkpoints
+    from carrylens.study.provenance import new_manifest, provenance
 
-    opening = Opening(model, tokenizer, prompting, loading)
     labels: list[str] = []
     first_pair = None
     make_up: list[str] = []
@@ -210,6 +208,11 @@ def circuit(
         folder = None if out is None else stack.enter_context(claim(Path(out), CIRCUIT))
         engine: Any
         if task is None:
+            from carrylens.addition.arithmetic.sampling import carry_pairs
+            from carrylens.addition.opening import SumOpening
+            from carrylens.addition.sums.tracing import tokenized
+
+            opening = SumOpening(model, tokenizer, prompting, loading)
             sums = [carry_pairs(depth, count, split, seed, width, group=opening.group) for split in ("find", "test")]
             opened, engine = stack.enter_context(opening.open([sums[0][0].base]))
             given = tokenized(engine, sums[0], str(metric))
@@ -219,8 +222,8 @@ def circuit(
             usual = asdict(Prompting().settled())
             flags |= {key: value for key, value in asdict(opened.prompting).items() if value != usual[key]}
         else:
-            source, _ = opening.found
-            given = Tokenized.of(task, source)
+            source, _ = Opening(model, tokenizer, prompting, loading).found
+            given = TokenizedTask.of(task, source)
             first_pair = given.first_pair
             engine = stack.enter_context(open_engine(source))
             finding, testing, make_up = given.halves(engine)
@@ -242,7 +245,7 @@ def circuit(
                 raise CarrylensError(f"{folder.path} holds another run's circuit. Choose another --out.")
             if folder.is_new or folder.manifest.tasked.digest != search:
                 flags |= {name: getattr(wanted, name) for name in _SEARCH_FLAGS}
-                asked = Tasked(
+                asked = TaskRequest(
                     name=name,
                     digest=search,
                     seed=seed,
@@ -263,11 +266,13 @@ def circuit(
         if folder:
             destination.write(result._files())
             about = {"prompt": json.dumps(labels), "fresh": finding != testing, "measure": given.task.metric_name}
-            finish(folder, (), {TABLE: as_one_table(found.parts, found.runs).assign(**about)})
+            finish(folder, (), {"circuit": as_one_table(found.parts, found.runs).assign(**about)})
     return replace(result, _inputs=input_paths(model, pairs, *listed[:1]), _first_pair=first_pair)
 
 
-def _result(found: Found, level: str, layers: int, tokens: Sequence[str], fresh: bool, of_probability: bool) -> Circuit:
+def _result(
+    found: FoundCircuit, level: str, layers: int, tokens: Sequence[str], fresh: bool, of_probability: bool
+) -> Circuit:
     table = parts_summary(found.parts, found.runs, of_probability)
     drawing = circuit_figure(table, layers, tokens)
     summary = {"level": level, "fresh": fresh} | circuit_summary(found.runs)

@@ -5,20 +5,21 @@ from dataclasses import replace
 from itertools import accumulate
 
 from carrylens.api.stored import PAGE, run_report
-from carrylens.evidence.record import Record
 from carrylens.report.page import page_of
 from carrylens.report.write_up import RunReport, WriteUp
-from carrylens.runs.agenda import Agenda
-from carrylens.runs.design import Design
+from carrylens.study.agenda import Agenda
+from carrylens.study.design import Design
+from carrylens.study.record import Record
 
 # The work between two pages takes at least so many times as long as a page does.
 _WORK_FOR_A_PAGE = 30
 
 
 class EarlyPage:
-    """It shows only whole stages, since half of one could say that a head was not found before it was looked for.
+    """The page of a study that is still running.
 
-    It has no verdicts, since each glance at a claim would be one more chance to decide it wrongly.
+    It shows only whole stages, since half of one could say that a head was not found before it was looked for. It has
+    no verdicts, since each glance at a claim would be one more chance to decide it wrongly.
     """
 
     def __init__(self, design: Design) -> None:

@@ -7,19 +7,18 @@ from typing import Any, get_args
 
 from carrylens.api.inputs import as_place, check_choice, check_sweep
 from carrylens.api.results import Result
-from carrylens.editing.edits import Edits, Names, as_components, as_edits
 from carrylens.engine.settings import Loading
 from carrylens.errors import CarrylensError, CarrylensWarning
-from carrylens.model.opening import Opening
+from carrylens.methods.editing.edits import Edits, Names, as_components, as_edits
+from carrylens.methods.opening import Opening
+from carrylens.methods.patching.pairs import Direction, Method, Patching, in_words, warn_of_idle_freezes
+from carrylens.methods.variables.subspace import Subspace, as_subspace
 from carrylens.outputs import input_paths
-from carrylens.patching.pairs import Direction, Method, in_words
-from carrylens.patching.settings import Patching, warn_of_idle_freezes
 from carrylens.progress import meter
 from carrylens.report.patches import patch_figure
 from carrylens.sites import SiteName
 from carrylens.tasks.reading import PairsLike, read_task
 from carrylens.tasks.task import OwnMetric
-from carrylens.variables.subspace import Subspace, as_subspace
 
 
 def patch(
@@ -89,14 +88,14 @@ def patch(
         direction=direction,
         basis=subspace and subspace.basis,
     )
-    from carrylens.circuits.paths import path_table
-    from carrylens.editing.patches import require_fitting, standing_edits
     from carrylens.engine.loading import open_engine
-    from carrylens.patching.table import patch_table
-    from carrylens.patching.tokens import Tokenized
+    from carrylens.methods.circuits.tables import path_table
+    from carrylens.methods.editing.patches import require_fitting, standing_edits
+    from carrylens.methods.patching.table import patch_table
+    from carrylens.methods.patching.tokens import TokenizedTask
 
     source, _ = Opening(model, tokenizer, None, loading).found
-    tokens = Tokenized.of(task, source)
+    tokens = TokenizedTask.of(task, source)
     with open_engine(source) as engine, meter("Patching", quiet) as progress:
         progress.say("\n".join(in_words(tokens.first_pair)))
         if subspace:

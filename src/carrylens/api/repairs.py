@@ -7,31 +7,33 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from carrylens.api.inputs import PathLike, ProblemLike, Problems, as_heads, as_plan, as_problems
-from carrylens.api.results import Explanation, Result
-from carrylens.arithmetic.interchange import Digit
-from carrylens.arithmetic.mistakes import Mistake, find_mistake
-from carrylens.arithmetic.problem import OVERFLOW, Problem, as_problem
-from carrylens.arithmetic.prompting import Prompting
-from carrylens.editing.edits import Edits, as_edits
+from carrylens.addition.arithmetic.mistakes import Mistake, find_mistake
+from carrylens.addition.arithmetic.problem import OVERFLOW, Problem, as_problem
+from carrylens.addition.arithmetic.tasks import Digit
+from carrylens.addition.evidence.digits import DEPENDS, taken_from
+from carrylens.addition.figures.attention import pattern_figure
+from carrylens.addition.figures.pictures import sum_picture
+from carrylens.addition.figures.repairs import lengths_figure
+from carrylens.addition.opening import SumOpening
+from carrylens.addition.repair.plan import Plan
+from carrylens.addition.repair.settings import Calibration, Repair
+from carrylens.api.explanation import Explanation
+from carrylens.api.inputs import PathLike
+from carrylens.api.results import Result
+from carrylens.api.sum_inputs import ProblemLike, Problems, as_heads, as_plan, as_problems
 from carrylens.engine.settings import Loading
 from carrylens.errors import CarrylensError, CarrylensWarning
-from carrylens.evidence.digits import DEPENDS, taken_from
-from carrylens.heads import Head
-from carrylens.model.opening import Opening
+from carrylens.methods.editing.edits import Edits, as_edits
 from carrylens.outputs import input_paths
 from carrylens.progress import meter
-from carrylens.repair.plan import Plan
-from carrylens.repair.settings import Calibration, Repair
-from carrylens.report.attention import pattern_figure
+from carrylens.prompting import Prompting
 from carrylens.report.drawing import Figure
-from carrylens.report.repairs import lengths_figure
-from carrylens.report.sums import sum_picture
+from carrylens.sites import Head
 from carrylens.storage import write_atomically
 
 if TYPE_CHECKING:
-    from carrylens.model.model import Model
-    from carrylens.sums.engine import SumEngine
+    from carrylens.addition.sums.engine import SumEngine
+    from carrylens.methods.model import Model
 
 _EXPLAIN_PAIRS = 16
 _WORK_NOTE = "carrylens-calibration.txt"
@@ -52,10 +54,10 @@ def calibrate(
     settings = calibration or Calibration()
     settings.check(repair)
     work = None if out is None else _work_folder(Path(out))
-    from carrylens.repair.calibration import Calibrator
-    from carrylens.repair.checkpoints import discard
+    from carrylens.addition.repair.calibration import Calibrator
+    from carrylens.study.checkpoints import discard
 
-    opening = Opening(model, tokenizer, prompting, loading)
+    opening = SumOpening(model, tokenizer, prompting, loading)
     with opening.open([settings.widest(repair).in_groups(opening.group)]) as (_, engine):
         if work is not None:
             # A place that cannot be written to must fail now, not after the fit.
@@ -85,7 +87,7 @@ def solve(
     plans = [] if plan is None else [as_plan(plan)]
     for each in plans:
         each.check_problems(chosen)
-    opening = Opening(model, tokenizer, prompting, loading, edits=as_edits(edits)).with_plans(plans)
+    opening = SumOpening(model, tokenizer, prompting, loading, edits=as_edits(edits)).with_plans(plans)
     named: dict[str, Plan | None] = {each.repair: each for each in plans} or {"none": None}
     with opening.open(chosen) as (opened, _), meter("Solving", quiet) as progress:
         rows = opened.sums.answers(chosen, named, advance=progress.advance)
@@ -105,16 +107,16 @@ def explain(
     loading: Loading | None = None,
     quiet: bool = False,
 ) -> Explanation:
-    """One problem, column by column. The model and the heads default to the plan's, if there is one."""
+    """Explain one problem, column by column. The model and the heads default to the plan's, if there is one."""
     chosen = as_problem(problem)
     plans = [] if plan is None else [as_plan(plan)]
     if chosen.negative:
         raise CarrylensError(f"{chosen} is negative, so it has no chain of borrows. Put the larger number first.")
     for each in plans:
         each.check_problems([chosen])
-    opening = Opening(model, tokenizer, prompting, loading, edits=as_edits(edits)).with_plans(plans)
+    opening = SumOpening(model, tokenizer, prompting, loading, edits=as_edits(edits)).with_plans(plans)
     shown = as_heads(heads) if heads else list(plans[0].carry_heads.get(1, ())) if plans else []
-    from carrylens.repair.calibration import Calibrator
+    from carrylens.addition.repair.calibration import Calibrator
 
     named: dict[str, Plan | None] = {"none": None, "repaired": plans[0]} if plans else {"none": None}
     with opening.open([chosen]) as (opened, engine):
@@ -164,11 +166,11 @@ def _causes(model: "Model", problem: Problem, mistake: Mistake | None) -> dict[s
 
 
 def _columns(engine: "SumEngine", problem: Problem, heads: Sequence[Head]) -> pd.DataFrame:
-    """A row for each answer digit. Columns count from 1 here, as people do, and the overflow digit's is 0.
+    """Return a row for each answer digit. Columns count from 1 here, as people do, and the overflow digit's is 0.
 
     Each head has the column that it gives most attention to, with the right digits so far fed in, and that weight.
     """
-    from carrylens.sums.attention import attention_by_column
+    from carrylens.addition.sums.attention import attention_by_column
 
     rows = []
     for column, digit in zip(problem.answer_columns, problem.answer_digits, strict=True):

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from html import escape
 from pathlib import Path
@@ -11,22 +11,23 @@ from typing import Any
 import pandas as pd
 import vl_convert
 
-from carrylens.arithmetic.problem import Problem
-from carrylens.errors import CarrylensError
-from carrylens.evidence.record import Record
+from carrylens.methods.variables.subspace import FILE, Subspace
 from carrylens.outputs import Destination, check_not_an_input
 from carrylens.report.drawing import Figure
 from carrylens.report.export import all_files, export
 from carrylens.report.patches import conditions_figure
 from carrylens.report.write_up import RunReport
 from carrylens.storage import as_json
+from carrylens.study.record import Record
 from carrylens.tasks.task import Task
-from carrylens.variables.subspace import FILE, Subspace
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Result:
-    """`frame` has a row for each problem, and `summary` the figures that `chart` draws, with their intervals."""
+    """A measurement, with its table and its chart.
+
+    `frame` has a row for each problem, and `summary` the figures that `chart` draws, with their intervals.
+    """
 
     frame: pd.DataFrame
     _figure: Figure
@@ -39,7 +40,7 @@ class Result:
 
     @property
     def chart(self) -> Any:
-        """An Altair chart."""
+        """Return the chart, which is Altair's."""
         return self._figure.themed
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -57,76 +58,6 @@ class Result:
 
 def of_conditions(rows: pd.DataFrame, task: Task) -> Result:
     return Result(rows, conditions_figure(rows, task.metric_name), task.read_from)
-
-
-@dataclass(frozen=True, eq=False)
-class Explanation:
-    """One problem. `frame` has a row for each answer digit, and `first_wrong_digit` counts from 1.
-
-    That digit `depends_on` these columns of x and of y, which `taken_from` puts in words.
-    """
-
-    problem: Problem
-    output: str
-    mistake: str | None
-    first_wrong_digit: int | None
-    heads: list[str]
-    repair: str | None
-    repaired: str | None
-    frame: pd.DataFrame = field(repr=False)
-    _figure: Figure | None = field(repr=False)
-    _sum: Figure | None = field(default=None, repr=False)
-    depends_on: Mapping[str, list[int]] = field(default_factory=dict)
-    taken_from: str | None = None
-
-    @property
-    def picture(self) -> Any:
-        """The sum with each head's attention on its digits, as an Altair chart. None if its tokens are no columns."""
-        return self._sum and self._sum.themed
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write that picture (.svg, .png, .pdf) or its table (.csv, .tex)."""
-        if self._sum is None:
-            raise CarrylensError(
-                "This sum has no picture. That needs tokens that are its columns, as under --spelling spaced, and a "
-                "head that moves the carry reliably, or one that --heads names."
-            )
-        export(self._sum, Path(path))
-
-    @property
-    def chart(self) -> Any:
-        """The heads' attention, as an Altair chart. None if no reliable head was found."""
-        return self._figure and self._figure.themed
-
-    @property
-    def sentences(self) -> list[str]:
-        problem = self.problem
-        lines = []
-        if problem.kind != "none":
-            gets = "gets" if problem.kind.startswith("CC") else "does not get"
-            carry = "carry" if problem.op == "+" else "borrow"
-            lines.append(
-                f"{problem} is {problem.kind}: its first column {gets} a {carry}, decided in column "
-                f"{int(problem.kind[2:]) + 1}."
-            )
-        wrote = f"The answer is {problem.answer}. The model wrote {self.output or 'no number'}"
-        lines.append(wrote + (", which is right." if self.mistake is None else "."))
-        if self.mistake is not None and self.output:
-            lines.append(f"It first goes wrong at digit {self.first_wrong_digit}: {self.mistake}.")
-        if self.taken_from is not None:
-            places = [f"{side}'s column {', '.join(map(str, own))}" for side, own in self.depends_on.items()]
-            detail = f": it goes when a digit changes in {' or in '.join(places)}" if places else ""
-            lines.append(f"That digit depends on {self.taken_from}{detail}.")
-        if not self.heads:
-            lines.append("No head was found that moves the carry reliably, so none is shown.")
-        if self.repair is not None:
-            judged = "right" if self.repaired == problem.answer else "wrong"
-            lines.append(f"With the {self.repair} repair it wrote {self.repaired or 'no number'}, which is {judged}.")
-        return lines
-
-    def _repr_html_(self) -> str:
-        picture = vl_convert.vegalite_to_svg(self._sum.spec) if self._sum else ""
-        return f"<p>{escape(' '.join(self.sentences))}</p>{picture}{self.frame.to_html(index=False)}"
 
 
 class Study:
@@ -155,7 +86,7 @@ class Study:
 
     @property
     def answer(self) -> str:
-        """One plain sentence on what the run found."""
+        """Return one plain sentence on what the run found."""
         return self._said.answer
 
     @property
@@ -164,7 +95,7 @@ class Study:
 
     @property
     def top_heads(self) -> dict[Any, list[str]]:
-        """The heads that held up on fresh pairs: by depth, or for a task by group and for `all`."""
+        """Return the heads that held up on fresh pairs: by depth, or for a task by group and for `all`."""
         found = self._said.summary["top_heads"]
         return dict(found) if self._record.manifest.task else {int(depth): heads for depth, heads in found.items()}
 

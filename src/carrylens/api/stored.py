@@ -12,19 +12,18 @@ import pandas as pd
 from carrylens.api.inputs import PathLike
 from carrylens.api.results import Study, Tuning, Variable
 from carrylens.errors import CarrylensError
-from carrylens.evidence.record import Record
-from carrylens.experiments.accounts import time_taken
-from carrylens.experiments.kinds import KINDS
+from carrylens.experiments.lists import kind_of
 from carrylens.outputs import Destination
+from carrylens.report.accounts import time_taken
 from carrylens.report.export import Files, all_files, figure_files, laid_out
-from carrylens.report.overview import overview
 from carrylens.report.page import labels, page_of
 from carrylens.report.write_up import RunReport, WriteUp
-from carrylens.runs.experiment import Experiment
-from carrylens.runs.folder import RunFolder, read_run
-from carrylens.runs.manifest import CIRCUIT, STUDY, TASK, TUNING, VARIABLE
-from carrylens.runs.migration import keep_as_stored
 from carrylens.storage import check_name, write_atomically
+from carrylens.study.experiment import Experiment
+from carrylens.study.folder import RunFolder, read_run
+from carrylens.study.manifest import CIRCUIT, STUDY, TASK, TUNING, VARIABLE
+from carrylens.study.migration import keep_as_stored
+from carrylens.study.record import Record
 
 PAGE = "report.html"
 _COMPARISON = "comparison.html"
@@ -35,7 +34,7 @@ def open_study(folder: PathLike) -> Study:
     """Read a finished run folder. That of a tuning gives a `Tuning`."""
     path = Path(folder)
     record = read_run(folder)
-    return _RESULTS[record.manifest.kind](path, record, partial(_report, path, record))
+    return _RESULTS[record.manifest.kind](path, record, partial(stored_report, path, record))
 
 
 def write_report(
@@ -66,8 +65,8 @@ def write_report(
             "These runs are of different kinds, and have no figures in common. To compare a tuned model with another, "
             "study each of them in the same way."
         )
-    reports = list(map(_report, paths, records))
-    joint = list(KINDS[kinds.pop()].joint_figures(records, labels(reports))) if len(paths) > 1 else []
+    reports = list(map(stored_report, paths, records))
+    joint = list(kind_of(kinds.pop()).joint_figures(records, labels(reports))) if len(paths) > 1 else []
     owner = " ".join(sorted(report.id for report in reports))
     files: Files = {}
     if export is not None:
@@ -93,24 +92,15 @@ def write_report(
     return page
 
 
-def overview_page(folders: Sequence[Path]) -> str:
-    """One short page for many runs: what they show together, and none of their own figures."""
-    records = [read_run(folder) for folder in folders]
-    reports = list(map(_report, folders, records))
-    kind = KINDS[records[0].manifest.kind]
-    joint = list(kind.joint_figures(records, [report.variant for report in reports]))
-    return page_of([overview(reports, [kind.group(record.manifest) for record in records], joint)])
-
-
 def finish(folder: RunFolder, own: Sequence[Experiment], tables: Mapping[str, pd.DataFrame], **sections: Any) -> Study:
     """Store the tables and what each experiment makes of them, then write the page."""
     folder.finish(tables, **sections)
     record = Record(folder.manifest, tables)
-    report = _report(folder.path, record, own)
+    report = stored_report(folder.path, record, own)
     running = {each.name for each in own}
     # Drawn before anything more is stored, so that figures whose names clash are refused.
     _ = report.figures
-    experiments = (*KINDS[folder.manifest.kind].experiments, *own)
+    experiments = (*kind_of(folder.manifest.kind).experiments, *own)
     files = {name: content for each in experiments for name, content in each.files(record).items()}
     folder.write_files({**files, PAGE: page_of([report])})
     for name, entry in folder.manifest.experiments.items():
@@ -119,10 +109,10 @@ def finish(folder: RunFolder, own: Sequence[Experiment], tables: Mapping[str, pd
     return _RESULTS[folder.manifest.kind](folder.path, record, lambda: report)
 
 
-def _report(path: Path, record: Record, own: Sequence[Experiment] = ()) -> RunReport:
+def stored_report(path: Path, record: Record, own: Sequence[Experiment] = ()) -> RunReport:
     """An experiment whose code is at hand speaks from the tables. For any other, the folder has what it said."""
     manifest = record.manifest
-    kind = KINDS[manifest.kind]
+    kind = kind_of(manifest.kind)
     users = {name for name, entry in manifest.experiments.items() if entry.code}
     at_hand = [*(each for each in kind.experiments if each.name not in users), *own]
     try:
@@ -141,7 +131,7 @@ def _report(path: Path, record: Record, own: Sequence[Experiment] = ()) -> RunRe
 
 def run_report(record: Record, write_ups: dict[str, WriteUp]) -> RunReport:
     manifest = record.manifest
-    kind = KINDS[manifest.kind]
+    kind = kind_of(manifest.kind)
     heading = kind.heading.format(manifest.model.name)
     details = kind.details(record) | time_taken(manifest)
     if manifest.task and manifest.task.make_up:

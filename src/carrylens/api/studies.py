@@ -3,36 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from carrylens.api.early import EarlyPage
-from carrylens.api.inputs import PathLike, as_plan
+from carrylens.api.inputs import PathLike
 from carrylens.api.results import Study
 from carrylens.api.stored import finish
-from carrylens.api.tasks import Given, Prepare, prepare_task
-from carrylens.arithmetic.prompting import Prompting
-from carrylens.circuits.settings import Ablation
+from carrylens.api.tasks import Prepare, TaskInput, prepare_task
 from carrylens.engine.settings import Loading
 from carrylens.errors import CarrylensError
-from carrylens.experiments.lists import STUDY_EXPERIMENTS, STUDY_FIRST, TASK_EXPERIMENTS
-from carrylens.experiments.settings import Preset, Scope, StudySettings
-from carrylens.experiments.task_settings import TaskSettings
-from carrylens.model.opening import Opening
-from carrylens.repair.plan import Plan
-from carrylens.repair.settings import Calibration
-from carrylens.runs.design import Design, joined
-from carrylens.runs.folder import RunFolder, claim
-from carrylens.runs.manifest import STUDY, TASK, Asked, Manifest
-from carrylens.runs.own_code import ExperimentLike, as_experiments
-from carrylens.storage import as_json
+from carrylens.experiments.lists import TASK_EXPERIMENTS
+from carrylens.methods.circuits.settings import Ablation
+from carrylens.methods.opening import Opening
+from carrylens.prompting import Prompting
+from carrylens.study.design import Design
+from carrylens.study.experiment import ExperimentLike, as_experiments
+from carrylens.study.folder import RunFolder, claim
+from carrylens.study.manifest import STUDY, TASK
+from carrylens.study.scope import Preset, Scope
+from carrylens.study.task_settings import TaskSettings
 from carrylens.tasks.reading import PairsLike
 from carrylens.tasks.task import OwnMetric
 
 if TYPE_CHECKING:
-    from carrylens.runs.forecast import Forecast
+    from carrylens.addition.repair.plan import Plan
+    from carrylens.addition.repair.settings import Calibration
+    from carrylens.study.forecast import Forecast
 
 
 def run_study(
@@ -67,11 +65,11 @@ def run_study(
     Without a model, it is the first plan's, or else the default.
     `ray` is the address of a Ray cluster to spread the work over, or `local` to start one.
     """
-    given = Given(task, columns, spans, by, metric, bos, encoding, ablation, hold_out)
+    given = TaskInput(task, columns, spans, by, metric, bos, encoding, ablation, hold_out)
     design, kind, prepare = _planned(given, preset, scope or Scope(), plans, calibration, experiments, prompting)
     with claim(Path(out), kind) as folder:
         design, opening, sections = prepare(folder, design, Opening(model, tokenizer, prompting, loading), quiet)
-        from carrylens.runs.study import measure
+        from carrylens.study.running import measure
 
         tables = measure(design, {"kind": kind, **sections}, opening, folder, ray, quiet, EarlyPage(design))
         return finish(folder, design.own, tables, **sections)
@@ -99,18 +97,21 @@ def forecast_study(
     prompting: Prompting | None = None,
     loading: Loading | None = None,
 ) -> Forecast:
-    """What `run_study` would still have to do, its memory, and its time from a short measurement. Writes nothing."""
-    given = Given(task, columns, spans, by, metric, bos, encoding, ablation, hold_out)
+    """Return what `run_study` would still have to do, its memory, and its time from a short measurement.
+
+    Writes nothing.
+    """
+    given = TaskInput(task, columns, spans, by, metric, bos, encoding, ablation, hold_out)
     design, kind, prepare = _planned(given, preset, scope or Scope(), plans, calibration, experiments, prompting)
     folder = RunFolder(Path(out), kind)
     design, opening, _ = prepare(folder, design, Opening(model, tokenizer, prompting, loading), True)
-    from carrylens.runs.study import dry_run
+    from carrylens.study.running import dry_run
 
     return dry_run(design, opening, folder)
 
 
 def _planned(
-    given: Given,
+    given: TaskInput,
     preset: Preset,
     scope: Scope,
     plans: Sequence[Plan | PathLike],
@@ -118,12 +119,13 @@ def _planned(
     experiments: ExperimentLike | Iterable[ExperimentLike],
     prompting: Prompting | None,
 ) -> tuple[Design, str, Prepare]:
-    """All that can be checked before the folder is touched, and the kind of that folder."""
+    """Return all that can be checked before the folder is touched, and the kind of that folder."""
     if given.task is None:
         given.require_nothing()
-        study = StudySettings.of(preset, scope, calibration, [as_plan(plan) for plan in plans])
-        design = Design(STUDY_EXPERIMENTS, as_experiments(experiments), study, STUDY_FIRST)
-        return design, STUDY, partial(_prepare, calibration)
+        from carrylens.api.carry_study import carry_design, prepare_carry
+
+        design = carry_design(preset, scope, plans, calibration, as_experiments(experiments))
+        return design, STUDY, partial(prepare_carry, calibration)
     if plans or calibration or prompting not in (None, Prompting()):
         raise CarrylensError(
             "Plans and prompts are for the carry's study. A task's texts are taken as they are written."
@@ -131,60 +133,3 @@ def _planned(
     task = given.read()
     settings = TaskSettings.of(task, preset, scope, given.ablation)
     return Design(TASK_EXPERIMENTS, as_experiments(experiments), settings), TASK, partial(prepare_task, given, task)
-
-
-def _prepare(
-    calibration: Calibration | None, folder: RunFolder, design: Design, opening: Opening, _quiet: bool
-) -> tuple[Design, Opening, dict[str, Any]]:
-    design, opening = _with_the_model(folder, _continuing(folder, design, calibration), opening)
-    return design, opening, _manifest_sections(design, opening)
-
-
-def _continuing(folder: RunFolder, design: Design, calibration: Calibration | None) -> Design:
-    """With the folder's parts, and its calibration unless one is given, if no results would be mixed by that."""
-    if not folder.is_new:
-        folder.require(study={"seed": design.study.seed})
-        asked = folder.manifest.asked
-        study = design.study.with_parts(asked.parts)
-        if calibration is None and "guided" not in study.plans:
-            study = replace(study, calibration=replace(asked.calibration, strength=study.scope.strength))
-        design = replace(design, study=replace(study, begun=_begun(folder.manifest, study)))
-    joined(folder, design.entries)
-    return design
-
-
-def _begun(manifest: Manifest, study: StudySettings) -> dict[str, dict[str, Any]]:
-    """The sizes that the preset gave the folder, if it is asked for in the same way. Presets change with releases."""
-    asked = manifest.asked
-    scope = {name: value for name, value in as_json(study.scope).items() if name not in ("add", "skip", "force")}
-    if asked.preset != study.preset or any(asked.scope.get(name) != value for name, value in scope.items()):
-        return {}
-    return {
-        name: {key: size for key, size in entry.sizes.items() if key != "calibration" and not key.endswith(" plan")}
-        for name, entry in manifest.experiments.items()
-        if not entry.code
-    }
-
-
-def _with_the_model(folder: RunFolder, design: Design, opening: Opening) -> tuple[Design, Opening]:
-    """The design in this tokenizer's columns, and the opening with its prompt settled."""
-    opening = opening.with_plans(list(design.study.plans.values()))
-    prompting = opening.found[1].settled(paper=design.study.preset == "paper")
-    opening = replace(opening, prompting=prompting)
-    if opening.group > 1:
-        design = replace(design, study=replace(design.study, group=opening.group))
-    folder.require(prompting=prompting)
-    return design, opening
-
-
-def _manifest_sections(design: Design, opening: Opening) -> dict[str, Any]:
-    study = design.study
-    asked = Asked(
-        preset=study.preset,
-        seed=study.seed,
-        scope=as_json(study.scope),
-        parts=list(study.parts),
-        plans=list(study.plans),
-        calibration=study.calibration,
-    )
-    return {"study": asked, "prompting": opening.found[1]}

@@ -6,18 +6,18 @@ from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from carrylens.circuits.settings import Ablation
-from carrylens.defaults import DEFAULT_MODEL
+from carrylens.engine.settings import DEFAULT_MODEL
 from carrylens.errors import CarrylensError
-from carrylens.experiments.settings import Scope
-from carrylens.experiments.task_settings import task_digest
-from carrylens.model.opening import Opening
-from carrylens.patching.pairs import in_words
+from carrylens.methods.circuits.settings import Ablation
+from carrylens.methods.opening import Opening
+from carrylens.methods.patching.pairs import in_words
 from carrylens.progress import meter
-from carrylens.runs.design import Design, joined
-from carrylens.runs.folder import RunFolder
-from carrylens.runs.manifest import Tasked
 from carrylens.storage import as_json
+from carrylens.study.design import Design, joined
+from carrylens.study.folder import RunFolder
+from carrylens.study.manifest import TaskRequest
+from carrylens.study.scope import Scope
+from carrylens.study.task_settings import task_digest
 from carrylens.tasks.reading import PairsLike, read_task
 from carrylens.tasks.task import OwnMetric, Task
 
@@ -26,7 +26,7 @@ Prepare = Callable[[RunFolder, Design, Opening, bool], tuple[Design, Opening, di
 
 
 @dataclass(frozen=True)
-class Given:
+class TaskInput:
     """A task as a call or a command gives it."""
 
     task: PairsLike | None = None
@@ -54,7 +54,7 @@ class Given:
         return Path(self.task).name if isinstance(self.task, str | os.PathLike) else "YOUR-PAIRS.csv"
 
     def flags(self, task: Task) -> dict[str, Any]:
-        """Those that would give it again."""
+        """Return the flags that would give this task again."""
         flags = {name: value for name, value in self._chosen().items() if name != "metric"}
         if task.metric != "logit-difference":
             flags["metric"] = "YOUR-METRIC.py" if callable(task.metric) else task.metric
@@ -63,11 +63,11 @@ class Given:
 
     def _chosen(self) -> dict[str, Any]:
         given = {each.name: getattr(self, each.name) for each in fields(self)[1:]}
-        return {name: value for name, value in given.items() if value and value != getattr(Given, name)}
+        return {name: value for name, value in given.items() if value and value != getattr(TaskInput, name)}
 
 
 def prepare_task(
-    given: Given, task: Task, folder: RunFolder, design: Design, opening: Opening, quiet: bool
+    given: TaskInput, task: Task, folder: RunFolder, design: Design, opening: Opening, quiet: bool
 ) -> tuple[Design, Opening, dict[str, Any]]:
     digest = task_digest(task)
     if not folder.is_new:
@@ -81,7 +81,7 @@ def prepare_task(
     flags = given.flags(task) | {"preset": study.preset}
     flags |= {name: value for name, value in asdict(study.scope).items() if value != usual[name]}
     flags |= {"add": [], "skip": [] if "circuit" in study.parts else ["circuit"]}
-    tasked = Tasked(
+    tasked = TaskRequest(
         name=given.name,
         digest=digest,
         seed=study.seed,
@@ -103,11 +103,11 @@ def require_same_task(folder: RunFolder, digest: str, seed: int) -> None:
 
 def checked_on(task: Task, make_up: Sequence[str], opening: Opening, quiet: bool) -> Opening:
     """Every pair is tokenized before any weights load, so that a fault is reported with its row in the file."""
-    from carrylens.patching.tokens import Tokenized
+    from carrylens.methods.patching.tokens import TokenizedTask
 
-    opening = replace(opening, model=DEFAULT_MODEL if opening.model is None else opening.model, for_sums=False)
+    opening = replace(opening, model=DEFAULT_MODEL if opening.model is None else opening.model)
     with meter("", quiet) as progress:
         progress.say(
-            "\n".join([*in_words(Tokenized.of(replace(task, left_out=()), opening.found[0]).first_pair), *make_up])
+            "\n".join([*in_words(TokenizedTask.of(replace(task, left_out=()), opening.found[0]).first_pair), *make_up])
         )
     return opening

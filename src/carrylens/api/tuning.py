@@ -6,22 +6,25 @@ from itertools import product
 from pathlib import Path
 from typing import Any, cast
 
+from carrylens.addition.analysis import GROW, Analysis, TuningSettings
+from carrylens.addition.figures.comparison import overview
+from carrylens.addition.lists import TUNING_EXPERIMENTS
+from carrylens.addition.opening import SumOpening
+from carrylens.addition.training.settings import Growth, Recipe, StoredRecipe, Training, TrainingPreset, stored_recipe
 from carrylens.api.inputs import PathLike
 from carrylens.api.results import Tuning
-from carrylens.api.stored import PAGE, finish, open_study, overview_page
-from carrylens.arithmetic.prompting import Prompting
+from carrylens.api.stored import PAGE, finish, open_study, stored_report
 from carrylens.engine.settings import Loading
 from carrylens.errors import CarrylensError
-from carrylens.experiments.analysis import GROW, Analysis, TuningSettings
-from carrylens.experiments.lists import TUNING_EXPERIMENTS
-from carrylens.model.opening import Opening
+from carrylens.experiments.lists import kind_of
 from carrylens.outputs import Destination
 from carrylens.progress import meter
-from carrylens.runs.design import Design
-from carrylens.runs.folder import RunFolder, claim
-from carrylens.runs.manifest import MANIFEST, TUNING, Trained
-from carrylens.runs.own_code import ExperimentLike, as_experiments
-from carrylens.training.settings import Growth, Recipe, Training, TrainingPreset
+from carrylens.prompting import Prompting
+from carrylens.report.page import page_of
+from carrylens.study.design import Design
+from carrylens.study.experiment import ExperimentLike, as_experiments
+from carrylens.study.folder import RunFolder, claim, read_run
+from carrylens.study.manifest import MANIFEST, TUNING
 
 Experiments = ExperimentLike | Iterable[ExperimentLike]
 
@@ -50,7 +53,7 @@ def finetune(
     own = as_experiments(experiments)
     recipe = _as_begun(RunFolder(Path(out), TUNING), training).recipe(preset)
     design = _design(preset, recipe, analysis, own, ray)
-    untuned = Opening(model, tokenizer, prompting, loading)
+    untuned = SumOpening(model, tokenizer, prompting, loading)
     untuned = replace(untuned, prompting=untuned.found[1].settled(paper=preset == "paper"))
     group = untuned.group if analysis.analyse else untuned.prompter.group
     if group > 1:
@@ -74,15 +77,15 @@ def grow(
     if analysis.text is not None:
         raise CarrylensError("A grown adder has never read ordinary text. Leave out --text.")
     design = _design(GROW, growth.recipe(), analysis, experiments, None)
+    from carrylens.addition.training.adder import TEMPLATE, adder_tokenizer, random_adder
+    from carrylens.addition.training.processes import Processes
     from carrylens.engine.devices import choose_device
-    from carrylens.training.adder import TEMPLATE, adder_tokenizer, random_adder
-    from carrylens.training.processes import Processes
 
     if Processes.launched().count > 1:
         raise CarrylensError("An adder is too small to share between processes. Run grow without a launcher.")
     tokenizer = adder_tokenizer(growth.token_digits)
     model = random_adder(growth, tokenizer).to(choose_device(device))
-    untrained = Opening(model, tokenizer, Prompting(template=TEMPLATE).settled(), Loading())
+    untrained = SumOpening(model, tokenizer, Prompting(template=TEMPLATE).settled(), Loading())
     return cast(Tuning, _train(untrained, Path(out), growth.recipe(), asdict(growth), design, analysis, None, quiet))
 
 
@@ -121,7 +124,7 @@ def _as_begun(folder: RunFolder, training: Training) -> Training:
     """A preset may change between releases. What is left to it here keeps the folder's value, so a command goes on."""
     if folder.is_new:
         return training
-    recipe = folder.manifest.recipe
+    recipe = stored_recipe(folder.manifest)
     begun: dict[str, Any] = {
         "learning_rate": recipe.learning_rate,
         "held": recipe.held,
@@ -147,7 +150,7 @@ def _design(preset: str, recipe: Recipe, analysis: Analysis, experiments: Experi
 
 
 def _train(
-    untuned: Opening,
+    untuned: SumOpening,
     out: Path,
     recipe: Recipe,
     growth: dict[str, int] | None,
@@ -156,24 +159,27 @@ def _train(
     ray: str | None,
     quiet: bool,
 ) -> Tuning | None:
-    from carrylens.runs.tuning import train_and_measure
-    from carrylens.training.job import Job
+    from carrylens.addition.training.job import Job
+    from carrylens.addition.tuning import train_and_measure
 
     _, prompting = untuned.found
     if not (begun := RunFolder(out, TUNING)).is_new:
         # No flag sets this, so a folder goes on with the sums that it began with.
-        recipe = replace(recipe, zeros=begun.manifest.recipe.zeros)
+        recipe = replace(recipe, zeros=stored_recipe(begun.manifest).zeros)
     job = Job(untuned.model, untuned.tokenizer, prompting, untuned.loading or Loading(), recipe, out)
     if job.processes.rank:
         if not job.trained:
             job.train(job.weights(), quiet=True)
         return None
     settings: dict[str, Any] = {
-        "training": Trained(**vars(recipe), preset=design.study.preset),
+        "training": StoredRecipe(**vars(recipe), preset=design.study.preset),
         "prompting": prompting,
         "growth": growth,
     }
     with claim(out, TUNING) as folder:
+        if not folder.is_new:
+            # Settings that an earlier release lacked get their defaults.
+            folder.manifest = replace(folder.manifest, training=stored_recipe(folder.manifest))
         folder.require(**settings)
         settings |= {"kind": TUNING}
 
@@ -189,3 +195,12 @@ def _train(
         if not folder.manifest.keep_checkpoints:
             job.checkpoints.discard()
     return cast(Tuning, found)
+
+
+def overview_page(folders: Sequence[Path]) -> str:
+    """One short page for many runs: what they show together, and none of their own figures."""
+    records = [read_run(folder) for folder in folders]
+    reports = list(map(stored_report, folders, records))
+    kind = kind_of(records[0].manifest.kind)
+    joint = list(kind.joint_figures(records, [report.variant for report in reports]))
+    return page_of([overview(reports, [kind.group(record.manifest) for record in records], joint)])

@@ -8,20 +8,17 @@ from typing import Any, cast, get_args
 from carrylens.api.inputs import PathLike, as_place, check_choice
 from carrylens.api.results import Variable
 from carrylens.api.stored import finish
-from carrylens.api.tasks import Given, checked_on, require_same_task
-from carrylens.arithmetic.interchange import VariableName, in_words
-from carrylens.arithmetic.prompting import Prompting
-from carrylens.arithmetic.sampling import check_depth
+from carrylens.api.tasks import TaskInput, checked_on, require_same_task
 from carrylens.engine.settings import Loading
-from carrylens.errors import CarrylensError
+from carrylens.errors import CarrylensError, check_size
 from carrylens.experiments.lists import VARIABLE_EXPERIMENTS
-from carrylens.experiments.task_settings import task_digest
-from carrylens.experiments.variable_settings import STEPS, VariableSettings, from_pairs, from_sums
-from carrylens.limits import check_size
-from carrylens.model.opening import Opening
-from carrylens.runs.design import Design, joined
-from carrylens.runs.folder import claim
-from carrylens.runs.manifest import VARIABLE, Tasked
+from carrylens.methods.opening import Opening
+from carrylens.prompting import Prompting
+from carrylens.study.design import Design, joined
+from carrylens.study.folder import claim
+from carrylens.study.manifest import VARIABLE, TaskRequest
+from carrylens.study.task_settings import task_digest
+from carrylens.study.variable_settings import STEPS, VariableSettings, from_pairs
 from carrylens.tasks.reading import PairsLike
 
 
@@ -30,7 +27,7 @@ def variable(
     pairs: PairsLike | None = None,
     *,
     out: PathLike,
-    name: VariableName | None = None,
+    name: str | None = None,
     component: str | None = None,
     at: str | int = "last",
     rank: int | None = None,
@@ -52,7 +49,7 @@ def variable(
 ) -> Variable:
     """Learn the smallest subspace whose swap gives the base the source's value of a variable, into the folder `out`.
 
-    The variable is the one of that `name` in sums, by default the carry, or that of your `pairs`. There, a target is
+    The variable is that of your `pairs`, or in sums the one of that `name`: carry, borrow or column-sum. A target is
     what the base should answer once it has the source's value. `component` and `rank` fix what is otherwise searched
     for. `count` pairs test it, and as many sums of each of `test_widths`. Run it again to resume.
     """
@@ -60,7 +57,7 @@ def variable(
     place = as_place(at)
     if place in ("all", "changed") or (isinstance(place, tuple) and len(place) > 1):
         raise CarrylensError("A subspace is swapped at one token. Give last, a position, or a span.")
-    given = Given(pairs, columns, spans, None, None, bos, encoding, hold_out=hold_out)
+    given = TaskInput(pairs, columns, spans, None, None, bos, encoding, hold_out=hold_out)
     opening = Opening(model, tokenizer, prompting, loading)
     flags: dict[str, Any] = {
         "component": component,
@@ -73,16 +70,23 @@ def variable(
     sections: dict[str, Any] = {}
     if pairs is None:
         given.require_nothing()
-        check_choice(name := name or "carry", get_args(VariableName))
+        from carrylens.addition.arithmetic.sampling import check_depth
+        from carrylens.addition.arithmetic.tasks import VariableName, in_words
+        from carrylens.addition.opening import SumOpening
+        from carrylens.addition.variables import from_sums
+
+        name = cast(VariableName, name or "carry")
+        check_choice(name, get_args(VariableName))
         width = check_depth(max(depths, default=0), width)
         check_depth(min(depths))
+        opening = SumOpening(model, tokenizer, prompting, loading)
         draw = from_sums(name, sorted(set(depths)), width, test_widths, count, seed, opening.group)
         sections["prompting"] = opening.found[1].settled()
         flags |= {"name": name, "width": width, "depths": sorted(set(depths)), "test_widths": list(test_widths)}
         usual = asdict(Prompting().settled())
         flags |= {key: value for key, value in asdict(sections["prompting"]).items() if value != usual[key]}
         what = in_words(name)
-        asked = Tasked(
+        asked = TaskRequest(
             name=what, digest=f"{name} {width} {flags['depths']} {count}", seed=seed, counts=[], parts=[], flags=flags
         )
     else:
@@ -93,7 +97,7 @@ def variable(
         opening = checked_on(task, make_up, opening, quiet)
         flags |= {"pairs": given.name} | given.flags(replace(task, metric="logit-difference"))
         what = "the variable"
-        asked = Tasked(
+        asked = TaskRequest(
             name=given.name,
             digest=f"{task_digest(task)} {count}",
             seed=seed,
@@ -118,7 +122,7 @@ def variable(
             require_same_task(folder, asked.digest, seed)
         folder.require(**sections)
         joined(folder, design.entries)
-        from carrylens.runs.study import measure
+        from carrylens.study.running import measure
 
         tables = measure(design, {"kind": VARIABLE, "task": asked, **sections}, opening, folder, None, quiet)
         return cast(Variable, finish(folder, (), tables, task=asked))

@@ -1,24 +1,19 @@
 """The flags that several commands share."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import Group, Parameter
 
-from carrylens.arithmetic.prompting import Prompting
-from carrylens.arithmetic.signs import Op
 from carrylens.engine.settings import Loading
+from carrylens.prompting import Prompting
 
 Json = Annotated[bool, Parameter(negative=(), help="Print one JSON document on standard output.")]
 Quiet = Annotated[bool, Parameter(negative=(), help="Show no progress.")]
 Source = Annotated[str, Parameter(allow_leading_hyphen=True)]
 Experiments = Annotated[tuple[Path, ...], Parameter(help="Python files with experiments of your own, to run as well.")]
 Encoding = Annotated[str | None, Parameter(help="The file's text encoding, if it is guessed wrongly.")]
-Operator = Annotated[Op | None, Parameter(help="The operator of records that give none: + or -.")]
-Columns = Annotated[
-    tuple[str, ...],
-    Parameter(help="Names, or places from 1, of a problem's text; of x and y; or of x, the operator and y."),
-]
 Switch = Annotated[bool, Parameter(negative=())]
 Prompts = Annotated[Prompting | None, Parameter(name="*", group=Group("Prompt", sort_key=2))]
 Loads = Annotated[Loading | None, Parameter(name="*", group=Group("Model", sort_key=3))]
@@ -41,3 +36,8 @@ Metric = Annotated[
     ),
 ]
 Bos = Annotated[bool, Parameter(negative=(), help="Put a start token before each text, if the tokenizer does not.")]
+
+
+def passed_on(flags: Mapping[str, Any], *own: str) -> dict[str, Any]:
+    """Return a command's flags as the arguments of its library call, without `json` and its `own` others."""
+    return {name: value for name, value in flags.items() if name not in ("json", *own)}

@@ -10,16 +10,31 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from cyclopts import CycloptsError
+from cyclopts import App, CycloptsError, Parameter
 
-from carrylens.cli.commands import app
-from carrylens.cli.numbers import refuse_fractions
-from carrylens.cli.settings_file import read_settings, split_off
+from carrylens.cli.settings_file import read_settings, refuse_fractions, split_off
 from carrylens.cli.text import printable
 from carrylens.errors import CarrylensError, CarrylensWarning
 
+app = App(
+    name="carrylens",
+    help="Find, test and repair the attention heads that carry digits in a language model's addition.",
+    help_epilogue="With --settings FILE, a command takes its flags from a TOML file too.",
+    help_format="markdown",
+    default_parameter=Parameter(negative_iterable=(), negative_none=(), consume_multiple=True),
+    suppress_keyboard_interrupt=False,
+)
+_COMMANDS = {
+    "run_commands": ("study", "variable", "report"),
+    "patch_commands": ("patch", "circuit"),
+    "sum_commands": ("check", "trace", "problems", "calibrate", "solve", "explain"),
+    "training_commands": ("grow", "finetune"),
+}
 _RESUMING = ("study", "variable", "calibrate", "finetune", "grow")
 _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")
+for module, names in _COMMANDS.items():
+    for name in names:
+        app.command(f"carrylens.cli.{module}:{name}", name=name)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

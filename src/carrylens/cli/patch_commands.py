@@ -2,12 +2,8 @@
 
 import re
 from pathlib import Path
-from typing import Any
 
 import carrylens
-from carrylens.arithmetic.problem import At
-from carrylens.arithmetic.signs import Op
-from carrylens.circuits.settings import Ablation, Level, Scoring
 from carrylens.cli import show
 from carrylens.cli.flags import (
     Bos,
@@ -22,92 +18,13 @@ from carrylens.cli.flags import (
     Source,
     Spans,
     Switch,
+    passed_on,
 )
-from carrylens.defaults import DEFAULT_MODEL
-from carrylens.outputs import check_not_an_input, input_paths
-from carrylens.patching.pairs import Direction, Method
-from carrylens.report.endings import check_ending
+from carrylens.engine.settings import DEFAULT_MODEL
+from carrylens.methods.circuits.settings import Ablation, Level, Scoring
+from carrylens.methods.patching.pairs import Direction, Method
+from carrylens.outputs import check_ending, check_not_an_input, input_paths
 from carrylens.sites import SiteName
-
-
-def trace(
-    model: str = DEFAULT_MODEL,
-    *,
-    pairs: Source | None = None,
-    depth: int = 1,
-    count: int = 32,
-    width: int | None = None,
-    op: Op = "+",
-    site: SiteName = "value",
-    at: At = "digit",
-    method: Method = "screen",
-    candidates: int = 12,
-    heads: tuple[str, ...] = (),
-    digit: int = 1,
-    freeze: tuple[str, ...] = (),
-    seed: int = 0,
-    encoding: Encoding = None,
-    save: Path | None = None,
-    prompting: Prompts = None,
-    loading: Loads = None,
-    json: Json = False,
-    quiet: Quiet = False,
-) -> None:
-    """Patch each head or layer in turn, and show which ones move the carry.
-
-    Parameters
-    ----------
-    model
-        A hub id or a folder.
-    pairs
-        A file with the columns base,source, such as 44+23,44+28. Without it, pairs are sampled.
-    depth
-        The depth of the sampled pairs.
-    count
-        How many pairs to sample.
-    width
-        Their digits; by default twice the depth.
-    op
-        Sample sums (+) or differences (-).
-    site
-        The activation to patch.
-    at
-        Patch the changed digit, or the prompt's last token.
-    method
-        screen patches the leading heads of a gradient estimate; exact patches all.
-    candidates
-        How many heads a screen patches exactly.
-    heads
-        Patch only these, exactly: heads such as L24H0, or with --site mlp, MLPs such as L24MLP.
-    digit
-        The digit of the answer to trace, counted from 1. The base's digits before it are fed in.
-    freeze
-        Heads or MLPs, such as L24H0 or L24MLP, whose outputs stay the base's.
-    seed
-        Seeds the sample.
-    save
-        Also write the map (.svg, .png, .pdf) or its table (.csv, .tex).
-    """
-    if save:
-        check_ending(save)
-        check_not_an_input(save, input_paths(pairs))
-    sample: dict[str, Any] = {"pairs": pairs, "depth": depth, "count": count, "width": width, "op": op, "seed": seed}
-    how: dict[str, Any] = {"site": site, "at": at, "method": method, "candidates": candidates, "freeze": freeze}
-    result = carrylens.trace(
-        model,
-        **sample,
-        **how,
-        heads=heads,
-        digit=digit,
-        encoding=encoding,
-        prompting=prompting,
-        loading=loading,
-        quiet=quiet,
-    )
-    show.first_pair(result, json, quiet)
-    show.trace(result, "exact" if heads else method, json)
-    if save:
-        result.save(save)
 
 
 def patch(
@@ -165,33 +82,19 @@ def patch(
     save
         Also write the chart (.svg, .png, .pdf) or its table (.csv, .tex).
     """
+    settings = passed_on(locals(), "save", "at")
     if save:
         check_ending(save)
         check_not_an_input(save, input_paths(pairs))
     words = [word for given in at for word in ([given] if given in spans else re.split(r",|\s+(?=-?[0-9])", given))]
     places = [int(word) if re.fullmatch(r"\s*-?[0-9]+", word) else word for word in words if word]
-    where: Any = places[0] if len(places) == 1 and isinstance(places[0], str) else places
-    how: dict[str, Any] = {"site": site, "at": where, "method": method, "metric": metric, "candidates": candidates}
-    how["direction"] = direction
-    which: dict[str, Any] = {
-        "components": components,
-        "together": together,
-        "by_position": by_position,
-        "freeze": freeze,
-        "path": path,
-        "columns": columns,
-        "spans": spans,
-    }
-    result = carrylens.patch(model, pairs, **how, **which, bos=bos, encoding=encoding, loading=loading, quiet=quiet)
+    settings["at"] = places[0] if len(places) == 1 and isinstance(places[0], str) else places
+    result = carrylens.patch(**settings)
     show.first_pair(result, json, quiet)
+    settings["metric"] = metric or result.frame["metric"].iloc[0]
+    settings["method"] = "exact" if components or by_position or path else method
     show.patch(
-        result,
-        how
-        | {
-            "metric": metric or result.frame["metric"].iloc[0],
-            "method": "exact" if components or by_position or path else method,
-        },
-        json,
+        result, {name: settings[name] for name in ("site", "at", "method", "metric", "candidates", "direction")}, json
     )
     if save:
         result.save(save)
@@ -270,32 +173,8 @@ def circuit(
         check_ending(save)
     if save:
         check_not_an_input(save, input_paths(model, pairs, *edges))
-    search: dict[str, Any] = {"level": level, "method": method, "size": size, "keep": keep, "steps": steps}
-    search |= {"metric": metric, "candidates": candidates, "edges": edges, "nodes": nodes, "out": out}
-    sample: dict[str, Any] = {"depth": depth, "count": count, "width": width, "seed": seed, "bos": bos}
-    sample |= {"columns": columns, "spans": spans, "hold_out": hold_out, "ablation": ablation}
-    found = carrylens.circuit(
-        model, pairs, **search, **sample, encoding=encoding, prompting=prompting, loading=loading, quiet=quiet
-    )
+    found = carrylens.circuit(**passed_on(locals(), "save"))
     show.first_pair(found, json, quiet)
     show.circuit(found, json)
     if save:
         found.save(save)
-
-
-def check(
-    model: str = DEFAULT_MODEL,
-    *,
-    prompting: Prompts = None,
-    loading: Loads = None,
-    json: Json = False,
-    quiet: Quiet = False,
-) -> None:
-    """Tell what works for this model on this device. Its output is what a bug report needs.
-
-    Parameters
-    ----------
-    model
-        A hub id or a folder.
-    """
-    show.checkup(carrylens.check(model, prompting=prompting, loading=loading, quiet=quiet), json)

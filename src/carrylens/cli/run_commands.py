@@ -6,8 +6,6 @@ from typing import Annotated, Any
 from cyclopts import Group, Parameter
 
 import carrylens
-from carrylens.arithmetic.interchange import VariableName
-from carrylens.circuits.settings import Ablation
 from carrylens.cli import show
 from carrylens.cli.flags import (
     Bos,
@@ -23,12 +21,12 @@ from carrylens.cli.flags import (
     Source,
     Spans,
     Switch,
+    passed_on,
 )
-from carrylens.defaults import DEFAULT_MODEL
+from carrylens.engine.settings import DEFAULT_MODEL
 from carrylens.errors import CarrylensError
-from carrylens.experiments.analysis import Analysis
-from carrylens.experiments.settings import Preset, Scope
-from carrylens.training.settings import Growth, Training, TrainingPreset
+from carrylens.methods.circuits.settings import Ablation
+from carrylens.study.scope import Preset, Scope
 
 
 def study(
@@ -80,29 +78,23 @@ def study(
     """
     model = model or (carrylens.Plan.load(plan[0]).model if plan else DEFAULT_MODEL)
     out = out or Path("runs") / "-".join([Path(model).name, *([Path(task).stem] if task else []), preset])
-    settings: dict[str, Any] = {"preset": preset, "scope": scope, "prompting": prompting, "loading": loading}
-    settings |= {
+    settings: dict[str, Any] = passed_on(locals(), "plan", "experiment", "dry_run") | {
+        "plans": plan,
         "experiments": experiment,
-        "task": task,
-        "columns": columns,
-        "spans": spans,
-        "by": by,
-        "hold_out": hold_out,
     }
-    settings |= {"metric": metric, "bos": bos, "encoding": encoding, "ablation": ablation}
-    if dry_run and ray:
+    if not dry_run:
+        show.study(carrylens.run_study(**settings), json)
+    elif ray:
         raise CarrylensError("A dry run measures this machine alone. Leave out --ray.")
-    if dry_run:
-        show.forecast(carrylens.forecast_study(model, out=out, plans=plan, **settings), json)
     else:
-        show.study(carrylens.run_study(model, out=out, plans=plan, ray=ray, quiet=quiet, **settings), json)
+        show.forecast(carrylens.forecast_study(**passed_on(settings, "ray", "quiet")), json)
 
 
 def variable(
     model: str = DEFAULT_MODEL,
     *,
     out: Path | None = None,
-    name: VariableName | None = None,
+    name: str | None = None,
     pairs: Source | None = None,
     component: str | None = None,
     at: str = "last",
@@ -132,7 +124,7 @@ def variable(
     out
         The run folder, which gets subspace.safetensors; by default runs/MODEL-NAME.
     name
-        A variable of a sum's first digit; by default the carry.
+        A variable of a sum's first digit: carry (the default), borrow or column-sum.
     pairs
         A file of text pairs, whose target is what the base should answer once it has the source's value.
     component
@@ -155,83 +147,8 @@ def variable(
         Seeds the samples and the fits.
     """
     out = out or Path("runs") / f"{Path(model).name}-{Path(pairs).stem if pairs else name or 'carry'}"
-    search: dict[str, Any] = {"component": component, "rank": rank, "steps": steps, "count": count, "seed": seed}
-    search["at"] = int(at) if at.removeprefix("-").isdecimal() else at
-    sums: dict[str, Any] = {
-        "name": name,
-        "width": width,
-        "depths": depths,
-        "test_widths": test_widths,
-        "prompting": prompting,
-    }
-    file: dict[str, Any] = {"columns": columns, "spans": spans, "hold_out": hold_out, "bos": bos, "encoding": encoding}
-    show.study(carrylens.variable(model, pairs, out=out, **search, **sums, **file, loading=loading, quiet=quiet), json)
-
-
-def grow(
-    *,
-    out: Path,
-    growth: Annotated[Growth | None, Parameter(name="*", group=Group("The adder", sort_key=0))] = None,
-    seeds: tuple[int, ...] = (),
-    depths: tuple[int, ...] = (),
-    analysis: Annotated[Analysis | None, Parameter(name="*", group=Group("Analysis", sort_key=1))] = None,
-    experiment: Experiments = (),
-    device: str = "auto",
-    json: Json = False,
-    quiet: Quiet = False,
-) -> None:
-    """Train a small adder from random weights, and watch its circuit form. Downloads nothing. Run it again to resume.
-
-    Parameters
-    ----------
-    out
-        A new folder, for the model, its tables and its report.
-    seeds
-        Grow an adder for each of these seeds, and report how often each claim holds.
-    depths
-        Grow an adder for each of these training depths, and compare them.
-    device
-        A torch device such as cpu or cuda.
-    """
-    settings: dict[str, Any] = {"out": out, "growth": growth, "analysis": analysis, "device": device, "quiet": quiet}
-    if seeds or depths:
-        show.several(carrylens.grow_several(seeds=seeds, depths=depths, experiments=experiment, **settings), out, json)
-    else:
-        show.study(carrylens.grow(experiments=experiment, **settings), json)
-
-
-def finetune(
-    model: str,
-    *,
-    out: Path,
-    preset: TrainingPreset = "laptop",
-    training: Annotated[Training | None, Parameter(name="*", group=Group("Training", sort_key=0))] = None,
-    analysis: Annotated[Analysis | None, Parameter(name="*", group=Group("Analysis", sort_key=1))] = None,
-    experiment: Experiments = (),
-    ray: str | None = None,
-    prompting: Prompts = None,
-    loading: Loads = None,
-    json: Json = False,
-    quiet: Quiet = False,
-) -> None:
-    """Train a model on addition, look for the circuit that training builds, and write a report. Run it again to resume.
-
-    Parameters
-    ----------
-    model
-        A hub id or a folder. HuggingFaceTB/SmolLM2-135M suits a laptop.
-    out
-        A new folder, for the tuned model, its tables and its report.
-    preset
-        laptop suits a small model on a CPU, gentle also keeps its prose, and paper is the paper's Table 5, for a GPU.
-    ray
-        Spread the analysis over a Ray cluster, as a study's work is.
-    """
-    settings: dict[str, Any] = {"training": training, "analysis": analysis, "prompting": prompting, "loading": loading}
-    if found := carrylens.finetune(
-        model, out=out, preset=preset, experiments=experiment, ray=ray, quiet=quiet, **settings
-    ):
-        show.study(found, json)
+    settings: dict[str, Any] = passed_on(locals()) | {"at": int(at) if at.removeprefix("-").isdecimal() else at}
+    show.study(carrylens.variable(**settings), json)
 
 
 def report(

@@ -1,11 +1,12 @@
-"""`--settings FILE`: a command's flags from a TOML file. The command line wins where both give one."""
+"""Flags from a settings file, and the refusal of a fraction where a flag counts."""
 
+import re
 import tomllib
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
-from cyclopts import App
+from cyclopts import App, ArgumentCollection
 from cyclopts.config import Dict
 
 from carrylens.errors import CarrylensError
@@ -14,7 +15,7 @@ FLAG = "--settings"
 
 
 def split_off(arguments: list[str]) -> tuple[Path | None, list[str]]:
-    """The file that the arguments name, and the other arguments."""
+    """Return the file that the arguments name, and the other arguments."""
     words = [word for each in arguments for word in (each.split("=", 1) if each.startswith(f"{FLAG}=") else [each])]
     if FLAG not in words:
         return None, arguments
@@ -45,3 +46,14 @@ def read_settings(path: Path, app: App, command: str) -> Dict:
         settings[flag] = value
     # Under the command's name: at the top, the parser would drop the key `problems`, which is also a command.
     return Dict({command: settings}, source=str(path), use_commands_as_keys=True)
+
+
+def refuse_fractions(_app: App, _commands: tuple[str, ...], arguments: ArgumentCollection) -> None:
+    for argument in arguments:
+        for token in argument.tokens if _counts(argument.hint) else ():
+            if re.search(r"\.\d*[1-9]", token.value):
+                raise CarrylensError(f"{argument.name} is {token.value}. Give a whole number.")
+
+
+def _counts(hint: Any) -> bool:
+    return hint is int or any(map(_counts, get_args(hint)))

@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from carrylens.cli.text import print_json, print_lists, print_sentences, print_table, printable, records
-from carrylens.patching.pairs import in_words
+from carrylens.methods.patching.pairs import in_words
 from carrylens.sites import place_name
 
 if TYPE_CHECKING:
     from carrylens import Circuit, Explanation, Plan, Problem, Result, Study, Tuning
+    from carrylens.addition.arithmetic.reader import Reading
     from carrylens.api.checkup import Checkup
-    from carrylens.arithmetic.reader import Reading
-    from carrylens.runs.forecast import Forecast
+    from carrylens.study.forecast import Forecast
 
 _HEADS_SHOWN = 10
 _PATCHES_SHOWN = 15

@@ -1,4 +1,4 @@
-"""The commands on a user's own sums, and their repairs."""
+"""The commands on sums: tracing, solving and repairing them."""
 
 import re
 from pathlib import Path
@@ -7,12 +7,31 @@ from typing import Annotated
 from cyclopts import Group, Parameter
 
 import carrylens
+from carrylens.addition.arithmetic.problem import At
+from carrylens.addition.arithmetic.signs import Op
+from carrylens.addition.repair.settings import Calibration, Repair
 from carrylens.cli import show
-from carrylens.cli.flags import Columns, Encoding, Json, Loads, Operator, Prompts, Quiet, Source
-from carrylens.defaults import DEFAULT_MODEL
+from carrylens.cli.flags import (
+    Encoding,
+    Json,
+    Loads,
+    Prompts,
+    Quiet,
+    Source,
+    passed_on,
+)
+from carrylens.engine.settings import DEFAULT_MODEL
 from carrylens.errors import CarrylensError
-from carrylens.repair.settings import Calibration, Repair
-from carrylens.report.endings import check_ending
+from carrylens.methods.patching.pairs import Method
+from carrylens.outputs import check_ending, check_not_an_input, input_paths
+from carrylens.sites import SiteName
+
+Operator = Annotated[Op | None, Parameter(help="The operator of records that give none: + or -.")]
+
+Columns = Annotated[
+    tuple[str, ...],
+    Parameter(help="Names, or places from 1, of a problem's text; of x and y; or of x, the operator and y."),
+]
 
 
 def problems(
@@ -120,3 +139,89 @@ def explain(
     show.explanation(found, json)
     if save:
         found.save(save)
+
+
+def trace(
+    model: str = DEFAULT_MODEL,
+    *,
+    pairs: Source | None = None,
+    depth: int = 1,
+    count: int = 32,
+    width: int | None = None,
+    op: Op = "+",
+    site: SiteName = "value",
+    at: At = "digit",
+    method: Method = "screen",
+    candidates: int = 12,
+    heads: tuple[str, ...] = (),
+    digit: int = 1,
+    freeze: tuple[str, ...] = (),
+    seed: int = 0,
+    encoding: Encoding = None,
+    save: Path | None = None,
+    prompting: Prompts = None,
+    loading: Loads = None,
+    json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Patch each head or layer in turn, and show which ones move the carry.
+
+    Parameters
+    ----------
+    model
+        A hub id or a folder.
+    pairs
+        A file with the columns base,source, such as 44+23,44+28. Without it, pairs are sampled.
+    depth
+        The depth of the sampled pairs.
+    count
+        How many pairs to sample.
+    width
+        Their digits; by default twice the depth.
+    op
+        Sample sums (+) or differences (-).
+    site
+        The activation to patch.
+    at
+        Patch the changed digit, or the prompt's last token.
+    method
+        screen patches the leading heads of a gradient estimate; exact patches all.
+    candidates
+        How many heads a screen patches exactly.
+    heads
+        Patch only these, exactly: heads such as L24H0, or with --site mlp, MLPs such as L24MLP.
+    digit
+        The digit of the answer to trace, counted from 1. The base's digits before it are fed in.
+    freeze
+        Heads or MLPs, such as L24H0 or L24MLP, whose outputs stay the base's.
+    seed
+        Seeds the sample.
+    save
+        Also write the map (.svg, .png, .pdf) or its table (.csv, .tex).
+    """
+    if save:
+        check_ending(save)
+        check_not_an_input(save, input_paths(pairs))
+    result = carrylens.trace(**passed_on(locals(), "save"))
+    show.first_pair(result, json, quiet)
+    show.trace(result, "exact" if heads else method, json)
+    if save:
+        result.save(save)
+
+
+def check(
+    model: str = DEFAULT_MODEL,
+    *,
+    prompting: Prompts = None,
+    loading: Loads = None,
+    json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Tell what works for this model on this device. Its output is what a bug report needs.
+
+    Parameters
+    ----------
+    model
+        A hub id or a folder.
+    """
+    show.checkup(carrylens.check(model, prompting=prompting, loading=loading, quiet=quiet), json)

@@ -23,7 +23,7 @@ def print_json(document: Any) -> None:
 
 
 def print_lists(lists: Mapping[str, Iterable[Any]]) -> None:
-    """One JSON object of lists, written item by item, so that none is held whole."""
+    """Print one JSON object of lists, written item by item, so that none is held whole."""
     for number, (key, items) in enumerate(lists.items()):
         print("], " if number else "{", json.dumps(key), ": [", sep="", end="")
         sys.stdout.writelines((", " if index else "") + json.dumps(item) for index, item in enumerate(items))
@@ -31,7 +31,7 @@ def print_lists(lists: Mapping[str, Iterable[Any]]) -> None:
 
 
 def records(frame: Any) -> list[dict[str, Any]]:
-    """A data frame's rows, with null for what is missing or endless."""
+    """Return a data frame's rows, with null for what is missing or endless."""
     return json.loads(frame.to_json(orient="records", double_precision=12))
 
 

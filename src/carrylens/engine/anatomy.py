@@ -17,12 +17,13 @@ FAMILIES = "Llama, Mistral, Gemma, Qwen or another family in the manual's table"
 
 @dataclass(frozen=True)
 class Anatomy:
-    """`of` reads the config, and `survey` corrects and completes that by running the model.
+    """Where a model keeps its layers and sites, and which shortcuts it allows.
 
-    `kv_heads_in` lists the layers that have heads. `faults` say why a site cannot be used. A pass of `whole_from`
-    tokens or more takes no shortcut: it runs every layer on the whole text. A model that `rounds` gives logits that
-    depend on the batch. The patches of the `verified` sites have been compared with plain hooks, and `sizes` has the
-    length of one part's activation wherever that has been asked.
+    `of` reads the config, and `survey` corrects and completes that by running the model. `kv_heads_in` lists the layers
+    that have heads. `faults` say why a site cannot be used. A pass of `whole_from` tokens or more takes no shortcut: it
+    runs every layer on the whole text. A model that `rounds` gives logits that depend on the batch. The patches of the
+    `verified` sites have been compared with plain hooks, and `sizes` has the length of one part's activation wherever
+    that has been asked.
     """
 
     modules: list[nn.Module]
@@ -73,7 +74,7 @@ class Anatomy:
         return max(self.kv_heads_in.values())
 
     def width(self, site: str, layer: int) -> int:
-        """How many separate parts the site has in that layer."""
+        """Return how many separate parts the site has in that layer."""
         if (count := SITES[site].width) is None:
             return 1
         if count == "neurons":
@@ -93,7 +94,7 @@ class Anatomy:
             raise Unsupported(f"This model's {site} site cannot be used: {self.faults[site]}. Choose another site.")
 
     def module(self, site: str, layer: int) -> tuple[nn.Module, str]:
-        """The module that has the site's activation, and at which end."""
+        """Return the module that has the site's activation, and at which end."""
         self.require(site)
         own = self.layers[layer]
         if site == "mlp" and hasattr(own, "experts") and hasattr(own, "post_feedforward_layernorm"):

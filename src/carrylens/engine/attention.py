@@ -43,7 +43,7 @@ class Pass:
     fired: set[int] = field(default_factory=set)
 
     def patches(self, site: str, layer: int, tokens: int) -> list[Patch]:
-        """The patches of a site that a pass of so many tokens meets."""
+        """Return the patches of a site that a pass of so many tokens meets."""
         start = self.cache.length
         found = [
             edit
@@ -147,7 +147,7 @@ def _only(change: Annotated[Tensor, "rows heads tokens size"], scope: range, sta
 
 
 def _joined(blocks: Sequence[KeysAndValues]) -> KeysAndValues:
-    """With as many rows as the last block has."""
+    """Join the blocks into one with as many rows as the last block has."""
     rows = len(blocks[-1])
     return torch.cat(
         [each if len(each) == rows else each.repeat_interleave(rows // len(each), 0) for each in blocks], 2
@@ -157,7 +157,7 @@ def _joined(blocks: Sequence[KeysAndValues]) -> KeysAndValues:
 def _change_for_each_head(
     patches: Sequence[Patch], blocks: Sequence[KeysAndValues], rows: int, heads: int
 ) -> tuple[int, Annotated[Tensor, "rows heads patched_tokens size"]]:
-    """The first patched token, and from there on what the patches add to each query head's copy."""
+    """Return the first patched token, and from there on what the patches add to each query head's copy."""
     first = min(patch.position for patch in patches)
     stop = max(patch.stop for patch in patches)
     parts = []
@@ -175,7 +175,7 @@ def _change_for_each_head(
 def _shared_product(
     left: Annotated[Tensor, "rows heads tokens inner"], right: Annotated[Tensor, "shared_rows kv_heads inner outer"]
 ) -> Annotated[Tensor, "rows heads tokens outer"]:
-    """`left @ right`, where blocks of rows and groups of heads share one matrix of `right`, which is not copied."""
+    """Return `left @ right`, where blocks of rows and groups of heads share one uncopied matrix of `right`."""
     rows, heads, tokens, inner = left.shape
     shared, kv_heads, _, outer = right.shape
     stacked = left.reshape(shared, rows // shared, kv_heads, -1, inner).transpose(1, 2).flatten(2, 3)
@@ -210,7 +210,7 @@ def _rewritten(
 def mask(
     *, mask_function: Callable[..., Tensor], q_length: int, dtype: torch.dtype, device: torch.device, **_: Any
 ) -> Annotated[Tensor, "1 1 tokens keys"]:
-    """The model's own rule (causal, sliding or chunked), asked at the tokens' true positions."""
+    """Return the model's own rule (causal, sliding or chunked), asked at the tokens' true positions."""
     start = ACTIVE.get().cache.length
     keys = torch.arange(start + q_length, device=device)
     zero = torch.zeros((), dtype=torch.long, device=device)

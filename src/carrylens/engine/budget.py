@@ -1,32 +1,64 @@
 """How much memory a batch may take, and going on with smaller batches when that proves too much."""
 
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 from sys import maxsize
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
+from torch import Tensor
 
 from carrylens.engine.devices import GIB, free_bytes, release_memory
-from carrylens.engine.recordings import Recordings
 from carrylens.errors import CarrylensError, CarrylensWarning
 
 Outcome = TypeVar("Outcome")
 Purpose = Literal["record", "resume", "decode", "gradient"]
-
 # On a CPU, a pass over more tokens than these gains no speed, and its activations leave the cache.
 _CPU_TOKENS: dict[Purpose, int] = {"record": 640, "resume": 640, "gradient": 128}
 # Each row has logits of its own. A decoding step has a token or two for each, however long the rows are.
 _CPU_ROWS = 128
-
 # Only CUDA's allocator has an exception of its own.
 _SIGNS = ("out of memory", "can't allocate memory", "not enough memory")
 
 
 @dataclass
+class Recordings:
+    """The recent recordings that an engine keeps, within a limit on their size.
+
+    Those of a run `are_shared` between its units. Any others last for one call.
+    """
+
+    are_shared: bool = False
+    _kept: dict[Hashable, tuple[Any, int]] = field(default_factory=dict)
+
+    def get(self, key: Hashable) -> Any:
+        if key not in self._kept:
+            return None
+        self._kept[key] = self._kept.pop(key)
+        return self._kept[key][0]
+
+    def put(self, key: Hashable, recording: Any, tensors: Iterable[Tensor], room: int) -> None:
+        """`room` is in bytes. What was used longest ago makes way."""
+        # Keys and values are views of the cache's own tensors.
+        size = sum({id(each._base if each._is_view() else each): each.nbytes for each in tensors}.values())
+        self._kept.pop(key, None)
+        if size > room:
+            return
+        self._kept[key] = recording, size
+        while sum(size for _, size in self._kept.values()) > room:
+            del self._kept[next(iter(self._kept))]
+
+    def clear(self) -> None:
+        self._kept.clear()
+
+
+@dataclass
 class Budget:
-    """`size` is in bytes. The engine notes the rows of each pass in `last_rows`."""
+    """The memory that batches may take.
+
+    `size` is in bytes. The engine notes the rows of each pass in `last_rows`.
+    """
 
     size: int
     on_cpu: bool = False
@@ -43,7 +75,7 @@ class Budget:
 
     @property
     def room(self) -> int:
-        """The bytes that recordings may take beside a batch."""
+        """Return the bytes that recordings may take beside a batch."""
         return self.size // (2 if self.recordings.are_shared else 16)
 
     def rows(self, row_size: int, tokens: int, purpose: Purpose) -> int:

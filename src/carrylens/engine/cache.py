@@ -1,10 +1,6 @@
-"""Keys and values of earlier tokens, shared between rows without copies.
+"""The keys and values of earlier tokens, which texts that start alike share as a tree."""
 
-The library's caches drop old keys in sliding layers and copy a prefix for each row, so the engine keeps its own.
-For a model whose passes cannot be cut at a token, it holds the tokens and their edits instead, to be run again.
-"""
-
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated
 
@@ -15,6 +11,9 @@ from carrylens.engine.devices import indices_for
 from carrylens.engine.edits import Edit, of_rows, with_tensors
 
 KeysAndValues = Annotated[Tensor, "rows kv_heads tokens size"]
+Tokens = tuple[int, ...]
+# One more pass, which reads the weights again, costs about as much as so many tokens.
+_PASS = 64
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ class Segment:
 
     @classmethod
     def stacked(cls, parts: Sequence["Segment"]) -> "Segment":
-        """The rows of unedited segments, one after the other."""
+        """Return the rows of unedited segments, one after the other."""
         if len(parts) == 1:
             return parts[0]
         layers = {}
@@ -79,7 +78,7 @@ class Cache:
         return replace(self, segments=tuple(segments))
 
     def before(self, position: int) -> "Cache":
-        """The tokens before `position`, as views."""
+        """Return the tokens before `position`, as views."""
         kept = []
         for segment in self.segments:
             if position >= segment.length:
@@ -90,18 +89,18 @@ class Cache:
         return self.holding(kept)
 
     def select(self, rows: list[int]) -> "Cache":
-        """Some rows of a cache whose segments each have one row, or one for each problem."""
+        """Return some rows of a cache whose segments each have one row, or one for each problem."""
         return self.holding(segment if segment.rows == 1 else segment.select(rows) for segment in self.segments)
 
     def from_layer(self, first: int) -> "Cache":
-        """Without the layers below `first`, which a pass that resumes there never reads."""
+        """Return the cache without the layers below `first`, which a pass that resumes there never reads."""
         return self.holding(
             replace(segment, layers={i: kv for i, kv in segment.layers.items() if i >= first})
             for segment in self.segments
         )
 
     def join_last_two(self) -> "Cache":
-        """Keeps the number of segments, and so of matrix products, from growing with each decoded token."""
+        """Join the last two segments, so that the number of matrix products does not grow with each decoded token."""
         *earlier, left, right = self.segments
         layers = {
             layer: (torch.cat([left.layers[layer][0], keys], 2), torch.cat([left.layers[layer][1], values], 2))
@@ -124,3 +123,39 @@ class Cache:
             edits += [with_tensors(edit, spread) for edit in acted if edit]
             start += segment.length
         return [spread(segment.tokens).expand(rows, -1) for segment in self.segments], edits
+
+
+# From some tokens and the cache before them, to the cache with them.
+Extend = Callable[[Annotated[Tensor, "rows tokens"], Cache], Cache]
+
+
+def branches(texts: Sequence[Tokens], trunk: Cache, extend: Extend) -> Segment:
+    """Return a row for each text, of its tokens after the `trunk` that they all share."""
+    start = trunk.length
+    stems: dict[Tokens, int] = {}
+    grown: Segment | None = None
+    for stop in _stops(texts, start):
+        longer = list(dict.fromkeys(text[:stop] for text in texts))
+        tokens = torch.tensor([stem[start:] for stem in longer])
+        if grown is None:
+            cache = extend(tokens, trunk)
+        else:
+            parents = grown.select([stems[stem[:start]] for stem in longer])
+            cache = extend(tokens, trunk.holding((*trunk.segments, parents))).join_last_two()
+        grown = cache.segments[-1]
+        stems = {stem: row for row, stem in enumerate(longer)}
+        start = stop
+    assert grown is not None
+    return grown if len(stems) == len(texts) else grown.select([stems[text] for text in texts])
+
+
+def _stops(texts: Sequence[Tokens], start: int) -> list[int]:
+    """Return where each pass ends, so that all together cost least.
+
+    A pass has a row for each different start up to there.
+    """
+    best: dict[int, tuple[int, list[int]]] = {start: (0, [])}
+    for stop in range(start + 1, len(texts[0]) + 1):
+        rows = len({text[:stop] for text in texts})
+        best[stop] = min((cost + _PASS + rows * (stop - at), [*stops, stop]) for at, (cost, stops) in best.items())
+    return best[len(texts[0])][1]

@@ -21,20 +21,15 @@ from carrylens.batching import even_chunks, grouped, shared_length
 from carrylens.digest import code_digest
 from carrylens.engine.anatomy import Anatomy, attention_set_to
 from carrylens.engine.attention import ACTIVE, IMPLEMENTATION, Pass
-from carrylens.engine.budget import Budget, Purpose
-from carrylens.engine.cache import Cache, Segment
-from carrylens.engine.devices import indices_for, stacked
+from carrylens.engine.budget import Budget, Purpose, Recordings
+from carrylens.engine.cache import Cache, Segment, branches
+from carrylens.engine.devices import distance, indices_for, stacked, tolerance
 from carrylens.engine.edits import Edit, of_rows, tensors_of, uploaded, with_standing
-from carrylens.engine.hooks import Entrances, Stopped, hook_sites, last_of, stop_after, watch_gradients
+from carrylens.engine.hooks import Entrances, Stopped, hook_sites, last_of, stop_after, user_hooks, watch_gradients
 from carrylens.engine.identify import fingerprint, identify, row_sums
-from carrylens.engine.prefixes import branches
-from carrylens.engine.recordings import Recordings
-from carrylens.engine.rounding import distance, tolerance
-from carrylens.engine.user_hooks import user_hooks
 from carrylens.errors import CarrylensError
-from carrylens.heads import Head
 from carrylens.identity import Identity
-from carrylens.sites import PATTERN, Component
+from carrylens.sites import PATTERN, Component, Head
 
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
@@ -121,12 +116,12 @@ class Engine:
 
     @cached_property
     def hooks(self) -> str:
-        """A digest of the user's hooks, which work that resumes must find unchanged. Empty if there are none."""
+        """Return a digest of the user's hooks, which work that resumes must find unchanged. Empty if there are none."""
         found = user_hooks(self.model)
         return code_digest(found) if found else ""
 
     def identity_like(self, stored: Identity) -> Identity:
-        """This model's, with all that `stored` can be compared in."""
+        """Return this model's, with all that `stored` can be compared in."""
         if stored.is_hashed:
             return self.identity
         return replace(self.identity, weights=self.identity.weights | self._row_sums)
@@ -134,6 +129,11 @@ class Engine:
     @cached_property
     def _row_sums(self) -> dict[str, str]:
         return row_sums(self.model)
+
+    @property
+    def prompt_facts(self) -> dict[str, Any]:
+        """Return what a run's manifest says of this engine's prompts. Texts that are given as written have none."""
+        return {}
 
     @property
     def dtype_name(self) -> str:
@@ -144,7 +144,7 @@ class Engine:
         return bool(getattr(self.model.config.get_text_config(), "rope_parameters", None))
 
     def tolerance(self, logits: Annotated[Tensor, "... vocabulary"]) -> float:
-        """The typical error of one logit that rounding may cause."""
+        """Return the typical error of one logit that rounding may cause."""
         return tolerance(logits, self.model.dtype, self.anatomy.rounds)
 
     def agrees(self, logits: Annotated[Tensor, "... vocabulary"], reference: Tensor) -> bool:
@@ -166,17 +166,17 @@ class Engine:
         return length >= self.anatomy.whole_from
 
     def to_resume_at(self, layers: Iterable[int]) -> list[tuple[str, int]]:
-        """What a pass must keep to be resumed at these layers."""
+        """Return what a pass must keep to be resumed at these layers."""
         return [] if self.runs_whole(1) else [("residual", layer) for layer in layers]
 
     def rows_that_fit(self, tokens: int, purpose: Purpose = "record") -> int:
-        """How many rows of so many tokens stay within the memory budget."""
+        """Return how many rows of so many tokens stay within the memory budget."""
         if self.runs_whole(self._longest):
             tokens = max(tokens, self._longest)
         return self.budget.rows(self.row_size(tokens, purpose), tokens, purpose)
 
     def row_size(self, tokens: int, purpose: Purpose) -> int:
-        """The bytes that a row of so many tokens takes."""
+        """Return the bytes that a row of so many tokens takes."""
         shape = self.anatomy
         working = 4 * shape.mlp_size + 8 * shape.hidden_size + 4 * shape.heads * tokens
         cached = 2 * shape.kv_heads * shape.head_size
@@ -191,7 +191,10 @@ class Engine:
         tokens: Callable[[Item], int],
         purpose: Purpose = "record",
     ) -> list[Outcome]:
-        """Each item's outcome, in order. `work` gets items of one `shape`, as many as fit with so many `tokens`."""
+        """Return each item's outcome, in order.
+
+        `work` gets items of one `shape`, as many as fit with so many `tokens`.
+        """
         outcomes: dict[int, Outcome] = {}
         for indices in grouped(items, shape).values():
             for batch in even_chunks(indices, self.rows_that_fit(tokens(items[indices[0]]), purpose)):

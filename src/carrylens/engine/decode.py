@@ -22,7 +22,7 @@ def greedy(
     edits_at: Callable[[int, list[int]], Sequence[Edit]],
     persist: bool = True,
 ) -> list[list[int]]:
-    """The tokens that each row writes after `cache` and `feed`, for as long as it `goes_on(row, tokens)`.
+    """Return the tokens that each row writes after `cache` and `feed`, for as long as it `goes_on(row, tokens)`.
 
     `edits_at(position, rows)` are for the step at which the query at `position` writes for those rows. Unless they
     `persist`, later steps see the text as if it had been run again unedited.

@@ -1,9 +1,10 @@
-"""Choosing where, and in which precision, the weights go."""
+"""Devices and number types: which to use, their memory, and how much they round."""
 
 import gc
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from sys import maxsize
+from typing import Annotated, Any
 
 import psutil
 import torch
@@ -16,6 +17,10 @@ GIB = 2**30
 # Weights fit if this multiple of them does, which leaves room for a batch.
 _ROOM = 1.2
 _CGROUP = Path("/sys/fs/cgroup")
+# As shares of the logits' standard deviation over the vocabulary.
+_IN_FLOAT32 = 1e-3
+_WHEN_ROUNDED = 0.1
+_PROBE_SIZE = 128
 
 
 def choose_device(wanted: str) -> torch.device:
@@ -28,7 +33,7 @@ def choose_device(wanted: str) -> torch.device:
 
 
 def placement(parameters: int, loading: Loading, packed_bytes: int = 0) -> tuple[torch.dtype, torch.device | str]:
-    """The dtype and the `device_map`. What does not fit one GPU is spread over all of them, and then the CPU.
+    """Return the dtype and the `device_map`. What does not fit one GPU is spread over all of them, and then the CPU.
 
     Quantised weights take their `packed_bytes` in any dtype.
     """
@@ -61,17 +66,51 @@ def _free_in_the_container() -> int:
 
 
 def release_memory() -> None:
-    """What held a model or a batch has cycles, and memory that CUDA caches is not free."""
+    """Free what a model or a batch held, which has cycles, and the memory that CUDA has cached."""
     gc.collect()
     if torch.cuda.is_available():
         torch.cuda.empty_cache()
 
 
 def indices_for(rows: list[int], tensors: Iterable[Tensor]) -> dict[torch.device, Tensor]:
-    """Once for each device, since indexing by a list would upload it for every layer."""
+    """Upload the indices once for each device, since indexing by a list would upload it for every layer."""
     return {device: torch.tensor(rows, device=device) for device in {tensor.device for tensor in tensors}}
 
 
 def stacked(parts: Sequence[Tensor], axis: int) -> Tensor:
-    """On the CPU, with one download, from layers that may be on several devices."""
+    """Stack tensors on the CPU, with one download, from layers that may be on several devices."""
     return torch.stack([part.to(parts[0].device) for part in parts], axis).cpu()
+
+
+def rounds(model: Any) -> bool:
+    """Say whether the model rounds, so that its logits depend on the batch."""
+    if getattr(model, "is_quantized", False) or any("quant" in type(each).__module__ for each in model.modules()):
+        return True
+    if any(weight.dtype != torch.float32 for weight in model.parameters()):
+        return True
+    return _multiplies_coarsely(model.device)
+
+
+def tolerance(reference: Annotated[Tensor, "... vocabulary"], dtype: torch.dtype, is_rounded: bool) -> float:
+    """Return a bound for the typical error of one logit.
+
+    Logits may share a large constant, as GPT-2's do. It changes no probability, so it only counts for the last
+    rounding, that of the logits themselves.
+    """
+    spread = float(reference.float().std(-1).mean())
+    size = float(reference.float().square().mean().sqrt())
+    share = _WHEN_ROUNDED if is_rounded else _IN_FLOAT32
+    return share * spread + torch.finfo(dtype).eps * size / 2
+
+
+def distance(logits: Annotated[Tensor, "... vocabulary"], reference: Annotated[Tensor, "... vocabulary"]) -> float:
+    """Return the typical error of one logit, in the row that is worst."""
+    return float((logits.float() - reference.float()).std(-1).max())
+
+
+def _multiplies_coarsely(device: torch.device) -> bool:
+    """TF32 and its kin can be switched on in several ways, which differ by version, so a product is tried instead."""
+    if device.type == "meta":
+        return False
+    fine = torch.full((_PROBE_SIZE, _PROBE_SIZE), 1 + 2**-20, dtype=torch.float32, device=device)
+    return not torch.equal(fine @ torch.eye(_PROBE_SIZE, dtype=torch.float32, device=device), fine)

@@ -8,8 +8,7 @@ from typing import Annotated, ClassVar, TypeVar
 import torch
 from torch import Tensor
 
-from carrylens.heads import Head
-from carrylens.sites import PATTERN
+from carrylens.sites import PATTERN, Head
 
 
 @dataclass(frozen=True)
@@ -40,18 +39,18 @@ class Patch:
         return self.position + self.weight.shape[1]
 
     def meets(self, start: int, stop: int) -> bool:
-        """Whether it acts on a pass over these tokens."""
+        """Say whether it acts on a pass over these tokens."""
         return self.position < stop and (self.site in ("key", "value") or start < self.stop)
 
     def within(self, start: int, stop: int) -> "Patch | None":
-        """As it acted on a pass over these tokens, if at all."""
+        """Return the patch as it acted on a pass over these tokens, if at all."""
         scope = range(max(start, self.scope.start), min(stop, self.scope.stop))
         return replace(self, scope=scope) if scope and self.meets(scope.start, scope.stop) else None
 
     def applied(
         self, activation: Annotated[Tensor, "rows tokens heads size"], start: int
     ) -> Annotated[Tensor, "rows tokens heads size"]:
-        """Out of place, on an activation whose first token stands at `start`."""
+        """Apply the patch out of place, on an activation whose first token stands at `start`."""
         first = max(start, self.position)
         stop = min(start + activation.shape[1], self.stop)
         if self.site not in ("key", "value"):
@@ -133,7 +132,7 @@ def of_rows(edit: AnyEdit, rows: list[int]) -> AnyEdit:
 
 
 def uploaded(edits: Sequence[Edit], device: torch.device) -> Sequence[Edit]:
-    """In one transfer, since each one makes a GPU wait."""
+    """Upload the edits' tensors in one transfer, since each one makes a GPU wait."""
     parts = {id(part): part for edit in edits for part in tensors_of(edit).values() if part.device.type == "cpu"}
     if device.type == "cpu" or not parts:
         return edits
@@ -147,7 +146,7 @@ def uploaded(edits: Sequence[Edit], device: torch.device) -> Sequence[Edit]:
 
 @dataclass(frozen=True)
 class Nudge:
-    """For one row of a batch: add `weight` to what `heads` give to `keys`, or zero those weights if it is None."""
+    """A change to one row of a batch: add `weight` to what `heads` give to `keys`, or zero those if it is None."""
 
     row: int
     heads: Sequence[Head]

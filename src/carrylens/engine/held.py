@@ -32,8 +32,11 @@ class Spot(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Held:
-    """`homes` has each text's run and row. `likely` are the tokens that the model nearly wrote after any of them."""
+class RecordedTexts:
+    """Texts that were run once, and can be resumed at any of their tokens.
+
+    `homes` has each text's run and row. `likely` are the tokens that the model nearly wrote after any of them.
+    """
 
     runs: Sequence[Run]
     homes: Mapping[Tokens, tuple[int, int]]
@@ -41,7 +44,7 @@ class Held:
     likely: frozenset[int]
 
     @classmethod
-    def record(cls, engine: Engine, spots: Sequence[Spot], parts: Sequence[Component]) -> "Held":
+    def record(cls, engine: Engine, spots: Sequence[Spot], parts: Sequence[Component]) -> "RecordedTexts":
         """The `parts` can be read and edited."""
         hosts = _hosts(engine, {spot.text for spot in spots})
         earliest: dict[Tokens, int] = {}
@@ -79,7 +82,7 @@ class Held:
         return torch.stack(rows).float().cpu()
 
     def alike(self, spots: Sequence[Spot], indices: Sequence[int] | None = None) -> list[list[int]]:
-        """Sets of indices, each of spots that can share a pass."""
+        """Return sets of indices, each of spots that can share a pass."""
         chosen = range(len(spots)) if indices is None else indices
 
         def key(index: int) -> tuple[int, int, int]:
@@ -110,7 +113,7 @@ class Held:
     def under(
         self, engine: Engine, spots: Sequence[Spot], editing: Editing, read: Callable[[Logits, list[int]], Tensor]
     ) -> Annotated[Tensor, "spots ..."]:
-        """What is `read` from each batch's logits, in the order of the spots."""
+        """Return what is `read` from each batch's logits, in the order of the spots."""
         order: list[int] = []
         found = []
         for batch in self.batches(engine, spots, "resume"):
@@ -136,7 +139,9 @@ def _only(engine: Engine, part: Component) -> Annotated[Tensor, "1 1 heads"]:
 
 
 def _hosts(engine: Engine, texts: set[Tokens]) -> dict[Tokens, Tokens]:
-    """For each text, the longest that starts with it, unless the model or a hook goes by the length of the whole."""
+    """Return, for each text, the longest that starts with it, unless the model or a hook goes by the length of the
+    whole.
+    """
     hosts = {}
     longer: Tokens = ()
     for text in sorted(texts, reverse=True):
@@ -147,7 +152,7 @@ def _hosts(engine: Engine, texts: set[Tokens]) -> dict[Tokens, Tokens]:
 
 
 def _from(run: Run, position: int) -> Run:
-    """Without the logits, and the activations before that position, which nothing reads."""
+    """Return the run without the logits, and the activations before that position, which nothing reads."""
     skipped = position - run.start
     kept = {place: found[:, skipped:].clone() for place, found in run.kept.items()}
     return Run(run.tokens[:, skipped:], position, run.logits[..., :1].clone(), run.cache, kept)

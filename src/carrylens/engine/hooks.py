@@ -1,7 +1,7 @@
-"""The hooks through which one pass reads and edits modules, skips layers, and lets copies join the batch."""
+"""The hooks through which a pass reaches a model's sites, and those that a user has put on it."""
 
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Annotated, Any
 
@@ -17,6 +17,9 @@ from carrylens.sites import SITES
 
 # For a layer, the input of the copies that join the batch there.
 Entrances = Mapping[int, Annotated[Tensor, "rows copies tokens hidden"]]
+REASON = "it has a hook of yours, which must see each text whole"
+# Their hooks move tensors between devices, or collect outputs, and treat all tokens alike.
+_LIBRARIES = ("accelerate", "carrylens", "peft", "torch", "transformers")
 
 
 def hook_sites(stack: ExitStack, anatomy: Anatomy, current: Pass, enter: Entrances, last_tokens: int) -> None:
@@ -80,7 +83,7 @@ def skip(hidden: Tensor, *_args: Any, **_kwargs: Any) -> Tensor:
 
 
 def last_of(hidden: Annotated[Tensor, "rows tokens size"], tokens: int) -> Tensor:
-    """A copy, since a linear layer multiplies a view row by row, and in bfloat16 copies its weights for each."""
+    """Return a copy, since a linear layer multiplies a view row by row, and in bfloat16 copies its weights for each."""
     return hidden[:, -tokens:].contiguous()
 
 
@@ -115,3 +118,42 @@ def at_input(
 
 def at_output(visit: Callable[[Tensor], Tensor], _module: nn.Module, _args: Any, output: Any) -> Any:
     return (visit(output[0]), *output[1:]) if isinstance(output, tuple) else visit(output)
+
+
+def user_hooks(model: nn.Module) -> list[tuple[int, Callable[..., Any]]]:
+    """Return the user's hooks, each with a number for its place.
+
+    A forward method that was replaced on one module counts too.
+    """
+    places = [list(table.values()) for table in _tables(model)]
+    places += [[vars(module)["forward"]] if "forward" in vars(module) else [] for module in model.modules()]
+    return [(place, hook) for place, hooks in enumerate(places) for hook in hooks if _is_the_user_s(hook)]
+
+
+@contextmanager
+def without_user_hooks(model: nn.Module) -> Iterator[None]:
+    """Take the user's hooks off for the engine's checks of itself, whose texts a hook is not meant for."""
+    before = [(table, dict(table)) for table in _tables(model) if table]
+    try:
+        for table, hooks in before:
+            for key in [key for key, hook in hooks.items() if _is_the_user_s(hook)]:
+                del table[key]
+        yield
+    finally:
+        for table, hooks in before:
+            table.clear()
+            table.update(hooks)
+
+
+def _tables(model: nn.Module) -> Iterator[dict[int, Callable[..., Any]]]:
+    yield nn.modules.module._global_forward_pre_hooks
+    yield nn.modules.module._global_forward_hooks
+    for module in model.modules():
+        yield module._forward_pre_hooks
+        yield module._forward_hooks
+
+
+def _is_the_user_s(hook: Callable[..., Any]) -> bool:
+    while isinstance(hook, partial):
+        hook = hook.func
+    return str(getattr(hook, "__module__", "")).partition(".")[0] not in _LIBRARIES

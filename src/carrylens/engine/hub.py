@@ -5,7 +5,7 @@ from pathlib import Path
 
 from huggingface_hub import errors, get_token, snapshot_download, try_to_load_from_cache
 
-from carrylens.defaults import DEFAULT_MODEL
+from carrylens.engine.settings import DEFAULT_MODEL
 from carrylens.errors import CarrylensError
 
 SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
@@ -22,7 +22,7 @@ def holds_all_weights(folder: Path) -> bool:
 
 
 def fetch(name: str, revision: str | None, patterns: list[str]) -> tuple[Path, str | None]:
-    """The folder that holds the files, and its hub commit if it has one."""
+    """Return the folder that holds the files, and its hub commit if it has one."""
     folder = Path(name).expanduser()
     if folder.is_dir():
         if revision is not None:

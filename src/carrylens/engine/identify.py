@@ -45,7 +45,7 @@ def identify(model: Any, tokenizer: Any) -> Identity:
 
 
 def fingerprint(model: nn.Module) -> str:
-    """A hash of a sample of every weight, which is all that folders and plans of format 1 hold."""
+    """Return a hash of a sample of every weight, which is all that folders and plans of format 1 hold."""
     digest = hashlib.sha256()
     for weight in _weights(model, with_buffers=False):
         digest.update(str(tuple(weight.shape)).encode())
@@ -55,7 +55,10 @@ def fingerprint(model: nn.Module) -> str:
 
 
 def row_sums(model: Any) -> dict[str, str]:
-    """The `weights` of an identity that was stored without a hash. They miss signs, which its fingerprint has."""
+    """Return the `weights` of an identity that was stored without a hash.
+
+    They miss signs, which its fingerprint has.
+    """
     exact = hashlib.sha256()
     rounded = hashlib.sha256()
     for part in _parts(model):
@@ -69,7 +72,7 @@ def _precision(model: Any) -> str:
 
 
 def _parts(model: nn.Module) -> Iterator[Annotated[Tensor, "rows columns"]]:
-    """Every weight, in pieces that stay in a processor's cache, or that are worth a transfer from a GPU."""
+    """Yield every weight, in pieces that stay in a processor's cache, or that are worth a transfer from a GPU."""
     for weight in _weights(model):
         rows = weight.reshape(len(weight), -1) if weight.dim() > 1 else weight.reshape(1, -1)
         at_once = _WEIGHTS_AT_ONCE if rows.is_cpu else 64 * _WEIGHTS_AT_ONCE
@@ -93,12 +96,16 @@ def _weights(model: nn.Module, with_buffers: bool = True) -> Iterator[Tensor]:
 
 
 def _rounded(weights: Tensor) -> Tensor:
-    """Through both half formats, so that a half-precision checkpoint may load in either, or in float32."""
+    """Round the weights through both half formats, so that a half-precision checkpoint may load in either, or in
+    float32.
+    """
     return weights.bfloat16().half() if weights.is_floating_point() else weights
 
 
 def _sums(rows: Tensor) -> bytes:
-    """For each row, two wrapping sums of its bits: a plain one, and one in which each column has its own odd factor."""
+    """Return, for each row, two wrapping sums of its bits, a plain one, and one in which each column has its own odd
+    factor.
+    """
     bits = rows.contiguous().view(_WHOLE_NUMBERS[rows.itemsize])
     factors = (2 * torch.arange(bits.shape[1], device=bits.device) + 1).to(bits.dtype)
     return torch.stack([each.sum(1, dtype=bits.dtype) for each in (bits, bits * factors)], 1).cpu().numpy().tobytes()

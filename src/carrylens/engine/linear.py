@@ -19,7 +19,7 @@ _NEGLIGIBLE = -1e4
 
 @contextmanager
 def quick_linears(model: nn.Module) -> Iterator[None]:
-    """Only plain float32 layers on the CPU: a subclass or a wrapper may do more than multiply."""
+    """Speed up plain float32 layers on the CPU, and no others: a subclass or a wrapper may do more than multiply."""
     helps = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
     with ExitStack() as stack:
         for module in model.modules() if helps else ():
@@ -65,7 +65,7 @@ def quickens_training() -> bool:
 
 
 def _processor() -> dict[str, Any]:
-    """Empty with an older torch, which cannot name it."""
+    """Describe the processor, or return nothing with an older torch, which cannot name it."""
     return getattr(torch.cpu, "get_capabilities", dict)()
 
 

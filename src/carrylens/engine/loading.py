@@ -13,17 +13,15 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from carrylens.engine.anatomy import Anatomy, borrowed
-from carrylens.engine.budget import Budget
+from carrylens.engine.budget import Budget, Recordings
 from carrylens.engine.core import Engine
-from carrylens.engine.devices import free_bytes
+from carrylens.engine.devices import free_bytes, rounds
+from carrylens.engine.hooks import REASON, user_hooks, without_user_hooks
 from carrylens.engine.hub import only_cached_commit
 from carrylens.engine.linear import forgetting_offloaded, quick_linears
-from carrylens.engine.recordings import Recordings
-from carrylens.engine.rounding import rounds
 from carrylens.engine.saved import SavedModel
 from carrylens.engine.settings import Loading
 from carrylens.engine.survey import survey
-from carrylens.engine.user_hooks import REASON, user_hooks, without_user_hooks
 from carrylens.errors import CarrylensError, Unsupported
 
 # The engine puts hooks on a model while it works, so only one thread at a time may have that model.
@@ -51,11 +49,11 @@ class Source:
 
     @property
     def context(self) -> int | None:
-        """The most tokens that a text may have."""
+        """Return the most tokens that a text may have."""
         return getattr(self.config.get_text_config(), "max_position_embeddings", None)
 
     def held(self, engine: Engine) -> "Source":
-        """This source once `engine` has loaded and checked it, so that neither is done again."""
+        """Return this source once `engine` has loaded and checked it, so that neither is done again."""
         model = engine.model
         return replace(self, weights=lambda: model, is_shared=True, anatomy=engine.surveyed)
 

@@ -98,7 +98,7 @@ class SavedModel:
         return model
 
     def _sizes(self, files: list[Path], device: torch.device) -> tuple[int, int]:
-        """How many weights take the model's dtype, and the bytes of the quantised ones, which keep their own."""
+        """Return how many weights take the model's dtype, and the bytes of the quantised ones, which keep their own."""
         floats = packed_bytes = 0
         for file in files:
             try:
@@ -158,7 +158,10 @@ def model_class(config: Any) -> Any:
 
 
 def _floats_in_one(name: str, kind: str, device: torch.device) -> int:
-    """For one stored element, or 0 if it stays packed. transformers unpacks FP8 and MXFP4 where it has no kernel."""
+    """Return how many numbers one stored element holds, or 0 if it stays packed.
+
+    transformers unpacks FP8 and MXFP4 where it has no kernel.
+    """
     on_gpu = device.type == "cuda"
     if kind.startswith("F8"):
         return 0 if on_gpu and torch.cuda.get_device_capability(device) >= _FIRST_WITH_FP8 else 1

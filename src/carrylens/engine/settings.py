@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from carrylens.errors import CarrylensError
-from carrylens.limits import MOST_GIB
+from carrylens.errors import MOST_GIB, CarrylensError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M"
 
 
 @dataclass(frozen=True, kw_only=True)

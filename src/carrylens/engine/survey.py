@@ -19,9 +19,9 @@ from carrylens.engine.anatomy import Anatomy, attention_set_to, unsupported
 from carrylens.engine.budget import is_out_of_memory
 from carrylens.engine.cache import Cache
 from carrylens.engine.core import Engine
+from carrylens.engine.devices import distance, rounds, tolerance
 from carrylens.engine.edits import Patch, Rewrite
 from carrylens.engine.hooks import at_output
-from carrylens.engine.rounding import distance, rounds, tolerance
 from carrylens.errors import CarrylensError, Unsupported
 from carrylens.sites import SITES
 
@@ -68,7 +68,7 @@ def survey(engine: Engine) -> Anatomy:
 
 
 def trial_tokens(engine: Engine) -> Annotated[Tensor, "2 tokens"]:
-    """Two texts whose first halves are the same."""
+    """Return two texts whose first halves are the same."""
     context = getattr(engine.model.config.get_text_config(), "max_position_embeddings", None)
     count = min(_TOKENS, context or _TOKENS)
     # Spread over the lower half of the vocabulary, since tokens that stand for images come at its end.
@@ -161,7 +161,7 @@ def _try_site(engine: Engine, tokens: Tensor, site: str) -> None:
 
 
 def _beside_the_sites(anatomy: Anatomy, layer: int) -> list[nn.Module]:
-    """The layer's modules with matrices, apart from its attention and its MLP."""
+    """Return the layer's modules with matrices, apart from its attention and its MLP."""
     sites = {anatomy.module(site, layer)[0] for site in ("attention", "mlp") if site not in anatomy.faults}
     return [
         module

@@ -40,7 +40,10 @@ class Encoder:
         return tuple(tokens)
 
     def answer(self, text: str, answer: str) -> tuple[int, ...]:
-        """The tokens with which `answer` goes on from `text`. Alone, some tokenizers would put a space before it."""
+        """Return the tokens with which `answer` goes on from `text`.
+
+        Alone, some tokenizers would put a space before it.
+        """
         before = self.encode(text)
         whole = self.encode(text + answer)
         if whole[: len(before)] == before and len(whole) > len(before):
@@ -62,7 +65,7 @@ class Encoder:
         )
 
     def covering(self, text: str, characters: range) -> range:
-        """The positions of the tokens that hold these characters."""
+        """Return the positions of the tokens that hold these characters."""
         found = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         if "offset_mapping" not in found:
             raise CarrylensError("This tokenizer cannot say where its tokens are in a text. Leave out --spans.")
@@ -74,11 +77,11 @@ class Encoder:
         return range(inside[0], inside[-1] + 1) if inside else range(0)
 
     def pieces(self, tokens: tuple[int, ...]) -> list[str]:
-        """Each token as text, with the space that a tokenizer would drop from one that it decodes alone."""
+        """Return each token as text, with the space that a tokenizer would drop from one that it decodes alone."""
         return [self.after(tokens[max(0, at - 1) : at], tokens[at : at + 1]) for at in range(len(tokens))]
 
     def after(self, before: tuple[int, ...], tokens: tuple[int, ...]) -> str:
-        """The text that `tokens` add to those `before`."""
+        """Return the text that `tokens` add to those `before`."""
         start, whole, alone = (
             self.tokenizer.decode(part, clean_up_tokenization_spaces=False)
             for part in (before, before + tokens, tokens)

@@ -1,50 +1,18 @@
-"""The order of the experiments in each kind of run."""
+"""The experiments of each kind of run that fits any task, in their order, and what its page says around them."""
 
-from dataclasses import replace
+from functools import partial
 
-from carrylens.experiments import one_circuit
-from carrylens.experiments.addition import (
-    ablation,
-    attention,
-    behaviour,
-    carry_circuit,
-    column_loop,
-    confounds,
-    copying,
-    head_counts,
-    heads,
-    lean,
-    repair_controls,
-    repairs,
-    robustness,
-    sites,
-    states,
-    subtraction,
-    tokens,
-    worked,
-)
-from carrylens.experiments.any_task import ablation as task_ablation
-from carrylens.experiments.any_task import attention as task_attention
-from carrylens.experiments.any_task import behaviour as task_behaviour
-from carrylens.experiments.any_task import circuit as task_circuit
-from carrylens.experiments.any_task import layers, parts, sharing, together, variable
-from carrylens.experiments.task_settings import TASK_SEARCH
-from carrylens.experiments.training import (
-    circuit,
-    controls,
-    cuts,
-    design,
-    forming,
-    generalisation,
-    history,
-    maps,
-    patterns,
-    prose,
-    staircase,
-    training,
-)
-from carrylens.experiments.units import CARRY_SEARCH
-from carrylens.runs.experiment import usable
+from carrylens.experiments import ablation as task_ablation
+from carrylens.experiments import attention as task_attention
+from carrylens.experiments import behaviour as task_behaviour
+from carrylens.experiments import circuit as task_circuit
+from carrylens.experiments import layers, one_circuit, parts, sharing, together, variable
+from carrylens.report import accounts as task_accounts
+from carrylens.report.accounts import RunKind
+from carrylens.report.tasks import tasks_together
+from carrylens.study.experiment import usable
+from carrylens.study.manifest import CIRCUIT, TASK, VARIABLE
+from carrylens.study.task_settings import TASK_SEARCH
 
 TASK_EXPERIMENTS = usable(
     [
@@ -60,58 +28,49 @@ TASK_EXPERIMENTS = usable(
 )
 VARIABLE_EXPERIMENTS = [variable.EXPERIMENT]
 CIRCUIT_EXPERIMENTS = [one_circuit.EXPERIMENT]
-_ON_SUMS = usable(
-    [
-        behaviour.EXPERIMENT,
-        tokens.EXPERIMENT,
-        heads.EXPERIMENT,
-        # The page's answer stays that of the carry's own experiments.
-        replace(
-            together.experiment(CARRY_SEARCH, "Section 3.2. Mistral-7B: one head moves up to 50 points"),
-            is_core=True,
-            summary=lambda _: {},
-        ),
-        worked.EXPERIMENT,
-        lean.EXPERIMENT,
-        attention.EXPERIMENT,
-        ablation.EXPERIMENT,
-        carry_circuit.EXPERIMENT,
-        copying.EXPERIMENT,
-        sites.EXPERIMENT,
-        states.EXPERIMENT,
-        confounds.EXPERIMENT,
-        repairs.EXPERIMENT,
-        column_loop.EXPERIMENT,
-        repair_controls.EXPERIMENT,
-        head_counts.EXPERIMENT,
-    ]
-)
-STUDY_EXPERIMENTS = usable(
-    [
-        *_ON_SUMS,
-        subtraction.repeating(_ON_SUMS),
-        robustness.repeating(_ON_SUMS),
-    ]
-)
-# Each stage is enough for a true page: the leading head, and then the proof.
-STUDY_FIRST = (
-    ("behaviour/add-1", "effects/add-1-*", "confirmation/add-1", "worked/1"),
-    ("ablation/add-1-*",),
-)
-TUNING_EXPERIMENTS = usable(
-    [
-        training.EXPERIMENT,
-        generalisation.EXPERIMENT,
-        maps.EXPERIMENT,
-        staircase.EXPERIMENT,
-        circuit.EXPERIMENT,
-        design.EXPERIMENT,
-        patterns.EXPERIMENT,
-        cuts.EXPERIMENT,
-        controls.EXPERIMENT,
-        history.EXPERIMENT,
-        forming.searching(variable.EXPERIMENT),
-        forming.EXPERIMENT,
-        prose.EXPERIMENT,
-    ]
-)
+_KINDS = {
+    TASK: RunKind(
+        experiments=TASK_EXPERIMENTS,
+        heading="How {} does this task",
+        opening=("task-pair", "task-heads"),
+        variant=task_accounts.variant,
+        group=lambda run: run.tasked.name,
+        details=task_accounts.details,
+        command=task_accounts.command,
+        methods=task_accounts.methods,
+        joint_figures=tasks_together,
+        subject="task",
+    ),
+    CIRCUIT: RunKind(
+        experiments=CIRCUIT_EXPERIMENTS,
+        heading="A circuit in {}",
+        opening=("circuit",),
+        variant=task_accounts.variant,
+        group=lambda run: run.tasked.name,
+        details=lambda record: {"Pairs": record.manifest.tasked.name},
+        command=partial(task_accounts.search_command, "circuit"),
+        methods=task_accounts.circuit_methods,
+        joint_figures=lambda records, labels: (),
+        subject="task",
+    ),
+    VARIABLE: RunKind(
+        experiments=VARIABLE_EXPERIMENTS,
+        heading="A variable in {}",
+        opening=("variable",),
+        variant=task_accounts.variant,
+        group=lambda run: run.tasked.name,
+        details=lambda record: {"Variable": record.manifest.tasked.name},
+        command=partial(task_accounts.search_command, "variable"),
+        methods=task_accounts.variable_methods,
+        joint_figures=lambda records, labels: (),
+        subject="variable",
+    ),
+}
+
+
+def kind_of(name: str) -> RunKind:
+    if name in _KINDS:
+        return _KINDS[name]
+    from carrylens.addition.accounts import KINDS
+
+    return KINDS[name]

@@ -4,10 +4,10 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from carrylens.evidence.record import Record
 from carrylens.report import circuits
 from carrylens.report.drawing import Figure
-from carrylens.runs.experiment import Experiment
+from carrylens.study.experiment import Experiment
+from carrylens.study.record import Record
 
 TABLE = "circuit"
 

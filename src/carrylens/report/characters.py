@@ -46,14 +46,17 @@ _ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030
 
 
 def escaped(text: object) -> str:
-    """For pdflatex without packages. A character that its fonts lack is written as its code, such as <U+4E2D>."""
+    """Escape a text for pdflatex without packages.
+
+    A character that its fonts lack is written as its code, such as <U+4E2D>.
+    """
     marks = "".join(map(_in_latex, unicodedata.normalize("NFC", str(text))))
     # Two hyphens would be joined into a dash.
     return re.sub("-(?=-)", "-{}", marks)
 
 
 def drawable(spec: Any, key: str = "") -> Any:
-    """A chart's specification, with each control character written as its code."""
+    """Return a chart's specification, with each control character written as its code."""
     if isinstance(spec, dict):
         return {drawable(name): drawable(part, name) for name, part in spec.items()}
     if isinstance(spec, list):

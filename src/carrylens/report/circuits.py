@@ -9,10 +9,10 @@ import altair as alt
 import numpy as np
 import pandas as pd
 
-from carrylens.circuits.graph import EMBED, LOGITS
-from carrylens.circuits.settings import MIB_SHARES
-from carrylens.evidence.intervals import Estimate, mean, mean_change, ratio, summarise
+from carrylens.methods.circuits.graph import EMBED, LOGITS
+from carrylens.methods.circuits.settings import MIB_SHARES
 from carrylens.report.drawing import BLUE, GREEN, GREY, RED, Figure, curves, data, dots, sample_sizes
+from carrylens.study.intervals import Estimate, mean, mean_change, ratio, summarise
 
 _DRAWN = 40
 _CONTROLS = ("random", "cut", "random cut")
@@ -20,7 +20,7 @@ _CHOSEN = ("named", "refined", "ranked")
 
 
 def as_one_table(parts: pd.DataFrame, runs: pd.DataFrame) -> pd.DataFrame:
-    """For a unit of work, since one search makes both: rows with a `kind` are circuits, and the rest are parts."""
+    """Join a search's two tables for a unit of work: rows with a `kind` are circuits, and the rest are parts."""
     return pd.concat([parts.astype({"exact": float, "in_circuit": float}), runs], ignore_index=True)
 
 
@@ -29,7 +29,7 @@ def as_two_tables(rows: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
 
 
 def parts_summary(rows: pd.DataFrame, runs: pd.DataFrame, of_probability: bool = False) -> pd.DataFrame:
-    """Largest first. An estimate has no interval."""
+    """Summarise the effect of each part, largest first. An estimate has no interval."""
     keys = [name for name in ("sender", "receiver", "node") if name in rows]
     about = rows.groupby(keys, sort=False)[["exact", "score", "in_circuit", "tokens"]].first()
     table = (

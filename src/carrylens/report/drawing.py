@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 
 from carrylens.errors import CarrylensError
-from carrylens.evidence.intervals import mean, summarise
 from carrylens.report.characters import drawable
 from carrylens.storage import check_name
+from carrylens.study.intervals import mean, summarise
 
 WIDTH = 680
 # A unit, like a number's format: hundredths of probability.
@@ -46,7 +46,10 @@ _THEME = {
 
 @dataclass(frozen=True)
 class Figure:
-    """`table` holds the numbers behind `chart`, an Altair chart. A figure without a chart is shown as its table."""
+    """A chart with its caption and its table.
+
+    `table` holds the numbers behind `chart`, an Altair chart. A figure without a chart is shown as its table.
+    """
 
     name: str
     title: str
@@ -73,7 +76,7 @@ class Figure:
 
     @property
     def themed(self) -> Any:
-        """As an Altair chart. A stored figure has only its specification."""
+        """Return the figure as an Altair chart. A stored figure has only its specification."""
         if isinstance(self.chart, dict) or self.spec != self._as_given:
             return alt.Chart.from_dict(self.spec)
         return self.chart.properties(config=_THEME)
@@ -122,7 +125,7 @@ def colours(table: pd.DataFrame, column: str, fixed: dict[str, str] | None = Non
 
 
 def with_readings(table: pd.DataFrame, unit: str) -> pd.DataFrame:
-    """For a chart: with each value and its interval as one text, in the axis's unit."""
+    """Return a chart's table, with each value and its interval as one text, in the axis's unit."""
 
     def written(number: float) -> str:
         return f"{number * 100:+z.1f}" if unit == POINTS else f"{number:z.1%}" if "%" in unit else f"{number:z.3g}"
@@ -162,7 +165,7 @@ def curves(
     width: int = WIDTH,
     fixed: dict[str, str] | None = None,
 ) -> Any:
-    """Lines with a band or a bar for each interval. `shares` fixes the axis at 0 to 100%.
+    """Draw lines with a band or a bar for each interval. `shares` fixes the axis at 0 to 100%.
 
     `rule` is a dashed line across the chart, and `edge` an upright one.
     """
@@ -201,7 +204,7 @@ def curves(
 
 
 def side_by_side(*panels: Any) -> Any:
-    """Each with a legend of its own."""
+    """Put charts side by side, each with a legend of its own."""
     return alt.hconcat(*panels, spacing=30).resolve_scale(color="independent")
 
 
@@ -219,7 +222,7 @@ def dots(
     overlaid: bool = False,
     label_title: str | None = None,
 ) -> Any:
-    """A dot and a bar for each interval, with a row for each label and a panel for each value of `panel`.
+    """Draw a dot and a bar for each interval, with a row for each label and a panel for each value of `panel`.
 
     The dots of a label are stacked, or if `overlaid` share a line, where they are drawn faintly.
     """
@@ -257,7 +260,7 @@ def dots(
 def heatmap(
     table: pd.DataFrame, x: alt.X, y: alt.Y, title: str, unit: str, named: list[str], boxed: str = "patched exactly"
 ) -> Any:
-    """Cells coloured by their `value`, on a square-root scale. If only some are `exact`, those are boxed."""
+    """Draw cells coloured by their `value`, on a square-root scale. If only some are `exact`, those are boxed."""
     reach = max(float(table["value"].abs().max()), 1e-6)
     scale = alt.Scale(type="sqrt", domain=[-reach, 0, reach], range=[BLUE, "#f7f7f7", "#b2182b"], interpolate="lab")
     if table["value"].min() >= 0:

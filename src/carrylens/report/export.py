@@ -6,9 +6,9 @@ from pathlib import Path
 import pandas as pd
 import vl_convert
 
+from carrylens.outputs import CHARTS, TABLES, check_ending
 from carrylens.report.characters import escaped
 from carrylens.report.drawing import Figure
-from carrylens.report.endings import CHARTS, TABLES, check_ending
 from carrylens.report.fitting import fitted
 from carrylens.report.latex import floating, references, tabular
 from carrylens.report.write_up import RunReport
@@ -48,13 +48,13 @@ def all_files(run: RunReport, column_width: float | None = None) -> Files:
 
 
 def figure_files(figure: Figure) -> Files:
-    """The figure in each of its formats."""
+    """Return the figure in each of its formats."""
     suffixes = TABLES if figure.chart is None else TABLES + CHARTS
     return {figure.name + suffix: _content(figure, suffix, short=True) for suffix in suffixes}
 
 
 def laid_out(figure: Figure, column_width: float | None) -> tuple[Figure, bool]:
-    """The figure for a column of so many millimetres, and whether it is too tall for one, and so takes two."""
+    """Return the figure for a column of so many millimetres, and whether it is too tall for one, and so takes two."""
     if column_width is None or figure.chart is None:
         return figure, True
     width = column_width * _PIXELS
@@ -75,7 +75,7 @@ def as_csv(table: pd.DataFrame) -> str:
 
 
 def _content(figure: Figure, suffix: str, short: bool) -> bytes | str:
-    """`short` cuts a table in LaTeX to what fits a page."""
+    """Return the content of a figure's file. `short` cuts a table in LaTeX to what fits a page."""
     if suffix in CHARTS:
         return _CHARTS[suffix](figure.spec)  # type: ignore[operator]
     return as_csv(figure.table) if suffix == ".csv" else tabular(figure.table, short)

@@ -12,7 +12,7 @@ _TRIES = 4
 
 
 def stacked(spec: Any) -> Any:
-    """With its panels one under another, its row labels wrapped, and its legends in short rows."""
+    """Return the chart with its panels one under another, its row labels wrapped, and its legends in short rows."""
     if isinstance(spec, list):
         return list(map(stacked, spec))
     if not isinstance(spec, dict):
@@ -51,7 +51,7 @@ def size_of(spec: Spec) -> tuple[float, float]:
 
 
 def fitted(spec: Spec, width: float) -> tuple[Spec, float]:
-    """The specification for a place of so many pixels, and its height there."""
+    """Return the specification for a place of so many pixels, and its height there."""
     spec = stacked(spec) if size_of(spec)[0] > 1.15 * width else spec
     for _ in range(_TRIES):
         if (size := size_of(spec))[0] <= width:

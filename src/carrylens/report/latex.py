@@ -26,7 +26,7 @@ def _value_column(table: pd.DataFrame) -> str | None:
 
 
 def _short(table: pd.DataFrame) -> tuple[pd.DataFrame, str]:
-    """As text, with a sentence on what was left out. Only a map or a list of raw values loses rows."""
+    """Return the table as text, with a sentence on what was left out. Only a map or a list of raw values loses rows."""
     rows = table.reset_index(drop=True)
     value = _value_column(table)
     notes = []
@@ -73,7 +73,7 @@ def _as_text(cell: object) -> str:
 
 
 def _letters(table: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
-    """For each column, the room that its longest word needs, and the room that its cells would like."""
+    """Return, for each column, the room that its longest word needs, and the room that its cells would like."""
     columns = [[str(name), *column] for name, column in table.items()]
     needs = np.array([2 + max(len(word) for cell in cells for word in cell.split() or [""]) for cells in columns])
     return needs, np.array([min(90, max(map(len, cells[1:] or [""]))) + 2 for cells in columns]).clip(needs)
@@ -116,7 +116,7 @@ def is_wide(texts: pd.DataFrame) -> bool:
 
 
 def floating(figure: Figure, wide_chart: bool) -> str:
-    """The chart, or the table of a figure that has none, with its caption and a label."""
+    """Return the chart, or the table of a figure that has none, with its caption and a label."""
     if figure.chart is None:
         kind = "table*" if is_wide(_short(figure.table)[0]) else "table"
         bodies = _pieces(figure.table, short=True)

@@ -10,12 +10,12 @@ from typing import Any
 import vl_convert
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from carrylens.evidence.verdicts import Judged, Verdict
 from carrylens.report.drawing import Figure, Finding
 from carrylens.report.export import as_csv
 from carrylens.report.fitting import stacked
 from carrylens.report.latex import PAPER
 from carrylens.report.write_up import RunReport
+from carrylens.study.verdicts import Judged, Verdict
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,10 @@ class Shown:
 
 @dataclass(frozen=True)
 class Section:
-    """Its `main` figures are open, and the rest are `folded`."""
+    """One experiment's part of a page.
+
+    Its `main` figures are open, and the rest are `folded`.
+    """
 
     name: str
     title: str
@@ -132,7 +135,10 @@ def _by_claim(of_each_run: Sequence[Sequence[Verdict]]) -> list[list[Verdict | N
 
 
 def _layouts(figure: Figure) -> dict[str, Any]:
-    """The chart for a wide place and for a narrow one. They share their data, kept by column to halve its size."""
+    """Return the chart for a wide place and for a narrow one.
+
+    They share their data, kept by column to halve its size.
+    """
     wide = {key: part for key, part in figure.spec.items() if key != "datasets"}
     columns = {
         name: {key: [row.get(key) for row in rows] for key in set().union(*rows)}
@@ -142,7 +148,7 @@ def _layouts(figure: Figure) -> dict[str, Any]:
 
 
 def _on_a_line(check: Judged) -> dict[str, float]:
-    """Where the value, the interval's ends and the bar lie, in percent of a line that holds them all."""
+    """Return where the value, the interval's ends and the bar lie, in percent of a line that holds them all."""
     marks = {name: getattr(check, name) for name in ("value", "low", "high", "bar")}
     known = [0.0, *(mark for mark in marks.values() if mark is not None)]
     least = min(known)
@@ -152,5 +158,5 @@ def _on_a_line(check: Judged) -> dict[str, float]:
 
 
 def _unbroken(sentence: str) -> str:
-    """No line break inside an interval or a sample size."""
+    """Keep line breaks out of intervals and sample sizes."""
     return re.sub(r"\[[^]]*]|N = ", lambda found: found[0].replace(" ", "\N{NO-BREAK SPACE}"), sentence)

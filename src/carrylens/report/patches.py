@@ -4,8 +4,8 @@ import altair as alt
 import numpy as np
 import pandas as pd
 
-from carrylens.evidence.intervals import mean, mean_change, mean_share, ratio, summarise
 from carrylens.report.drawing import Figure, dots, heatmap, map_axis, sample_sizes
+from carrylens.study.intervals import mean, mean_change, mean_share, ratio, summarise
 
 _TOKENS_NAMED = 2
 MEASURES = {
@@ -18,7 +18,7 @@ MEASURES = {
 
 
 def patch_summary(rows: pd.DataFrame, metric: str) -> pd.DataFrame:
-    """For each component, and position if there are any: the mean effect, and its share of the whole change."""
+    """Return, for each component, and position if there are any, the mean effect, and its share of the whole change."""
     keys = [name for name in ("component", "position") if name in rows]
     groups = rows.groupby(keys, sort=False)
     about = groups[[name for name in ("site", "layer", "head", "neuron", "place", "exact") if name in rows]].first()
@@ -91,7 +91,7 @@ def left_out(table: pd.DataFrame) -> str:
 
 
 def _tokens_there(tokens: pd.Series) -> str:
-    """The token that all bases have at a position, or else the commonest few."""
+    """Return the token that all bases have at a position, or else the commonest few."""
     counts = tokens.value_counts()
     names = sorted(counts.index, key=lambda token: (-counts[token], token))
     if len(names) > _TOKENS_NAMED:

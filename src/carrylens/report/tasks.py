@@ -7,9 +7,9 @@ from typing import Any
 import altair as alt
 import pandas as pd
 
-from carrylens.evidence.record import Record
-from carrylens.evidence.tasks import confirmed, effects, shares_by, skills
 from carrylens.report.drawing import Figure, dots, heatmap, map_axis, sample_sizes
+from carrylens.study.heads import confirmed, effects, shares_by, skills
+from carrylens.study.record import Record
 
 SHARE = "share of the whole change"
 

@@ -12,13 +12,13 @@ import pandas as pd
 from altair.utils.schemapi import debug_mode
 
 from carrylens.errors import CarrylensError
-from carrylens.evidence.claims import Claim
-from carrylens.evidence.record import Record
-from carrylens.evidence.verdicts import OUTCOMES, Verdict, verdict
 from carrylens.report.drawing import Figure
-from carrylens.runs.experiment import Experiment
-from carrylens.runs.manifest import FORMAT, Manifest
 from carrylens.storage import read_versioned, validated, write_atomically
+from carrylens.study.claims import Claim
+from carrylens.study.experiment import Experiment
+from carrylens.study.manifest import FORMAT, Manifest
+from carrylens.study.record import Record
+from carrylens.study.verdicts import OUTCOMES, Verdict, verdict
 
 _KIND = "carrylens write-up"
 
@@ -153,7 +153,7 @@ class RunReport:
 
     @property
     def tally(self) -> dict[str, int]:
-        """How many of the claims that the run measured have each verdict."""
+        """Return how many of the claims that the run measured have each verdict."""
         counts = Counter(each.verdict for each in self.verdicts)
         return {outcome: counts[outcome] for outcome in OUTCOMES if counts[outcome]}
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from carrylens.errors import CarrylensError
-from carrylens.files.entries import Unreadable
+from carrylens.tasks.files.entries import Unreadable
 from carrylens.tasks.task import plain
 
 

@@ -16,11 +16,11 @@ from ftfy.badness import is_bad
 
 from carrylens.batching import grouped
 from carrylens.errors import CarrylensError, CarrylensWarning
-from carrylens.files.answers import answer_ids, answer_texts, is_empty
-from carrylens.files.entries import Formatted, Hints, Unreadable
-from carrylens.files.records import read_document
 from carrylens.outputs import input_paths
 from carrylens.tasks import sentences
+from carrylens.tasks.files.answers import answer_ids, answer_texts, is_empty
+from carrylens.tasks.files.entries import Formatted, Hints, Unreadable
+from carrylens.tasks.files.records import read_document
 from carrylens.tasks.naming import ROLES, SENTENCES, Naming
 from carrylens.tasks.spans import with_spans
 from carrylens.tasks.task import Answers, OwnMetric, Task, TextPair, plain
@@ -153,7 +153,7 @@ def _by_plain_names(record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _columns(records: Iterable[Mapping[str, Any]], naming: Naming) -> pd.DataFrame:
-    """A row for each pair. A file holds only text, so its further columns become numbers where they can."""
+    """Return a row for each pair. A file holds only text, so its further columns become numbers where they can."""
     table = pd.DataFrame(list(records))
     for name in table:
         if not naming.is_text(name):

@@ -47,7 +47,9 @@ class TextPair:
 
 @dataclass(frozen=True, repr=False)
 class Task:
-    """Made by `read_task`. `columns` has a row for each pair, with all that is known of it.
+    """Pairs of texts with their answers, as `read_task` makes them.
+
+    `columns` has a row for each pair, with all that is known of it.
 
     Unless they are `complete`, the texts get the special tokens that a tokenizer adds by itself, and with `bos` a start
     token if it adds none. No value of the column `hold_out` is in two of its sets. `left_out` says in sentences which
@@ -86,7 +88,7 @@ class Task:
         return [column for column in self.columns if self.hold_out and plain(column) in columns_of(self.hold_out)]
 
     def select(self, indices: Sequence[int]) -> "Task":
-        """The task of these pairs, in this order."""
+        """Return the task of these pairs, in this order."""
         columns = self.columns.iloc[list(indices)].reset_index(drop=True)
         return replace(self, pairs=[self.pairs[index] for index in indices], columns=columns)
 

@@ -1,0 +1,1 @@
+"""What a run on sums has found so far, read from its tables. No torch."""

@@ -1,0 +1,1 @@
+"""The charts and pictures of sums. No torch."""

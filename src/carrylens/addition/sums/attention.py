@@ -1,0 +1,241 @@
+"""Reading heads' attention on a sum's digits."""
+
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from carrylens.addition.arithmetic.problem import Pair, Problem
+from carrylens.addition.arithmetic.prompts import Layout, Prompt
+from carrylens.addition.arithmetic.rows import describe, describe_chain, describe_pair, sum_rows
+from carrylens.addition.sums.decoding import rest_is_right
+from carrylens.addition.sums.engine import SumEngine
+from carrylens.engine.core import Outcome
+from carrylens.engine.devices import stacked
+from carrylens.engine.edits import Edit, Nudge, Rewrite, last_row_rewrites
+from carrylens.sites import PATTERN, Head
+
+
+def patterns_of(heads: Sequence[Head]) -> list[tuple[str, int]]:
+    """Return what a pass must keep for these heads' attention to be read."""
+    return [(PATTERN, head.layer) for head in heads]
+
+
+def by_column(weights: Annotated[Tensor, "... keys"], layout: Layout) -> Annotated[Tensor, "... columns"]:
+    return torch.stack([weights[..., layout.column(column)].sum(-1) for column in range(layout.width)], -1)
+
+
+def last_token_by_column(
+    engine: SumEngine, prompts: Sequence[Prompt], heads: Sequence[Head]
+) -> list[Annotated[Tensor, "heads columns"]]:
+    """Return, for each prompt, the weight on each column's digits as the first digit is written."""
+
+    def read(batch: list[Prompt]) -> Tensor:
+        return by_column(engine.read(batch, patterns_of(heads)).last_rows(heads), batch[0].layout)
+
+    return engine.each_of(prompts, lambda prompt: prompt, read)
+
+
+def attention_by_column(
+    engine: SumEngine, problems: Sequence[Problem], heads: Sequence[Head]
+) -> list[Annotated[Tensor, "heads answer_digits columns"]]:
+    """Return, for each problem, the weight on each column as each answer digit is written, with the right answer fed
+    in.
+    """
+
+    def read(prompt: Prompt, patterns: Tensor) -> Tensor:
+        writing = patterns[:, -len(engine.prompter.answer_tokens(prompt.problem)) :]
+        return by_column(writing[:, list(engine.prompter.answer_places(prompt.problem))], prompt.layout)
+
+    return _with_answers(engine, problems, heads, read)
+
+
+def pattern(engine: SumEngine, problem: Problem, heads: Sequence[Head], cut: Sequence[Head] = ()) -> pd.DataFrame:
+    """Return the attention of each head from the question's first digit on, with the right answer fed in.
+
+    `writes` is the answer digit that a query is about to write, and is empty within the question. The heads in `cut`
+    lose their attention within each column.
+    """
+    edits = cut_edges(engine.prompter.prompt(problem).layout, [cut], engine.heads) if cut else []
+    ((prompt, patterns),) = _with_answers(engine, [problem], heads, lambda *both: both, edits)
+    start = prompt.layout.start
+    answer = engine.prompter.answer_tokens(problem)
+    tokens = [*prompt.tokens, *answer[:-1]]
+    labels = [engine.prompter.decode([token]) for token in tokens]
+    writes = {at: engine.prompter.decode([token]).strip() for at, token in enumerate(answer, prompt.layout.length - 1)}
+    weights = patterns[:, start - len(tokens) :].tolist()
+    return pd.DataFrame(
+        describe(problem)
+        | {"head": str(head), "query": query - start, "key": key - start, "weight": weights[i][query - start][key]}
+        | {"query_token": labels[query], "key_token": labels[key], "writes": writes.get(query, "")}
+        for i, head in enumerate(heads)
+        for query in range(start, len(tokens))
+        for key in range(start, query + 1)
+    )
+
+
+def _with_answers(
+    engine: SumEngine,
+    problems: Sequence[Problem],
+    heads: Sequence[Head],
+    read: Callable[[Prompt, Annotated[Tensor, "heads queries keys"]], Outcome],
+    edits: Sequence[Edit] = (),
+) -> list[Outcome]:
+    """The last query of each pattern that is `read` is the one that writes the answer's last digit."""
+    engine.check_heads(heads)
+
+    def work(prompts: list[Prompt]) -> list[Outcome]:
+        (tokens, cache) = engine.start(prompts)
+        layout = prompts[0].layout
+        # A shorter answer is filled up with tokens that come too late to be read.
+        answers = [engine.prompter.answer_tokens(prompt.problem)[:-1] for prompt in prompts]
+        longest = max(map(len, answers))
+        tokens = torch.cat([tokens, torch.tensor([[*own, *[0] * (longest - len(own))] for own in answers]).long()], 1)
+        kept = engine.forward(tokens, cache, edits, patterns_of(heads), last_tokens=0).kept
+        patterns = stacked([kept[PATTERN, layer][:, head] for layer, head in heads], 1)
+        ends = [layout.length + len(answer) for answer in answers]
+        return [
+            read(prompt, own[:, : end - cache.length, :end])
+            for prompt, own, end in zip(prompts, patterns, ends, strict=True)
+        ]
+
+    return engine.each(problems, work, answers=True)
+
+
+def staircase(engine: SumEngine, problems: Sequence[Problem], heads: Sequence[Head]) -> pd.DataFrame:
+    """Return a row for each problem, head and offset, averaged over the answer's digits.
+
+    `weight` is the attention to the column `offset` places to the right of the one being written, and `share` is its
+    part of all the head's attention to the operands.
+    """
+    rows = []
+    problems = sorted(problems, key=lambda problem: len(problem.answer))
+    for problem, by_digit in zip(problems, attention_by_column(engine, problems, heads), strict=True):
+        # The overflow digit is left out, and a difference may have no digit in its first columns.
+        weights = by_digit[:, -problem.width :]
+        skipped = problem.width - weights.shape[1]
+        shares = weights / weights.sum(-1, keepdim=True).clamp_min(1e-30)
+        for offset in range(weights.shape[1]):
+            share, weight = (part.diagonal(skipped + offset, 1, 2).mean(-1).tolist() for part in (shares, weights))
+            about = describe(problem) | {"width": problem.width, "offset": offset}
+            rows += [about | {"head": str(h), "share": share[i], "weight": weight[i]} for i, h in enumerate(heads)]
+    return pd.DataFrame(rows)
+
+
+def attention_by_carry(engine: SumEngine, pairs: Sequence[Pair], watched: Sequence[Head]) -> pd.DataFrame:
+    """For each pair and head, the last token's attention to the deciding column without a carry and with one."""
+    bases, sources = (
+        last_token_by_column(engine, prompts, watched)
+        for prompts in zip(*map(engine.prompter.pair, pairs), strict=True)
+    )
+    return pd.DataFrame(
+        describe_pair(pair)
+        | {"head": str(head), "without_carry": float(base[i, pair.column]), "with_carry": float(source[i, pair.column])}
+        for pair, base, source in zip(pairs, bases, sources, strict=True)
+        for i, head in enumerate(watched)
+    )
+
+
+def on_the_digits(engine: SumEngine, problem: Problem, watched: Sequence[Head]) -> pd.DataFrame:
+    """Each head's attention from the prompt's last token, as the rows of a picture with a panel for each."""
+    prompt = engine.prompter.prompt(problem)
+    weights = engine.read([prompt], patterns_of(watched)).last_rows(watched)[0]
+    places = {"x": list(prompt.layout.x), "y": list(prompt.layout.y)}
+    return pd.concat(
+        sum_rows(prompt.problem, {side: own[at].tolist() for side, at in places.items()}, str(head)).assign(
+            head=str(head)
+        )
+        for head, own in zip(watched, weights, strict=True)
+    ).reset_index(drop=True)
+
+
+def following(
+    engine: SumEngine, problems: Sequence[Problem], twins: Sequence[Problem], heads: Sequence[Head]
+) -> pd.DataFrame:
+    """Return a row for each problem and head: the deciding column's share of the last token's attention to the
+    operands.
+
+    `elsewhere` is the same column's share in the problem's twin, which is as wide and has another depth. A head that
+    always looks at one place gets the same for both.
+    """
+    own, other = (
+        [
+            (weights / weights.sum(-1, keepdim=True).clamp_min(1e-30))[:, problem.deciding(0)].tolist()
+            for weights, problem in zip(
+                last_token_by_column(engine, list(map(engine.prompter.prompt, part)), heads), problems, strict=True
+            )
+        ]
+        for part in (problems, twins)
+    )
+    return pd.DataFrame(
+        describe_chain(problem) | {"head": str(head), "deciding": own[i][j], "elsewhere": other[i][j]}
+        for i, problem in enumerate(problems)
+        for j, head in enumerate(heads)
+    )
+
+
+def cut_edges(layout: Layout, by_row: Sequence[Sequence[Head]], heads: int) -> list[Edit]:
+    """Zero, in each row's heads, the weight from every column's second digit to its first."""
+    keys, queries = _edges(layout)
+    first = int(queries.min())
+    last = int(queries.max())
+    scales: dict[int, Tensor] = {}
+    for row, cut in enumerate(by_row):
+        for layer, head in cut:
+            if layer not in scales:
+                scales[layer] = torch.ones(len(by_row), heads, last + 1 - first, last + 1)
+            scales[layer][row, head, queries - first, keys] = 0
+    return [Rewrite(layer, last, scale) for layer, scale in scales.items()]
+
+
+def _edges(layout: Layout) -> Annotated[Tensor, "key_and_query columns"]:
+    """A template may put y before x."""
+    return torch.tensor([sorted(layout.column(column)) for column in range(layout.width)]).T
+
+
+def within_columns(engine: SumEngine, problems: Sequence[Problem]) -> Annotated[np.ndarray, "problems layers heads"]:
+    """For each problem, every head's mean attention from a column's second digit to its first."""
+
+    def read(prompts: list[Prompt]) -> Tensor:
+        layers = sorted(engine.anatomy.kv_heads_in)
+        run = engine.read(prompts, [(PATTERN, layer) for layer in layers])
+        keys, queries = _edges(prompts[0].layout)
+        weights = [run.kept[PATTERN, layer][:, :, queries - run.start, keys] for layer in layers]
+        found = torch.zeros(len(prompts), engine.layers, engine.heads)
+        found[:, layers] = stacked(weights, 1).mean(-1)
+        return found
+
+    return torch.stack(engine.each(problems, read, "gradient")).double().numpy()
+
+
+def cut(
+    engine: SumEngine,
+    problems: Sequence[Problem],
+    cuts: Sequence[tuple[Sequence[Head], Sequence[Head]]],
+    watched: Sequence[Head],
+    whole_answers: bool = False,
+) -> pd.DataFrame:
+    """Score first digits with a cut for each problem, and give the `watched` heads' mean weight on its deciding column.
+
+    A cut's first heads lose their attention within each column, and the others the last token's to the deciding one.
+    """
+
+    def work(batch: list[int]) -> list[dict[str, Any]]:
+        own = [prompts[index] for index in batch]
+        layout = own[0].layout
+        depths = [prompt.problem.deciding(0) for prompt in own]
+        nudges = [Nudge(row, cuts[index][1], layout.column(depths[row]), None) for row, index in enumerate(batch)]
+        edits = cut_edges(layout, [cuts[index][0] for index in batch], engine.heads)
+        edits += last_row_rewrites(nudges, len(batch), engine.heads, layout.length - 1)
+        run = engine.run(own, edits, patterns_of(watched))
+        weights = by_column(run.last_rows(watched), layout)[range(len(batch)), :, torch.tensor(depths)]
+        rows = pd.DataFrame(engine.judged(own, run.logits[:, 0])).assign(target_attention=weights.mean(1).tolist())
+        if whole_answers:
+            rows["whole_answer"] = rows["first_digit"] & np.array(rest_is_right(engine, own, run))
+        return rows.to_dict("records")
+
+    prompts = [engine.prompter.prompt(problem) for problem in problems]
+    return pd.DataFrame(engine.each_of(range(len(prompts)), prompts.__getitem__, work, "decode", answers=True))

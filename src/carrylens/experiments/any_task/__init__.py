@@ -1,1 +1,0 @@
-"""Questions that fit any task, a file for each."""

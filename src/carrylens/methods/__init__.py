@@ -1,0 +1,1 @@
+"""The public `Model`, and what is measured on it: edits, patches, circuits and variables."""

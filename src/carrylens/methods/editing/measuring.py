@@ -1,0 +1,101 @@
+"""Measuring texts under many conditions, each a list of edits.
+
+A batch is run once. Each condition then resumes that pass at the first token and the lowest layer that it edits.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from carrylens.engine.core import Engine, Run, Tokens
+from carrylens.errors import CarrylensError
+from carrylens.methods.editing.edits import Edit, Edits, as_edits
+from carrylens.methods.editing.patches import Patcher, detached
+from carrylens.methods.editing.places import Text
+from carrylens.methods.patching.metrics import Answers, Output
+from carrylens.methods.patching.pairs import Row, rows_of
+from carrylens.methods.patching.table import described
+from carrylens.methods.patching.tokens import TokenizedTask
+
+UNTOUCHED = "untouched"
+Conditions = Mapping[str, Sequence[Edit]]
+
+
+def as_conditions(given: Mapping[str, Edits]) -> Conditions:
+    """Return the conditions as lists of edits, after one without any."""
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        raise CarrylensError("Give the conditions by name, as in {'no L9H9': carrylens.Edit.zero('L9H9')}.")
+    conditions: dict[str, list[Edit]] = {UNTOUCHED: []}
+    conditions |= {name: detached(as_edits(edits)) for name, edits in given.items()}
+    if conditions[UNTOUCHED]:
+        raise CarrylensError(f"The name {UNTOUCHED} stands for the model without edits. Give yours another name.")
+    return conditions
+
+
+def every_edit(conditions: Conditions) -> list[Edit]:
+    return [edit for edits in conditions.values() for edit in edits]
+
+
+def under(
+    engine: Engine, texts: Sequence[Text], patcher: Patcher, conditions: Conditions, endings: Sequence[Tokens] = ()
+) -> tuple[Run, Iterator[Annotated[Tensor, "texts positions vocabulary"]]]:
+    """Return the untouched pass over texts of one length, and each condition's logits from their last token on.
+
+    The texts are followed by their `endings`, which are the starts of answers.
+    """
+    endings = endings or [()] * len(texts)
+    further = len(endings[0])
+    whole = [text.tokens + ending for text, ending in zip(texts, endings, strict=True)]
+    entrances = engine.to_resume_at({patcher.lowest_layer(edits) for edits in conditions.values() if edits})
+    tokens, cache = engine.split_prefix(whole, patcher.first_changed(texts, every_edit(conditions)))
+    run = engine.forward(tokens, cache, keep=entrances, last_tokens=further + 1)
+
+    def logits(edits: Sequence[Edit]) -> Tensor:
+        if not (patches := patcher.patches(texts, further, edits)):
+            return run.logits
+        position = patcher.first_changed(texts, edits)
+        return engine.resume(run, {patcher.lowest_layer(edits): 1}, position, patches, further + 1)
+
+    return run, map(logits, conditions.values())
+
+
+def measure(engine: Engine, task: TokenizedTask, conditions: Conditions) -> pd.DataFrame:
+    """Return a row for each source and condition, with its `metric`, and whether a target is the `top` answer."""
+    pairs = task.checked(engine)
+    sources = [Text.base_of(pair.turned) for pair in task.tokens]
+    patcher = Patcher(engine, task.encoder, every_edit(conditions), sources)
+
+    def work(batch: list[Row]) -> Iterator[tuple[dict[str, Any], ...]]:
+        texts = [sources[row.pair.number] for row in batch]
+        run, by_condition = under(engine, texts, patcher, conditions, [row.continuation for row in batch])
+        answers = Answers.of(batch, run.logits[:, 0])
+        columns = []
+        for name, logits in zip(conditions, by_condition, strict=True):
+            metrics = task.metric(Output(logits[:, None], answers))[:, 0].tolist()
+            written = map(tuple, logits.argmax(2).tolist())
+            columns.append([_outcome(name, *own) for own in zip(batch, metrics, written, strict=True)])
+        return zip(*columns, strict=True)
+
+    def shape(row: Row) -> tuple[int, int]:
+        return len(row.pair.source), len(row.continuation)
+
+    with torch.no_grad():
+        found = engine.in_batches(rows_of(pairs), work, shape, lambda row: sum(shape(row)))
+    # A pair whose answers have several tokens takes several rows of a batch, and its metric is their sum.
+    by_pair = pd.DataFrame(each for row in found for each in row).groupby(["pair", "condition"], sort=False)
+    table = by_pair.agg({"metric": "sum", "top": "any", "next_token": "first"}).reset_index()
+    table["next_token"] = [
+        task.encoder.after(sources[number].tokens[-1:], (token,))
+        for number, token in zip(table["pair"], table["next_token"], strict=True)
+    ]
+    if not any(pair.targets for pair in pairs):
+        table["top"] = None
+    return described(task, pairs).merge(table, on="pair")
+
+
+def _outcome(condition: str, row: Row, metric: float, written: Tokens) -> dict[str, Any]:
+    is_top = written in row.answers(row.pair.targets)
+    return {"pair": row.pair.number, "condition": condition, "metric": metric, "top": is_top, "next_token": written[0]}

@@ -1,0 +1,339 @@
+"""A model that is opened once, and then read, edited and decoded on any texts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from carrylens.batching import shared_length
+from carrylens.engine.core import Engine, Run
+from carrylens.engine.decode import greedy
+from carrylens.engine.edits import of_rows
+from carrylens.engine.loading import Source, find_source, open_engine, untrained_twin
+from carrylens.engine.settings import Loading
+from carrylens.engine.texts import Encoder
+from carrylens.errors import CarrylensError
+from carrylens.methods.editing import measuring
+from carrylens.methods.editing.edits import Edits, Names, as_components, as_edits, as_texts
+from carrylens.methods.editing.patches import Patcher, activation_in, in_each_layer, read, require_fitting
+from carrylens.methods.editing.places import At, Place, Text
+from carrylens.methods.editing.recording import Recorder, Recording
+from carrylens.methods.patching.pairs import Where
+from carrylens.methods.patching.tokens import TokenizedTask
+from carrylens.methods.readout import direct_effects, lens
+from carrylens.methods.tasks import Tasks
+from carrylens.methods.variables.interchanges import Interchanges
+from carrylens.methods.variables.subspace import Subspace, as_subspace
+from carrylens.prompting import Prompting
+from carrylens.sites import PATTERN, Component, Head
+from carrylens.storage import validated
+from carrylens.tasks.task import Task
+
+if TYPE_CHECKING:
+    from carrylens.addition.arithmetic.problem import Problem
+    from carrylens.addition.measurements import Sums
+    from carrylens.addition.sums.engine import SumEngine
+    from carrylens.api.results import Result
+
+
+# A task stands for its sources.
+Texts = str | Iterable[str] | Task
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """A model that `open_model` has loaded and checked.
+
+    One text gives one result, and a list or a task gives a list, since lengths differ.
+
+    Tensors come in float32, on the CPU. With `bos`, a start token is put before each text that lacks one.
+    """
+
+    _source: Source
+    _prompting: Prompting
+    # While a call or a run is at work, the engine that it holds open.
+    _engine: SumEngine | None = None
+
+    @property
+    def sums(self) -> Sums:
+        """Return its measurements on sums."""
+        from carrylens.addition.measurements import Sums
+
+        return Sums(self)
+
+    @property
+    def tasks(self) -> Tasks:
+        """Return its measurements on any task."""
+        return Tasks(self._source)
+
+    @property
+    def prompting(self) -> Prompting:
+        return self._prompting.settled()
+
+    def with_prompting(self, **changes: Any) -> Model:
+        """The same weights, with these changes to how sums are put to it."""
+        prompting = replace(self.prompting, **changes)
+        return Model(self._source, prompting, self._engine and self._engine.with_prompting(prompting))
+
+    def with_random_weights(self, seed: int = 0) -> Model:
+        """Return a model of the same shape, as it would be before any training."""
+        with open_engine(self._source) as engine:
+            name = f"{engine.name} with random weights"
+            untrained = replace(self._source, name=name, anatomy=None, by_name=None, recordings=None)
+            made = untrained_twin(engine.model, seed)
+        with open_engine(replace(untrained, weights=lambda: made)) as engine:
+            return Model(untrained.held(engine), self._prompting)
+
+    def interchanges(
+        self, task: Task, at: Where = "last", components: Sequence[str] = (), like: Interchanges | None = None
+    ) -> Interchanges:
+        """Record the task's texts, recorded once, to fit and test subspaces on.
+
+        If `like` has them all, they are shared.
+        """
+        return Interchanges(self._source, task, at, components, like)
+
+    @property
+    def layers(self) -> int:
+        return self._source.config.get_text_config().num_hidden_layers
+
+    @property
+    def heads(self) -> int:
+        """Return the number of heads in each layer."""
+        return self._source.config.get_text_config().num_attention_heads
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._source.tokenizer
+
+    def tokens(self, text: str, *, bos: bool = False) -> list[str]:
+        """Return the text of the token at each position."""
+        encoder = self._encoder(bos)
+        return encoder.pieces(encoder.encode(text))
+
+    def prompt(self, problem: Problem | str) -> str:
+        """Return the text with which a sum is put to this model."""
+        return self.sums.text(problem)
+
+    def digit_positions(self, problem: Problem | str) -> dict[str, list[int]]:
+        """Return, under `x` and `y`, the position in that text of each of the operand's tokens, from the left."""
+        layout = self.sums.layout(problem)
+        # As a text, a chat prompt gains a start token if the tokenizer adds one that its template does not write.
+        shift = len(self._encoder(False).encode(self.prompt(problem))) - layout.length
+        return {"x": [at + shift for at in layout.x], "y": [at + shift for at in layout.y]}
+
+    def logits(self, texts: Texts, *, edits: Edits = (), bos: bool = False) -> Any:
+        """Return the logits, as `[tokens vocabulary]`."""
+        return self._read(texts, edits, bos, None, lambda _, run: run.logits)
+
+    def activations(self, texts: Texts, component: str, *, edits: Edits = (), bos: bool = False) -> Any:
+        """Return the activations of a component such as `L9H9` or `L8MLP`, as `[tokens size]`.
+
+        Keys and values are read before their edits.
+        """
+        part = Component.parse(component)
+        return self._read(texts, edits, bos, part, lambda engine, run: activation_in(engine, run, part))
+
+    def record(
+        self,
+        texts: Texts,
+        components: Names | Subspace,
+        *,
+        at: At = "last",
+        gradient: Callable[[Tensor], Tensor] | None = None,
+        edits: Edits = (),
+        bos: bool = False,
+    ) -> Recording:
+        """For names such as `L3RES`, `L*RES` or `L8N*`, or a subspace, a tensor with a row for each text.
+
+        That is `[texts size]` at one position, and `[texts positions size]` at any other place that an `Edit` takes,
+        with NaN where a text has fewer. `gradient` gets all texts' next-token logits, and gives a number for each.
+        """
+        subspace = as_subspace(components)
+        wanted = (subspace.part,) if subspace else as_components(components, stars=True)  # type: ignore[arg-type]
+        place = Place.of(at)
+        is_one = place.is_fixed and (isinstance(at, str) or np.ndim(at) == 0)
+
+        def work(engine: Engine, patcher: Patcher, encoded: list[Text]) -> Any:
+            if subspace:
+                require_fitting(engine, subspace)
+            return Recorder(engine, patcher, encoded, in_each_layer(engine, wanted), place).record(gradient)
+
+        found: Any = self._on([texts] if isinstance(texts, str) else texts, edits, bos, 0, work)
+        for tensors in (found, found.gradients):
+            if subspace and tensors:
+                tensors[str(subspace)] = tensors.pop(subspace.component) @ torch.tensor(subspace.basis)
+            if is_one:
+                tensors.update({name: rows[:, 0] for name, rows in tensors.items()})
+        return found
+
+    def measure(self, task: Task, conditions: Mapping[str, Edits]) -> Result:
+        """Measure a task's sources untouched, and under each named condition, which is an edit or a list of them.
+
+        The result's `frame` has a row for each source and `condition`, with the task's `metric`, whether a target is
+        the `top` answer, and the `next_token`. Its `summary` has each condition's mean, and its `change`.
+        """
+        from carrylens.api.results import of_conditions
+
+        if not isinstance(task, Task):
+            raise CarrylensError("Measuring needs answers. Give a task, as carrylens.read_task makes from pairs.")
+        tokens = TokenizedTask.of(task, self._source)
+        listed = measuring.as_conditions(conditions)
+        with open_engine(self._source) as engine:
+            return of_conditions(engine.budget.within(lambda: measuring.measure(engine, tokens, listed)), task)
+
+    def attention(self, texts: Texts, head: str, *, edits: Edits = (), bos: bool = False) -> Any:
+        """Return a head's attention as `[queries keys]`, with a row for each token that looks."""
+        layer, index = Head.parse(head)
+        part = Component("head", layer, index)
+        return self._read(texts, edits, bos, part, lambda _, run: run.kept[PATTERN, layer][:, index], PATTERN)
+
+    def generate(self, texts: Texts, *, edits: Edits = (), max_tokens: int = 16, bos: bool = False) -> Any:
+        """Return what the model writes next, greedily, up to an end token or `max_tokens`."""
+        if not isinstance(max_tokens, int) or max_tokens < 1:
+            raise CarrylensError(f"Cannot write {max_tokens} tokens. Ask for a whole number, at least 1.")
+        encoder = self._encoder(bos)
+
+        def write(engine: Engine, patcher: Patcher, encoded: list[Text]) -> list[str]:
+            stops = engine.model.generation_config.eos_token_id
+            ends = {self.tokenizer.eos_token_id, *(stops if isinstance(stops, list) else [stops])}
+
+            def work(batch: list[Text]) -> list[str]:
+                feed, cache = engine.split_prefix([text.tokens for text in batch], 0)
+                patches = patcher.patches(batch, max_tokens - 1)
+
+                def edits_at(position: int, rows: list[int]) -> list[Any]:
+                    start = 0 if position < feed.shape[1] else position
+                    return [of_rows(patch, rows) for patch in patches if patch.meets(start, position + 1)]
+
+                written = greedy(
+                    engine, cache, feed, lambda _, own: own[-1] not in ends and len(own) < max_tokens, edits_at
+                )
+                kept = [tuple(token for token in own if token not in ends) for own in written]
+                return [encoder.after(text.tokens, own) for text, own in zip(batch, kept, strict=True)]
+
+            def length(text: Text) -> int:
+                return len(text.tokens) + max_tokens
+
+            return engine.in_batches(encoded, work, length, length, "decode")
+
+        return self._on(texts, edits, bos, max_tokens - 1, write)
+
+    def logit_lens(self, texts: Texts, *, edits: Edits = (), bos: bool = False) -> Any:
+        """Return the next token's logits from the embedding and after each layer, as `[layers+1 vocabulary]`."""
+
+        def work(engine: Engine, patcher: Patcher, encoded: list[Text]) -> list[Tensor]:
+            return [lens(engine, text.tokens, patcher.patches([text])) for text in encoded]
+
+        return self._on(texts, edits, bos, 0, work)
+
+    def attribution(
+        self, text: str, target: str, foil: str | None = None, *, edits: Edits = (), bos: bool = False
+    ) -> pd.Series:
+        """Return, by component, what it writes straight into the target's logit minus the foil's.
+
+        For answers of several tokens, that is at the first token in which they differ.
+        """
+        encoder = self._encoder(bos)
+        wanted = encoder.answer(text, target)
+        other = () if foil is None else encoder.answer(text, foil)
+        shared = shared_length([wanted, other])
+        if other and shared == min(len(wanted), len(other)):
+            raise CarrylensError(f"No token sets {target!r} and {foil!r} apart: one starts with the other. Change one.")
+        answers = wanted[shared], other[shared] if other else None
+
+        def work(engine: Engine, patcher: Patcher, encoded: list[Text]) -> list[pd.Series]:
+            patches = patcher.patches(encoded, shared)
+            return [
+                pd.Series(
+                    dict(direct_effects(engine, encoded[0].tokens + wanted[:shared], *answers, patches)), name="logits"
+                )
+            ]
+
+        return self._on(text, edits, bos, shared, work)
+
+    def __repr__(self) -> str:
+        return f"<carrylens.Model {self._source.name}: {self.layers} layers of {self.heads} heads>"
+
+    def _read(
+        self,
+        texts: Texts,
+        edits: Edits,
+        bos: bool,
+        part: Component | None,
+        reader: Callable[[Engine, Run], Tensor],
+        site: str | None = None,
+    ) -> Any:
+        def work(engine: Engine, patcher: Patcher, encoded: list[Text]) -> list[Tensor]:
+            engine.check_components([part] if part else [])
+            keep = [(site, part.layer) if site else part.activation] if part else []
+            return read(
+                engine,
+                encoded,
+                keep,
+                lambda run, _: list(reader(engine, run).float().cpu().contiguous()),
+                patcher,
+                not part,
+            )
+
+        return self._on(texts, edits, bos, 0, work)
+
+    def _on(
+        self,
+        texts: Texts,
+        edits: Edits,
+        bos: bool,
+        room: int,
+        work: Callable[[Engine, Patcher, list[Text]], Sequence[Any]],
+    ) -> Any:
+        listed = as_edits(edits)
+        if isinstance(texts, Task):
+            task = TokenizedTask.of(replace(texts, bos=texts.bos or bos), self._source)
+            encoder = task.encoder
+            sources = zip(task.tokens, texts.pairs, strict=True)
+            encoded = [
+                replace(Text.base_of(own.turned), tokens=encoder.encode(pair.source, room)) for own, pair in sources
+            ]
+        else:
+            encoder = self._encoder(bos)
+            encoded = [Text(encoder.encode(text, room), number) for number, text in enumerate(as_texts(texts))]
+        with open_engine(self._source) as engine:
+            found = engine.budget.within(lambda: work(engine, Patcher(engine, encoder, listed, encoded), encoded))
+        return found[0] if isinstance(texts, str) else found
+
+    def _encoder(self, bos: bool) -> Encoder:
+        return Encoder(self.tokenizer, self._source.context, bos)
+
+
+# The key in config.json, so that the prompt travels with a tuned model, also to the hub.
+TUNED_PROMPT = "carrylens_prompting"
+
+
+def find_model(
+    model: Any, tokenizer: Any = None, prompting: Prompting | None = None, loading: Loading | None = None
+) -> tuple[Source, Prompting]:
+    """Without `prompting`, a model gets the prompt that it was opened or tuned with, or else the default."""
+    if not isinstance(prompting, Prompting | None):
+        raise CarrylensError(f"{prompting!r} is no Prompting. Pass prompting=carrylens.Prompting(template=...).")
+    if isinstance(model, Model):
+        prompting = prompting or model._prompting
+        model = model._source
+    source = find_source(model, tokenizer, loading)
+    return source, prompting or remembered_prompt(source) or Prompting()
+
+
+def remembered_prompt(source: Source) -> Prompting | None:
+    if (stored := getattr(source.config, TUNED_PROMPT, None)) is None:
+        return None
+    name = f"{TUNED_PROMPT} in the model's config.json"
+    fix = "Upgrade carrylens, or remove that entry"
+    prompting = validated(stored, Prompting, name, fix)
+    if unknown := stored.keys() - vars(prompting):
+        raise CarrylensError(f"{name} has the unknown setting {min(unknown)}. {fix}.")
+    return prompting.settled()

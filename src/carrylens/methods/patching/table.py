@@ -1,0 +1,209 @@
+"""The one way from a task to its table of effects."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+import pandas as pd
+import torch
+
+from carrylens.batching import even_chunks
+from carrylens.engine.cache import Cache
+from carrylens.engine.core import Engine
+from carrylens.errors import CarrylensError
+from carrylens.methods.patching.contrast import Setup, StandingEdits
+from carrylens.methods.patching.metrics import METRICS
+from carrylens.methods.patching.pairs import Direction, Group, Patching, TokenPair, Where, counted
+from carrylens.methods.patching.recording import contrasts
+from carrylens.methods.patching.sweep import Effects, exact_effects, sweep
+from carrylens.methods.patching.tokens import TokenizedTask
+from carrylens.progress import Advance, ignore, part_of
+from carrylens.sites import PATTERN, Head, has_heads
+
+_ANSWERS_SHOWN = 5
+FIRST = "first token"
+
+
+def patch_table(
+    engine: Engine,
+    task: TokenizedTask,
+    asked: Patching,
+    advance: Advance = ignore,
+    standing: StandingEdits | None = None,
+) -> pd.DataFrame:
+    """A row for each pair and patch, with its `effect` beside the `whole` change that the other text makes.
+
+    Pairs that lack the place are counted as `left_out`.
+    """
+    pairs = directed(task.checked(engine), asked.direction)
+    basis = None if asked.basis is None else torch.tensor(asked.basis)[None]
+    setup = Setup((task.metric, *(METRICS[name] for name in asked.also)), asked.where, asked.frozen, standing, basis)
+    if asked.by_position or asked.by_place:
+        wheres = in_order(pairs) if asked.by_place else _positions(pairs)
+        return _in_turn(engine, task, pairs, setup, asked.groups or _layers(engine, asked.site), wheres, advance)
+    known = {name for pair in pairs for name in pair.places}
+    named = asked.where if isinstance(asked.where, tuple) else ()
+    if unknown := [each for each in named if isinstance(each, str) and each not in known]:
+        raise _nowhere(pairs[0], tuple(unknown))
+    if not (reaching := [pair for pair in pairs if pair.at(asked.where)]):
+        raise _nowhere(pairs[0], asked.where)
+    if asked.groups:
+        effects = exact_effects(engine, reaching, setup, asked.groups, advance)
+    else:
+        every = engine.anatomy.components(asked.site)
+        effects = sweep(engine, reaching, setup, every, asked.method, asked.candidates, asked.favour_positive, advance)
+    return _rows(task, reaching, effects, asked.also).assign(left_out=len(pairs) - len(reaching))
+
+
+def behaviour_table(engine: Engine, task: TokenizedTask) -> pd.DataFrame:
+    pairs = task.checked(engine)
+    metrics = torch.zeros(len(pairs), 2)
+    written: dict[int, list[int]] = {}
+    is_top = [False] * len(pairs)
+    for contrast in contrasts(engine, pairs, Setup((task.metric,)), ()):
+        metrics.index_add_(0, contrast.indices, contrast.ends)
+        likeliest = torch.cat([contrast.base.logits[:, :1], contrast.source.logits[:, :1]], 1).argmax(2).tolist()
+        written |= dict(zip(contrast.indices.tolist(), likeliest, strict=True))
+        for row, greedy in zip(contrast.rows, contrast.source.logits.argmax(2).tolist(), strict=True):
+            is_top[row.index] |= tuple(greedy) in row.answers(row.pair.targets)
+    if not metrics.isfinite().all():
+        raise CarrylensError("The metric was not finite for some pair. Check the metric.")
+    rows = []
+    for index, pair in enumerate(pairs):
+        after = task.encoder.after
+        rows.append(
+            {
+                "target": " |".join(after(pair.source, answer) for answer in pair.targets[:_ANSWERS_SHOWN]),
+                "foil": " |".join(after(pair.base, answer) for answer in pair.foils[:_ANSWERS_SHOWN]),
+                "in_base": float(metrics[index, 0]),
+                "in_source": float(metrics[index, 1]),
+                "after_base": after(pair.base, (written[index][0],)),
+                "after_source": after(pair.source, (written[index][1],)),
+                "top": is_top[index] if pair.targets else None,
+                "is_unequal": len(pair.base) != len(pair.source),
+            }
+        )
+    return described(task, pairs).join(pd.DataFrame(rows)).assign(metric=task.task.metric_name)
+
+
+def directed(pairs: Sequence[TokenPair], direction: Direction) -> list[TokenPair]:
+    return [pair.turned if direction == "noise" else pair for pair in pairs]
+
+
+def described(task: TokenizedTask, pairs: Sequence[TokenPair]) -> pd.DataFrame:
+    texts = {pair.number: task.task.pairs[pair.number] for pair in pairs}
+    rows = pd.DataFrame({"pair": number, "base": pair.base, "source": pair.source} for number, pair in texts.items())
+    return rows.assign(group=[pair.group for pair in texts.values()]) if task.task.groups else rows
+
+
+def in_order(pairs: Sequence[TokenPair]) -> list[str]:
+    """The names of the places, by how far into the texts they mostly are."""
+    places = pd.DataFrame({name: own.start / len(pair.base) for name, own in pair.places.items()} for pair in pairs)
+    return list(places.mean().sort_values(kind="stable").index)
+
+
+def _nowhere(pair: TokenPair, where: Where) -> CarrylensError:
+    for position in (each for each in where if isinstance(each, int)):
+        counted(position, len(pair.base))
+    wanted = where if isinstance(where, str) else " or ".join(map(str, where))
+    return CarrylensError(
+        f"No pair has the place {wanted} in both of its texts. Give all, last, changed, a position, or a column that "
+        f"--spans names. The first pair's places are {', '.join(pair.places)}."
+    )
+
+
+def _layers(engine: Engine, site: str) -> list[Group]:
+    return [tuple(own) for _, own in groupby(engine.anatomy.components(site), lambda component: component.layer)]
+
+
+def _positions(pairs: Sequence[TokenPair]) -> range:
+    """Texts of several lengths are counted from their ends."""
+    lengths = {len(pair.base) for pair in pairs}
+    return range(max(lengths)) if len(lengths) == 1 else range(-max(lengths), 0)
+
+
+def _in_turn(
+    engine: Engine,
+    task: TokenizedTask,
+    pairs: Sequence[TokenPair],
+    setup: Setup,
+    groups: Sequence[Group],
+    wheres: Sequence[int | str],
+    advance: Advance,
+) -> pd.DataFrame:
+    """A few pairs at a time are recorded once for all places. A place's `position` is its rank among them."""
+    pieces = {pair.number: task.encoder.pieces(pair.base) for pair in pairs}
+    parts = []
+    alike = sorted(pairs, key=lambda pair: (len(pair.base), pair.start))
+    for chunk in even_chunks(alike, engine.rows_that_fit(len(alike[-1].base))):
+        recorded = list(contrasts(engine, chunk, setup, groups))
+        for rank, where in enumerate(wheres):
+            here = (each for contrast in recorded for each in contrast.at((where,)))
+            effects = exact_effects(
+                engine, chunk, setup, groups, part_of(advance, len(chunk) / len(pairs) / len(wheres)), here
+            )
+            tokens = {pair.number: [pieces[pair.number][at] for at in pair.at((where,))] for pair in chunk}
+            about = {"position": rank, "place": where} if isinstance(where, str) else {"position": where}
+            rows = _rows(task, chunk, effects).assign(**about)
+            rows["token"] = rows["pair"].map({number: "".join(own) for number, own in tokens.items() if own})
+            parts.append(rows.dropna(subset="token"))
+    rows = pd.concat(parts).sort_values(["position", "pair"], kind="stable", ignore_index=True)
+    return rows.assign(left_out=len(pairs) - rows.groupby("position")["pair"].transform("nunique"))
+
+
+def _rows(task: TokenizedTask, pairs: Sequence[TokenPair], effects: Effects, also: Sequence[str] = ()) -> pd.DataFrame:
+    change = effects.change.flatten(1).double().numpy()
+    whole = effects.whole.double().numpy()
+    groups = pd.DataFrame(map(_about, effects.groups)).astype({"layer": "Int64", "head": "Int64"})
+    texts = described(task, pairs).assign(whole=whole[0], noise=effects.noise.double().numpy())
+    rows = texts.merge(groups.assign(exact=effects.exact.numpy()), "cross").assign(effect=change[0])
+    for number, name in enumerate(also, 1):
+        column = name.replace("-", "_")
+        rows[column] = change[number]
+        rows[f"whole_{column}"] = whole[number].repeat(len(groups))
+    return rows.assign(on_task=effects.on_task.numpy().repeat(len(groups)))
+
+
+def _about(group: Group) -> dict[str, Any]:
+    """A joint patch has no `layer` or `head` unless its components share it."""
+    values: dict[str, set[Any]] = {
+        "site": {each.site for each in group},
+        "layer": {each.layer for each in group},
+        "head": {each.head if has_heads(each.site) else None for each in group},
+    }
+    shared = {name: own.pop() if len(own) == 1 else None for name, own in values.items()}
+    return {"component": " ".join(map(str, group))} | shared
+
+
+def attention_table(engine: Engine, task: TokenizedTask, places: Mapping[Head, str]) -> pd.DataFrame:
+    """Each head looks `from` the last token of its place.
+
+    Unless it is in a span, a text's first token is a place of its own: a head with nothing to fetch often rests there.
+    """
+    engine.check_heads(places)
+    pairs = [pair.turned for pair in task.checked(engine)]
+    ranks = {name: rank for rank, name in enumerate([FIRST, *in_order(pairs)])}
+
+    def rows(pair: TokenPair, patterns: Mapping[Head, torch.Tensor]) -> Iterator[dict[str, Any]]:
+        names = {at: name for name, own in pair.places.items() for at in own}
+        if names[0] == "start":
+            names[0] = FIRST
+        pieces = task.encoder.pieces(pair.base)
+        for head, place in places.items():
+            weights = patterns[head][pair.places[place][-1]].tolist() if place in pair.places else []
+            for at, weight in enumerate(weights):
+                about = {"pair": pair.number, "head": str(head), "from": place, "position": at, "token": pieces[at]}
+                yield about | {"place": names[at], "rank": ranks[names[at]], "weight": weight}
+
+    def work(batch: list[TokenPair]) -> Iterator[list[dict[str, Any]]]:
+        keep = [(PATTERN, head.layer) for head in places]
+        run = engine.forward(torch.tensor([pair.base for pair in batch]), Cache(), keep=keep)
+        patterns = {head: run.kept[PATTERN, head.layer][:, head.head].cpu() for head in places}
+        for row, pair in enumerate(batch):
+            yield list(rows(pair, {head: own[row] for head, own in patterns.items()}))
+
+    def length(pair: TokenPair) -> int:
+        return len(pair.base)
+
+    found = pd.DataFrame(row for own in engine.in_batches(pairs, work, length, length) for row in own)
+    return described(task, pairs).merge(found, on="pair")

@@ -1,1 +1,0 @@
-"""Doing a run's units on the workers of a Ray cluster."""
