@@ -125,7 +125,7 @@ def template_advice(on_digits: float, prompt: str) -> str | None:
 
 
 def other_question(template: str) -> str | None:
-    """Why a template cannot be used, if it asks for something else than the sum or the difference."""
+    """Return why a template cannot be used, if it asks for something else than the sum or the difference."""
     if not (found := _OTHER_QUESTION.search(_NUMBERING.sub("", template))):
         return None
     return (

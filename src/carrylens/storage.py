@@ -18,7 +18,7 @@ Shape = TypeVar("Shape")
 
 
 def check_name(name: object, what: str) -> None:
-    """For a name that becomes a file's."""
+    """Refuse a name that cannot become a file's."""
     if not (isinstance(name, str) and re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,79}", name)):
         raise CarrylensError(f"{name!r} cannot name the {what}. Use up to 80 small letters, digits, - and _.")
 

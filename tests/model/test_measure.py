@@ -227,6 +227,14 @@ def test_conditions_share_one_pass_over_the_texts_and_one_over_their_donors(mode
         (lambda model: model.measure(["Hi"], {}), "needs answers"),
         (lambda model: model.measure(TASK, {"a": Edit.zero("L0MLP", at=[[1], [2]])}), "each of the 4 texts"),
         (lambda model: model.measure(TASK, {"a": Edit.patch("L1H0.k", at="last")}), "turns"),
+        (lambda model: model.measure(TASK, {"a": Edit.zero("L0MLP", at=slice(50, None))}), "reaches no token"),
+        (lambda model: model.measure(TASK, {"a": Edit.attention("L0H0", "last", at="subject")}), "reaches no token"),
+        (lambda model: model.measure(TASK, {"a": Edit.resample("L0MLP", TASK, at="subject")}), "that text itself"),
+        (lambda model: model.measure(TASK, {"a": Edit.mean("L0MLP", TASK.select([]))}), "no pairs"),
+        (lambda model: model.generate(TASK, edits=Edit.patch("L0MLP")), "tokens that follow"),
+        (lambda model: model.tokens(TASK), "one text"),
+        (lambda model: Edit.attention(3, to=1), "as parts"),
+        (lambda model: Edit.attention("L0H0", to=1, scale=torch.ones(3)), "finite number"),
         (lambda model: Edit.attention("L0MLP", to=1), "Only heads"),
         (lambda model: Edit.attention("L0H0", to=1, only=True, add=1), "Leave out"),
         (lambda model: Edit.zero("L0MLP", at=slice(None, None, -1)), "forward slice"),
@@ -236,3 +244,28 @@ def test_conditions_share_one_pass_over_the_texts_and_one_over_their_donors(mode
 def test_a_mistake_gets_its_cause(model, call, cause):
     with pytest.raises(CarrylensError, match=cause):
         call(model)
+
+
+def test_renormalising_one_head_leaves_another_s_edit_as_it_is(model):
+    hidden, other = Edit.attention("L1H0", to=slice(0, 8)), Edit.attention("L1H1", to=3, renormalise=True)
+    alone, both = (model.attention("A longer text", "L1H0", edits=edits) for edits in (hidden, [hidden, other]))
+    assert_close(both, alone)
+    assert alone[-1].sum() < 0.9
+
+
+def test_a_patch_of_everything_gives_the_base_s_metric_for_a_long_answer(model):
+    task = carrylens.read_task([("The cat is", "The cow is", "123", "45")])
+    patched = model.measure(task, {"patched": Edit.patch("L2RES")}).frame["metric"].iloc[1]
+    in_the_base = model.measure(carrylens.read_task([("The cow is", "The cat is", "123", "45")]), {}).frame["metric"]
+    assert patched == pytest.approx(in_the_base.iloc[0], abs=1e-4)
+
+
+def test_a_repeated_pair_keeps_its_row_and_counts_again_only_if_its_edit_differs(model):
+    found = model.measure(TASK.select([0, 0, 0]), {"zero": Edit.zero("L1RES", at=[[3], [-1], [3]])})
+    first, second, third = found.frame.query("condition == 'zero'")["metric"]
+    assert first == pytest.approx(third, abs=1e-5) != second and list(found.summary["n"]) == [2, 2]
+
+
+@pytest.mark.parametrize("at", [{1, 2}, iter([1, 2]), torch.tensor([1, 2]), slice(1, 3)])
+def test_any_collection_of_positions_is_recorded_whole(model, at):
+    assert model.record("Text", "L1RES", at=at)["L1RES"].shape[:2] == (1, 2)

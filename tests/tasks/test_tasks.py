@@ -4,6 +4,7 @@ import json
 import random
 from functools import partial
 from itertools import combinations, permutations
+from pathlib import Path
 
 import pytest
 from saved import read
@@ -299,3 +300,10 @@ def test_no_value_of_a_held_out_column_is_in_two_sets(column):
     assert finding and testing and finding.isdisjoint(testing)
     with pytest.raises(CarrylensError, match="no column 'city' to hold out"):
         countries(hold_out="city")
+
+
+def test_a_held_out_span_is_its_words_and_not_the_context_that_marks_it():
+    path = Path(__file__).parents[2] / "examples" / "indirect_objects.csv"
+    task = read_task(path, spans="receiver", hold_out="receiver")
+    finding, testing = ({words_of(task.pairs[at])["receiver"][0] for at in own} for own in split(task, (0.5, 0.5)))
+    assert finding and testing and not finding & testing

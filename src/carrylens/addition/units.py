@@ -170,7 +170,7 @@ def fit_cost(settings: Calibration) -> float:
 
 
 def calibrator(work: Work, study: StudySettings) -> Calibrator:
-    """It starts from the heads that the study has found."""
+    """Return the study's calibrator. It starts from the heads that the study has found."""
     heads = {depth: found_heads(work.record, depth) for depth in traced_depths(work.record)}
     settings = replace(study.calibration, op=study.op, depths=tuple(heads))
     # A calibrator holds its recordings, so only the latest is kept.

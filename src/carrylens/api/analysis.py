@@ -56,7 +56,7 @@ def trace(
     loading: Loading | None = None,
     quiet: bool = False,
 ) -> Result:
-    """The effect of patching each head, or each layer, over `pairs` or over `count` sampled pairs of one depth.
+    """Return the effect of patching each head, or each layer, over `pairs` or over `count` sampled pairs of one depth.
 
     `heads` are patched exactly, in place of all. `digit` is the one of the answer that is traced, counted from 1. The
     components in `freeze` keep the base's activations. The summary lists the exact values first, largest first.
@@ -114,7 +114,7 @@ def behaviour(
     loading: Loading | None = None,
     quiet: bool = False,
 ) -> Result:
-    """The first digit's accuracy and probabilities on `count` CC and as many OC problems of each depth."""
+    """Return the first digit's accuracy and probabilities on `count` CC and as many OC problems of each depth."""
     check_size("count", count)
     if not (listed := [depths] if isinstance(depths, int) else list(dict.fromkeys(depths))):
         raise CarrylensError("No depths were given. Give at least one.")

@@ -82,7 +82,7 @@ def solve(
     loading: Loading | None = None,
     quiet: bool = False,
 ) -> Result:
-    """The model's greedy answer to each problem, in a file or a list, with the plan's edits if one is given."""
+    """Return the model's greedy answer to each problem, in a file or a list, with the plan's edits if one is given."""
     chosen = as_problems(problems)
     plans = [] if plan is None else [as_plan(plan)]
     for each in plans:

@@ -105,7 +105,7 @@ class Study:
 
     @cached_property
     def charts(self) -> dict[str, Any]:
-        """The report's Altair charts, by name."""
+        """Return the report's Altair charts, by name."""
         return {figure.name: figure.themed for figure in self._said.figures if figure.chart is not None}
 
     def export(self, folder: str | os.PathLike[str], *, column_width: float | None = None) -> None:

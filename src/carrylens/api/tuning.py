@@ -198,7 +198,7 @@ def _train(
 
 
 def overview_page(folders: Sequence[Path]) -> str:
-    """One short page for many runs: what they show together, and none of their own figures."""
+    """Return one short page for many runs: what they show together, and none of their own figures."""
     records = [read_run(folder) for folder in folders]
     reports = list(map(stored_report, folders, records))
     kind = kind_of(records[0].manifest.kind)

@@ -190,7 +190,7 @@ def _rewritten(
     start: int,
 ) -> Annotated[Tensor, "rows heads tokens keys"]:
     where = (..., slice(edit.first - start, edit.position + 1 - start), slice(edit.position + 1))
-    part = pattern[where]
+    part = before = pattern[where]
     # A text's row serves all copies of that text.
     edit = with_tensors(edit, lambda own: own.repeat_interleave(len(part) // len(own), 0) if len(own) > 1 else own)
     if edit.scale is not None:
@@ -199,7 +199,9 @@ def _rewritten(
         part = part + edit.add.to(part)
     if edit.renormalise:
         total = part.sum(-1, keepdim=True) + sink[:, :, where[1]].sum(-1, keepdim=True)
-        part = part / total.clamp_min(torch.finfo(part.dtype).tiny)
+        # The other rows may hold an earlier edit, which is not to be renormalised.
+        is_edited = (part != before).any(-1, keepdim=True)
+        part = part / total.clamp_min(torch.finfo(part.dtype).tiny).where(is_edited, 1)
     if part.shape == pattern.shape:
         return part
     pattern = pattern.clone()

@@ -111,7 +111,7 @@ class Cache:
         return self.holding((*earlier, Segment(torch.cat([left.tokens, right.tokens], 1), layers, edits)))
 
     def history(self, rows: int) -> tuple[list[Annotated[Tensor, "rows tokens"]], list[Edit]]:
-        """The tokens of each segment, and the edits that they were run under, for a pass of so many rows."""
+        """Return the tokens of each segment, and the edits that they were run under, for a pass of so many rows."""
 
         def spread(part: Tensor) -> Tensor:
             return part if len(part) == 1 else part.repeat_interleave(rows // len(part), 0)

@@ -57,7 +57,7 @@ class Run:
         return self.kept["residual", layer][:, :, 0]
 
     def last_rows(self, heads: Sequence[Head]) -> Annotated[Tensor, "rows heads keys"]:
-        """The last token's attention in heads whose patterns were kept."""
+        """Return the last token's attention in heads whose patterns were kept."""
         return stacked([self.kept[PATTERN, layer][:, head, -1] for layer, head in heads], 1)
 
     def tensors(self) -> Iterator[Tensor]:
@@ -224,7 +224,7 @@ class Engine:
     def resume(
         self, run: Run, copies: Mapping[int, int], position: int, edits: Sequence[Edit], last_tokens: int = 1
     ) -> Annotated[Tensor, "rows*copies last_tokens vocabulary"]:
-        """The logits of doing `run` again from `position` on.
+        """Return the logits of doing `run` again from `position` on.
 
         So many copies of each row start at each layer in `copies`, and follow the row's earlier copies. If the model
         runs whole, they must all start at one.
@@ -250,7 +250,7 @@ class Engine:
         last_tokens: int = 1,
         position_ids: Annotated[Tensor, "rows tokens"] | None = None,
     ) -> Run:
-        """The one call of the model. With `enter`, the layers below its lowest are skipped, and no keys are kept.
+        """Make the one call of the model. With `enter`, the layers below its lowest are skipped, and no keys are kept.
 
         With `last_tokens` of 0 there are no logits, and the pass stops after the last layer that is kept or edited.
         `position_ids` change only the position embeddings: masks and edits still count tokens.

@@ -109,7 +109,7 @@ AnyEdit = TypeVar("AnyEdit", bound=Edit)
 
 
 def with_standing(standing: Iterable[Edit], edits: Sequence[Edit], tokens: range, entered: int | None) -> list[Edit]:
-    """All edits of a pass over these tokens, which may enter at a layer whose recorded input is edited already."""
+    """Return all edits of a pass over these tokens, which may enter at a layer whose recorded input is edited."""
     due = [edit for edit in standing if edit.meets(tokens.start, tokens.stop)]
     if entered is not None:
         due = [edit for edit in due if (edit.layer, edit.site != "residual") > (entered, False)]

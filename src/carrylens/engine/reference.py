@@ -23,7 +23,7 @@ _NAME = "carrylens_plain"
 def plainly_patched(
     engine: Engine, base: Tokens, source: Tokens, parts: Sequence[Component]
 ) -> Annotated[Tensor, "2+parts vocabulary"]:
-    """The last logits of the source, of the base, and of the base with each part taken from the source.
+    """Return the last logits of the source, of the base, and of the base with each part taken from the source.
 
     They are the rows of one pass. The parts are of one site.
     """

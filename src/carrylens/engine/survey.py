@@ -32,7 +32,7 @@ _FAILURES = (RuntimeError, TypeError, IndexError, KeyError, ValueError, Attribut
 
 
 def survey(engine: Engine) -> Anatomy:
-    """It leaves the result in the engine too."""
+    """Survey the model. It leaves the result in the engine too."""
     model = engine.model
     if model.get_output_embeddings() is None:
         raise unsupported(model, "it has no language-model head; load it with AutoModelForCausalLM")

@@ -20,7 +20,9 @@ class Encoder:
             raise CarrylensError("This tokenizer has no start token. Leave out --bos.")
 
     def encode(self, text: str, room: int = 0) -> tuple[int, ...]:
-        """It must leave `room` for so many more tokens."""
+        """Return a text's tokens. It must leave `room` for so many more tokens."""
+        if not isinstance(text, str):
+            raise CarrylensError(f"This call takes one text, and not {text!r:.60}. Give each text by itself.")
         tokens = list(self.tokenizer.encode(text, add_special_tokens=self.adds_special_tokens, verbose=False))
         start = self.tokenizer.bos_token_id
         # A chat template writes its own start token. An end token that the tokenizer appends would close the text.

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
@@ -77,7 +76,7 @@ class Model:
         return self._prompting.settled()
 
     def with_prompting(self, **changes: Any) -> Model:
-        """The same weights, with these changes to how sums are put to it."""
+        """Return the same weights, with these changes to how sums are put to it."""
         prompting = replace(self.prompting, **changes)
         return Model(self._source, prompting, self._engine and self._engine.with_prompting(prompting))
 
@@ -150,7 +149,7 @@ class Model:
         edits: Edits = (),
         bos: bool = False,
     ) -> Recording:
-        """For names such as `L3RES`, `L*RES` or `L8N*`, or a subspace, a tensor with a row for each text.
+        """Return, for names such as `L3RES`, `L*RES` or `L8N*`, or a subspace, a tensor with a row for each text.
 
         That is `[texts size]` at one position, and `[texts positions size]` at any other place that an `Edit` takes,
         with NaN where a text has fewer. `gradient` gets all texts' next-token logits, and gives a number for each.
@@ -158,7 +157,7 @@ class Model:
         subspace = as_subspace(components)
         wanted = (subspace.part,) if subspace else as_components(components, stars=True)  # type: ignore[arg-type]
         place = Place.of(at)
-        is_one = place.is_fixed and (isinstance(at, str) or np.ndim(at) == 0)
+        is_one = place.is_fixed and (isinstance(at, str) or not isinstance(at, Iterable) or getattr(at, "ndim", 1) == 0)
 
         def work(engine: Engine, patcher: Patcher, encoded: list[Text]) -> Any:
             if subspace:

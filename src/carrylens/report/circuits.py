@@ -43,7 +43,7 @@ def parts_summary(rows: pd.DataFrame, runs: pd.DataFrame, of_probability: bool =
 
 
 def faithfulness(runs: pd.DataFrame) -> pd.DataFrame:
-    """For each circuit, the share of the change from the base to the source that it keeps, and its mean metric."""
+    """Return, for each circuit, the share of the change that it keeps, and its mean metric."""
     if "controls" not in runs:
         # These could hardly move, and so are no evidence.
         runs = runs[~runs["kind"].isin(("random", "cut"))]

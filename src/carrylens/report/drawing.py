@@ -66,7 +66,7 @@ class Figure:
 
     @classmethod
     def of_means(cls, name: str, title: str, caption: str, rows: pd.DataFrame, *, by: str, column: str) -> "Figure":
-        """A dot and a 95% interval for the mean of `column`, for each value of `by`."""
+        """Draw a dot and a 95% interval for the mean of `column`, for each value of `by`."""
         # A chart reads a dot, a colon or a quote in a column's name as syntax, so it gets names of its own.
         means = summarise(pd.DataFrame({"label": rows[by], "measured": rows[column]}), ["label"], "measured", mean)
         shown = means.assign(measure=column)
@@ -112,7 +112,9 @@ def sample_sizes(table: pd.DataFrame, unit: str) -> str:
 
 
 def data(table: pd.DataFrame) -> pd.DataFrame:
-    """Rounded, to keep the page small; the interval of a single value is endless, which JSON cannot hold."""
+    """Return the table rounded, to keep the page small; the interval of a single value is endless, which JSON cannot
+    hold.
+    """
     return table.replace([np.inf, -np.inf], np.nan).round(5)
 
 

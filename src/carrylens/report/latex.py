@@ -80,7 +80,10 @@ def _letters(table: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
 
 
 def tabular(table: pd.DataFrame, short: bool = False) -> str:
-    """It fills the line, and needs only booktabs. A `short` one says in its last row what it leaves out."""
+    """Return a table in LaTeX. It fills the line, and needs only booktabs.
+
+    A `short` one says in its last row what it leaves out.
+    """
     return "\n".join(_pieces(table, short))
 
 

@@ -102,13 +102,13 @@ def _vega() -> str:
 
 
 def labels(runs: Sequence[RunReport]) -> list[str]:
-    """A short name for each run, numbered where two would be the same."""
+    """Return a short name for each run, numbered where two would be the same."""
     names = [f"{Path(run.manifest.model.name).name}, {run.variant}" for run in runs]
     return [f"{name} ({index})" if names.count(name) > 1 else name for index, name in enumerate(names, 1)]
 
 
 def _shown(run: RunReport, number: int, label: str) -> tuple[dict[str, Shown], dict[str, str]]:
-    """A run's figures by name, and the anchor to which each of its claims and experiments leads."""
+    """Return a run's figures by name, and the anchor to which each of its claims and experiments leads."""
     suffix = f"-{number + 1}" if label else ""
     anchors = {figure.name: f"figure-{figure.name}{suffix}" for figure in run.figures}
     links = {f"to {name}": anchor for name, anchor in anchors.items()}

@@ -100,7 +100,13 @@ def _tokens_there(tokens: pd.Series) -> str:
 
 
 def conditions_figure(rows: pd.DataFrame, metric: str) -> Figure:
-    """Draw each condition's mean metric. Its `change` is from the first condition, on the same texts."""
+    """Draw each condition's mean metric. Its `change` is from the first condition, on the same texts.
+
+    A pair that repeats another, with the same outcomes, counts once.
+    """
+    outcomes = rows.assign(metric=rows["metric"].round(4)).groupby("pair")[["base", "source", "metric"]].agg(tuple)
+    distinct = outcomes.drop_duplicates()
+    rows = rows[rows["pair"].isin(distinct.index)]
     table = summarise(rows, ["condition"], "metric", mean_share if metric == "probability" else mean)
     changes = rows.assign(change=rows["metric"] - rows.groupby("pair")["metric"].transform("first"))
     estimates = summarise(changes, ["condition"], "change", mean_change if metric == "probability" else mean)

@@ -135,7 +135,7 @@ class RunReport:
 
     @property
     def id(self) -> str:
-        """It stays the same when the run goes on, or its folder is moved."""
+        """Return the run's id. It stays the same when the run goes on, or its folder is moved."""
         return self.manifest.id or f"{self.manifest.model} {self.variant}"
 
     @property

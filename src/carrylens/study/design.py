@@ -52,7 +52,7 @@ class Design:
 
     @cached_property
     def owners(self) -> dict[str, str]:
-        """By the name of a unit, that of its experiment."""
+        """Return, by the name of a unit, that of its experiment."""
         return {unit.name: name for name, (_, units) in self._listed.items() for unit in units}
 
     @cached_property

@@ -107,7 +107,7 @@ def effects(record: Record, table: str, group: str = ALL, **wanted: Any) -> pd.D
 
 
 def shares_found(rows: pd.DataFrame) -> pd.Series:
-    """By part, of the whole change. Estimates count too, since this only nominates."""
+    """Return each part's share of the whole change. Estimates count too, since this only nominates."""
     sums = rows.groupby("component", sort=False)[["effect", "whole"]].sum()
     return (sums["effect"] / sums["whole"].abs()).sort_values(ascending=False, kind="stable")
 
@@ -157,7 +157,7 @@ def confirmed(record: Record, site: str = "head", group: str = ALL, opposing: bo
 
 
 def share(rows: pd.DataFrame, part: str = "effect") -> Estimate:
-    """Of the whole change. The rows of one pair are averaged first, so that N counts pairs."""
+    """Return an effect's share of the whole change. The rows of one pair are averaged first, so that N counts pairs."""
     by_pair = some(rows, "such measurement").groupby("pair")[[part, "whole"]].mean()
     if (estimate := ratio(by_pair[part], by_pair["whole"])) is None:
         raise NoEvidence("On the test pairs the source does not clearly raise the metric, so no share can be taken.")

@@ -70,17 +70,17 @@ def mean(values: Any, comparisons: int = 1, within: tuple[float, float] = (-inf,
 
 
 def mean_share(values: Any, comparisons: int = 1) -> Estimate:
-    """Of a probability, or of a share of attention."""
+    """Return the mean of a probability, or of a share of attention."""
     return mean(values, comparisons, (0.0, 1.0))
 
 
 def mean_change(values: Any, comparisons: int = 1) -> Estimate:
-    """Of a change in a probability or a share, such as a patch's effect."""
+    """Return the mean of a change in a probability or a share, such as a patch's effect."""
     return mean(values, comparisons, (-1.0, 1.0))
 
 
 def mean_lead(values: Any, comparisons: int = 1) -> Estimate:
-    """Of one such change minus another."""
+    """Return the mean of one such change minus another."""
     return mean(values, comparisons, (-2.0, 2.0))
 
 
@@ -118,7 +118,9 @@ def difference(first: Estimate, second: Estimate) -> Estimate:
 
 
 def ratio(part: Any, whole: Any, comparisons: int = 1) -> Estimate | None:
-    """The ratio of two means over the same problems, by Fieller's method. None unless `whole` is clearly positive.
+    """Return the ratio of two means over the same problems, by Fieller's method.
+
+    None unless `whole` is clearly positive.
 
     The interval holds each r for which Student's interval of `part - r * whole` includes zero.
     """

@@ -48,7 +48,7 @@ class Record:
         return self.memo[key].copy(deep=False)
 
     def of(self, **where: Any) -> Record:
-        """The same run seen for another operation, or at one step of its training."""
+        """Return the same run seen for another operation, or at one step of its training."""
         return replace(self, where={**self.where, **where})
 
     def variants(self) -> dict[str, Record]:

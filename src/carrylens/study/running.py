@@ -102,7 +102,7 @@ def _work_here(agenda: Agenda, opening: Opening, admit: Admit) -> None:
 
 
 def do(engine: Engine, work: Work, unit: Unit, record: Record, advance: Advance) -> tuple[pd.DataFrame | str, float]:
-    """The unit's rows, or why this model cannot give them, and the seconds that they took."""
+    """Return the unit's rows, or why this model cannot give them, and the seconds that they took."""
     started = time.monotonic()
     try:
         rows = engine.budget.within(partial(unit.run, replace(work, record=record, advance=advance)))

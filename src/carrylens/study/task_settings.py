@@ -91,7 +91,10 @@ class TaskSettings:
         return replace(self, parts=tuple({*self.parts, *more}))
 
     def sample(self, work: Work, split: Split, count: int, among: Sequence[str] | None = None) -> Task:
-        """About `count` pairs, as many from each group. By default the groups are those that are being studied."""
+        """Return about `count` pairs, as many from each group.
+
+        By default the groups are those that are being studied.
+        """
         if among is None:
             among = self.studied(work.record) if "task_behaviour" in work.tables else self.groups
         each = ceil(count / min(len(self.groups), _SHARING))
@@ -139,7 +142,7 @@ def task_digest(task: Task) -> str:
     if callable(task.metric):
         rows = [f"{pair} {known}" for pair, known in zip(rows, task.columns.to_dict("records"), strict=True)]
     if task.hold_out:
-        held = task.columns[task.held_out_columns].to_numpy().tolist()
+        held = map(sorted, task.values_of(task.hold_out))
         rows = [f"{row} {values}" for row, values in zip(rows, held, strict=True)]
     metric = code_digest(task.metric) if callable(task.metric) else task.metric
     return hashlib.sha256(repr((sorted(set(rows)), metric, task.bos)).encode()).hexdigest()[:16]

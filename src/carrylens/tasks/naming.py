@@ -76,7 +76,7 @@ class Naming:
         return columns
 
     def lacking(self, present: Iterable[Any]) -> str:
-        """The end of a sentence on a file or a row."""
+        """Return the end of a sentence on a file or a row."""
         has = ", ".join(repr(str(name)[:40]) for name in list(present)[:20])
         if missing := [name for name in self.columns if plain(name) not in map(plain, present)]:
             return f"has no column {missing[0]!r}. Its columns are {has}. Choose --columns among those."

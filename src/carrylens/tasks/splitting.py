@@ -59,8 +59,8 @@ def make_up(task: Task, sets: Mapping[str, Indices], among: Iterable[int] | None
     if lost := _size(task, range(len(task)) if among is None else among) - _size(task, dealt):
         sentences.append(f"{lost} pairs are left out, since each would join two sets.")
     for column in task.columns.columns[:_MOST_COLUMNS_SHOWN]:
-        values = task.columns[column].map(str)
-        counts = [Counter(values.iloc[own]) for own in sets.values()]
+        values = task.values_of(column)
+        counts = [Counter(value for index in own for value in values[index]) for own in sets.values()]
         every = sorted(set().union(*counts))
         shared = [value for value in every if sum(value in own for own in counts) > 1]
         if 1 < len(every) <= _MOST_VALUES_LISTED < len(dealt) / 2:
@@ -82,9 +82,9 @@ def leading(task: Task, indices: Indices, count: int) -> Indices:
 
 def _links(task: Task) -> list[set[str]]:
     """Return, for each pair, what no other set may have: its texts and its held-out values."""
-    held = task.columns[task.held_out_columns].to_numpy().tolist()
+    held = task.values_of(task.hold_out) if task.hold_out else [set()] * len(task)
     return [
-        {pair.base, pair.source, *(f"{task.hold_out} = {str(value).strip()}" for value in values)}
+        {pair.base, pair.source, *(f"{task.hold_out} = {value}" for value in values)}
         for pair, values in zip(task.pairs, held, strict=True)
     ]
 

@@ -87,6 +87,18 @@ class Task:
     def held_out_columns(self) -> list[str]:
         return [column for column in self.columns if self.hold_out and plain(column) in columns_of(self.hold_out)]
 
+    def values_of(self, name: str) -> list[set[str]]:
+        """Return each pair's values of a column. Those of a span are its own words in both texts."""
+        names = list(map(plain, self.spans))
+        if plain(name) not in names:
+            columns = [column for column in self.columns if plain(column) in columns_of(name)]
+            return [{str(value).strip() for value in row} for row in self.columns[columns].to_numpy().tolist()]
+        spans = [pair.spans[names.index(plain(name))] for pair in self.pairs]
+        return [
+            {pair.base[span.base.start : span.base.stop], pair.source[span.source.start : span.source.stop]} - {""}
+            for pair, span in zip(self.pairs, spans, strict=True)
+        ]
+
     def select(self, indices: Sequence[int]) -> "Task":
         """Return the task of these pairs, in this order."""
         columns = self.columns.iloc[list(indices)].reset_index(drop=True)

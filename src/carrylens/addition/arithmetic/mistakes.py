@@ -23,7 +23,7 @@ _SHIFTS = [shift for shift in product(range(-2, 3), repeat=2) if shift != (0, 0)
 
 
 def read_output(text: str) -> str:
-    """The number at the start of `text`, without separators: `1,053.` is `1053`. Empty if there is none."""
+    """Return the number at the start of `text`, without separators: `1,053.` is `1053`. Empty if there is none."""
     match = _NUMBER.match(_plain(text))
     return "" if match is None else match[1] + match[2].replace(",", "") + (match[3] or "")
 
@@ -146,7 +146,7 @@ def _kind(problem: Problem, column: int, rest: str) -> str:
 
 
 def _shifted(problem: Problem, column: int, shifts: tuple[int, ...]) -> str | None:
-    """The digits from `column` on, had x and y been read that many columns too far to the right."""
+    """Return the digits from `column` on, had x and y been read that many columns too far to the right."""
     windows = [range(column + shift, column + shift + EVIDENCE + 1) for shift in shifts]
     # Beyond an operand's ends there are only zeros, which would explain any run of zeros.
     if any(window[0] < OVERFLOW or window[-2] >= problem.width for window in windows):

@@ -79,7 +79,7 @@ def chain_problems(
 def both_kinds(
     depth: int, count: int, split: Split, seed: int = 0, width: int | None = None, op: Op = "+", group: int = 1
 ) -> list[Problem]:
-    """`count` CC problems and as many OC problems, by turns."""
+    """Sample `count` CC problems and as many OC problems, by turns."""
     kinds = [chain_problems(depth, carry, count, split, seed, width, op, group) for carry in (True, False)]
     return [problem for couple in zip(*kinds, strict=True) for problem in couple]
 
@@ -183,17 +183,6 @@ def uniform_problems(
 
     stream = f"{_STREAMS[checked_op(op)]} of {width} digits"
     return _distinct(draw, count, stream, split, seed, f"{width}-digit problems")
-
-
-def without_overflow(width: int, count: int, split: Split, seed: int = 0) -> list[Problem]:
-    """Sample uniform sums whose answer is as long as their operands, so that each of its digits has a column."""
-
-    def draw(rng: random.Random, _index: int) -> Problem | None:
-        x, y = (rng.randrange(10 ** (width - 1), 10**width) for _ in SIDES)
-        problem = Problem(x, y)
-        return problem if len(problem.answer) == width and split_of(problem) == split else None
-
-    return _distinct(draw, count, f"sums that stay at {width} digits", split, seed, f"{width}-digit sums")
 
 
 def digit_grid(group: int = 1) -> list[Problem]:

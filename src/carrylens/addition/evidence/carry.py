@@ -22,9 +22,7 @@ DEEP_CHAIN = 4
 DEEP_FLAGS = f"--depths 1 2 {DEEP_CHAIN}, with a new --out"
 # The fewest columns that hold a deep chain, and so the width that a model is likeliest to align.
 FIXED_WIDTH = DEEP_CHAIN + 1
-# What a unit reads to know the heads that were found.
-MAPS = ("effects",)
-# And to know which of them are reliable.
+# What an experiment needs to know which heads were found, and which of them are reliable.
 CONFIRMED = ("behaviour", "effects", "confirmation")
 
 
@@ -73,7 +71,7 @@ def ablation_summary(rows: pd.DataFrame) -> dict[str, Any]:
 
 
 def ranked(effects: pd.DataFrame) -> list[Head]:
-    """The exactly patched heads of one map, by mean effect."""
+    """Return the exactly patched heads of one map, by mean effect."""
     if effects.empty:
         return []
     means = effects[effects["exact"]].groupby(["layer", "head"])["effect"].mean()
@@ -143,7 +141,7 @@ def require_reliable(record: Record, edited: Iterable[str], what: str) -> None:
 
 
 def marked(record: Record, depth: int, head: Head) -> str:
-    """Its name in a chart."""
+    """Return its name in a chart."""
     return str(head) if head in top_heads(record).get(depth, []) else f"{head} (not reliable)"
 
 

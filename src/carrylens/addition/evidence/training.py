@@ -96,8 +96,9 @@ def target_heads(stage: Record) -> list[Head]:
 
 
 def disruption(stage: Record) -> Estimate | None:
-    """The share of the Target heads' weight on the deciding column that goes with the Detection heads, and not with
-    random ones."""
+    """Return the share of the Target heads' weight on the deciding column that goes with the Detection heads, and not
+    with random ones.
+    """
     rows = stage.rows("circuit_ablation")
     if rows.empty or not candidates(stage, "detection"):
         return None
@@ -107,7 +108,7 @@ def disruption(stage: Record) -> Estimate | None:
 
 
 def detection_heads(stage: Record) -> list[Head]:
-    """They are confirmed together, and only if there are Target heads to watch."""
+    """Return the Detection heads. They are confirmed together, and only if there are Target heads to watch."""
     found = disruption(stage)
     return candidates(stage, "detection") if target_heads(stage) and found and found.low > DISRUPTS else []
 

@@ -90,7 +90,7 @@ def _with_prefix(prefix: str, pairs: Sequence[Pair], work: Work) -> pd.DataFrame
 
 
 def stability(effects: pd.DataFrame) -> pd.DataFrame:
-    """For each exact head, the share of resamples of the pairs in which it ranks first, and in the top two."""
+    """Return, for each exact head, the share of resamples of the pairs in which it ranks first, and in the top two."""
     table = effects[effects["exact"]].pivot_table("effect", ["base", "source"], ["layer", "head"])
     places = (-table.to_numpy()[resamples(len(table))].mean(1)).argsort(1).argsort(1)
     names = [str(Head(*head)) for head in table.columns]

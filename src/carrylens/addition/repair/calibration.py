@@ -76,7 +76,7 @@ class Calibrator:
         return self.blind(self.guided(part_of(advance, 0.85)), part_of(advance, 0.15))
 
     def guided(self, advance: Advance, control: Control | None = None, **changes: Any) -> Plan:
-        """`guided`, or the same fit as one of its controls, or with `changes` to its settings."""
+        """Fit `guided`, or the same fit as one of its controls, or with `changes` to its settings."""
         engine = self._engine
         settings = replace(self._settings, **changes)
         engine.require_fitting()

@@ -59,7 +59,7 @@ class Lesson:
 
 
 def writing(engine: SumEngine, control: Control | None, isolate: bool, batch: Batch, step: int) -> Lesson:
-    """The answer's digits, and then its end."""
+    """Return the answer's digits, and then its end."""
     queries = batch.tokens.shape[1]
     aims = []
     wanted = []

@@ -53,7 +53,8 @@ class Pointing:
         return cls(to_strengths(plan.pointers, engine), layers, plan.isolate)
 
     def hide_digits(self, layout: Layout, first: int, last: int, from_layer: int = 0) -> list[Rewrite]:
-        """Isolation, for the queries from `first` to `last`: a digit is seen by no token but itself.
+        """Return the edits of isolation, for the queries from `first` to `last`: a digit is seen by no token but
+        itself.
 
         A digit's keys and values then depend on no other digit, and neither the number of digits nor a misaligned
         look can disturb a step. The prompt's last token counts as a digit, since it writes one.

@@ -126,7 +126,7 @@ def staircase(engine: SumEngine, problems: Sequence[Problem], heads: Sequence[He
 
 
 def attention_by_carry(engine: SumEngine, pairs: Sequence[Pair], watched: Sequence[Head]) -> pd.DataFrame:
-    """For each pair and head, the last token's attention to the deciding column without a carry and with one."""
+    """Return, for each pair and head, the last token's attention to the deciding column with a carry and without."""
     bases, sources = (
         last_token_by_column(engine, prompts, watched)
         for prompts in zip(*map(engine.prompter.pair, pairs), strict=True)
@@ -140,7 +140,7 @@ def attention_by_carry(engine: SumEngine, pairs: Sequence[Pair], watched: Sequen
 
 
 def on_the_digits(engine: SumEngine, problem: Problem, watched: Sequence[Head]) -> pd.DataFrame:
-    """Each head's attention from the prompt's last token, as the rows of a picture with a panel for each."""
+    """Return each head's attention from the prompt's last token, as the rows of a picture with a panel for each."""
     prompt = engine.prompter.prompt(problem)
     weights = engine.read([prompt], patterns_of(watched)).last_rows(watched)[0]
     places = {"x": list(prompt.layout.x), "y": list(prompt.layout.y)}
@@ -197,7 +197,7 @@ def _edges(layout: Layout) -> Annotated[Tensor, "key_and_query columns"]:
 
 
 def within_columns(engine: SumEngine, problems: Sequence[Problem]) -> Annotated[np.ndarray, "problems layers heads"]:
-    """For each problem, every head's mean attention from a column's second digit to its first."""
+    """Return, for each problem, every head's mean attention from a column's second digit to its first."""
 
     def read(prompts: list[Prompt]) -> Tensor:
         layers = sorted(engine.anatomy.kv_heads_in)

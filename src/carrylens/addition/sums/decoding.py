@@ -148,7 +148,7 @@ def _columns_written(text: str, problem: Problem) -> int:
 
 
 def most_digits(answer: str) -> int:
-    """Room for a number too long to be right to show that it is."""
+    """Return room for a number too long to be right to show that it is."""
     return len(answer) * 4 // 3 + 6
 
 

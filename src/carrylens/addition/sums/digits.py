@@ -69,7 +69,10 @@ def _places(prompt: Prompt) -> dict[str, Sequence[int]]:
 def activations(
     engine: SumEngine, problems: Sequence[Problem], parts: Sequence[Component], column: int | None = None
 ) -> Annotated[np.ndarray, "parts problems size"]:
-    """At the last token, or summed over the digits of a `column`. The parts must be of one size."""
+    """Return the activations at the last token, or summed over the digits of a `column`.
+
+    The parts must be of one size.
+    """
 
     def read(prompts: list[Prompt]) -> Annotated[np.ndarray, "problems parts size"]:
         keep = [part.activation for part in parts]

@@ -54,7 +54,10 @@ class Checkpoints:
         return sorted(int(file.parent.name.rpartition("-")[2]) for file in self.folder.glob(f"checkpoint-*/{_SCORES}"))
 
     def to_resume(self) -> Path | None:
-        """The last checkpoint. Without its optimizer, the Trainer would silently start Adam and the schedule again."""
+        """Return the last checkpoint.
+
+        Without its optimizer, the Trainer would silently start Adam and the schedule again.
+        """
         if not self.steps:
             return None
         path = self.path(self.steps[-1])

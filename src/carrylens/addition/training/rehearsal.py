@@ -18,7 +18,9 @@ _SAMPLING |= {"min_new_tokens": PASSAGE_TOKENS, "max_new_tokens": PASSAGE_TOKENS
 
 @torch.no_grad()
 def own_passages(model: Any, tokenizer: Any, wanted: int, seed: int, say: Callable[[str], None]) -> list[Text]:
-    """Drawn from the model's own probabilities, but for the end token, so that they hardly pull its weights."""
+    """Return passages that are drawn from the model's own probabilities, but for the end token, so that they hardly
+    pull its weights.
+    """
     start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
     if wanted and start is None:
         raise CarrylensError("This tokenizer has no token that starts a text. Use --preset laptop.")

@@ -198,7 +198,7 @@ class EdgeModel:
         additions: Sequence[tuple[int, Stream]],
         wrote: Callable[[int, bool, Tensor], None] | None = None,
     ) -> Annotated[Tensor, "rows additions"]:
-        """The change in the metric when, in a copy of the base for each, a receiver's input gets that addition."""
+        """Return the change in the metric when a receiver's input gets each addition, in a copy of the base."""
         copies = len(additions) + 1 if contrast.needs_unpatched_copy else len(additions)
 
         def read(receivers: range, live: Stream) -> Reading:

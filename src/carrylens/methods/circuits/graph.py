@@ -122,7 +122,10 @@ class Graph:
 
 
 def in_order(values: Annotated[np.ndarray, "cells"], count: int) -> Annotated[np.ndarray, "count"]:
-    """The places of the largest, first to last, without sorting the rest. Of equal ones, the earlier comes first."""
+    """Return the places of the largest, first to last, without sorting the rest.
+
+    Of equal ones, the earlier comes first.
+    """
     at = max(0, len(values) - max(1, count))
     places = np.flatnonzero(values >= np.partition(values, at)[at])
     return places[np.argsort(-values[places], kind="stable")[:count]]

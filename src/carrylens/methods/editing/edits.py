@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from math import isfinite
 from typing import Any, Literal
@@ -69,7 +70,7 @@ class Edit:
 
     @classmethod
     def resample(cls, components: Parts, texts: Donors, *, at: At = "all", seed: int = 0) -> "Edit":
-        """Put in their activations in one of `texts`, drawn from those with as many tokens at that place."""
+        """Put in their activations in another of `texts`, drawn from those with as many tokens at that place."""
         return cls._of("resample", components, at, texts if isinstance(texts, Task) else as_texts(texts), seed)
 
     @classmethod
@@ -140,6 +141,8 @@ def as_edits(edits: Edits) -> list[Edit]:
 
 def as_components(names: Names, site: str = "head", stars: bool = False) -> tuple[Component, ...]:
     listed = names.replace(",", " ").split() if isinstance(names, str) else names
+    if not isinstance(listed, Iterable):
+        raise CarrylensError(f"Cannot read {names!r} as parts of a model. Give names, such as L9H9 or L8MLP.")
     if not (found := tuple(dict.fromkeys(Component.parse(name, site, stars) for name in listed))):
         raise CarrylensError("No components were given. Give at least one, such as L9H9 or L8MLP.")
     return found
@@ -153,6 +156,7 @@ def as_texts(texts: str | Iterable[str]) -> tuple[str, ...]:
 
 
 def _finite(number: Any, purpose: str) -> float:
-    if not (hasattr(number, "__float__") and isfinite(number)):
-        raise CarrylensError(f"Cannot {purpose} {number!r}. Give a finite number.")
-    return float(number)
+    with suppress(TypeError, ValueError, RuntimeError):
+        if isfinite(number):
+            return float(number)
+    raise CarrylensError(f"Cannot {purpose} {number!r}. Give a finite number.")

@@ -4,6 +4,7 @@ A batch is run once. Each condition then resumes that pass at the first token an
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Any
 
 import pandas as pd
@@ -40,15 +41,11 @@ def every_edit(conditions: Conditions) -> list[Edit]:
 
 
 def under(
-    engine: Engine, texts: Sequence[Text], patcher: Patcher, conditions: Conditions, endings: Sequence[Tokens] = ()
+    engine: Engine, texts: Sequence[Text], patcher: Patcher, conditions: Conditions
 ) -> tuple[Run, Iterator[Annotated[Tensor, "texts positions vocabulary"]]]:
-    """Return the untouched pass over texts of one length, and each condition's logits from their last token on.
-
-    The texts are followed by their `endings`, which are the starts of answers.
-    """
-    endings = endings or [()] * len(texts)
-    further = len(endings[0])
-    whole = [text.tokens + ending for text, ending in zip(texts, endings, strict=True)]
+    """Return the untouched pass over texts of one length, and each condition's logits from their last token on."""
+    further = len(texts[0].ending)
+    whole = [text.tokens + text.ending for text in texts]
     entrances = engine.to_resume_at({patcher.lowest_layer(edits) for edits in conditions.values() if edits})
     tokens, cache = engine.split_prefix(whole, patcher.first_changed(texts, every_edit(conditions)))
     run = engine.forward(tokens, cache, keep=entrances, last_tokens=further + 1)
@@ -64,13 +61,16 @@ def under(
 
 def measure(engine: Engine, task: TokenizedTask, conditions: Conditions) -> pd.DataFrame:
     """Return a row for each source and condition, with its `metric`, and whether a target is the `top` answer."""
-    pairs = task.checked(engine)
+    # Repeated pairs stay, since an edit may treat each in its own way.
+    task.checked(engine)
+    pairs = task.tokens
     sources = [Text.base_of(pair.turned) for pair in task.tokens]
     patcher = Patcher(engine, task.encoder, every_edit(conditions), sources)
+    patcher.require_reaching(sources)
 
     def work(batch: list[Row]) -> Iterator[tuple[dict[str, Any], ...]]:
-        texts = [sources[row.pair.number] for row in batch]
-        run, by_condition = under(engine, texts, patcher, conditions, [row.continuation for row in batch])
+        texts = [replace(sources[row.pair.number], ending=row.continuation) for row in batch]
+        run, by_condition = under(engine, texts, patcher, conditions)
         answers = Answers.of(batch, run.logits[:, 0])
         columns = []
         for name, logits in zip(conditions, by_condition, strict=True):

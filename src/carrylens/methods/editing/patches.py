@@ -21,6 +21,7 @@ from carrylens.methods.editing.edits import Edit, Reweighting
 from carrylens.methods.editing.places import Place, Text
 from carrylens.methods.patching.agreement import require_agreement
 from carrylens.methods.patching.contrast import BEFORE_THE_SOFTMAX, StandingEdits
+from carrylens.methods.patching.pairs import Row
 from carrylens.methods.patching.tokens import TokenizedTask, token_pairs
 from carrylens.methods.variables.subspace import Subspace
 from carrylens.sites import EVERY, SITES, Component
@@ -33,6 +34,7 @@ _NOTHING = torch.zeros(1, 1, 1, 1)
 class Donation(NamedTuple):
     """What another text has at some of its `positions`."""
 
+    tokens: Tokens
     positions: list[int]
     activations: dict[Component, Activation]
 
@@ -103,6 +105,20 @@ class Patcher:
                 made += [self._patch(edit, part, texts, places) for part in self._parts[edit]]
         return made
 
+    def require_reaching(self, texts: Sequence[Text]) -> None:
+        """Refuse an edit that changes no token of these texts, since it would pass for one without an effect."""
+
+        def reaches(edit: Edit, text: Text) -> bool:
+            places = _edited(edit, text, 0)
+            keys = edit._given.to.within(text) if edit._kind == "attention" else [0]
+            return bool(places and keys) and min(keys) <= max(places)
+
+        if idle := [edit for edit in self.edits if not any(reaches(edit, text) for text in texts)]:
+            raise CarrylensError(
+                f"The edit of {self._parts[idle[0]][0]} reaches no token of any text. Give a place that they have. "
+                "Attention can only go to a place at or before the one that it comes from."
+            )
+
     def first_changed(self, texts: Sequence[Text], edits: Iterable[Edit]) -> int:
         """Return the first position whose activations these edits can change, or else the last of the texts."""
         early = [edit for edit in edits if not edit._is_for_last_token]
@@ -170,8 +186,8 @@ class Patcher:
         return rows if basis is None else [row.float() @ basis[0].to(row.device).T for row in rows]
 
     def _lined_up(self, other: Donation, part: Component, text: Text, places: list[int]) -> Activation:
-        assert text.pair is not None
-        counterparts = [text.pair.counterparts[at] or 0 for at in places]
+        lined = _counterparts(text)
+        counterparts = [lined[at] or 0 for at in places]
         if part.site in BEFORE_THE_SOFTMAX and self._engine.is_rotary and counterparts != places:
             raise CarrylensError(
                 f"This model turns {part} by its position, which differs between the texts of pair {text.number + 1}. "
@@ -220,7 +236,7 @@ class Patcher:
     def _read_other_texts(self, texts: Sequence[Text]) -> list[Donation]:
         """Record the other text of each pair, once for all the edits of a batch."""
         if texts is not self._other_texts[0]:
-            others = [Text(text.pair.source) for text in texts if text.pair]
+            others = [Text(text.pair.source + text.ending) for text in texts if text.pair]
             edits = [edit for edit in self.edits if edit._kind == "patch"]
             self._other_texts = texts, self._donations(others, edits, Place.of("all"))
         return self._other_texts[1]
@@ -231,7 +247,7 @@ class Patcher:
         def reader(run: Run, batch: Sequence[Text]) -> Iterator[Donation]:
             whole = {part: activation_in(self._engine, run, part).float().cpu() for part in parts}
             for row, positions in enumerate(map(place.within, batch)):
-                yield Donation(positions, {part: own[row, positions] for part, own in whole.items()})
+                yield Donation(batch[row].tokens, positions, {part: own[row, positions] for part, own in whole.items()})
 
         return read(self._engine, donors, [part.activation for part in parts], reader)
 
@@ -280,7 +296,9 @@ def detached(edits: Sequence[Edit]) -> list[Edit]:
 
 
 def hold(engine: Engine, encoder: Encoder, edits: Sequence[Edit]) -> None:
-    """For calls that make their own texts, whose edits must therefore be the same in every text."""
+    """Hold edits in every pass, for calls that make their own texts, whose edits must therefore be the same in every
+    text.
+    """
     places = [edit._place for edit in edits] + [edit._given.to for edit in edits if edit._kind == "attention"]
     reaches = [place.reach for place in places]
     if None in reaches or any(edit._kind in ("resample", "patch") or edit._is_for_last_token for edit in edits):
@@ -307,9 +325,22 @@ def _donors_and_place(edit: Edit) -> Hashable:
 
 def _edited(edit: Edit, text: Text, further: int) -> list[int]:
     """Return the positions that an edit changes. A patch leaves those alone that the other text lacks."""
-    if edit._kind == "patch" and text.pair:
-        return [at for at in edit._place.within(text) if text.pair.counterparts[at] is not None]
-    return edit._place.within(text, further)
+    places = edit._place.within(text, further)
+    if edit._kind != "patch":
+        return places
+    counterparts = _counterparts(text)
+    if max(places, default=0) >= len(counterparts):
+        raise CarrylensError(
+            "A pair's other text has no activations for the tokens that follow the text. Name a place within the text, "
+            "such as a span."
+        )
+    return [at for at in places if counterparts[at] is not None]
+
+
+def _counterparts(text: Text) -> tuple[int | None, ...]:
+    """Return each token's position in the pair's other text, when both are followed by this text's ending."""
+    assert text.pair is not None
+    return Row(text.number, text.pair, text.ending, first=True).counterparts
 
 
 def _means(
@@ -337,10 +368,11 @@ def _drawn(donors: Sequence[Donation], part: Component, text: Text, places: list
         )
     if not places:
         return donors[0].activations[part][:0]
-    if not (fitting := [donor for donor in donors if len(donor.positions) == len(places)]):
+    others = [donor for donor in donors if donor.tokens != text.tokens]
+    if not (fitting := [donor for donor in others if len(donor.positions) == len(places)]):
         raise CarrylensError(
-            f"No text to resample from has {len(places)} tokens there, as the edited one has. Add one, or name the "
-            "positions."
+            f"No text to resample from has {len(places)} tokens there, as the edited one has, apart from that text "
+            "itself. Add one, or name the positions."
         )
     return random.Random(f"{text.tokens} {seed}").choice(fitting).activations[part]
 

@@ -17,12 +17,16 @@ _MOST_POSITIONS = 2**20
 
 @dataclass(frozen=True)
 class Text:
-    """One of a call's texts, with its `number` among them and its named `places`. It is the base of its `pair`."""
+    """One of a call's texts, with its `number` among them and its named `places`.
+
+    It is the base of its `pair`, and may be followed by an `ending`, which is the start of an answer.
+    """
 
     tokens: Tokens
     number: int = 0
     places: Mapping[str, Sequence[int]] = field(default_factory=dict)
     pair: TokenPair | None = None
+    ending: Tokens = ()
 
     @classmethod
     def base_of(cls, pair: TokenPair) -> "Text":

@@ -40,7 +40,10 @@ class Recorder:
         self._keep = list(dict.fromkeys(part.activation for part in parts))
 
     def record(self, metric: Callable[[Logits], Any] | None) -> Recording:
-        """Each is `[texts positions size]`. The metric sees all texts at once, so its gradients take a second pass."""
+        """Record the parts. Each is `[texts positions size]`.
+
+        The metric sees all texts at once, so its gradients take a second pass.
+        """
         activations: dict[str, Tensor] = {}
         logits = torch.empty(len(self._texts) if metric else 0, self._engine.anatomy.vocabulary)
         shapes = {}

@@ -103,7 +103,7 @@ class Contrast:
 
     @cached_property
     def _counterparts(self) -> Annotated[Tensor, "rows suffix"] | None:
-        """Places in the source's run, or -1. None if each token's counterpart has its own position."""
+        """Return places in the source's run, or -1. None if each token's counterpart has its own position."""
         lined = [row.counterparts[self.position :] for row in self.rows]
         if set(lined) == {tuple(range(self.position, self.source.cache.length))}:
             return None
@@ -235,7 +235,7 @@ class Contrast:
         return steps
 
     def freezes(self, weights: Weights) -> list[Patch]:
-        """They hold the frozen components in a pass with these weights."""
+        """Return the patches that hold the frozen components in a pass with these weights."""
         patches = []
         for frozen in self.setup.frozen:
             if any(layer <= frozen.layer for _, layer in weights):

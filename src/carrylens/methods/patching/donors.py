@@ -48,7 +48,9 @@ class Donors:
         return kept[:, [*_from_the_end(kept.shape[1], length), *[-1] * further]]
 
     def as_the_base(self, contrast: Contrast) -> Contrast:
-        """With the means in the place of the base's pass, and the logits that their last state gives."""
+        """Return the contrast with the means in the place of the base's pass, and the logits that their last state
+        gives.
+        """
         engine = contrast.engine
         source = contrast.source
         length = len(contrast.rows[0].pair.source)

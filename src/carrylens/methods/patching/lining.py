@@ -33,7 +33,7 @@ def lined_up(base: Tokens, source: Tokens, spans: Sequence[Span] = ()) -> Counte
 
 
 def places(base: Tokens, source: Tokens, spans: Sequence[Span]) -> dict[str, range]:
-    """The base's stretches in their order, by name. Without spans, the one span is where the texts differ."""
+    """Return the base's stretches in their order, by name. Without spans, the one span is where the texts differ."""
     last = len(base) - 1
     named = {
         span.name: span.base for span in sorted(spans, key=lambda span: span.base.start) if span.base and span.source

@@ -66,7 +66,10 @@ Metric = Callable[[Output], Scores]
 
 
 def logit_difference(output: Output) -> Scores:
-    """The targets' mean log-probability minus the foils'. For answers of one token, that is the logits' difference."""
+    """Return the targets' mean log-probability minus the foils'.
+
+    For answers of one token, that is the logits' difference.
+    """
     return (output.log_probabilities * output.answers.weight[:, None]).sum(2)
 
 

@@ -32,7 +32,7 @@ _NEVER = -1e4
 
 
 def estimates(contrast: Contrast, components: Sequence[Component]) -> Annotated[Tensor, "rows components"]:
-    """Of the change in the first metric."""
+    """Estimate each component's change in the first metric."""
     found = torch.empty(len(contrast.rows), len(components))
     apart = divergence(contrast.source.logits[:, 0], contrast.base.logits[:, 0])
     # A divergence from the text that is being patched starts at its lowest point, where it has no slope.

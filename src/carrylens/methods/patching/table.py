@@ -31,7 +31,7 @@ def patch_table(
     advance: Advance = ignore,
     standing: StandingEdits | None = None,
 ) -> pd.DataFrame:
-    """A row for each pair and patch, with its `effect` beside the `whole` change that the other text makes.
+    """Return a row for each pair and patch, with its `effect` beside the `whole` change that the other text makes.
 
     Pairs that lack the place are counted as `left_out`.
     """
@@ -97,7 +97,7 @@ def described(task: TokenizedTask, pairs: Sequence[TokenPair]) -> pd.DataFrame:
 
 
 def in_order(pairs: Sequence[TokenPair]) -> list[str]:
-    """The names of the places, by how far into the texts they mostly are."""
+    """Return the names of the places, by how far into the texts they mostly are."""
     places = pd.DataFrame({name: own.start / len(pair.base) for name, own in pair.places.items()} for pair in pairs)
     return list(places.mean().sort_values(kind="stable").index)
 

@@ -44,9 +44,7 @@ class TokenizedTask:
 
     @classmethod
     def of(cls, task: Task, source: Source) -> "TokenizedTask":
-        """It makes every check that needs no weights."""
-        if not task.pairs:
-            raise CarrylensError("This task has no pairs. Select at least one.")
+        """Tokenize a task. It makes every check that needs no weights."""
         encoder = Encoder(source.tokenizer, source.context, task.bos, adds_special_tokens=not task.complete)
         tokens = token_pairs(task, encoder)
         if callable(task.metric):
@@ -84,7 +82,7 @@ class TokenizedTask:
         """Return the pairs without repeats, which would only make an interval too narrow."""
         first: dict[Hashable, TokenPair] = {}
         for pair in self.tokens:
-            first.setdefault((pair.base, pair.source, self.asked(engine, pair)), pair)
+            first.setdefault((pair.base, pair.source, pair.spans, self.asked(engine, pair)), pair)
         return list(first.values())
 
     def checked(self, engine: Engine) -> list[TokenPair]:
@@ -237,6 +235,8 @@ def _after_each(
 
 
 def token_pairs(task: Task, encoder: Encoder) -> list[TokenPair]:
+    if not task.pairs:
+        raise CarrylensError("This task has no pairs. Select at least one.")
     return [_token_pair(index, pair, encoder) for index, pair in enumerate(task.pairs)]
 
 

@@ -129,7 +129,7 @@ def _drawn(alike: Sequence[list[int]], rng: random.Random) -> list[int]:
 
 
 def random_subspaces(width: int, rank: int, seed: int) -> Move:
-    """Each pair gets one of its own."""
+    """Return a move within random subspaces. Each pair gets one of its own."""
 
     def move(differences: Vectors, batch: list[int]) -> Vectors:
         generators = [torch.Generator().manual_seed(seed + index) for index in batch]
@@ -146,7 +146,7 @@ def between_means(activations: Vectors, values: Mapping[Any, Sequence[int]], ran
 
 
 def where_texts_vary(differences: Vectors, basis: Basis) -> Basis:
-    """The subspace without its share in directions that real texts leave still.
+    """Return the subspace without its share in directions that real texts leave still.
 
     A fit can join a direction that follows the variable but is never read with one that is read but never varies
     (Makelov et al.). Without the second, such a swap does nothing.

@@ -81,7 +81,7 @@ class Subspace(Directions):
 
 
 def as_subspace(given: object) -> Subspace | None:
-    """None for the names of ordinary parts."""
+    """Return none for the names of ordinary parts."""
     if isinstance(given, list | tuple) and len(given) == 1:
         given = given[0]
     if isinstance(given, str | os.PathLike) and os.fspath(given).endswith(SUFFIX):

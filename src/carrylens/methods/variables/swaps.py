@@ -46,7 +46,10 @@ class Swaps:
         parts: Sequence[Component],
         held: RecordedTexts | None = None,
     ) -> "Swaps":
-        """At the last token of the place. Pairs that lack it are left out. Texts that are `held` are not run again."""
+        """Record the pairs at the last token of the place.
+
+        Pairs that lack it are left out. Texts that are `held` are not run again.
+        """
         if not (pairs := [pair for pair in pairs if pair.at(where)]):
             raise NoSuchPlace(f"No pair has the place {where} in both texts. Give last, a position, or a span.")
         bases = [Spot(pair.base + _common_start(pair), pair.at(where)[-1]) for pair in pairs]

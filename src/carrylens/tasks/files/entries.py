@@ -50,7 +50,10 @@ def _within_the_limit(file: IO[bytes] | gzip.GzipFile, source: str, exceeds: str
 
 
 def decode(content: bytes, source: str, encoding: str | None) -> tuple[str, str]:
-    """The text, with plain line ends, and its encoding. In one that is given, a bad byte spoils only its own line."""
+    """Return the text, with plain line ends, and its encoding.
+
+    In one that is given, a bad byte spoils only its own line.
+    """
     no_text = CarrylensError(
         f"{source} is neither text in UTF-8, Windows-1252 or UTF-16 with its byte order mark, nor xlsx or Parquet. "
         "Save it as one of those, or give its --encoding."

@@ -52,7 +52,7 @@ _IN_THE_PAPER = "Section 5.2 and Figure 9: one example, without a score"
 
 
 def units(_: Sizes, tuning: TuningSettings) -> Iterator[Unit]:
-    """They read the maps of the deep depths."""
+    """List the search's units. They read the maps of the deep depths."""
     if not tuning.deep:
         return
     finding = tuning.twinned("find")
