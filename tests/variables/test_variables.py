@@ -181,6 +181,7 @@ SHORT = {"component": "L1ATT", "rank": 1, "steps": 20}
 def test_pairs_whose_target_is_the_source_s_own_answer_are_said_to_show_nothing(model, tmp_path):
     found = carrylens.variable(model, pairs(lambda _, source, __: source.answer[0], 80), out=tmp_path, **SHORT)
     assert not found.found and "These pairs cannot show a variable: the source itself" in found.answer
+    assert set(found.verdicts["verdict"]) == {"does not apply"}
 
 
 def pairs_of_near_totals():

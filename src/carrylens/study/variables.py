@@ -130,6 +130,7 @@ def _holds(record: Record) -> Iterator[Check]:
 
 
 def _once_it_works(check: Callable[[Record], Check], record: Record) -> list[Check]:
+    _require_pairs_that_could_show_it(record, swap_works=False)
     if accuracy(record).low <= HOLDS_IT:
         raise DoesNotApply("No subspace clearly swaps the variable.")
     return [check(record)]
