@@ -195,7 +195,7 @@ def circuit(
     check_size("count", count, least=2)
     from carrylens.engine.loading import open_engine
     from carrylens.methods.circuits.tables import find_circuit
-    from carrylens.methods.editing.patches import standing_edits
+    from carrylens.methods.editing.standing import standing_edits
     from carrylens.methods.patching.contrast import Setup
     from carrylens.methods.patching.tokens import TokenizedTask
     from carrylens.study.checkpoints import Checkpoints

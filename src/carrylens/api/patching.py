@@ -90,7 +90,8 @@ def patch(
     )
     from carrylens.engine.loading import open_engine
     from carrylens.methods.circuits.tables import path_table
-    from carrylens.methods.editing.patches import require_fitting, standing_edits
+    from carrylens.methods.editing.activations import require_fitting
+    from carrylens.methods.editing.standing import standing_edits
     from carrylens.methods.patching.table import patch_table
     from carrylens.methods.patching.tokens import TokenizedTask
 

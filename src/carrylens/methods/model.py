@@ -19,8 +19,9 @@ from carrylens.engine.settings import Loading
 from carrylens.engine.texts import Encoder
 from carrylens.errors import CarrylensError
 from carrylens.methods.editing import measuring
+from carrylens.methods.editing.activations import activation_in, in_each_layer, require_fitting
 from carrylens.methods.editing.edits import Edits, Names, as_components, as_edits, as_texts
-from carrylens.methods.editing.patches import Patcher, activation_in, in_each_layer, read, require_fitting
+from carrylens.methods.editing.patches import Patcher, read
 from carrylens.methods.editing.places import At, Place, Text
 from carrylens.methods.editing.recording import Recorder, Recording
 from carrylens.methods.patching.pairs import Where
@@ -296,9 +297,7 @@ class Model:
             task = TokenizedTask.of(replace(texts, bos=texts.bos or bos), self._source)
             encoder = task.encoder
             sources = zip(task.tokens, texts.pairs, strict=True)
-            encoded = [
-                replace(Text.base_of(own.turned), tokens=encoder.encode(pair.source, room)) for own, pair in sources
-            ]
+            encoded = [replace(Text.source_of(own), tokens=encoder.encode(pair.source, room)) for own, pair in sources]
         else:
             encoder = self._encoder(bos)
             encoded = [Text(encoder.encode(text, room), number) for number, text in enumerate(as_texts(texts))]

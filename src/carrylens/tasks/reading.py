@@ -23,7 +23,7 @@ from carrylens.tasks.files.entries import Formatted, Hints, Unreadable
 from carrylens.tasks.files.records import read_document
 from carrylens.tasks.naming import ROLES, SENTENCES, Naming
 from carrylens.tasks.spans import with_spans
-from carrylens.tasks.task import Answers, OwnMetric, Task, TextPair, plain
+from carrylens.tasks.task import Answers, OwnMetric, Task, TextPair, columns_named, plain
 
 MetricName = Literal["logit-difference", "probability", "log-probability", "kl"]
 PairsLike: TypeAlias = (
@@ -274,7 +274,7 @@ def _in_file(path: Path) -> OwnMetric:
 
 
 def _measurable(task: Task) -> Task:
-    if task.hold_out and not task.held_out_columns:
+    if task.hold_out and not columns_named(task, task.hold_out):
         has = ", ".join(map(repr, task.columns))
         raise CarrylensError(f"There is no column {task.hold_out!r} to hold out. Choose one of {has}.")
     if callable(task.metric) or task.metric == "kl":

@@ -83,15 +83,11 @@ class Task:
     def spans(self) -> list[str]:
         return [span.name for span in self.pairs[0].spans]
 
-    @property
-    def held_out_columns(self) -> list[str]:
-        return [column for column in self.columns if self.hold_out and plain(column) in columns_of(self.hold_out)]
-
     def values_of(self, name: str) -> list[set[str]]:
         """Return each pair's values of a column. Those of a span are its own words in both texts."""
         names = list(map(plain, self.spans))
         if plain(name) not in names:
-            columns = [column for column in self.columns if plain(column) in columns_of(name)]
+            columns = columns_named(self, name)
             return [{str(value).strip() for value in row} for row in self.columns[columns].to_numpy().tolist()]
         spans = [pair.spans[names.index(plain(name))] for pair in self.pairs]
         return [
@@ -116,3 +112,8 @@ def plain(name: object) -> str:
 def columns_of(name: str) -> list[str]:
     """Return the columns that may hold a name's words: the one for both texts, the base's, and the source's."""
     return [prefix + plain(name) for prefix in ("", "base_", "source_")]
+
+
+def columns_named(task: Task, name: str) -> list[str]:
+    """Return those of a task's columns that hold a name's words."""
+    return [column for column in task.columns if plain(column) in columns_of(name)]

@@ -13,8 +13,8 @@ from carrylens.addition.arithmetic.sampling import both_kinds, stable_hash
 from carrylens.addition.sums.attention import patterns_of
 from carrylens.addition.sums.digits import DECIDING, first_digits
 from carrylens.addition.sums.engine import SumEngine
+from carrylens.methods.editing.activations import activation_in
 from carrylens.methods.editing.edits import Edit
-from carrylens.methods.editing.patches import activation_in
 from carrylens.sites import Component, Head, other_heads
 
 Values = Annotated[Tensor, "problems heads x_and_y size"]

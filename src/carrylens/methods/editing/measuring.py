@@ -11,7 +11,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from carrylens.engine.core import Engine, Run, Tokens
+from carrylens.engine.core import Engine, Run
 from carrylens.errors import CarrylensError
 from carrylens.methods.editing.edits import Edit, Edits, as_edits
 from carrylens.methods.editing.patches import Patcher, detached
@@ -64,7 +64,7 @@ def measure(engine: Engine, task: TokenizedTask, conditions: Conditions) -> pd.D
     # Repeated pairs stay, since an edit may treat each in its own way.
     task.checked(engine)
     pairs = task.tokens
-    sources = [Text.base_of(pair.turned) for pair in task.tokens]
+    sources = [Text.source_of(pair) for pair in task.tokens]
     patcher = Patcher(engine, task.encoder, every_edit(conditions), sources)
     patcher.require_reaching(sources)
 
@@ -75,7 +75,7 @@ def measure(engine: Engine, task: TokenizedTask, conditions: Conditions) -> pd.D
         columns = []
         for name, logits in zip(conditions, by_condition, strict=True):
             metrics = task.metric(Output(logits[:, None], answers))[:, 0].tolist()
-            written = map(tuple, logits.argmax(2).tolist())
+            written = logits.argmax(2).tolist()
             columns.append([_outcome(name, *own) for own in zip(batch, metrics, written, strict=True)])
         return zip(*columns, strict=True)
 
@@ -96,6 +96,6 @@ def measure(engine: Engine, task: TokenizedTask, conditions: Conditions) -> pd.D
     return described(task, pairs).merge(table, on="pair")
 
 
-def _outcome(condition: str, row: Row, metric: float, written: Tokens) -> dict[str, Any]:
-    is_top = written in row.answers(row.pair.targets)
+def _outcome(condition: str, row: Row, metric: float, written: list[int]) -> dict[str, Any]:
+    is_top = row.is_a_target(written)
     return {"pair": row.pair.number, "condition": condition, "metric": metric, "top": is_top, "next_token": written[0]}

@@ -1,70 +1,42 @@
 """A user's edits become the engine's patches, for one batch of texts."""
 
-import random
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache, partial
-from typing import Annotated, Any, NamedTuple
+from functools import partial
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 
 from carrylens.batching import grouped
 from carrylens.engine.cache import Cache
-from carrylens.engine.core import Engine, Outcome, Run, Tokens
+from carrylens.engine.core import Engine, Outcome, Run
 from carrylens.engine.edits import Edit as EngineEdit
-from carrylens.engine.edits import Patch, Rewrite
+from carrylens.engine.edits import Patch
 from carrylens.engine.hooks import NoGradient
 from carrylens.engine.texts import Encoder
 from carrylens.errors import CarrylensError
-from carrylens.methods.editing.edits import Edit, Reweighting
+from carrylens.methods.editing.activations import (
+    Activation,
+    activation_in,
+    basis_of,
+    in_each_layer,
+    part_of,
+    require_fitting,
+    size_of,
+)
+from carrylens.methods.editing.donors import Donation, drawn_values, mean_values
+from carrylens.methods.editing.edits import Edit
+from carrylens.methods.editing.masks import heads_among, marked, rewrites, spread_out
 from carrylens.methods.editing.places import Place, Text
 from carrylens.methods.patching.agreement import require_agreement
-from carrylens.methods.patching.contrast import BEFORE_THE_SOFTMAX, StandingEdits
+from carrylens.methods.patching.contrast import BEFORE_THE_SOFTMAX
 from carrylens.methods.patching.pairs import Row
-from carrylens.methods.patching.tokens import TokenizedTask, token_pairs
-from carrylens.methods.variables.subspace import Subspace
-from carrylens.sites import EVERY, SITES, Component
+from carrylens.methods.patching.tokens import token_pairs
+from carrylens.sites import EVERY, Component
 from carrylens.tasks.task import Task
 
-Activation = Annotated[Tensor, "tokens size"]
 _NOTHING = torch.zeros(1, 1, 1, 1)
-
-
-class Donation(NamedTuple):
-    """What another text has at some of its `positions`."""
-
-    tokens: Tokens
-    positions: list[int]
-    activations: dict[Component, Activation]
-
-
-def in_each_layer(engine: Engine, components: Iterable[Component]) -> list[Component]:
-    """Return the parts with `L*` written out. A part that the model lacks is refused."""
-    found = []
-    for part in components:
-        engine.anatomy.require(part.site)
-        layers = [layer for layer in range(engine.layers) if engine.anatomy.width(part.site, layer)]
-        found += [part._replace(layer=layer) for layer in layers] if part.layer == EVERY else [part]
-    engine.check_components(part._replace(head=max(0, part.head)) for part in found)
-    return list(dict.fromkeys(found))
-
-
-def part_of(
-    engine: Engine, activation: Annotated[Tensor, "rows tokens heads size"], part: Component
-) -> Annotated[Tensor, "rows tokens size"]:
-    """A query head's key or value is that of its KV head. All parts of a site stand side by side."""
-    width = engine.anatomy.width(*part[:2])
-    heads = activation.shape[2]
-    if part.head != EVERY:
-        return activation[:, :, part.head * heads // width]
-    if heads == width:
-        return activation.flatten(2)
-    return activation[:, :, [head * heads // width for head in range(width)]].flatten(2)
-
-
-def activation_in(engine: Engine, run: Run, part: Component) -> Annotated[Tensor, "rows tokens size"]:
-    return part_of(engine, run.kept[part.activation], part)
 
 
 class Patcher:
@@ -100,7 +72,7 @@ class Patcher:
                 continue
             if edit._kind == "attention":
                 keys = [edit._given.to.within(text, further) for text in texts]
-                made += _rewrites(self._engine, self._parts[edit], edit._given, places, keys)
+                made += rewrites(self._engine, self._parts[edit], edit._given, places, keys)
             else:
                 made += [self._patch(edit, part, texts, places) for part in self._parts[edit]]
         return made
@@ -130,15 +102,15 @@ class Patcher:
 
     def _patch(self, edit: Edit, part: Component, texts: Sequence[Text], places: Sequence[list[int]]) -> Patch:
         first = min(min(own) for own in places if own)
-        chosen = _marked(places)[:, first:]
-        weight = chosen[..., None] * _heads_among([part], self._engine.anatomy.width(*part[:2]))
+        chosen = marked(places)[:, first:]
+        weight = chosen[..., None] * heads_among([part], self._engine.anatomy.width(*part[:2]))
         source: Any = _NOTHING
         if edit._kind == "scale":
             weight = weight * (1 - edit._given)
         elif edit._kind == "apply":
             source = partial(self._applied, edit, part)
         else:
-            source = self._by_head(_spread(self._values(edit, part, texts, places), places, first), part)
+            source = self._by_head(spread_out(self._values(edit, part, texts, places), places, first), part)
         origin = _NOTHING if edit._kind == "add" else None
         patch = Patch(*part.activation, first, source, weight, origin, basis=basis_of(edit._subspace))
         length = len(texts[0].tokens)
@@ -177,9 +149,9 @@ class Patcher:
             others = self._read_other_texts(texts)
             return [self._lined_up(other, part, *own) for other, own in zip(others, each, strict=True)]
         if edit._kind == "mean":
-            return _means(self._donated[edit], part, places, edit._place.is_fixed)
+            return mean_values(self._donated[edit], part, places, edit._place.is_fixed)
         if edit._kind == "resample":
-            return [_drawn(self._donated[edit], part, text, own, edit._seed) for text, own in each]
+            return [drawn_values(self._donated[edit], part, text, own, edit._seed) for text, own in each]
         size = edit._subspace.rank if edit._subspace else size_of(self._engine, part)
         rows = [self._row(edit._given, part, size, text.number, len(own)) for text, own in each]
         basis = basis_of(edit._subspace)
@@ -225,7 +197,7 @@ class Patcher:
         """Record the donors that these edits share, at the place that they share."""
         given, place = edits[0]._given, edits[0]._place
         if isinstance(given, Task):
-            donors = [Text.base_of(pair.turned) for pair in token_pairs(given, encoder)]
+            donors = [Text.source_of(pair) for pair in token_pairs(given, encoder)]
         else:
             donors = [Text(encoder.encode(text), number) for number, text in enumerate(given)]
         if place.by_text:
@@ -252,71 +224,9 @@ class Patcher:
         return read(self._engine, donors, [part.activation for part in parts], reader)
 
 
-def size_of(engine: Engine, part: Component) -> int:
-    """Return how many numbers the part's activation has at one token."""
-    if part.activation not in engine.anatomy.sizes:
-        run = engine.forward(torch.zeros(1, 1, dtype=torch.long), Cache(), keep=[part.activation])
-        engine.anatomy.sizes[part.activation] = run.kept[part.activation].shape[3]
-    return engine.anatomy.sizes[part.activation] * (engine.anatomy.width(*part[:2]) if part.head == EVERY else 1)
-
-
-def require_fitting(engine: Engine, subspace: Subspace) -> None:
-    """Refuse a subspace of another model, or one whose basis is not as wide as its part."""
-    subspace.require_model(engine.name, engine.identity)
-    engine.check_components([subspace.part])
-    if len(subspace.basis) != (size := size_of(engine, subspace.part)):
-        raise CarrylensError(
-            f"The subspace's basis has {len(subspace.basis)} rows, and {subspace.component} is {size} wide. Give the "
-            "file that carrylens variable wrote."
-        )
-
-
-def basis_of(subspace: Subspace | None) -> Annotated[Tensor, "1 size rank"] | None:
-    return None if subspace is None else torch.tensor(subspace.basis)[None]
-
-
-def standing_edits(engine: Engine, task: TokenizedTask, edits: Sequence[Edit]) -> StandingEdits | None:
-    """Return the edits that hold in both texts of each pair. A value's rows, or lists of positions, are the pairs'."""
-    if not edits:
-        return None
-    sides = [[Text.base_of(pair), Text.base_of(pair.turned)] for pair in task.tokens]
-    patcher = Patcher(engine, task.encoder, detached(edits), [base for base, _ in sides])
-
-    def standing(batch: Sequence[Tokens], numbers: Sequence[int], further: int) -> list[EngineEdit]:
-        own = zip(batch, numbers, strict=True)
-        texts = [next(text for text in sides[number] if text.tokens == tokens) for tokens, number in own]
-        return patcher.patches(texts, further)
-
-    return standing
-
-
 def detached(edits: Sequence[Edit]) -> list[Edit]:
     """A table has no gradient to pass back, so a value that is being trained counts only by its numbers."""
     return [replace(edit, _given=edit._given.detach()) if isinstance(edit._given, Tensor) else edit for edit in edits]
-
-
-def hold(engine: Engine, encoder: Encoder, edits: Sequence[Edit]) -> None:
-    """Hold edits in every pass, for calls that make their own texts, whose edits must therefore be the same in every
-    text.
-    """
-    places = [edit._place for edit in edits] + [edit._given.to for edit in edits if edit._kind == "attention"]
-    reaches = [place.reach for place in places]
-    if None in reaches or any(edit._kind in ("resample", "patch") or edit._is_for_last_token for edit in edits):
-        raise CarrylensError(
-            "On sums, an edit holds alike in every text: at all positions, or at some that count from 0, and without "
-            "resampling. For others, give model.prompt(problem) to patch, record or generate."
-        )
-    patcher = Patcher(engine, encoder, detached(edits), [Text(())])
-    # The patches of each site are compared with plain hooks on the model as it is, so that comes first.
-    for site in SITES:
-        if site not in engine.anatomy.faults:
-            require_agreement(engine, engine.anatomy.components(site)[:1])
-    least = max(filter(None, reaches), default=1)
-    is_residual = any(part.site == "residual" for edit in edits for part in edit._components)
-    always = cache(lambda length: patcher.patches([Text((0,) * max(length, least))]))
-    # The first call may run the model, to learn a part's size.
-    always(least)
-    engine.hold(always, is_residual)
 
 
 def _donors_and_place(edit: Edit) -> Hashable:
@@ -341,91 +251,6 @@ def _counterparts(text: Text) -> tuple[int | None, ...]:
     """Return each token's position in the pair's other text, when both are followed by this text's ending."""
     assert text.pair is not None
     return Row(text.number, text.pair, text.ending, first=True).counterparts
-
-
-def _means(
-    donors: Sequence[Donation], part: Component, places: Sequence[list[int]], is_fixed: bool
-) -> list[Activation]:
-    if is_fixed:
-        return [torch.stack([donor.activations[part] for donor in donors]).mean(0)] * len(places)
-    tokens = torch.cat([donor.activations[part] for donor in donors])
-    is_later = torch.tensor([at > 0 for donor in donors for at in donor.positions], dtype=torch.bool)
-    first_and_later = torch.stack([tokens[~is_later].mean(0), tokens[is_later].mean(0)])
-    means = [first_and_later[[int(at > 0) for at in own]] for own in places]
-    if any(mean.isnan().any() for mean in means):
-        raise CarrylensError(
-            "The texts of Edit.mean have no token like one that is edited: a text's first token takes the mean of "
-            "first tokens, and any other that of later ones. Give texts like the edited ones."
-        )
-    return means
-
-
-def _drawn(donors: Sequence[Donation], part: Component, text: Text, places: list[int], seed: int) -> Activation:
-    if places and max(places) >= len(text.tokens):
-        raise CarrylensError(
-            "The texts to resample from have no activations for the tokens that are generated. Name the positions, "
-            f"such as at=range({len(text.tokens)}) for the prompt, or use Edit.mean."
-        )
-    if not places:
-        return donors[0].activations[part][:0]
-    others = [donor for donor in donors if donor.tokens != text.tokens]
-    if not (fitting := [donor for donor in others if len(donor.positions) == len(places)]):
-        raise CarrylensError(
-            f"No text to resample from has {len(places)} tokens there, as the edited one has, apart from that text "
-            "itself. Add one, or name the positions."
-        )
-    return random.Random(f"{text.tokens} {seed}").choice(fitting).activations[part]
-
-
-def _rewrites(
-    engine: Engine,
-    heads: Sequence[Component],
-    change: Reweighting,
-    queries: Sequence[list[int]],
-    keys: Sequence[list[int]],
-) -> Iterator[Rewrite]:
-    """Yield an edit of attention for each layer. A query cannot be made to see a key that comes after it."""
-    first = min(min(own) for own in queries if own)
-    looking = _marked(queries)
-    stop = looking.shape[1]
-    seen = _marked([[at for at in own if at < stop] for own in keys], stop)
-    chosen = (looking[:, first:, None] * seen[:, None]).tril(first)
-    if change.only:
-        count = chosen.sum(2, keepdim=True)
-        lost, gained = (count > 0).float(), chosen / count.clamp_min(1)
-    else:
-        lost, gained = chosen * (1 - change.scale), chosen * change.add
-    for layer, indices in grouped(heads, lambda head: head.layer).items():
-        is_edited = _heads_among([heads[index] for index in indices], engine.heads)[:, None, None]
-        add = gained[:, None] * is_edited if gained.any() else None
-        yield Rewrite(layer, stop - 1, 1 - lost[:, None] * is_edited, add, change.renormalise)
-
-
-def _heads_among(parts: Sequence[Component], width: int) -> Annotated[Tensor, "heads"]:
-    chosen = torch.zeros(width)
-    for part in parts:
-        chosen[slice(None) if part.head == EVERY else part.head] = 1
-    return chosen
-
-
-def _marked(places: Sequence[list[int]], length: int | None = None) -> Annotated[Tensor, "rows tokens"]:
-    """Return 1 at each row's places, up to the last of them or to `length`. Rows that are all alike become one."""
-    rows = places[:1] if places.count(places[0]) == len(places) else places
-    marked = torch.zeros(len(rows), length or max(max(own) for own in rows if own) + 1)
-    for row, own in enumerate(rows):
-        marked[row, own] = 1
-    return marked
-
-
-def _spread(
-    values: Sequence[Activation], places: Sequence[list[int]], first: int
-) -> Annotated[Tensor, "rows tokens size"]:
-    if all(len(value) == 1 for value in values):
-        return torch.stack(list(values))
-    spread = values[0].new_zeros(len(values), max(max(own) for own in places if own) + 1, values[0].shape[1])
-    for row, (value, own) in enumerate(zip(values, places, strict=True)):
-        spread[row, own] = value
-    return spread[:, first:]
 
 
 def read(

@@ -34,6 +34,10 @@ class Text:
         places |= {span.name: span.base for span in pair.spans}
         return cls(pair.base, pair.number, places, pair)
 
+    @classmethod
+    def source_of(cls, pair: TokenPair) -> "Text":
+        return cls.base_of(pair.turned)
+
 
 class _Slice(NamedTuple):
     """A slice that can be hashed."""

@@ -12,7 +12,8 @@ from carrylens.engine.cache import Cache
 from carrylens.engine.core import Engine, Run
 from carrylens.engine.edits import Patch
 from carrylens.errors import CarrylensError
-from carrylens.methods.editing.patches import Patcher, part_of
+from carrylens.methods.editing.activations import part_of
+from carrylens.methods.editing.patches import Patcher
 from carrylens.methods.editing.places import Place, Text
 from carrylens.sites import Component
 

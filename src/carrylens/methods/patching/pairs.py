@@ -89,6 +89,10 @@ class Row:
     def answers(self, among: Sequence[Tokens]) -> list[Tokens]:
         return [answer for answer in among if answer[:-1] == self.continuation]
 
+    def is_a_target(self, written: Sequence[int]) -> bool:
+        """Say whether the likeliest tokens, from the prompt's end on, spell one of the targets that this row reads."""
+        return tuple(written) in self.answers(self.pair.targets)
+
     @property
     def counterparts(self) -> Counterparts:
         further = range(len(self.pair.source), len(self.pair.source) + len(self.continuation))

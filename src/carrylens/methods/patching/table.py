@@ -65,7 +65,7 @@ def behaviour_table(engine: Engine, task: TokenizedTask) -> pd.DataFrame:
         likeliest = torch.cat([contrast.base.logits[:, :1], contrast.source.logits[:, :1]], 1).argmax(2).tolist()
         written |= dict(zip(contrast.indices.tolist(), likeliest, strict=True))
         for row, greedy in zip(contrast.rows, contrast.source.logits.argmax(2).tolist(), strict=True):
-            is_top[row.index] |= tuple(greedy) in row.answers(row.pair.targets)
+            is_top[row.index] |= row.is_a_target(greedy)
     if not metrics.isfinite().all():
         raise CarrylensError("The metric was not finite for some pair. Check the metric.")
     rows = []
