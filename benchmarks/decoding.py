@@ -15,10 +15,9 @@ from harness import MEDIUM, SMALL, apart, load, measure
 from carrylens.addition.arithmetic.mistakes import is_finished, written_digits
 from carrylens.addition.arithmetic.prompts import Prompter
 from carrylens.addition.arithmetic.sampling import uniform_problems
-from carrylens.addition.repair.apply import Treatment, solve
+from carrylens.addition.repair.apply import Treatment, paper_steering, solve
 from carrylens.addition.repair.calibration import Calibrator
-from carrylens.addition.repair.paper import paper_steering
-from carrylens.addition.repair.settings import Calibration
+from carrylens.addition.repair.plan import Calibration
 from carrylens.addition.sums.decoding import Step, most_digits
 from carrylens.addition.sums.engine import open_sums
 from carrylens.engine.linear import quick_linears

@@ -12,21 +12,23 @@ from tempfile import TemporaryDirectory
 import plain
 import torch
 from batch import Batch
-from harness import measure
+from harness import carry_source, measure
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import carrylens
 from carrylens.addition.arithmetic.sampling import carry_pairs, uniform_problems
+from carrylens.addition.repair.apply import answers
+from carrylens.addition.source import Sums
+from carrylens.addition.sums.digits import as_task, carry_patches
 from carrylens.addition.sums.engine import open_sums
 from carrylens.addition.training.adder import adder_tokenizer
-from carrylens.addition.training.mixture import step_problems
-from carrylens.addition.training.needs import Needs
-from carrylens.addition.training.optimizer import choose_trained
-from carrylens.addition.training.packing import answer_logits, pack_problems
-from carrylens.addition.training.processes import Processes
-from carrylens.addition.variables import from_sums
+from carrylens.addition.training.job import Needs, Processes
+from carrylens.addition.training.mixture import answer_logits, pack_problems, step_problems
+from carrylens.addition.training.trainer import choose_trained
 from carrylens.engine.devices import GIB, free_bytes, placement, release_memory
-from carrylens.study.forecast import memory_needed
+from carrylens.sites import Head
+from carrylens.study.running import memory_needed
+from carrylens.study.units import Work
 
 FIELDS = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim", "vocab_size")
 # The family, its number of layers, and those fields.
@@ -72,7 +74,9 @@ class Trial:
     def parity(self):
         model, pairs = self.model, carry_pairs(1, PAIRS, "find")
         heads = sorted({(model.layers * part // 6, part % model.heads) for part in range(6)})
-        found = torch.tensor(model.sums.patch(pairs, heads)["effect"].tolist()).view(PAIRS, -1)
+        found = torch.tensor(
+            carry_patches(model, as_task(model, pairs), [str(Head(*head)) for head in heads])["effect"].tolist()
+        ).view(PAIRS, -1)
         reference = torch.stack(list(plain.effects(self.stock, Batch.of(self.prompter, pairs), heads).values()), 1)
         share = float((found - reference).abs().max() / reference.abs().max())
         if self.stock.dtype == torch.float32 and not share <= TOLERANCE:
@@ -80,19 +84,21 @@ class Trial:
         return f"within {share:.0e} of the plain loop's largest effect"
 
     def map(self):
-        rows = self.model.sums.patch(carry_pairs(1, PAIRS, "find"), method="exact")
+        rows = carry_patches(self.model, as_task(self.model, carry_pairs(1, PAIRS, "find")), method="exact")
         return f"{len(rows) // PAIRS:,} heads patched exactly, on {PAIRS} pairs"
 
     def circuit(self):
-        sets = [carry_pairs(1, 2 * PAIRS, split) for split in ("find", "test")]
-        _, runs = self.model.sums.circuit(*sets, steps=STEPS, largest_share=0.001, shares=(0.001, 0.1))
-        return f"{runs['total'].iloc[0]:,} edges searched, on {2 * PAIRS} pairs"
+        study = Sums(work=Work(self.model))
+        runs = study.circuit(
+            *(study.draw(split, 2 * PAIRS) for split in ("find", "test")), steps=STEPS, shares=(0.001, 0.1)
+        )
+        return f"{runs['total'].max():,.0f} edges searched, on {2 * PAIRS} pairs"
 
     def variable(self):
-        draw = from_sums("carry", [1], 2, [], 32, 0, 1)
         site = f"L{self.model.layers * 3 // 4}RES"
         finding, testing = (
-            self.model.interchanges(draw(self.model, own), components=[site]) for own in ("find", "test")
+            carrylens.Interchanges(self.model, carry_source(self.model).draw(own, 32), components=[site])
+            for own in ("find", "test")
         )
         rows = testing.test(site, finding.fit(site, 1, STEPS, 0))
         return f"{STEPS} steps of a fit in {site}, and {len(rows)} swaps"
@@ -100,7 +106,7 @@ class Trial:
     def repair(self):
         calibration = carrylens.Calibration(pairs=PAIRS, problems=8, steps=STEPS, heads=4)
         plan = carrylens.calibrate(self.model, "guided", calibration=calibration, quiet=True)
-        rows = self.model.sums.answers(uniform_problems(20, PAIRS, "test"), {"guided": plan}, stop_early=True)
+        rows = answers(self.model, uniform_problems(20, PAIRS, "test"), {"guided": plan}, stop_early=True)
         return f"{STEPS} steps of the guided fit, and {len(rows)} sums of 20 digits"
 
     def forecast(self):

@@ -7,8 +7,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from carrylens.methods.circuits.graph import Graph, Ranking
-from carrylens.methods.circuits.graph_file import read_mib, to_mib
+from carrylens.methods.circuits.graph import Graph, Ranking, read_mib, to_mib
 
 SIZES = [2**power for power in range(4, 20)] * 3
 

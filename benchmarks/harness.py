@@ -14,6 +14,9 @@ from statistics import median
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from carrylens.addition.source import SumVariable
+from carrylens.study.units import Work
+
 SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}" for size in ("135M", "360M", "1.7B"))
 GPT2 = "openai-community/gpt2"
 
@@ -71,3 +74,8 @@ def matrix_rate(size=2048, repeats=8):
     inputs = [x, x.to_mkldnn()] if torch.backends.mkldnn.is_available() else [x]
     timings = [measure(lambda x=x: torch.nn.functional.linear(x, weight), repeats)[1] for x in inputs]
     return 2 * size**3 / min(seconds for timing in timings for seconds in timing.seconds)
+
+
+def carry_source(model):
+    """The source of the carry's pairs, at work on an opened model."""
+    return SumVariable(name="carry", width=2, fixed={"groups": [1]}, work=Work(model))

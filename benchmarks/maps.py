@@ -16,12 +16,12 @@ from batch import Batch
 from harness import MEDIUM, SMALL, apart, load, matrix_rate, measure
 
 from carrylens.addition.arithmetic.sampling import carry_pairs
-from carrylens.addition.evidence.carry import ranked
+from carrylens.addition.carry_heads import CarryHeads
+from carrylens.addition.sums.digits import as_task, carry_patches
 from carrylens.addition.sums.engine import open_sums
-from carrylens.addition.sums.tracing import patch
 from carrylens.engine.linear import quick_linears
 from carrylens.prompting import Prompting
-from carrylens.sites import Head
+from carrylens.sites import Head, as_heads
 
 # For one pair. Rounding in float32 alone reaches 2e-5.
 TOLERANCE = 1e-4
@@ -54,7 +54,7 @@ class Case:
 def prepare(name, shots, count, repeats):
     (model, tokenizer), prompting, pairs = load(name), Prompting(shots=shots), carry_pairs(1, count, "find")
     with open_sums(model, tokenizer, prompting) as engine:
-        batch, leader = Batch.of(engine.prompter, pairs), ranked(patch(engine, pairs))[0]
+        batch, leader = Batch.of(engine.prompter, pairs), leaders(engine, pairs)[0]
     sample = [Head(engine.layers * part // 6, engine.heads * part // 6) for part in (1, 3, 5)]
     reference = plain.effects(model, batch, [*sample, leader])
     if max(float(effect.abs().max()) for effect in reference.values()) < 10 * TOLERANCE:
@@ -78,11 +78,16 @@ def needed_operations(shape, tokens):
 def time_carrylens(case):
     """The timing and the ranking of each method."""
     with open_sums(*load(case.name), case.prompting) as engine:
-        case.check("carrylens", lambda *head: torch.tensor(patch(engine, case.pairs, [head])["effect"].tolist()))
+        case.check(
+            "carrylens",
+            lambda *head: torch.tensor(
+                carry_patches(engine, as_task(engine, case.pairs), [str(Head(*head))])["effect"].tolist()
+            ),
+        )
 
         def ranking(method):
             # A fresh engine, so that the prompt's prefix is not remembered from the last repeat.
-            return ranked(patch(engine.with_prompting(case.prompting), case.pairs, method=method))
+            return leaders(engine.with_prompting(case.prompting), case.pairs, method=method)
 
         return [measure(partial(ranking, method), case.repeats) for method in ("exact", "screen")]
 
@@ -108,6 +113,10 @@ def time_attribution(case):
         estimates, timing = measure(tool.attribution, case.repeats)
     estimates = estimates.mean(0)
     return [Head(*divmod(at, case.heads)) for at in estimates.flatten().argsort(descending=True).tolist()], timing
+
+
+def leaders(engine, pairs, **how):
+    return as_heads(CarryHeads.ranking(carry_patches(engine, as_task(engine, pairs), **how)))
 
 
 def wrong_heads(ranked, truth):

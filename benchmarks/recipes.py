@@ -19,9 +19,8 @@ from carrylens import Analysis, Prompting, Training
 from carrylens.addition.arithmetic.prompts import Prompter
 from carrylens.addition.arithmetic.sampling import both_kinds, uniform_problems
 from carrylens.addition.training.checkpoints import Checkpoints
-from carrylens.addition.training.needs import Needs
-from carrylens.addition.training.packing import judge
-from carrylens.addition.training.processes import Processes
+from carrylens.addition.training.job import Needs, Processes
+from carrylens.addition.training.mixture import judge
 from carrylens.addition.training.trainer import train
 from carrylens.batching import even_chunks
 

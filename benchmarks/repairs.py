@@ -15,7 +15,7 @@ import carrylens
 from carrylens.addition.arithmetic.sampling import uniform_problems
 from carrylens.addition.repair.apply import answers
 from carrylens.addition.sums.engine import open_sums
-from carrylens.study.intervals import proportion
+from carrylens.study.intervals import Estimate
 
 SUMS = {20: 200, 60: 100}
 # The repair, and the changes to its calibration.
@@ -48,7 +48,7 @@ def measure(label, model, loading, seed, folder):
             rows = answers(engine, uniform_problems(length, count, "test", seed), plans, stop_early=True)
             for name, part in rows.groupby("repair"):
                 mistakes = part.loc[~part["correct"], "mistake"].value_counts().to_dict()
-                right, fitted = proportion(part["correct"]).percent(), plans[name].fitted
+                right, fitted = Estimate.proportion(part["correct"]).percent(), plans[name].fitted
                 print(f"{label}, {name} ({fitted} numbers), {length} digits: {right}; {mistakes}", flush=True)
 
 

@@ -10,10 +10,9 @@ from harness import GPT2, LARGE, SMALL, apart, load, measure
 
 import carrylens
 from carrylens.addition.arithmetic.sampling import uniform_problems
-from carrylens.addition.experiments import heads
-from carrylens.addition.settings import StudySettings
+from carrylens.addition.source import Sums
 
-STANDARD = heads.sizes(StudySettings.of("standard", carrylens.Scope()))
+STANDARD = Sums(preset="standard").sizes
 NAMES = Path(__file__).parent.parent / "examples" / "indirect_objects.csv"
 
 
@@ -50,7 +49,7 @@ def standard_trace(depth):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--depths", type=int, nargs="*", default=STANDARD["depths"])
+    parser.add_argument("--depths", type=int, nargs="*", default=STANDARD["groups"])
     arguments = parser.parse_args()
     for work, count in ((patch, 48), (trace, 32), (solve, 100), (read, 100_000)):
         few, many = apart(work, count), apart(work, 10 * count)

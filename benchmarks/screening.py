@@ -8,18 +8,27 @@ import argparse
 from harness import MEDIUM, SMALL
 
 from carrylens.addition.arithmetic.sampling import carry_pairs
-from carrylens.addition.evidence.carry import SMALLEST_EFFECT, moves_the_carry, ranked
+from carrylens.addition.carry_heads import CarryHeads
+from carrylens.addition.sums.digits import as_task, carry_patches
 from carrylens.addition.sums.engine import open_sums
-from carrylens.addition.sums.tracing import patch
 
 
 def compare(engine, pairs, candidates):
-    exact, screened = (patch(engine, pairs, method=method, candidates=candidates) for method in ("exact", "screen"))
-    truth, chosen = ranked(exact), ranked(screened)
+    exact, screened = (
+        carry_patches(engine, as_task(engine, pairs), method=method, candidates=candidates)
+        for method in ("exact", "screen")
+    )
+    truth, chosen = CarryHeads.ranking(exact), CarryHeads.ranking(screened)
     leaders = []
     for head in truth[:3]:
-        rows = exact[(exact["layer"] == head.layer) & (exact["head"] == head.head)]
-        note = "clear" if moves_the_carry(rows) else "unclear" if rows["effect"].mean() > SMALLEST_EFFECT else "tiny"
+        rows = CarryHeads.named(exact).query("part == @head")
+        note = (
+            "clear"
+            if CarryHeads.holds_up(rows)
+            else "unclear"
+            if rows["effect"].mean() > CarryHeads.least_effect
+            else "tiny"
+        )
         leaders.append(f"{head} {rows['effect'].mean():+.1%} {note}, {'found' if head in chosen else 'MISSED'}")
     top = min(10, candidates)
     return f"{len(set(truth[:top]) & set(chosen))} of the top {top}; {'; '.join(leaders)}"

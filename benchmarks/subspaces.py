@@ -10,13 +10,12 @@ import time
 
 import pyvene
 import torch
-from harness import MEDIUM, load
+from harness import MEDIUM, carry_source, load
 
 import carrylens
-from carrylens.addition.variables import from_sums
 from carrylens.engine.linear import quick_linears
-from carrylens.study.variable_settings import STEPS
 
+STEPS = 80
 BATCH = 32
 STEPS_BETWEEN_TESTS = 10
 
@@ -25,9 +24,9 @@ def ours(model, finding, testing, layer):
     """Recording the texts is part of the time."""
     site = f"L{layer}RES"
     started = time.perf_counter()
-    basis = model.interchanges(finding, components=[site]).fit(site, 1, STEPS, 0)
+    basis = carrylens.Interchanges(model, finding, components=[site]).fit(site, 1, STEPS, 0)
     seconds = time.perf_counter() - started
-    return seconds, model.interchanges(testing, components=[site]).test(site, basis)["right"].mean()
+    return seconds, carrylens.Interchanges(model, testing, components=[site]).test(site, basis)["right"].mean()
 
 
 def theirs(stock, tokenizer, finding, testing, layer):
@@ -68,8 +67,7 @@ def main():
     asked = parser.parse_args()
     stock, tokenizer = load(asked.model)
     model = carrylens.open_model(stock, tokenizer=tokenizer)
-    draw = from_sums("carry", [1], 2, [], 64, 0, 1)
-    finding, testing = draw(model, "find"), draw(model, "test")
+    finding, testing = (carry_source(model).draw(split, 64) for split in ("find", "test"))
     seconds, accuracy = ours(model, finding, testing, asked.layer)
     print(f"carrylens: {STEPS} steps, {seconds:.0f} s, {accuracy:.0%} of {len(testing.pairs)} pairs", flush=True)
     with quick_linears(stock):

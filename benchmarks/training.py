@@ -21,8 +21,7 @@ from transformers import AutoTokenizer
 from carrylens import Prompting, Training
 from carrylens.addition.arithmetic.prompts import Prompter
 from carrylens.addition.training.checkpoints import Checkpoints
-from carrylens.addition.training.mixture import mixed_problem, step_problems
-from carrylens.addition.training.packing import pack_problems, solved
+from carrylens.addition.training.mixture import mixed_problem, pack_problems, solved, step_problems
 from carrylens.addition.training.trainer import train
 from carrylens.engine.linear import quick_linears
 

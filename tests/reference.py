@@ -7,25 +7,26 @@ from dataclasses import fields, is_dataclass
 from functools import cached_property
 
 import carrylens
+from carrylens import addition
 from carrylens.addition import lists
-from carrylens.addition.settings import StudySettings
+from carrylens.addition.source import Sums
 from carrylens.cli.main import app
 from carrylens.experiments import lists as task_lists
 from carrylens.progress import ignore
-from carrylens.study.scope import PARTS, PRESETS
+from carrylens.study.source import PARTS, PRESETS
 
 WIDTH = 116
 SHARED = {"Prompt": "The prompt's flags", "Model": "The model's flags", "Analysis": "The analysis's flags"}
 # What the classes use among themselves, and a later release may change.
 INTERNAL = re.compile(
     r"_|check|require|to_bytes|from_json|with(out)?_q|widest|recipe|applied_to|passages|prefixes|stored|settled|sized|"
-    r"is_among|matches|joined|in_groups|themed|spec$|stacked|longest_fitted|writers|part$"
+    r"is_among|matches|joined|in_groups|themed|spec$|stacked|longest_fitted|writers|part$|for_a_|opened|request|continuing|size_of|first_pairs|renamed|listed|unjudged"
 )
 RUNS = {
-    "a study of the carry": lists.STUDY_EXPERIMENTS,
-    "a study of a task": task_lists.TASK_EXPERIMENTS,
-    "a variable": task_lists.VARIABLE_EXPERIMENTS,
-    "a trained model": lists.TUNING_EXPERIMENTS,
+    "a study of the carry": lists.CARRY.experiments,
+    "a study of a task": task_lists.TASK.experiments,
+    "a variable": task_lists.VARIABLE.experiments,
+    "a trained model": lists.TRAINING.experiments,
 }
 
 
@@ -75,20 +76,18 @@ def commands():
 
 
 def presets():
-    studies = [StudySettings.of(preset, carrylens.Scope()) for preset in PRESETS]
-    parts = {part: what for each in lists.STUDY_EXPERIMENTS for part, what in each.parts.items()}
+    studies = [Sums.for_a_study(preset, carrylens.Scope(), None, []) for preset in PRESETS]
+    parts = {part: what for each in lists.CARRY.experiments for part, what in each.parts.items()}
 
     def has(part):
         return ", ".join(study.preset for study in studies if part in study.parts) or "no preset"
 
     yield block(hanging(part, f"{parts[part]} (in {has(part)})", 14) for part in PARTS)
-    yield "These are the sizes of the quick, the standard and the paper preset. `lengths` maps digits to sums."
-    sizes = {}
-    for each in (each for each in lists.STUDY_EXPERIMENTS if not each.parts.keys() & {"subtraction", "robustness"}):
-        for name in each.sizes(studies[0]):
-            if name != "calibration" and not name.endswith(" plan"):
-                sizes.setdefault(name, " | ".join(str(each.sizes(study)[name]) for study in studies))
-    yield block(hanging(name, values, 20) for name, values in sizes.items())
+    yield (
+        "These are the sizes of the quick, the standard and the paper preset, which an experiment's functions may "
+        "name. `groups` are the depths that are searched, and `lengths` maps digits to sums."
+    )
+    yield block(hanging(name, " | ".join(str(study.sizes[name]) for study in studies), 20) for name in Sums.PRESETS)
 
 
 def signature(name, function):
@@ -104,11 +103,13 @@ def described(name, function):
 
 def names():
     public = {name: getattr(carrylens, name) for name in carrylens.__all__}
+    public |= {f"addition.{name}": getattr(addition, name) for name in addition.__all__}
     yield block(line for name, own in public.items() if not inspect.isclass(own) for line in described(name, own))
     for name, own in public.items():
         if not inspect.isclass(own):
             continue
-        bases = [base for base in own.__mro__ if base.__module__.startswith("carrylens")]
+        # What a source or a reader of heads inherits is listed with its base.
+        bases = [own] if "." in name else [base for base in own.__mro__ if base.__module__.startswith("carrylens")]
         members = {
             key: value for base in reversed(bases) for key, value in vars(base).items() if not INTERNAL.match(key)
         }

@@ -1,13 +1,16 @@
 """The settings of the tests' studies on the tiny adder, and how their folders are compared."""
 
+from types import SimpleNamespace
+
 import tiny
 import torch
 from pandas.testing import assert_frame_equal
 
 import carrylens
-from carrylens.addition.sums.tracing import patch
-from carrylens.study.scope import PARTS
-from carrylens.study.verdicts import verdict
+from carrylens.addition.sums.digits import as_task, carry_patches
+from carrylens.report.write_up import verdict_on
+from carrylens.study.manifest import STUDY
+from carrylens.study.source import PARTS
 
 SMALL = ["--template", tiny.ADDER_TEMPLATE, "--depths", 1, 2, "--pairs", 12, "--problems", 8]
 SMALL += ["--lengths", 2, "--sums", 8, "--skip", "circuit", "sites", "states"]
@@ -29,8 +32,26 @@ WHOLE = {
 }
 
 
+def judged(experiments, record):
+    """Return each claim's verdict, in a run that has every part."""
+    return {claim.name: verdict_on(each, claim, record) for each in experiments for claim in each.claims}
+
+
 def verdicts_of(experiments, record):
-    return {claim.name: verdict(claim, record).verdict for each in experiments for claim in each.claims}
+    return {name: found.verdict for name, found in judged(experiments, record).items()}
+
+
+def made_up_manifest(kind=STUDY, **sections):
+    asked = SimpleNamespace(parts=PARTS)
+    return SimpleNamespace(
+        **{"kind": kind, "asked": asked, "sizes": {}, "passed_over": {}, "training": None} | sections
+    )
+
+
+def patch(engine, pairs, parts=(), frozen=(), **how):
+    """Patch pairs of sums. A part is a name, a component, or a head at the site that is patched."""
+    names = [[str(each) for each in (part if isinstance(part, list) else [part])] for part in parts]
+    return carry_patches(engine, as_task(engine, pairs), names, frozen=list(map(str, frozen)), **how)
 
 
 def traced(engine, pairs, site="value", at="digit", frozen=(), method="exact", candidates=12):

@@ -78,3 +78,9 @@ def meter(label: str, quiet: bool = False) -> Iterator[Meter]:
         speed_estimate_period=inf,
     ) as bar:
         yield Meter(bar, label, quiet)
+
+
+def say(line: str, quiet: bool) -> None:
+    """Print a line on standard error, as a meter does."""
+    with meter("", quiet) as progress:
+        progress.say(line)

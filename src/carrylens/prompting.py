@@ -30,12 +30,6 @@ PAPER_PREFIXES = (
     "Perform the operation:",
 )
 
-# What a result is tried under, besides the prompt that it was found with.
-OTHER_TEMPLATES = {
-    "a bare sum": "{x} + {y} = ",
-    "a question": "Q: What is {x} plus {y}?\nA: ",
-    "a word problem": "A shop sold {x} pens in May and {y} in June. The total number of pens sold is ",
-}
 
 _LITTLE_ON_DIGITS = 0.5
 _OPERAND = r"\{[xy]\}"
@@ -106,6 +100,10 @@ class Prompting:
     def stored(self) -> dict[str, Any]:
         """Return the settings without a spelling that was not chosen, as in format 1."""
         return {name: value for name, value in asdict(self).items() if (name, value) != ("spelling", "auto")}
+
+    def doubts(self, on_digits: float) -> list[str]:
+        """Return what may be wrong with this prompt, if a model puts that much probability on digits after it."""
+        return list(filter(None, [other_question(self.template), template_advice(on_digits, "the prompt")]))
 
     def settled(self, paper: bool = False) -> "Prompting":
         """Return the settings with the default prefix, or that of a `paper` preset, filled in, as it is stored and

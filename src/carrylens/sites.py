@@ -3,9 +3,9 @@
 import random
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from carrylens.errors import CarrylensError
 
@@ -117,6 +117,12 @@ class Head(NamedTuple):
         if match is None:
             raise CarrylensError(f"Cannot read {name!r} as a head. Write the layer, then the head, such as L24H0.")
         return cls(int(match[1]), int(match[2]))
+
+
+def as_heads(names: str | Iterable[Any]) -> list[Head]:
+    """Return each of these heads once. One text may name several."""
+    listed = names.replace(",", " ").split() if isinstance(names, str) else names
+    return list(dict.fromkeys(map(Head.parse, listed)))
 
 
 def other_heads(heads: Sequence[Head], in_a_layer: int, seed: int, spare: Sequence[Head] = ()) -> list[list[Head]]:

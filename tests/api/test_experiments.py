@@ -16,8 +16,8 @@ from test_pinned import CALIBRATION
 
 import carrylens
 from carrylens import CarrylensError, Experiment, Unit
-from carrylens.addition.lists import STUDY_EXPERIMENTS, TUNING_EXPERIMENTS
-from carrylens.digest import code_digest
+from carrylens.addition.lists import CARRY, TRAINING
+from carrylens.identity import code_digest
 
 STORED = Path(__file__).parents[1] / "stored"
 EXAMPLE = Path(__file__).parents[2] / "examples" / "three_operands.py"
@@ -131,13 +131,13 @@ def test_a_stored_folder_of_format_2_opens_with_its_own_experiment(tmp_path, cli
 
 
 def test_taking_an_experiment_off_the_list_removes_it(adder, tmp_path):
-    ablation = next(each for each in STUDY_EXPERIMENTS if each.name == "ablation")
-    place = STUDY_EXPERIMENTS.index(ablation)
-    STUDY_EXPERIMENTS.remove(ablation)
+    ablation = next(each for each in CARRY.experiments if each.name == "ablation")
+    place = CARRY.experiments.index(ablation)
+    CARRY.experiments.remove(ablation)
     try:
         found = least_study(adder, tmp_path)
     finally:
-        STUDY_EXPERIMENTS.insert(place, ablation)
+        CARRY.experiments.insert(place, ablation)
     assert "ablation" not in {*found.tables, *found.charts, *found.to_json()}
     assert {"staircase", "modular"} & set(found.verdicts["name"]) == {"staircase"}
 
@@ -161,7 +161,7 @@ def test_a_tuning_takes_an_experiment_too(random_model, tmp_path):
 
 
 def test_every_built_in_table_is_declared(whole_study, whole_tuning):
-    for run, experiments in ((whole_study, STUDY_EXPERIMENTS), (whole_tuning, TUNING_EXPERIMENTS)):
+    for run, experiments in ((whole_study, CARRY.experiments), (whole_tuning, TRAINING.experiments)):
         assert run.tables.keys() <= {table for each in experiments for table in each.tables}
 
 

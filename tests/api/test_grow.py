@@ -11,9 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import carrylens
 from carrylens import Analysis, Growth, Training
 from carrylens.addition.training import trainer
-from carrylens.addition.training.optimizer import MuonWithAdamW, muon_matrices
-from carrylens.addition.training.packing import answer_logits
-from carrylens.addition.training.rehearsal import own_passages
+from carrylens.addition.training.mixture import answer_logits
+from carrylens.addition.training.trainer import MuonWithAdamW, muon_matrices, own_passages
 
 SHORT = ["--layers", 2, "--width", 32, "--max-digits", 4, "--max-depth", 1, "--steps", 12, "--checkpoints", 3]
 

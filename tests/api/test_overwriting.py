@@ -12,8 +12,7 @@ from filelock import FileLock
 
 import carrylens
 from carrylens import CarrylensError
-from carrylens.outputs import locked
-from carrylens.storage import PARTIAL, write_atomically
+from carrylens.storage import PARTIAL, locked, write_atomically
 
 STORED, ADDER = Path(__file__).parents[1] / "stored", Path(__file__).parents[1] / "adders" / "seed-5"
 PAIRS = "base,source,target,foil\n" + "".join(f"{n}+2=,{n}+5=,{n + 5},{n + 2}\n" for n in range(4))
@@ -108,7 +107,7 @@ def test_a_circuit_s_folder_is_locked_and_is_one_search_s(tmp_path):
         carrylens.circuit(model, pairs, nodes="L9H9", out=out)
     carrylens.circuit(model, pairs, size=5, steps=0, out=out)
     before = contents(out)
-    with pytest.raises(CarrylensError, match="another run's"):
+    with pytest.raises(CarrylensError, match="a run with other pairs"):
         carrylens.circuit(model, pairs[1:], size=5, steps=0, out=out)
     assert contents(out) == before
     with FileLock(out / ".lock"), pytest.raises(CarrylensError, match="Another run is at work"):

@@ -1,6 +1,7 @@
 """What the first release drew, measured and said. A change that moves any of it must be meant."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -39,7 +40,9 @@ def drawn():
 
 
 def assert_says_all(findings, earlier):
-    assert [sentence for sentence in earlier if sentence not in " ".join(findings)] == []
+    """Sentences are reworded between releases, but each head and each estimate that one gave is still given."""
+    figures = re.findall(r"L\d+H\d+|[-+\d.%]+(?: points)? \[[^]]+]", " ".join(earlier))
+    assert figures and [figure for figure in figures if figure not in " ".join(findings)] == []
 
 
 def pinned(name):
@@ -78,7 +81,12 @@ def test_a_small_study_gives_the_first_release_s_tables(tmp_path):
     # Fewer heads are now patched together, beside random ones.
     ours, theirs = (tables["together"].query("count == 1")["effect"] for tables in (found.tables, expected))
     assert list(ours) == pytest.approx(list(theirs), abs=1e-4)
-    for name in expected.keys() - {"plans", "prompts", "together"} - of_other_heads:
+    # The leaders of depth 1 are now tried at every depth too.
+    keys = list(expected["confirmation"].select_dtypes(exclude=float))
+    tried = expected["confirmation"].merge(found.tables["confirmation"], on=keys, validate="1:1")
+    assert len(tried) == len(expected["confirmation"])
+    assert list(tried["effect_x"]) == pytest.approx(list(tried["effect_y"]), abs=1e-4)
+    for name in expected.keys() - {"plans", "prompts", "together", "confirmation"} - of_other_heads:
         theirs = expected[name].drop(columns=changed, errors="ignore")
         assert_frame_equal(found.tables[name][theirs.columns], theirs, atol=1e-4, obj=name)
     for name, untouched in (("ablation", "method == 'baseline'"), ("answers", "repair == 'none'")):

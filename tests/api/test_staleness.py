@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import carrylens
 from carrylens import CarrylensError
-from carrylens.digest import code_digest
 from carrylens.engine.identify import identify
+from carrylens.identity import code_digest
 
 STORED = Path(__file__).parents[1] / "stored"
 

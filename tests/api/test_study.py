@@ -18,18 +18,14 @@ from transformers import LlamaForCausalLM
 import carrylens
 from carrylens import Problem
 from carrylens.addition.arithmetic.sampling import balanced_problems, split_of
-from carrylens.addition.evidence.carry import SHORTLIST, found_heads, held_out
-from carrylens.addition.experiments.states import measure as states
-from carrylens.addition.lists import STUDY_EXPERIMENTS
-from carrylens.addition.measurements import Sums
-from carrylens.addition.settings import StudySettings
-from carrylens.addition.units import stored_plans
+from carrylens.addition.experiments.states import states
+from carrylens.addition.source import Sums
 from carrylens.cli.main import main
-from carrylens.study.agenda import expected_seconds
 from carrylens.study.design import Design
 from carrylens.study.folder import claim, read_run
 from carrylens.study.manifest import FORMAT
-from carrylens.study.scope import PRESETS, Scope
+from carrylens.study.source import PRESETS, Scope
+from carrylens.study.units import Work, expected_seconds
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -42,7 +38,7 @@ def test_the_json_that_scripts_rely_on(small_study):
     accuracy = {(row["depth"], row["method"], row["kind"]): row["first_digit"] for row in printed["ablation"]}
     assert accuracy[1, "baseline", "CC"] > 0.8
     assert {"zero", "random", "reweight", "mean", "resample"} <= {method for _, method, _ in accuracy}
-    assert len({row["claim"] for row in printed["verdicts"]}) == 23
+    assert len({row["claim"] for row in printed["verdicts"]}) == 24
     manifest = json.loads((folder / "manifest.json").read_text())
     assert (manifest["format"], manifest["study"]["seed"], manifest["model"]["revision"]) == (FORMAT, 0, None)
     assert {"torch", "transformers"} <= manifest["versions"].keys()
@@ -64,11 +60,11 @@ def test_heads_are_found_and_measured_on_different_problems(whole_study):
 
 def test_depth_2_tests_every_head_that_may_lead_at_depth_1(whole_study):
     record = read_run(whole_study.folder)
-    assert all(len(held_out(record, 2, head)) for head in found_heads(record, 1)[:SHORTLIST])
+    assert all(len(record.heads.tested(head, 2)) for head in record.heads.shortlist())
 
 
 def test_each_control_changes_one_thing_and_meets_the_same_sums(whole_study):
-    plans = stored_plans(read_run(whole_study.folder).of(op="+"))
+    plans = carrylens.Plan.in_rows(read_run(whole_study.folder).rows("plans"))
     shapes = {name: (plan.isolate, plan.stacked, len(plan.heads)) for name, plan in plans.items()}
     assert plans["right columns"] == plans["guided"]
     assert shapes["wrong columns"] == shapes["guided"] == (True, True, 5)
@@ -99,7 +95,7 @@ def test_subtraction_goes_through_every_experiment(whole_study):
 def test_probes_find_the_carry_and_their_controls_do_not(adder):
     train, test = (balanced_problems(96, split, width=2) for split in ("tune", "test"))
     model = carrylens.open_model(adder, prompting=carrylens.Prompting(template=tiny.ADDER_TEMPLATE))
-    accuracy = states(model, train, test).query("layer == 1").mean(numeric_only=True)
+    accuracy = states(train, test, Sums(work=Work(model))).query("layer == 1").mean(numeric_only=True)
     assert accuracy["carry"] > 0.85 > 0.7 > accuracy["carry_shuffled"]
     assert accuracy["column_sum"] > 0.5 > accuracy["column_sum_shuffled"]
 
@@ -242,7 +238,7 @@ def test_a_given_blind_plan_brings_its_model_and_guided_with_it(whole_study, tmp
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_each_preset_s_samples_exist_and_its_units_are_distinct(preset):
-    design = Design(STUDY_EXPERIMENTS, (), StudySettings.of(preset, Scope(sums=20)))
+    design = Design(Sums.for_a_study(preset, Scope(sums=20), None, []))
     keys = [(unit.table, unit.key) for unit in design.units()]
     assert len(set(keys)) == len(keys) > 15
 
@@ -265,10 +261,10 @@ def test_the_leading_head_is_on_the_screen_and_a_true_page_before_the_rest(
     def stop(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Sums, "ablate", stop)
+    monkeypatch.setattr(carrylens.Model, "measure", stop)
     said = cli("study", adder, "--out", tmp_path, *SMALL, status=130)
     head, page = small_study[1]["top_heads"]["1"][0], (tmp_path / "report.html").read_text()
-    assert f"on fresh pairs: {head}" in said
+    assert f"on fresh pairs, each with its effect: {head}" in said
     assert {path.stem for path in unit_times(tmp_path)} == {"add-1", "add-1-0", "1"}
     assert f"Head {head} does most" in page and "not finished" in page
     assert "Still to come: behaviour, heads, together, examples, attention, ablation, repair" in page
@@ -280,8 +276,8 @@ def test_findings_are_told_even_while_the_next_page_is_not_due(adder, tmp_path, 
     def stop(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("carrylens.api.early._WORK_FOR_A_PAGE", 10**6)
-    monkeypatch.setattr(Sums, "_calibrator", stop)
+    monkeypatch.setattr("carrylens.api.jobs._WORK_FOR_A_PAGE", 10**6)
+    monkeypatch.setattr(Sums, "calibrator", stop)
     assert "Found: Hiding the deciding column" in cli("study", adder, "--out", tmp_path, *SMALL, status=130)
     assert "Hiding the deciding column" not in (tmp_path / "report.html").read_text()
 
@@ -303,9 +299,9 @@ def test_the_time_left_follows_the_finished_units_and_not_a_pause():
 def test_a_folder_keeps_its_sizes_when_its_preset_changes(adder, tmp_path, cli, monkeypatch):
     flags = [adder, "--out", tmp_path, "--template", tiny.ADDER_TEMPLATE, *HEADS_ONLY]
     with monkeypatch.context() as earlier:
-        earlier.setattr(StudySettings, "by_preset", lambda _, *sizes: 5 if sizes == (24, 64, 200) else sizes[0])
+        earlier.setattr(Sums, "by_preset", lambda _, *sizes: 5 if sizes == (24, 64, 200) else sizes[0])
         cli("study", *flags)
     before = unit_times(tmp_path)
     cli("study", *flags)
     assert unit_times(tmp_path) == before
-    assert carrylens.open_study(tmp_path).manifest["experiments"]["attention"]["sizes"] == {"staircase": 5}
+    assert carrylens.open_study(tmp_path).manifest["experiments"]["attention"]["sizes"] == {"staircase_sums": 5}

@@ -13,8 +13,7 @@ from studies import unit_times
 
 import carrylens
 from carrylens import CarrylensError
-from carrylens.experiments.lists import TASK_EXPERIMENTS
-from carrylens.study.verdicts import verdict
+from carrylens.experiments.lists import TASK
 
 pytestmark = pytest.mark.xdist_group("tasks")
 FEW = carrylens.Scope(pairs=32, skip=("circuit",))
@@ -78,8 +77,8 @@ def test_the_page_opens_with_a_pair_and_says_nothing_of_sums(by_side):
 )
 def test_each_claim_is_contradicted_by_its_rival(by_side, table, change, claim):
     record = replace(by_side._record, tables=by_side.tables | {table: change(by_side.tables[table])})
-    (found,) = (each for experiment in TASK_EXPERIMENTS for each in experiment.claims if each.name == claim)
-    assert verdict(found, record).verdict == "contradicted"
+    (found,) = (each for experiment in TASK.experiments for each in experiment.claims if each.name == claim)
+    assert found.verdict(record).verdict == "contradicted"
 
 
 @pytest.mark.parametrize(
@@ -100,8 +99,8 @@ def test_each_claim_stays_open_if_half_of_the_pairs_bear_it_out(by_side, table, 
         none = rows["base"] if table == "task_circuit" else 0
         halved = rows[column].where(is_odd > 0, none)
     record = replace(by_side._record, tables=by_side.tables | {table: rows.assign(**{column: halved})})
-    (found,) = (each for experiment in TASK_EXPERIMENTS for each in experiment.claims if each.name == claim)
-    assert {check.outcome for check in verdict(found, record).checks} - {"supported"} == {"not enough data"}
+    (found,) = (each for experiment in TASK.experiments for each in experiment.claims if each.name == claim)
+    assert {check.outcome for check in found.verdict(record).checks} - {"supported"} == {"not enough data"}
 
 
 def test_it_resumes_whatever_the_order_compares_and_refuses_other_pairs(model, by_side, tmp_path):
@@ -117,7 +116,7 @@ def test_it_resumes_whatever_the_order_compares_and_refuses_other_pairs(model, b
     study = carrylens.run_study(model, task=rows, **how)
     assert study.top_heads["all"] == ["L1H0"] and verdicts(study)["task-shared"] == "supported"
     tables, before = study.tables, unit_times(out)
-    (lost := out / "units" / "task_tests" / "head-noise.parquet").unlink()
+    (lost := out / "units" / "task_tests" / "head-noise-0.parquet").unlink()
     again = carrylens.run_study(model, task=pd.concat([rows[::-1], rows[:5]]), **how)
     assert {path for path, time in unit_times(out).items() if time != before[path]} == {lost}
     pd.testing.assert_frame_equal(again.tables["task_tests"], tables["task_tests"])
@@ -135,7 +134,7 @@ def test_a_task_that_the_model_does_not_do_is_not_judged(case, model, tmp_path):
     else:
         model = carrylens.open_model(tiny.model(), tokenizer=tiny.tokenizer())
     study = carrylens.run_study(model, task=rows, out=tmp_path, scope=FEW)
-    assert set(verdicts(study).values()) == {"not enough data", "not measured"}
+    assert set(verdicts(study).values()) == {"does not apply", "not measured"}
     assert list(study.tables) == ["task_behaviour"] and study.top_heads == {"all": []}
     assert study.answer.startswith("The model does not clearly do this task")
 
@@ -161,7 +160,8 @@ OWN = """
 import carrylens
 
 def units(sizes, study):
-    yield carrylens.Unit("own", lambda work: work.model.tasks.patch(study.sample(work, "test", 4), ["L0MLP"]))
+    yield carrylens.Unit("own", lambda work: carrylens.patch(work.model, study.sample(work, "test", 4),
+    components="L0MLP").frame)
 
 EXPERIMENT = carrylens.Experiment(name="own", title="Own", units=units)
 """

@@ -18,7 +18,7 @@ from carrylens.addition.arithmetic.sampling import both_kinds, carry_pairs, sing
 from carrylens.addition.sums.decoding import decode, prefill
 from carrylens.addition.sums.engine import open_sums
 from carrylens.addition.training.adder import adder_tokenizer
-from carrylens.study.scope import PARTS
+from carrylens.study.source import PARTS
 
 
 @pytest.fixture(scope="module")

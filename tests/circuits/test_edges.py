@@ -254,7 +254,7 @@ def test_a_metric_that_reads_what_has_changed_is_not_resumed(tmp_path):
     (tmp_path / "scale").write_text("1")
     carrylens.circuit(model, PAIRS, metric=lead, size=9, steps=0, out=tmp_path / "out")
     (tmp_path / "scale").write_text("3")
-    with pytest.raises(CarrylensError, match="another run's"):
+    with pytest.raises(CarrylensError, match="metric_scores"):
         carrylens.circuit(model, PAIRS, metric=lead, size=9, steps=0, out=tmp_path / "out")
 
 

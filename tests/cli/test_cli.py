@@ -7,7 +7,7 @@ import tiny
 from transformers import PreTrainedModel
 
 import carrylens
-from carrylens.cli.text import printable
+from carrylens.cli.show import printable
 
 TEMPLATE = ["--template", tiny.ADDER_TEMPLATE]
 

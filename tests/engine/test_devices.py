@@ -15,8 +15,10 @@ from transformers import AutoModelForCausalLM
 import carrylens
 from carrylens import Edit
 from carrylens.addition.arithmetic.sampling import both_kinds
-from carrylens.addition.arithmetic.tasks import Digit
-from carrylens.engine import budget, devices
+from carrylens.addition.arithmetic.tasks import Digit, interchange_task
+from carrylens.addition.repair.calibration import copying_heads
+from carrylens.addition.sums.digits import dependence
+from carrylens.engine import devices
 from carrylens.engine.saved import SavedModel
 
 PROMPTING = carrylens.Prompting(template=tiny.ADDER_TEMPLATE)
@@ -25,7 +27,7 @@ PAIRS = [("Tom met Ann so", "Sam met Ann to", "xy", "y"), ("A red hat", "A big h
 
 @pytest.fixture(autouse=True)
 def much_memory(monkeypatch):
-    monkeypatch.setattr(budget, "free_bytes", lambda _: 2**32)
+    monkeypatch.setattr(devices, "free_bytes", lambda _: 2**32)
 
 
 def on_gpus(model, count=1):
@@ -95,6 +97,7 @@ def test_transfers_grow_with_neither_problems_nor_layers(work):
 
 
 def test_a_container_s_limit_counts_and_its_cached_files_are_free(tmp_path, monkeypatch):
+    monkeypatch.undo()
     monkeypatch.setattr(devices, "_CGROUP", tmp_path)
     told = {"max": "1000\n", "current": "700\n", "stat": "anon 400\nactive_file 100\ninactive_file 200\n"}
     for name, text in told.items():
@@ -105,8 +108,8 @@ def test_a_container_s_limit_counts_and_its_cached_files_are_free(tmp_path, monk
 
 
 def test_a_model_on_several_gpus_is_budgeted_from_the_fullest(monkeypatch):
-    monkeypatch.setattr(budget, "free_bytes", lambda device: (8, 2)[device.index] * 2**30)
-    assert budget.Budget.of(None, [torch.device("cuda:0"), torch.device("cuda:1")]).size == 2**30
+    monkeypatch.setattr(devices, "free_bytes", lambda device: (8, 2)[device.index] * 2**30)
+    assert devices.Budget.of(None, [torch.device("cuda:0"), torch.device("cuda:1")]).size == 2**30
 
 
 def test_packed_weights_count_as_large_as_they_are_unpacked_on_a_cpu(adder, tmp_path):
@@ -121,13 +124,13 @@ def test_the_variables_and_the_copying_heads_mix_no_devices(adder):
 
     def results(stock):
         model = carrylens.open_model(stock, tokenizer=tiny.tokenizer(), prompting=PROMPTING)
-        task = model.sums.interchanges("carry", sums, 2, 0)
-        swaps = model.interchanges(task)
+        task = interchange_task("carry", sums, model._prompter, 2, 0)
+        swaps = carrylens.Interchanges(model, task)
         swaps.require_telling()
         return [
             swaps.test("L1ATT", swaps.fit("L1ATT", 1, 2, 0)),
-            model.sums.dependence(Digit(sums[0], 1)),
-            model.sums.copying_heads(3, 2, 4, 0),
+            dependence(model, Digit(sums[0], 1)),
+            copying_heads(model, 3, 2, 4, 0),
         ]
 
     expected = results(AutoModelForCausalLM.from_pretrained(adder))

@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM
 
 import carrylens
 from carrylens import Analysis, CarrylensError, Training
-from carrylens.addition.training.optimizer import choose_trained
-from carrylens.addition.training.packing import answer_logits, pack
+from carrylens.addition.training.mixture import answer_logits, pack
+from carrylens.addition.training.trainer import choose_trained
 from carrylens.engine import devices, saved
 
 TEXT = torch.tensor([tiny.tokenizer().encode("Hello")])

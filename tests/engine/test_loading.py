@@ -14,7 +14,7 @@ import carrylens
 from carrylens import CarrylensError, Loading
 from carrylens.addition.arithmetic.sampling import carry_pairs
 from carrylens.addition.sums.engine import open_sums
-from carrylens.engine import devices, hub
+from carrylens.engine import devices, saved
 from carrylens.engine.identify import fingerprint
 
 
@@ -140,6 +140,6 @@ def test_seven_billion_weights_go_where_they_fit(free, dtype, spread, monkeypatc
 
 def test_a_cache_that_lacks_a_shard_is_not_taken_as_whole(tmp_path):
     for shard in (1, 2):
-        assert not hub.holds_all_weights(tmp_path)
+        assert not saved.holds_all_weights(tmp_path)
         (tmp_path / f"model-0000{shard}-of-00002.safetensors").touch()
-    assert hub.holds_all_weights(tmp_path)
+    assert saved.holds_all_weights(tmp_path)

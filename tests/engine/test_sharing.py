@@ -7,15 +7,17 @@ import pytest
 import tiny
 import torch
 from pandas.testing import assert_frame_equal
+from studies import patch
 from torch.testing import assert_close
 
 from carrylens.addition.arithmetic.sampling import both_kinds, carry_pairs, digit_grid
 from carrylens.addition.opening import SumOpening
 from carrylens.addition.sums.decoding import decode, prefill, rest_is_right
+from carrylens.addition.sums.digits import first_digits
 from carrylens.addition.sums.engine import open_sums
 from carrylens.engine.attention import Pass
-from carrylens.engine.budget import Recordings
 from carrylens.engine.cache import Cache
+from carrylens.engine.devices import Recordings
 
 
 @pytest.fixture
@@ -67,11 +69,13 @@ def test_a_run_records_its_pairs_once_and_gets_the_same_tables(tokens_through):
         with replace(opening, shares=shares).open() as (model, _):
             patches = [(site, at) for site in ("value", "key", "head", "mlp") for at in ("digit", "last")]
             for site, at in patches:
-                model.sums.patch(pairs[:2], [(2, 0)], site=site, at=at)
+                patch(model, pairs[:2], ["L2MLP" if site == "mlp" else "L2H0"], site=site, at=at)
             seen = tokens_through(0)
-            found.append([model.sums.patch(pairs, [(2, 0)], site=site, at=at) for site, at in patches])
+            found.append(
+                [patch(model, pairs, ["L2MLP" if site == "mlp" else "L2H0"], site=site, at=at) for site, at in patches]
+            )
             counts.append(sum(seen))
-            found[-1] += [model.sums.first_digits(problems) for _ in range(2)]
+            found[-1] += [first_digits(model, problems) for _ in range(2)]
     assert counts[0] == len(patches) * counts[1]
     for alone, shared in zip(*found, strict=True):
         assert_frame_equal(alone, shared, atol=1e-5)

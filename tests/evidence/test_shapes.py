@@ -6,8 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from carrylens.addition.evidence.digits import Shape
-from carrylens.addition.experiments import carry_circuit
+from carrylens.addition.experiments import neurons
 from carrylens.study.record import Record
 
 X, Y = np.array(list(product(range(10), repeat=2))).T
@@ -32,11 +31,11 @@ NEURONS = {
 def test_a_planted_neuron_gets_its_own_kind(neuron, noise):
     values, kind = NEURONS[neuron]
     values = values + noise * np.std(values) * np.random.default_rng(0).normal(size=100)
-    assert Shape.of(values, SUMS, 10).kind == kind
+    assert neurons.shape_of(values, SUMS)[0] == kind
 
 
 def test_a_step_explains_most_of_a_plain_sum_too():
-    assert Shape.of(SUMS, SUMS, 10).step == pytest.approx(0.67, abs=0.005)
+    assert neurons.shape_of(SUMS, SUMS)[2] == pytest.approx(0.67, abs=0.005)
 
 
 @pytest.mark.parametrize(
@@ -52,4 +51,4 @@ def test_the_opening_sentence_says_only_what_the_shape_shows(neuron, said, whole
     late = {name: pd.DataFrame(tables[name]).eval("layer = 1") for name in ("neurons", "neuron_tests")}
     planted["neuron"] = planted["neuron"].str.replace("L0", "L1")
     record = Record(None, tables | late | {"neuron_grid": planted, "neuron_mediation": through_the_neurons})
-    assert said in carry_circuit.how_it_carries(record)
+    assert said in neurons.experiment.results("findings", record)[0].sentence

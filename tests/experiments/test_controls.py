@@ -10,11 +10,11 @@ import tiny
 import carrylens
 from carrylens import Plan, Problem, Prompting, Scope
 from carrylens.addition.arithmetic.sampling import uniform_problems
-from carrylens.addition.experiments.column_loop import add_by_columns
-from carrylens.addition.experiments.robustness import gain_over_seeds
+from carrylens.addition.experiments.again import gain_over_seeds
+from carrylens.addition.experiments.repair_controls import add_by_columns
 from carrylens.addition.experiments.states import after_shuffling
 from carrylens.prompting import PAPER_PREFIXES, other_question
-from carrylens.study.intervals import mean_change
+from carrylens.study.intervals import Estimate
 from carrylens.study.record import Record
 
 pytestmark = pytest.mark.xdist_group("evidence")
@@ -65,7 +65,8 @@ def test_each_variant_has_problems_or_a_prompt_of_its_own(study):
     assert problems["seed B"] != problems["seed A"] == problems["a word problem"]
     right = rows.groupby("variant")["first_digit"].mean()
     assert right["seed A"] > 0.8 > right["a word problem"]
-    leaders = study.charts["robustness"].data.groupby("variant")["leading_head"].first()
+    leaders = next(each for each in study._said.figures if each.name == "robustness").table
+    leaders = leaders.set_index("variant")["leading head"]
     head = study.top_heads[1][0]
     again = leaders.str.startswith(f"{head},")
     assert leaders["a word problem"] == "cannot carry"
@@ -93,7 +94,7 @@ def test_a_repair_s_interval_holds_the_spread_between_seeds_that_each_chose_thei
         )
         return gain_over_seeds(Record(None, {"varied_behaviour": rows, "varied_answers": rows}), "redirect")
 
-    assert gain(40, 20, 30, None) == pytest.approx(mean_change([0.2, 0.1, 0.15, 0]))
+    assert gain(40, 20, 30, None) == pytest.approx(Estimate.change([0.2, 0.1, 0.15, 0]))
     assert gain(30, 30, 30, 30)[:3] == pytest.approx((0.15, 0.125, 0.175), abs=0.002)
 
 

@@ -1,29 +1,31 @@
 """The search for Detection and Target heads, and the verdicts of a tuning, on a circuit that is known to be there."""
 
 from collections import Counter
-from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import planted
 import pytest
 import tiny
-from studies import verdicts_of
+from studies import made_up_manifest, verdicts_of
 
-from carrylens import Loading, Prompting
-from carrylens.addition.analysis import TuningSettings
-from carrylens.addition.experiments.training import circuit, controls, cuts, design, patterns
-from carrylens.addition.lists import TUNING_EXPERIMENTS
+from carrylens import Loading, Prompting, Scope
+from carrylens.addition.experiments import cuts, targets
+from carrylens.addition.lists import TRAINING
 from carrylens.addition.opening import SumOpening
+from carrylens.addition.source import TrainedSums
 from carrylens.addition.training.settings import StoredRecipe, Training
 from carrylens.progress import ignore
-from carrylens.sites import Head
 from carrylens.study.design import Design
-from carrylens.study.experiment import Work
+from carrylens.study.manifest import TUNING
 from carrylens.study.record import Record
 from carrylens.study.running import do
+from carrylens.study.units import Work
 
-SETTINGS = TuningSettings("laptop", 4, planted.WIDTH, problems=40, pairs=16, passages=["One line.", "And another."])
+SIZES = {"trained_depth": 4, "problems": 40, "pairs": 16, "groups": list(range(1, planted.WIDTH)), "staircase_sums": 32}
+SETTINGS = TrainedSums(
+    preset="laptop", scope=Scope(force=True), width=planted.WIDTH, passages=["One line.", "And another."], fixed=SIZES
+)
 
 
 def surveyed(model):
@@ -32,10 +34,10 @@ def surveyed(model):
         opened,
         engine,
     ):
-        for unit in Design(TUNING_EXPERIMENTS, (), SETTINGS).units():
-            rows, _ = do(engine, Work(opened), unit, Record(None, tables), ignore)
+        for unit in Design(SETTINGS).units():
+            rows, _ = do(engine, Work(opened), unit, Record(None, tables, TUNING), ignore)
             tables[unit.table] = pd.concat([tables.get(unit.table), rows], ignore_index=True)
-    return Record(None, tables)
+    return Record(None, tables, TUNING)
 
 
 @pytest.fixture(scope="module")
@@ -56,18 +58,18 @@ def tuning(untuned, tuned, followed_already=False, **tables):
     joined["following_history"] = pd.concat([early.assign(step=0), late.assign(step=1)])
     joined = {name: rows.reset_index(drop=True) for name, rows in joined.items()}
     recipe = StoredRecipe(**vars(Training(max_depth=4).recipe("laptop")), preset="laptop")
-    return Record(SimpleNamespace(steps=1, training=recipe), joined)
+    return Record(made_up_manifest(TUNING, steps=1, training=recipe), joined)
 
 
 def outcomes(record):
-    return verdicts_of(TUNING_EXPERIMENTS, record)
+    return verdicts_of(TRAINING.experiments, record)
 
 
 def test_the_planted_heads_are_found_and_the_decoy_is_not(found):
     assert found.rows("behaviour")["first_digit"].all()
     assert found.rows("pairing", layer=0, head=0)["weight"].mean() > 0.99
-    assert circuit.target_heads(found) == [Head(1, 2)]
-    assert circuit.detection_heads(found) == [Head(0, 1)]
+    assert found.heads.targets == ["L1H2"]
+    assert found.heads.detectors == ["L0H1"]
 
 
 def test_cutting_the_planted_heads_loses_the_carry_and_random_cuts_of_the_same_edges_do_not(found):
@@ -90,11 +92,11 @@ def test_a_head_that_always_looks_at_one_column_is_no_target():
     keys[planted.Y[3]] = 30
     record = surveyed(model)
     assert record.rows("following", head="L1H2", depth=3)["deciding"].min() > 0.99
-    assert circuit.following(record, circuit.candidates(record, "target")[0]).high < circuit.FOLLOWS
+    assert record.heads.following(record.heads.candidates("target")[0]).high < record.heads.FOLLOWS
 
 
 def test_a_random_model_has_no_circuit(noise):
-    assert circuit.target_heads(noise) == circuit.detection_heads(noise) == []
+    assert noise.heads.targets == noise.heads.detectors == []
     assert "supported" not in outcomes(tuning(noise, noise)).values()
     assert outcomes(tuning(noise, noise))["learns"] == "contradicted"
 
@@ -111,18 +113,20 @@ def test_the_planted_circuit_s_verdicts(found, noise):
 
 def test_a_picture_names_a_head_for_its_role_only_if_that_was_confirmed(found, noise):
     def titles(record):
-        return list(next(patterns.figures(record)).table["panel"].unique())
+        return list(cuts.patterns.results("figures", record)[0].table["panel"].unique())
 
     assert titles(tuning(noise, found)) == ["Detection head L0H1", "Target head L1H2"]
     fixed = found.rows("following_confirmation").assign(deciding=lambda rows: rows["elsewhere"])
     doubted = tuning(noise, found, following_confirmation=fixed)
     assert titles(doubted) == ["deep-chain head L1H2"]
     idle = found.rows("target_confirmation").assign(effect=0.0)
-    assert not list(patterns.figures(tuning(noise, found, following_confirmation=fixed, target_confirmation=idle)))
+    assert not cuts.patterns.results(
+        "figures", tuning(noise, found, following_confirmation=fixed, target_confirmation=idle)
+    )
 
 
 def test_a_model_with_a_head_for_each_depth_is_said_to_have_that_design(found, noise):
-    assert design.summary(tuning(noise, found))["design"] == "one head finds the deciding column"
+    assert targets.heads_found(tuning(noise, found).heads)["design"] == "one head finds the deciding column"
     fixed = found.rows("following_confirmation").assign(deciding=lambda rows: rows["elsewhere"])
     moved = {
         name: rows.assign(head=rows["head"].where(rows["depth"] > 1, 3 - rows["head"]))
@@ -130,8 +134,12 @@ def test_a_model_with_a_head_for_each_depth_is_said_to_have_that_design(found, n
         if name in ("effects", "confirmation")
     }
     record = tuning(noise, found, following_confirmation=fixed, **moved)
-    assert "L1H1 at depth 1; L1H2 at depths 2, 3" in design.summary(record)["answer"]
-    drawn = [figure for each in (design, patterns, cuts, controls) for figure in each.figures(record)]
+    assert "L1H1 at depth 1; L1H2 at depths 2, 3" in targets.experiment.results("findings", record)[0].sentence
+    drawn = [
+        figure
+        for each in (targets.experiment, cuts.patterns, cuts.experiment)
+        for figure in each.results("figures", record)
+    ][1:]
     assert drawn[0].name == "design"
     assert not [each.name for each in drawn if "Target" in each.title + each.caption + each.table.to_csv()]
 

@@ -7,13 +7,11 @@ import pytest
 
 import carrylens
 from carrylens import Check, Claim, Estimate
-from carrylens.study import intervals
 from carrylens.study.record import Record
-from carrylens.study.verdicts import verdict
 
 
 def outcome(check):
-    return verdict(Claim("claim", "A claim", lambda _: [check]), Record(None, {})).verdict
+    return Claim("claim", "A claim", lambda _: [check]).verdict(Record(None, {})).verdict
 
 
 def between(low, high):
@@ -46,13 +44,13 @@ def test_a_share_s_bar_and_a_limit_on_harm_are_plain_thresholds():
 def gain_of_half_the_bar(rng, size):
     before = rng.random(size) < 0.4
     after = rng.random(size) < 0.4 + 0.1
-    return Check("Gain", intervals.paired(after, before), bar=0.2)
+    return Check("Gain", Estimate.paired(after, before), bar=0.2)
 
 
 def share_of_half_the_bar(rng, size):
     whole = rng.normal(1, 0.2, size)
     part = rng.normal(0.25 * whole, 0.5)
-    return Check("Share", intervals.ratio(part, whole), bar=0.5, is_share=True, no_effect=0)
+    return Check("Share", Estimate.ratio(part, whole), bar=0.5, is_share=True, no_effect=0)
 
 
 @pytest.mark.parametrize("size", [8, 24, 48, 100, 400, 3000])

@@ -8,15 +8,14 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import special
-from studies import verdicts_of
+from studies import judged, made_up_manifest, verdicts_of
 
 import carrylens
-from carrylens.addition.evidence.carry import heads_to_edit, moves_the_carry, ranked, top_heads
+from carrylens.addition.carry_heads import CarryHeads
 from carrylens.addition.experiments.confounds import stability
-from carrylens.addition.lists import STUDY_EXPERIMENTS
-from carrylens.study import intervals
+from carrylens.addition.lists import CARRY
+from carrylens.study.intervals import Estimate
 from carrylens.study.record import Record
-from carrylens.study.verdicts import verdict
 
 SUPPORTED, OPEN, WEAKER = "supported", "not enough data", "holds, but weaker"
 CONTRADICTED, MOOT = "contradicted", "does not apply"
@@ -36,6 +35,7 @@ class World:
     deep_effect_at_depth_4: float = 0.02
     share_moved_together: float = 0.8
     share_moved_by_random_heads: float = 0.0
+    share_kept_by_the_circuit: float = 0.8
     lead_staircase: float = 0.7
     deep_staircase: float = 0.25
     attention_with_a_carry: float = 0.9
@@ -72,7 +72,7 @@ class World:
 
     def table(self, *parts):
         ids = list(map(str, range(self.problems)))
-        about = {"op": "+", "x": ids, "y": ids, "base": ids, "source": ids}
+        about = {"op": "+", "x": ids, "y": ids, "base": ids, "source": ids, "site": "value"}
         return pd.concat(pd.DataFrame(about | part) for part in parts).reset_index(drop=True)
 
     def first_digits(self):
@@ -209,6 +209,9 @@ class World:
                 {"layer": 3, "frozen": "", "effect": 0.2},
                 {"layer": 3, "frozen": "L5H0", "effect": self.mlp_effect_with_heads_frozen + jitter},
             ),
+            "edges": table(
+                {"kind": "ranked", "metric": self.share_kept_by_the_circuit + jitter}, {"kind": "random", "metric": 0.0}
+            ).assign(size=9, total=900, base=0.0, source=1.0, controls="", pair=lambda rows: rows["x"]),
             "states": self.probes(),
             "answers": self.answers(),
             **self.copying(),
@@ -217,11 +220,13 @@ class World:
             seeds = enumerate(self.repaired_in_other_seeds)
             varied = pd.concat(self.long_answers(share).assign(variant=f"seed {seed}") for seed, share in seeds)
             tables |= {"varied_behaviour": varied, "varied_answers": varied}
-        manifest = SimpleNamespace(model=SimpleNamespace(layers=self.layers), sizes={"ablation_depths": [1, 4]})
+        manifest = made_up_manifest(
+            model=SimpleNamespace(layers=self.layers, heads=4), sizes={"ablation_depths": [1, 4]}
+        )
         return Record(manifest, tables | replaced)
 
 
-CLAIMS = {claim.name: claim for each in STUDY_EXPERIMENTS for claim in each.claims}
+CLAIMS = {claim.name: claim for each in CARRY.experiments for claim in each.claims}
 CASES = [
     ("depth", OPEN, World(cc4_accuracy=0.8)),
     ("depth", WEAKER, World(cc4_accuracy=0.87, problems=2000)),
@@ -230,6 +235,8 @@ CASES = [
     ("few-heads", WEAKER, World(share_moved_together=0.3)),
     ("few-heads", CONTRADICTED, World(share_moved_together=0.05)),
     ("few-heads", CONTRADICTED, World(share_moved_by_random_heads=0.95)),
+    ("circuit", OPEN, World(share_kept_by_the_circuit=0.5)),
+    ("circuit", CONTRADICTED, World(share_kept_by_the_circuit=0.1)),
     ("late-heads", CONTRADICTED, World(layers=40)),
     ("different-heads", OPEN, World(lead_effect_at_depth_2=0.1)),
     ("different-heads", CONTRADICTED, World(lead_effect_at_depth_2=0.2)),
@@ -304,8 +311,9 @@ CASES = [
 ]
 
 
-def outcomes(record):
-    return verdicts_of(STUDY_EXPERIMENTS, record)
+def outcomes(record, only=""):
+    chosen = [each for each in CARRY.experiments if not only or only in [claim.name for claim in each.claims]]
+    return verdicts_of(chosen, record)
 
 
 def test_every_claim_is_supported_in_the_plain_world():
@@ -314,7 +322,7 @@ def test_every_claim_is_supported_in_the_plain_world():
 
 @pytest.mark.parametrize(("name", "expected", "world"), CASES)
 def test_each_rule_gives_each_of_its_answers(name, expected, world):
-    assert verdict(CLAIMS[name], world.record()).verdict == expected
+    assert outcomes(world.record(), name)[name] == expected
 
 
 def test_every_claim_can_be_contradicted_and_the_paper_s_cite_their_place():
@@ -325,11 +333,11 @@ def test_every_claim_can_be_contradicted_and_the_paper_s_cite_their_place():
 def test_a_confident_model_s_head_is_reliable_though_few_pairs_move_its_probability():
     shifts = np.array([0.5] * 21 + [6, 7, 8]) + np.resize([0.3, -0.3], 24)
     rows = pd.DataFrame({"effect": special.expit(shifts - 6) - special.expit(-6), "noise": 0.0})
-    assert intervals.mean(rows["effect"]).low < 0
-    assert moves_the_carry(rows.assign(logit_difference=shifts))
-    assert not moves_the_carry(rows.assign(logit_difference=shifts - 1))
-    assert not moves_the_carry(rows.assign(logit_difference=shifts, noise=0.2))
-    assert not moves_the_carry(rows.assign(logit_difference=shifts, effect=0.004))
+    assert Estimate.mean(rows["effect"]).low < 0
+    assert CarryHeads.holds_up(rows.assign(logit_difference=shifts))
+    assert not CarryHeads.holds_up(rows.assign(logit_difference=shifts - 1))
+    assert not CarryHeads.holds_up(rows.assign(logit_difference=shifts, noise=0.2))
+    assert not CarryHeads.holds_up(rows.assign(logit_difference=shifts, effect=0.004))
 
 
 def test_sums_that_are_too_long_for_the_model_do_not_hide_its_lean():
@@ -347,14 +355,15 @@ def test_mistakes_of_width_are_not_counted_as_those_of_depth():
 
 def test_only_reliable_heads_are_edited():
     record = World(deep_effect_at_depth_4=0.001, lead_effect_at_depth_2=0.001).record()
-    edited = {depth: list(map(str, heads_to_edit(record, depth))) for depth in (1, 2, 4)}
+    edited = {depth: record.heads.to_edit(depth) for depth in (1, 2, 4)}
     assert edited == {1: ["L5H0"], 2: ["L4H1"], 4: ["L4H1"]}
-    assert heads_to_edit(World(lead_effect_at_depth_1=0.001).record(), 1) == []
+    with pytest.raises(carrylens.NoEvidence):
+        World(lead_effect_at_depth_1=0.001).record().heads.to_edit()
 
 
 def test_an_open_claim_says_how_many_more_problems_would_decide_it():
     world = World(cc4_accuracy=0.65)
-    (said,) = verdict(CLAIMS["lean"], world.record()).evidence
+    (said,) = CLAIMS["lean"].verdict(world.record()).evidence
     more = int(re.search(r"about ([\d,]+) more", said)[1].replace(",", ""))
     times = 1 + more // (2 * world.problems)
 
@@ -373,22 +382,22 @@ def test_no_claim_of_the_paper_applies_to_a_model_that_cannot_carry():
 def test_a_model_that_adds_but_cannot_subtract_is_said_not_to_borrow():
     rows = World().record().tables["behaviour"]
     guessing = rows.assign(first_digit=(rows["op"] == "+") | (rows["kind"] == "OC"))
-    found = verdict(CLAIMS["borrow"], World().record(behaviour=guessing))
+    found = judged(CARRY.experiments, World().record(behaviour=guessing))["borrow"]
     assert (found.verdict, found.evidence) == (MOOT, ["The model does not borrow reliably even at depth 1."])
 
 
 @pytest.mark.parametrize(("n", "figure"), [(1, "100%;"), (64, "100% [100, 100], N = 64;")])
 def test_a_measured_share_keeps_its_n_even_if_all_problems_agree(n, figure):
-    check = carrylens.Check("Share", intervals.Estimate(1.0, 1.0, 1.0, n), 0.5, is_share=True)
-    (said,) = verdict(carrylens.Claim("same", "All agree", lambda _: [check]), World().record()).evidence
+    check = carrylens.Check("Share", Estimate(1.0, 1.0, 1.0, n), 0.5, is_share=True)
+    (said,) = carrylens.Claim("same", "All agree", lambda _: [check]).verdict(World().record()).evidence
     assert said.startswith(f"Share: {figure}")
 
 
 def test_without_a_reliable_head_no_claim_about_heads_is_judged():
     record = World(lead_effect_at_depth_1=0.001).record()
-    assert top_heads(record)[1] == []
-    judged = {name for name, outcome in outcomes(record).items() if outcome != OPEN}
-    assert judged == {"depth", "lean", "mistakes", "gradual", "copying", "copying-spares"}
+    assert record.heads.reliable() == []
+    decided = {name for name, outcome in outcomes(record).items() if outcome != OPEN}
+    assert decided == {"depth", "lean", "mistakes", "gradual", "copying", "copying-spares", "circuit"}
 
 
 def test_missing_tables_give_no_verdict():
@@ -401,5 +410,5 @@ def test_missing_tables_give_no_verdict():
 def test_an_estimate_is_never_ranked():
     world = World()
     rows = world.table(*({"layer": 0, "head": at, "effect": at + world.jitter, "exact": at < 2} for at in range(3)))
-    assert [str(head) for head in ranked(rows)] == ["L0H1", "L0H0"]
+    assert CarryHeads.ranking(rows) == ["L0H1", "L0H0"]
     assert stability(rows)[["head", "first"]].to_numpy().tolist() == [["L0H1", 1.0], ["L0H0", 0.0]]

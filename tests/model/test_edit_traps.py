@@ -11,8 +11,10 @@ from transformers import PreTrainedTokenizerFast
 
 import carrylens
 from carrylens import CarrylensError, Edit
-from carrylens.digest import code_digest
 from carrylens.engine.texts import Encoder
+from carrylens.identity import code_digest
+from carrylens.methods.tasks import ablation_rows
+from carrylens.progress import ignore
 
 PAIRS = [(f"Tom {n} met", f"Sam {n} met", "x", "y") for n in range(0, 120, 7)]
 
@@ -51,7 +53,9 @@ def test_the_memory_changes_neither_the_donors_nor_a_circuit():
         loading = carrylens.Loading(memory=memory)
         own = carrylens.open_model(tiny.model(), tokenizer=tiny.tokenizer(), loading=loading)
         task = carrylens.read_task(PAIRS)
-        return own.tasks.ablate(task, task, ["L1H0"]), carrylens.circuit(own, PAIRS, size=12, steps=6).parts
+        return ablation_rows(own, task, task, ["L1H0"], 0, ignore), carrylens.circuit(
+            own, PAIRS, size=12, steps=6
+        ).parts
 
     for small, large in zip(results(0.0002), results(1), strict=True):
         assert_frame_equal(small, large, atol=1e-4)
@@ -94,7 +98,7 @@ def test_a_task_s_behaviour_says_whether_the_whole_target_is_the_top_answer(mode
     written = model.generate(sources, max_tokens=2)
     targets = [written[0], written[1][0] + "?", "??"]
     task = carrylens.read_task([("Tom met", source, own, "!") for source, own in zip(sources, targets, strict=True)])
-    assert list(model.tasks.behaviour(task)["top"]) == [True, False, False]
+    assert list(model.measure(task, {}).frame["top"]) == [True, False, False]
 
 
 def test_a_circuit_is_tested_on_no_text_that_it_was_found_on():

@@ -169,7 +169,7 @@ def test_a_circuit_under_edits_is_that_of_the_edited_model(name, tmp_path):
     (edge,) = found.parts.query("sender == 'L2MLP' and receiver == 'logits'")["effect"]
     (row,) = carrylens.patch(model, PAIRS[:1], components="L2MLP").frame.itertuples()
     assert edge == plain_effect(stock, row, Component("mlp", 2), scaled(factors))
-    with pytest.raises(CarrylensError, match="another run's"):
+    with pytest.raises(CarrylensError, match="a run with other pairs"):
         carrylens.circuit(model, PAIRS[:1], size=9, steps=0, candidates=200, out=tmp_path)
 
 

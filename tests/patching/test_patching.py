@@ -4,20 +4,21 @@ import pytest
 import slow
 import tiny
 import torch
-from studies import traced
+from studies import patch, traced
 from torch.testing import assert_close
 
 import carrylens
 from carrylens import CarrylensError, Loading, Problem
 from carrylens.addition.arithmetic.problem import Pair
 from carrylens.addition.arithmetic.sampling import both_kinds, carry_pairs, uniform_problems
-from carrylens.addition.evidence.carry import ranked
-from carrylens.addition.sums import ablation
-from carrylens.addition.sums.attention import attention_by_carry, staircase
+from carrylens.addition.carry_heads import CarryHeads
+from carrylens.addition.sums import digits
+from carrylens.addition.sums.attention import staircases
+from carrylens.addition.sums.digits import as_task
 from carrylens.addition.sums.engine import open_sums
-from carrylens.addition.sums.tracing import patch
 from carrylens.engine.edits import Patch
-from carrylens.sites import Component, Head
+from carrylens.methods.model import Model
+from carrylens.sites import Component, Head, as_heads
 
 PAIRS = carry_pairs(1, 3, "find") + carry_pairs(2, 1, "find")
 SITES = ("value", "query", "key", "head", "attention", "mlp", "residual")
@@ -67,7 +68,7 @@ def test_the_memory_budget_does_not_change_a_map(engine_for):
 
 def test_a_screen_is_exact_where_it_says_so_and_ranks_nothing_else(engine):
     exact, screened = patch(engine, PAIRS, method="exact"), patch(engine, PAIRS, candidates=4)
-    assert screened["exact"].sum() == len(PAIRS) * len(ranked(screened)) >= len(PAIRS) * 4
+    assert screened["exact"].sum() == len(PAIRS) * len(CarryHeads.ranking(screened)) >= len(PAIRS) * 4
     for column in ("effect", "logit_difference"):
         assert list(screened[screened["exact"]][column]) == pytest.approx(
             list(exact[screened["exact"]][column]), abs=2e-5
@@ -124,7 +125,7 @@ def test_patching_a_run_with_itself_gives_zero(site, engine_for):
 
 
 def test_patching_the_embedding_gives_the_source_s_logits(engine):
-    found = patch(engine, PAIRS, [Head(0, 0)], site="residual")
+    found = patch(engine, PAIRS, ["L0RES"], site="residual")
     assert found["whole_logit_difference"].abs().max() > 1e-2
     for effect, whole in (("effect", "whole"), ("logit_difference", "whole_logit_difference")):
         assert list(found[effect]) == pytest.approx(list(found[whole]), abs=5e-5)
@@ -186,8 +187,8 @@ def test_non_finite_logits_raise(engine_for):
 def test_ablation_equals_the_slow_edits(renormalise, engine_for, monkeypatch):
     engine, heads = engine_for(tiny.model()), [Head(2, 1), Head(1, 3)]
     problems, donors = both_kinds(2, 2, "test"), both_kinds(2, 1, "tune")[:1]
-    monkeypatch.setattr(ablation, "both_kinds", lambda *_: donors)
-    table = ablation.ablate(engine, problems, heads, renormalise=renormalise)
+    monkeypatch.setattr(digits, "both_kinds", lambda *_: donors)
+    table = digits.ablations(engine, problems, heads, renormalise=renormalise)
     given = slow.activations(engine.model, engine.prompter.prompt(donors[0]).tokens)
     for row in table[table["draw"] < 2].itertuples():
         prompt = engine.prompter.prompt(Problem(int(row.x), int(row.y)))
@@ -219,17 +220,20 @@ def test_attention_scores_read_the_right_cells(engine_for):
     pattern = slow.activations(engine.model, [*prompt.tokens, *answer])["pattern", 1][2]
     # The prompt's last token writes the overflow digit, so the token after it writes the first column's.
     following = [pattern[layout.length + i, [layout.x[i + 1], layout.y[i + 1]]].sum() for i in range(2)]
-    table = staircase(engine, [problem], [Head(1, 2)])
+    table = staircases(engine, [problem], [Head(1, 2)])
     assert table["weight"][1] == pytest.approx(float(sum(following) / 2), abs=1e-6)
     source = engine.prompter.pair(PAIRS[0])[1]
     expected = slow.activations(engine.model, source.tokens)["pattern", 1][2, -1, source.layout.column(1)].sum()
-    assert attention_by_carry(engine, PAIRS, [Head(1, 2)])["with_carry"][0] == pytest.approx(float(expected), abs=1e-6)
+    model = Model(engine.source, engine.prompter.prompting)
+    task = as_task(model, PAIRS[:1])
+    ((places,), (patterns,)) = model.places(task), model.attention(task, ["L0H0", "L1H2"])
+    assert patterns[1, -1, places["deciding column"]].sum() == pytest.approx(float(expected), abs=1e-6)
 
 
 @pytest.mark.hub
 def test_a_real_model_s_patches_equal_the_slow_ones():
     with open_sums("HuggingFaceTB/SmolLM2-360M") as engine:
-        leaders = ranked(patch(engine, PAIRS[:2], candidates=2))[:2]
+        leaders = as_heads(CarryHeads.ranking(patch(engine, PAIRS[:2], candidates=2))[:2])
         found = patch(engine, PAIRS[:2], leaders)["effect"].to_numpy().reshape(2, 2)
         for (index, pair), (place, head) in product(enumerate(PAIRS[:2]), enumerate(leaders)):
             # After 32 layers in float32, each side can be 7e-6 from the effect in float64.

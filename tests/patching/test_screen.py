@@ -7,7 +7,7 @@ import tiny
 from torch.testing import assert_close
 
 import carrylens
-from carrylens.methods.patching import screen
+from carrylens.methods.patching import sweep as screen
 from carrylens.methods.patching.contrast import Setup
 from carrylens.methods.patching.metrics import logit_difference
 from carrylens.methods.patching.pairs import TokenPair

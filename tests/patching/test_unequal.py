@@ -7,6 +7,8 @@ import torch
 
 import carrylens
 from carrylens import CarrylensError
+from carrylens.methods.tasks import ablation_rows
+from carrylens.progress import ignore
 from carrylens.sites import Component
 
 # Each with the source's position for each of the base's. Position 0 is the start token.
@@ -156,7 +158,7 @@ def test_an_edge_s_mean_effect_equals_plain_hooks():
 def test_the_ablation_of_heads_equals_plain_hooks():
     stock, (base, source, *_) = tiny.model(), PAIRS[-1]
     task = carrylens.read_task(PAIRS[-1:])
-    rows = carrylens.open_model(stock, tokenizer=tiny.tokenizer()).tasks.ablate(task, task, ["L1H2"])
+    rows = ablation_rows(carrylens.open_model(stock, tokenizer=tiny.tokenizer()), task, task, ["L1H2"], 0, ignore)
     donors = [slow.activations(stock, encode(text))["head", 1][2] for text in (base, source)]
 
     def left(value):

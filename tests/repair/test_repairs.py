@@ -10,13 +10,12 @@ import torch
 import carrylens
 from carrylens import Calibration, CarrylensError, Plan, Problem, Prompting
 from carrylens.addition.arithmetic.sampling import split_of, uniform_problems
-from carrylens.addition.repair import batches
+from carrylens.addition.repair import lessons
 from carrylens.addition.repair import pointers as blind
-from carrylens.addition.repair.apply import Treatment, solve, told_aims
+from carrylens.addition.repair.apply import Treatment, fallbacks, solve, told_aims
 from carrylens.addition.repair.calibration import Calibrator
-from carrylens.addition.repair.curvature import Curvature
+from carrylens.addition.repair.fit import Curvature
 from carrylens.addition.repair.lessons import writing
-from carrylens.addition.repair.paper import fallbacks
 from carrylens.addition.repair.plan import ROLES, WRITING_ROLES
 from carrylens.addition.repair.pointers import Pointing, to_pointers, to_strengths
 from carrylens.addition.sums.engine import open_sums
@@ -83,7 +82,7 @@ def test_a_stacked_plan_equals_a_model_that_is_given_one_position_for_each_numbe
 def test_other_columns_of_an_isolated_sum_have_the_digit_of_their_own_two_column_sum(engine_for):
     engine = engine_for(tiny.digit_writer())
     pointing = Pointing(to_strengths({}, engine), [1], True)
-    batch = next(batches.Batches(engine, SMALL, pointing).parts_for(0))
+    batch = next(lessons.Batches(engine, SMALL, pointing).parts_for(0))
     lesson = writing(engine, None, True, batch, 0)
     assert lesson.aims != writing(engine, None, True, batch, 1).aims
     for problem, aims, wanted in zip(batch.problems, lesson.aims, lesson.wanted.tolist(), strict=True):
@@ -181,11 +180,11 @@ def test_a_fit_lowers_the_loss_on_short_tuning_problems_with_the_weights_frozen(
         assert all(map(torch.equal, weights, engine.model.parameters()))
         assert (len(plan.heads), set(plan.pointers)) == (SMALL.heads, set(ROLES))
         fitted = Pointing.of(plan, engine)
-        batch = next(batches.Batches(engine, SMALL, fitted).parts_for(0))
+        batch = next(lessons.Batches(engine, SMALL, fitted).parts_for(0))
         lesson = writing(engine, None, True, batch, 0)
         after, before = (lesson.losses(fitted, scale * fitted.of_queries(lesson.aims)).mean() for scale in (1, 0))
         assert after < 0.9 * before
-        used = [problem for batch in batches.draw_problems(engine, Calibration()) for problem in batch]
+        used = [problem for batch in lessons.draw_problems(engine, Calibration()) for problem in batch]
     assert {split_of(problem) for problem in used} == {"tune"}
     assert max(problem.width for problem in used) == 12
     assert any(len(str(problem.x)) != len(str(problem.y)) for problem in used)
@@ -206,7 +205,7 @@ def test_fits_for_several_numbers_of_heads_share_their_first_steps_and_end_as_if
 def test_an_interrupted_calibration_resumes_to_the_same_plan(adder, tmp_path, monkeypatch):
     options = {"calibration": SMALL, "prompting": ADDER}
     unbroken = carrylens.calibrate(adder, "guided", **options)
-    parts_for, steps = batches.Batches.parts_for, []
+    parts_for, steps = lessons.Batches.parts_for, []
 
     def interrupted(self, step):
         steps.append(step)
@@ -214,7 +213,7 @@ def test_an_interrupted_calibration_resumes_to_the_same_plan(adder, tmp_path, mo
             raise KeyboardInterrupt
         return parts_for(self, step)
 
-    monkeypatch.setattr(batches.Batches, "parts_for", interrupted)
+    monkeypatch.setattr(lessons.Batches, "parts_for", interrupted)
     with pytest.raises(KeyboardInterrupt):
         carrylens.calibrate(adder, "guided", out=tmp_path / "plan.json", **options)
     carrylens.calibrate(adder, "guided", out=tmp_path / "plan.json", **options)

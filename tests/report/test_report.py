@@ -37,7 +37,7 @@ def test_each_chart_has_the_same_marks_on_the_page_as_in_its_export(visit, whole
         exported = ElementTree.fromstring(vl_convert.vegalite_to_svg(figure.spec))
         marks = [group for group in exported.iter() if "role-mark" in group.get("class", "")]
         assert page.locator(f"#figure-{figure.name} .role-mark > *").count() == sum(map(len, marks)), figure.name
-    finding = page.locator(".finding", has_text="Patching one head's value")
+    finding = page.locator(".finding", has_text="These heads held up on fresh pairs")
     assert finding.get_by_role("link").get_attribute("href") == "#figure-confirmation"
 
 
@@ -147,7 +147,7 @@ def test_a_study_opens_with_its_answer_and_a_head_can_be_explored(whole_study, v
     before = detail.locator("svg").text_content()
     for side, own in (("x or y", rows), ("y", rows.query("side == 'y'"))):
         maps.locator(f"input[value='{side}']").check()
-        maps.locator(f"path[aria-label*='part: L{layer}H{head}; depth: 1;']").click(force=True)
+        maps.locator(f"path[aria-label*='part: L{layer}H{head}; side: {side}; depth: 1;']").click(force=True)
         effect = carrylens.Estimate.mean(own.query(f"layer == {layer} and head == {head}")["effect"])
         expect(maps.locator("output")).to_contain_text(f"effect: {effect.points()}; N: {effect.n}")
     expect(detail.locator("select")).to_have_value(f"L{layer}H{head} at depth 1")
@@ -171,7 +171,7 @@ def test_folders_of_format_1_get_the_new_page(stored, tmp_path, visit):
 def test_the_page_s_command_is_the_run_s(small_study, whole_tuning, cli, tmp_path):
     for folder in (small_study[0], whole_tuning.folder):
         copy, study = shutil.copytree(folder, tmp_path / folder.name), carrylens.open_study(folder)
-        arguments = [copy if word == "again" else word for word in shlex.split(study._said.command)[1:]]
+        arguments = [copy if word == "again" else word for word in shlex.split(study._said.commands[-1])[1:]]
         assert cli(*arguments, "--json")["findings"] == study.findings
         assert carrylens.open_study(copy).manifest["seconds"] == study.manifest["seconds"]
 
@@ -186,7 +186,7 @@ def test_an_export_compiles_in_one_and_two_columns_with_nothing_over_the_margin(
     assert (tmp_path / "ablation.tex").read_text().count("tabularnewline") > rows > 20
     assert r"paper~\cite{stochastic-parrot}" in (tmp_path / "figures.tex").read_text()
     assert float(re.search(r'width="([0-9]+)', (tmp_path / "behaviour.svg").read_text())[1]) < 400
-    assert "12 pairs of sums" in (tmp_path / "methods.tex").read_text()
+    assert "on 12 finding pairs" in (tmp_path / "methods.tex").read_text()
     for columns in ("onecolumn", "twocolumn"):
         (tmp_path / "paper.tex").write_text(
             rf"\documentclass[{columns}]{{article}}\usepackage[margin=25mm]{{geometry}}\usepackage{{booktabs,graphicx}}"

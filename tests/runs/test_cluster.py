@@ -14,15 +14,13 @@ from ray import cloudpickle
 from studies import SMALL, assert_same_tables
 
 import carrylens
-from carrylens.addition.lists import STUDY_EXPERIMENTS
-from carrylens.addition.settings import StudySettings
+from carrylens.addition.source import Sums
 from carrylens.progress import meter
-from carrylens.study.agenda import Agenda
 from carrylens.study.design import Design
-from carrylens.study.experiment import Unit
 from carrylens.study.folder import RunFolder
 from carrylens.study.manifest import STUDY
-from carrylens.study.scope import PARTS
+from carrylens.study.source import PARTS
+from carrylens.study.units import Agenda, Unit
 
 ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
@@ -61,8 +59,10 @@ def test_local_starts_a_cluster_and_prints_only_the_result(adder, tmp_path, cli)
 
 
 def test_every_unit_of_a_study_can_be_sent_to_a_worker():
-    settings = StudySettings.of("quick", carrylens.Scope(pairs=2, problems=2, sums=2, depths=(1, 4), add=PARTS))
-    units = Design(STUDY_EXPERIMENTS, (), settings).units()
+    settings = Sums.for_a_study(
+        "quick", carrylens.Scope(pairs=2, problems=2, sums=2, depths=(1, 4), add=PARTS), None, []
+    )
+    units = Design(settings).units()
     assert list(map(str, cloudpickle.loads(cloudpickle.dumps(units)))) == list(map(str, units))
 
 

@@ -16,8 +16,7 @@ from studies import unit_times
 import carrylens
 from carrylens import CarrylensError
 from carrylens.study.folder import RunFolder
-from carrylens.study.manifest import FORMAT
-from carrylens.study.migration import carry_over
+from carrylens.study.manifest import FORMAT, carry_over
 
 STORED = Path(__file__).parents[1] / "stored"
 MODEL = STORED / "tuning-1"
@@ -37,7 +36,7 @@ def test_every_stored_table_opens_whole(name):
 
 def test_a_claim_that_the_tables_cannot_decide_says_what_is_missing():
     evidence = carrylens.open_study(STORED / "run-1").verdicts.set_index("name")["evidence"].map(" ".join)
-    assert "no patches of the last token" in evidence["sudden"]
+    assert "no rows of the table steps" in evidence["sudden"]
     assert "which is not reliable" in evidence["modular"]
     assert "the claim needs" in evidence["staircase"]
 

@@ -12,7 +12,7 @@ from ray.cluster_utils import Cluster
 from studies import SMALL, unit_times
 
 from carrylens.cli.main import main as command
-from carrylens.study.connection import loopback_only
+from carrylens.study.cluster import loopback_only
 
 
 def busy_worker(among):

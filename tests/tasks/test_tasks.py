@@ -10,7 +10,7 @@ import pytest
 from saved import read
 
 from carrylens import CarrylensError, read_task
-from carrylens.tasks.splitting import make_up, split
+from carrylens.tasks.task import make_up, split
 
 OWN = {"good": "The dogs", "bad": "The dog", "yes": " are", "no": " is", "label": "7"}
 FILES = {

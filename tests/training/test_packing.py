@@ -5,7 +5,7 @@ import torch
 import carrylens
 from carrylens import Problem, Prompting
 from carrylens.addition.arithmetic.prompts import Prompter
-from carrylens.addition.training.packing import answer_logits, check_packing, pack_problems
+from carrylens.addition.training.mixture import answer_logits, check_packing, pack_problems
 from carrylens.engine.linear import quick_linears, quickens_training
 
 

@@ -20,9 +20,9 @@ from transformers import AutoModelForCausalLM
 import carrylens
 from carrylens import CarrylensWarning, Prompting
 from carrylens.addition.arithmetic.prompts import Prompter
-from carrylens.addition.training import needs, trainer
-from carrylens.addition.training.packing import answer_logits
-from carrylens.addition.training.processes import Processes
+from carrylens.addition.training import job, trainer
+from carrylens.addition.training.job import Processes
+from carrylens.addition.training.mixture import answer_logits
 from carrylens.engine.saved import SavedModel
 from carrylens.methods.model import TUNED_PROMPT
 
@@ -197,7 +197,7 @@ def test_a_folder_that_holds_something_else_is_never_overwritten(unbroken, rando
 def test_what_cannot_fit_is_refused_before_the_weights_load(random_model, tmp_path, cli, monkeypatch):
     monkeypatch.setattr(SavedModel, "load", lambda *_: pytest.fail("the weights were loaded"))
     assert "context holds 256" in cli("finetune", random_model, "--out", tmp_path / "a", "--max-digits", 90, status=2)
-    monkeypatch.setattr(needs, "free_bytes", lambda _: 2**28)
+    monkeypatch.setattr(job, "free_bytes", lambda _: 2**28)
     assert "0.2 GiB is free" in cli("finetune", random_model, "--out", tmp_path / "a", status=2)
     assert not (tmp_path / "a").exists()
 
@@ -230,7 +230,7 @@ def test_the_memory_estimate_follows_the_recipe():
 
     def memory(preset="laptop", **changes):
         recipe = carrylens.Training(**changes).recipe(preset)
-        return needs.Needs.of(config, prompter, recipe, Processes.launched()).memory
+        return job.Needs.of(config, prompter, recipe, Processes.launched()).memory
 
     assert memory(trained_layers=6) < memory(optimizer="muon") < memory() < memory("gentle") < memory(batch=64)
     assert memory() < memory(trained_layers=0)
@@ -252,14 +252,14 @@ def test_a_capped_attention_is_trained_with_its_cap(tmp_path, monkeypatch):
 
 def test_the_paper_s_recipe_fits_gemma_2_on_one_large_gpu():
     config, prompter = gpu.config_of("Gemma2-2B"), Prompter(tiny.tokenizer(), Prompting(prefix="paper"))
-    of_gemma = partial(needs.Needs.of, config, prompter, carrylens.Training().recipe("paper"), Processes.launched())
+    of_gemma = partial(job.Needs.of, config, prompter, carrylens.Training().recipe("paper"), Processes.launched())
     assert of_gemma().memory > 78 * 2**30 > of_gemma(78 * 2**30).memory
     assert (of_gemma().passes, of_gemma(78 * 2**30).recomputes, of_gemma(2**30).recomputes) == (1, False, True)
 
 
 def test_a_step_in_several_passes_trains_the_same_model(unbroken, random_model, tmp_path, cli, monkeypatch):
-    whole, passes = needs.Needs.of, []
-    monkeypatch.setattr(needs.Needs, "of", lambda *given: replace(whole(*given), passes=3, recomputes=True))
+    whole, passes = job.Needs.of, []
+    monkeypatch.setattr(job.Needs, "of", lambda *given: replace(whole(*given), passes=3, recomputes=True))
     monkeypatch.setattr(
         trainer,
         "answer_logits",

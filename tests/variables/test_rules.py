@@ -3,10 +3,10 @@
 import numpy as np
 import pandas as pd
 import pytest
-from studies import verdicts_of
+from studies import made_up_manifest, verdicts_of
 
-from carrylens.experiments.lists import VARIABLE_EXPERIMENTS
-from carrylens.study import variables
+from carrylens.experiments import variable as variables
+from carrylens.experiments.lists import VARIABLE
 from carrylens.study.record import Record
 
 CONVINCING = dict.fromkeys(variables.CONTROLS, 0.1) | dict.fromkeys(
@@ -21,7 +21,7 @@ def verdicts(changes, top=1.0):
         pd.DataFrame({"swapped": name, "right": pairs < share, "top": pairs < share * (top if at == 0 else 1)})
         for at, (name, share) in enumerate(({variables.ITSELF: 0.9} | CONVINCING | changes).items())
     )
-    return verdicts_of(VARIABLE_EXPERIMENTS, Record(None, {"variable_tests": rows}))
+    return verdicts_of(VARIABLE.experiments, Record(made_up_manifest("carrylens variable"), {"variable_tests": rows}))
 
 
 def test_a_convincing_run_supports_every_claim():

@@ -15,7 +15,7 @@ from studies import unit_times
 
 import carrylens
 from carrylens import CarrylensError, Edit
-from carrylens.methods.variables.fitting import where_texts_vary
+from carrylens.methods.variables.interchanges import where_texts_vary
 
 pytestmark = pytest.mark.xdist_group("variables")
 PROMPTING = carrylens.Prompting(template="{x}+{y}=")
@@ -137,7 +137,7 @@ def test_a_file_s_variable_is_swapped_unless_its_targets_are_shuffled(model, tar
     ],
 )
 def test_what_could_show_nothing_is_refused_before_any_fit(model, rows, options, cause, tmp_path, monkeypatch):
-    monkeypatch.setattr("carrylens.methods.variables.fitting.fitted", lambda *_: pytest.fail("it fitted"))
+    monkeypatch.setattr("carrylens.methods.variables.interchanges.fitted", lambda *_: pytest.fail("it fitted"))
     with pytest.raises(CarrylensError, match=cause):
         carrylens.variable(model, rows, out=tmp_path, **options)
 
@@ -231,7 +231,7 @@ def test_whole_answers_are_judged_as_a_plain_pass_judges_them():
     greedy = model.generate(bases, max_tokens=3)
     targets = [own if number % 2 and len(own) == 3 else own[:1] + "xy" for number, own in enumerate(greedy)]
     rows = [(base, "Other", target, target[0] + "zq") for base, target in zip(bases, targets, strict=True)]
-    found = model.interchanges(carrylens.read_task(rows), components=["L1RES"]).test("L1RES", "nothing")
+    found = carrylens.Interchanges(model, carrylens.read_task(rows), components=["L1RES"]).test("L1RES", "nothing")
 
     def chance(base, answer):
         tokens, start = tokenizer.encode(base + answer), len(tokenizer.encode(base))

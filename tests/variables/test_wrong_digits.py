@@ -16,10 +16,15 @@ from carrylens import CarrylensError, Problem
 from carrylens.addition.arithmetic.mistakes import find_mistake, shuffled_kinds
 from carrylens.addition.arithmetic.sampling import both_kinds, uniform_problems
 from carrylens.addition.arithmetic.tasks import Digit, interchange_task
-from carrylens.addition.evidence.digits import taken_from
+from carrylens.addition.experiments.copying import copying_tests
+from carrylens.addition.repair.calibration import Calibrator, copying_heads
+from carrylens.addition.source import Sums
+from carrylens.addition.sums.digits import dependence, taken_from
+from carrylens.addition.sums.engine import open_sums
 from carrylens.engine.held import RecordedTexts, Spot, adding
 from carrylens.engine.linear import only_logits_of
-from carrylens.sites import Component, Head
+from carrylens.sites import Component
+from carrylens.study.units import Work
 
 PROMPTING = carrylens.Prompting(template="{x}+{y}=")
 STORED = Path(__file__).parents[1] / "stored"
@@ -65,7 +70,7 @@ def test_a_slip_of_one_column_and_a_lost_operand_are_told_by_intervention(source
         attention.c_attn.weight[[planted.Y[0], planted.Y[1]], 7 * planted.SIZE] = torch.tensor([0.0, 30.0])
     if source == "one operand alone":
         attention.c_proj.weight[3 * planted.SIZE] = 0
-    rows = opened(stock).sums.dependence(Digit(Problem(312345, 213412)))
+    rows = dependence(opened(stock), Digit(Problem(312345, 213412)))
     assert taken_from(rows) == source
     needed = set(map(tuple, rows[rows["loss"] > 0.5][["side", "offset"]].to_numpy()))
     assert needed - {("x", 0)} == {"the same column": {("y", 0)}, "another column": {("y", 1)}}.get(source, set())
@@ -105,13 +110,15 @@ def with_a_copying_head():
 
 def test_a_planted_copying_head_is_found_and_its_plan_mends_the_first_digit(tmp_path):
     model = opened(with_a_copying_head())
-    rows = model.sums.copying_heads(planted.WIDTH, 2, 32, 0)
+    rows = copying_heads(model, planted.WIDTH, 2, 32, 0)
     assert rows[rows["chosen"]]["head"].tolist() == ["L1H1"]
-    assert not opened(planted.with_two_variables()).sums.copying_heads(planted.WIDTH, 2, 32, 0)["chosen"].any()
+    assert not copying_heads(opened(planted.with_two_variables()), planted.WIDTH, 2, 32, 0)["chosen"].any()
     plain = [problem for problem in SUMS if not problem.carries_into(0)]
-    shares = model.sums.starts(plain, [[], [Head(1, 1)]]).groupby("variant")[["right", "copies"]].mean()
+    tested = copying_tests(plain, Sums(work=Work(model)), rows)
+    shares = tested.query("variant < 2").groupby("variant")[["right", "copies"]].mean()
     assert shares.to_numpy().tolist() == [[0, 1], [1, 0]]
-    model.sums._calibrator(carrylens.Calibration()).zeroing([Head(1, 1)]).save(path := tmp_path / "uncopy.json")
+    with open_sums(model) as engine:
+        Calibrator(engine, carrylens.Calibration()).zeroing(["L1H1"]).save(path := tmp_path / "uncopy.json")
     assert not carrylens.solve(model, plain[:4]).frame["first_digit"].any()
     assert carrylens.solve(model, plain[:4], plan=path).frame["first_digit"].all()
 

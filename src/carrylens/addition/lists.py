@@ -1,97 +1,113 @@
-"""The order of the experiments in each kind of run."""
+"""The experiments of a study of the carry and of a tuning, in their order, and what their pages say around them."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from operator import methodcaller
+from typing import Any
 
+from carrylens.addition.carry_heads import CarryHeads, TrainedHeads
+from carrylens.addition.comparison import studies_together, tunings_together
 from carrylens.addition.experiments import (
     ablation,
+    again,
     attention,
     behaviour,
-    carry_circuit,
-    column_loop,
     confounds,
     copying,
-    head_counts,
-    heads,
-    lean,
+    cuts,
+    depths,
+    history,
+    learning,
+    neurons,
     repair_controls,
     repairs,
-    robustness,
     sites,
     states,
-    subtraction,
-    tokens,
-    worked,
+    targets,
 )
-from carrylens.addition.experiments.training import (
-    circuit,
-    controls,
-    cuts,
-    design,
-    forming,
-    generalisation,
-    history,
-    maps,
-    patterns,
-    prose,
-    staircase,
-    training,
-)
-from carrylens.addition.units import CARRY_SEARCH
-from carrylens.experiments import together, variable
-from carrylens.study.experiment import usable
+from carrylens.addition.source import TrainedSums
+from carrylens.addition.training.settings import stored_recipe
+from carrylens.experiments import circuit, heads, together, variable
+from carrylens.study.experiment import Experiment
+from carrylens.study.manifest import Manifest
+from carrylens.study.record import RunKind
+from carrylens.study.units import Unit
 
-_ON_SUMS = usable(
-    [
-        behaviour.EXPERIMENT,
-        tokens.EXPERIMENT,
-        heads.EXPERIMENT,
-        # The page's answer stays that of the carry's own experiments.
+(_FEW_HEADS,) = together.experiment.claims
+CARRY = RunKind(
+    experiments=[
+        behaviour.experiment,
+        behaviour.tokens,
+        replace(heads.experiment, question="Which heads move the carry?"),
+        depths.experiment,
         replace(
-            together.experiment(CARRY_SEARCH, "Section 3.2. Mistral-7B: one head moves up to 50 points"),
-            is_core=True,
-            summary=lambda _: {},
+            together.experiment,
+            claims=[replace(_FEW_HEADS, paper="Section 3.2. Mistral-7B: one head moves up to 50 points")],
         ),
-        worked.EXPERIMENT,
-        lean.EXPERIMENT,
-        attention.EXPERIMENT,
-        ablation.EXPERIMENT,
-        carry_circuit.EXPERIMENT,
-        copying.EXPERIMENT,
-        sites.EXPERIMENT,
-        states.EXPERIMENT,
-        confounds.EXPERIMENT,
-        repairs.EXPERIMENT,
-        column_loop.EXPERIMENT,
-        repair_controls.EXPERIMENT,
-        head_counts.EXPERIMENT,
-    ]
+        depths.worked,
+        attention.experiment,
+        ablation.experiment,
+        circuit.experiment,
+        neurons.experiment,
+        copying.experiment,
+        sites.experiment,
+        states.experiment,
+        confounds.experiment,
+        repairs.experiment,
+        repair_controls.loop,
+        repair_controls.experiment,
+        repair_controls.counts,
+        again.subtraction,
+        again.robustness,
+    ],
+    heads=CarryHeads,
+    heading="How {} carries digits",
+    opening=("worked-sum", "circuit"),
+    subject="sums",
+    # Each stage is enough for a true page: the leading head, and then the proof.
+    first=(("behaviour/add-1", "effects/add-1-*", "confirmation/add-1", "worked/1"), ("ablation/add-1-*",)),
+    joint_figures=studies_together,
 )
-STUDY_EXPERIMENTS = usable(
-    [
-        *_ON_SUMS,
-        subtraction.repeating(_ON_SUMS),
-        robustness.repeating(_ON_SUMS),
-    ]
-)
-# Each stage is enough for a true page: the leading head, and then the proof.
-STUDY_FIRST = (
-    ("behaviour/add-1", "effects/add-1-*", "confirmation/add-1", "worked/1"),
-    ("ablation/add-1-*",),
-)
-TUNING_EXPERIMENTS = usable(
-    [
-        training.EXPERIMENT,
-        generalisation.EXPERIMENT,
-        maps.EXPERIMENT,
-        staircase.EXPERIMENT,
-        circuit.EXPERIMENT,
-        design.EXPERIMENT,
-        patterns.EXPERIMENT,
-        cuts.EXPERIMENT,
-        controls.EXPERIMENT,
-        history.EXPERIMENT,
-        forming.searching(variable.EXPERIMENT),
-        forming.EXPERIMENT,
-        prose.EXPERIMENT,
-    ]
+
+
+def _variable_searches(_: Any, study: TrainedSums) -> Iterator[Unit]:
+    """Yield the units of the search for each variable of a grown adder. Their rows gain the column `variable`."""
+    if study.tuned:
+        return
+    for name, source in study.variables.items():
+        for unit in variable.experiment.listed(source.sizes, source):
+            # The same adder with random weights is its own first checkpoint.
+            if unit.key != "untrained":
+                renamed = unit.again(methodcaller("of", variable=name), name, variable=name)
+                yield replace(renamed, only_if=lambda run: run.heads.is_able)
+
+
+def _training(manifest: Manifest) -> dict[str, str]:
+    return {"Training": stored_recipe(manifest).in_words(manifest.model.layers, manifest.steps, manifest.tokens)}
+
+
+TRAINING = RunKind(
+    experiments=[
+        learning.training,
+        learning.experiment,
+        replace(heads.experiment, name="maps", question="Which heads move the carry now?"),
+        replace(attention.experiment, name="staircase", claims=()),
+        learning.before,
+        targets.experiment,
+        cuts.patterns,
+        cuts.experiment,
+        history.experiment,
+        Experiment(
+            "variables", "Variables", tables=variable.experiment.tables, needs=("behaviour",), units=_variable_searches
+        ),
+        history.forming,
+        learning.cost,
+    ],
+    heads=TrainedHeads,
+    heading="What training teaches {} about carries",
+    opening=("design", "circuit-digits", "forming", "variables-forming"),
+    subject="sums",
+    joint_figures=tunings_together,
+    label=lambda manifest: f"depth {stored_recipe(manifest).max_depth}, seed {stored_recipe(manifest).seed}",
+    details=_training,
 )

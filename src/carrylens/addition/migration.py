@@ -5,15 +5,17 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import pandas as pd
 
-from carrylens.addition.evidence.carry import CONFIRMED, TOP, heads_to_edit, top_heads
-from carrylens.addition.repair.plan import Plan
-from carrylens.addition.repair.settings import REPAIRS
-from carrylens.study.migration import FITTED, unit_paths
+from carrylens.addition.carry_heads import TOP, CarryHeads
+from carrylens.addition.repair.plan import REPAIRS, Plan
+from carrylens.errors import NoEvidence
+from carrylens.sites import as_heads
+from carrylens.study.manifest import FITTED, unit_paths
 from carrylens.study.record import Record
 
 if TYPE_CHECKING:
@@ -40,12 +42,12 @@ def outdated_in_format_2(folder: RunFolder) -> Iterator[Path]:
         _give_today_s_keys(folder)
     if folder.manifest.sizes.get("method") == "screen":
         yield from (path for path in unit_paths(folder, "sites*") if path.stem.startswith(("query", "key")))
-    found = {table: [rows for _, rows in _units(folder, table)] for table in CONFIRMED}
+    found = {table: [rows for _, rows in _units(folder, table)] for table in CarryHeads.tables}
     record = Record(folder.manifest, {table: pd.concat(parts) for table, parts in found.items() if parts})
     for path, rows in _units(folder, "ablation", "mediation"):
         first = rows.iloc[0]
         edited = rows.query("method == 'zero'")["heads"].iloc[0] if "heads" in rows else rows["frozen"].max()
-        if edited.split() != list(map(str, heads_to_edit(record.of(op=first["op"]), first["depth"]))):
+        if edited.split() != _to_edit(record.of(op=first["op"]), first["depth"]):
             yield path
     plans = [(path, rows.iloc[0]) for path, rows in _units(folder, "plans")]
     outdated = [(path, plan) for path, plan in plans if not _is_today_s(plan, record)]
@@ -57,6 +59,12 @@ def outdated_in_format_2(folder: RunFolder) -> Iterator[Path]:
     yield from (path for path, _ in outdated)
 
 
+def _to_edit(run: Record, depth: int) -> list[str]:
+    with suppress(NoEvidence):
+        return cast(CarryHeads, run.heads).to_edit(depth)
+    return []
+
+
 def _is_today_s(plan: pd.Series, record: Record) -> bool:
     """A fit chooses among all heads, and a user's plan is the user's choice."""
     name = plan["repair"]
@@ -64,9 +72,9 @@ def _is_today_s(plan: pd.Series, record: Record) -> bool:
         return "repair-controls" in record.manifest.experiments
     if name in FITTED or (name in record.manifest.asked.plans and plan["op"] == "+"):
         return True
-    reliable = top_heads(record.of(op=plan["op"]))
+    found = record.of(op=plan["op"]).heads
     edited = Plan.from_json(json.loads(plan["plan"])).carry_heads
-    return all(list(heads) == reliable.get(depth, [])[:TOP] for depth, heads in edited.items())
+    return all(list(heads) == as_heads(found.reliable(depth)[:TOP]) for depth, heads in edited.items())
 
 
 def _units(folder: RunFolder, *tables: str) -> Iterator[tuple[Path, pd.DataFrame]]:

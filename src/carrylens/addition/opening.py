@@ -75,7 +75,7 @@ class SumOpening(Opening):
         """Yield the model, held open, and its engine. These `problems` must fit as well."""
         from carrylens.addition.repair.apply import check_plan
         from carrylens.addition.sums.engine import open_sums
-        from carrylens.methods.editing.standing import hold
+        from carrylens.methods.editing.measuring import hold
         from carrylens.methods.model import Model
 
         source, prompting = self._source(), self.found[1]

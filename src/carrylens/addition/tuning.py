@@ -5,11 +5,13 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import pandas as pd
 
+from carrylens.addition.carry_heads import TrainedHeads
 from carrylens.addition.opening import SumOpening
+from carrylens.addition.source import TrainedSums
 from carrylens.addition.sums.engine import SumEngine
 from carrylens.addition.training.job import Job
 from carrylens.engine.devices import release_memory
@@ -18,14 +20,12 @@ from carrylens.engine.settings import Loading
 from carrylens.errors import CarrylensWarning
 from carrylens.methods.opening import Opening
 from carrylens.progress import meter
-from carrylens.study.agenda import Agenda, units_left
 from carrylens.study.design import Design, joined, left_tables
-from carrylens.study.experiment import Unit
 from carrylens.study.folder import RunFolder
-from carrylens.study.manifest import Provenance
-from carrylens.study.provenance import begin, provenance, stored_identity
+from carrylens.study.manifest import TUNING, Provenance
 from carrylens.study.record import Record
-from carrylens.study.running import WorkThrough, workplace
+from carrylens.study.running import WorkThrough, begin, provenance, stored_identity, workplace
+from carrylens.study.units import Agenda, Unit, units_left
 
 Tables = dict[str, pd.DataFrame]
 # Training is what teaches a model its prompt and gives it heads to find.
@@ -49,8 +49,10 @@ def measure_stages(
     steps = [last, 0, *saved[:-1]]
 
     def units_of(step: int, tuned: Tables | None) -> list[Unit]:
-        staged = design if tuned is None else replace(design, study=replace(design.study, tuned=Record(None, tuned)))
-        listed = (staged if step in (0, last) else staged.between_checkpoints()).units()
+        study = replace(
+            cast(TrainedSums, design.study), tuned=TrainedHeads(Record(None, tuned, TUNING)) if tuned else None
+        )
+        listed = Design(study, design.own, only_every_checkpoint=step not in (0, last)).units()
         return [replace(unit, key=f"{step}-{unit.key}", label=f"Step {step}: {unit}") for unit in listed]
 
     total = sum(unit.cost for step in steps for unit in units_left(units_of(step, None), folder))
@@ -58,7 +60,7 @@ def measure_stages(
     with meter("Analysing", quiet) as progress:
         for step in steps:
             agenda = Agenda(units := units_of(step, stages.get(last)), folder, progress, total)
-            if not agenda.done:
+            if agenda.has_work:
                 if (opening := opening_at(step)) is None:
                     left = units_left(units, folder)
                     stages[step] = agenda.tables | _from_the_tables(left, folder, step)

@@ -1,36 +1,35 @@
-"""Single experiments. `model` is a hub id, a folder, an opened model, or a loaded model with its `tokenizer`."""
+"""Single experiments on sums, and the check of what works for one model on one device."""
 
 import os
+import platform
 import warnings
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any, get_args
 
 import pandas as pd
 
+from carrylens.addition.arithmetic.notation import Op
 from carrylens.addition.arithmetic.problem import At, Problem
 from carrylens.addition.arithmetic.sampling import MAX_DEPTH, both_kinds, carry_pairs, check_depth, uniform_problems
-from carrylens.addition.arithmetic.signs import Op
-from carrylens.addition.evidence.carry import is_aligned
-from carrylens.addition.figures.attention import staircase_figure
-from carrylens.addition.figures.first_digits import ablation_figure, behaviour_figure
-from carrylens.addition.figures.maps import map_figure, map_table
+from carrylens.addition.carry_heads import CarryHeads
+from carrylens.addition.figures import ablation_figures, behaviour_figure, map_figure, staircase_figure
 from carrylens.addition.opening import SumOpening
-from carrylens.addition.repair.settings import check_strength
-from carrylens.api.inputs import PathLike, check_choice, check_sweep
+from carrylens.addition.repair.plan import check_strength
+from carrylens.api.patching import check_sweep
 from carrylens.api.results import Result
-from carrylens.api.sum_inputs import ProblemLike, Problems, as_heads, as_pairs, as_problems, pairs_in_groups
+from carrylens.api.sum_inputs import ProblemLike, Problems, as_pairs, as_problems, pairs_in_groups, some_heads
 from carrylens.batching import grouped
 from carrylens.engine.settings import Loading
-from carrylens.errors import CarrylensError, CarrylensWarning, check_size
+from carrylens.errors import CarrylensError, CarrylensWarning, check_choice, check_size
 from carrylens.methods.editing.edits import Edits, Names, as_components, as_edits
-from carrylens.methods.patching.pairs import Method, in_words, warn_of_idle_freezes
-from carrylens.outputs import input_paths
+from carrylens.methods.patching.pairs import Method, pair_in_words, warn_of_idle_freezes
 from carrylens.progress import meter
 from carrylens.prompting import Prompting
-from carrylens.report.drawing import Figure
-from carrylens.sites import SiteName, has_heads, place_name
+from carrylens.sites import SITES, SiteName
+from carrylens.storage import PathLike, as_json, input_paths
+from carrylens.study.record import Record
 
 
 def trace(
@@ -78,26 +77,21 @@ def trace(
         chosen = sample(group=opening.group)
     else:
         chosen = pairs_in_groups(chosen, opening.group, isinstance(pairs, str | os.PathLike))
-    from carrylens.addition.sums.tracing import tokenized
+    from carrylens.addition.sums.digits import as_task, carry_patches
+    from carrylens.methods.patching.tokens import TokenizedTask
 
     with opening.open([pair.base for pair in chosen]) as (opened, engine), meter("Patching", quiet) as progress:
-        first_pair = None if pairs is None else tokenized(engine, chosen[:1], "probability").first_pair
+        task = as_task(opened, chosen)
+        first_pair = None if pairs is None else TokenizedTask.of(task.select([0]), engine.source).first_pair
         if first_pair:
-            progress.say("\n".join(in_words(first_pair)))
-        how: dict[str, Any] = {"site": site, "at": at, "frozen": frozen, "method": method, "candidates": candidates}
-        rows = opened.sums.patch(chosen, named, **how, advance=progress.advance)
+            progress.say("\n".join(pair_in_words(first_pair)))
+        how: dict[str, Any] = {"site": site, "at": at, "method": method, "candidates": candidates}
+        rows = carry_patches(opened, task, map(str, named), progress.advance, frozen=list(map(str, frozen)), **how)
     _warn_if_lost(rows["on_task"].mean())
-    summary = map_table(rows, []).sort_values(["exact", "value"], ascending=False, ignore_index=True)
-    if not has_heads(site):
-        summary["head"] = None
-    if site != "neuron":
-        return Result(rows, replace(map_figure(rows), table=summary), input_paths(pairs), first_pair)
-    named_rows = rows.assign(leader=[place_name(site, *at) for at in zip(rows["layer"], rows["head"], strict=True)])
-    figure = Figure.of_means(
-        "neurons", "The leading neurons", "Exact patches.", named_rows, by="leader", column="effect"
-    )
-    rows, summary = (table.rename(columns={"head": "neuron"}) for table in (rows, summary))
-    return Result(rows, replace(figure, table=summary), input_paths(pairs), first_pair)
+    figure = map_figure(rows)
+    if site == "neuron":
+        rows = rows.rename(columns={"head": "neuron"})
+    return Result(rows, lambda: figure, input_paths(pairs), first_pair)
 
 
 def behaviour(
@@ -123,13 +117,15 @@ def behaviour(
     opening = SumOpening(model, tokenizer, prompting, loading, edits=as_edits(edits))
     groups = [both_kinds(depth, count, "test", seed, width, op, opening.group) for depth in listed]
     widest = [problems[0] for problems in groups]
+    from carrylens.addition.sums.digits import first_digits
+
     tables = []
     with opening.open(widest) as (opened, _), meter("Scoring", quiet) as progress:
         for problems in groups:
-            tables.append(opened.sums.first_digits(problems))
+            tables.append(first_digits(opened, problems))
             progress.advance(problems[0].width / sum(problem.width for problem in widest))
     rows = pd.concat(tables, ignore_index=True)
-    return Result(rows, behaviour_figure(rows))
+    return Result(rows, partial(behaviour_figure, rows.copy()))
 
 
 def ablate(
@@ -155,7 +151,7 @@ def ablate(
     """
     check_strength(strength)
     check_size("count", count)
-    named = as_heads(heads)
+    named = some_heads(heads)
     check_depth(depth, width)
     given = [] if problems is None else sorted(set(as_problems(problems)), key=str)
     opening = SumOpening(model, tokenizer, prompting, loading, edits=as_edits(edits))
@@ -164,13 +160,16 @@ def ablate(
     else:
         chosen = both_kinds(depth, count, "test", seed, width, op, opening.group)
     alike = grouped(chosen, lambda problem: (problem.deciding(0), problem.width, problem.op)).values()
+    from carrylens.addition.sums.digits import ablations
+
     with opening.open(chosen) as (opened, _):
         tables = [
-            opened.sums.ablate([chosen[at] for at in group], named, strength, renormalise, seed) for group in alike
+            ablations(opened, [chosen[at] for at in group], named, strength, renormalise, seed) for group in alike
         ]
     rows = pd.concat(tables, ignore_index=True)
-    _warn_if_lost(is_aligned(rows[rows["method"] == "baseline"]).mean())
-    return Result(rows, ablation_figure(rows), input_paths(problems))
+    _warn_if_lost(rows.query("method == 'baseline'").eval("first_digit or flipped").mean())
+    chart, _ = ablation_figures(rows)
+    return Result(rows, lambda: chart, input_paths(problems))
 
 
 def attention(
@@ -188,12 +187,14 @@ def attention(
 ) -> Result:
     """Return the staircase score: which columns `heads` look at, counted from the one being written."""
     check_size("count", count)
-    chosen = as_heads(heads)
+    chosen = some_heads(heads)
     opening = SumOpening(model, tokenizer, prompting, loading, edits=as_edits(edits))
     problems = uniform_problems(width, count, "test", seed, op, opening.group)
+    from carrylens.addition.sums.attention import staircases
+
     with opening.open(problems) as (opened, _):
-        rows = opened.sums.staircase(problems, chosen)
-    return Result(rows, staircase_figure(rows))
+        rows = staircases(opened, problems, chosen)
+    return Result(rows, partial(staircase_figure, rows.copy()))
 
 
 def _with_a_chain(problems: Sequence[Problem]) -> list[Problem]:
@@ -221,4 +222,82 @@ def _warn_if_lost(on_task: float) -> None:
             "result may be noise. Check the template, or try more shots, fewer digits or another model.",
             CarrylensWarning,
             stacklevel=3,
+        )
+
+
+_PROBLEMS = 32
+
+
+@dataclass(frozen=True)
+class Checkup:
+    """What works for one model on this device.
+
+    `sites` has each site's `status`, and its `gap` to plain hooks beside the `effect` on which that was seen.
+    `noise_floor` is how far a patch of nothing moves the logits. `first_digit` is the accuracy on the easiest sums,
+    with its interval; it and the speed are None under a spelling without columns.
+    """
+
+    model: dict[str, Any]
+    system: dict[str, str]
+    spelling: dict[str, Any]
+    shortcuts: str
+    sites: list[dict[str, Any]]
+    noise_floor: float
+    can_add: bool | None
+    first_digit: dict[str, float] | None
+    tokens_per_second: float | None
+    memory_gib: float
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def check(
+    model: Any,
+    *,
+    tokenizer: Any = None,
+    prompting: Prompting | None = None,
+    loading: Loading | None = None,
+    quiet: bool = False,
+) -> Checkup:
+    """Try the spelling, each site against plain hooks, the easiest sums, and the speed."""
+    import torch
+
+    from carrylens.addition.sums.digits import first_digits
+    from carrylens.methods.patching.agreement import agreement
+    from carrylens.study.running import measured_rate, memory_needed, provenance
+
+    with (
+        SumOpening(model, tokenizer, prompting, loading).open() as (_, engine),
+        meter("Checking", quiet) as progress,
+    ):
+        prompter = engine.prompter
+        device = engine.model.device
+        here = provenance(engine)
+        sites = []
+        for site in SITES:
+            sites.append(agreement(engine, site))
+            progress.advance(0.08)
+        heads = None
+        rate = None
+        if prompter.spelling.regular:
+            rows = first_digits(engine, both_kinds(1, _PROBLEMS, "find", group=prompter.group))
+            heads = CarryHeads(Record(None, {"behaviour": rows}))
+            rate = measured_rate(engine)
+        reason = engine.anatomy.runs_whole_because
+        if differing := [row["site"] for row in sites if row["status"] == "DIFFERS"]:
+            message = f"Patches at {', '.join(differing)} are refused on this model. Please report this output."
+            warnings.warn(message, CarrylensWarning, stacklevel=2)
+        processor = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
+        return Checkup(
+            model=asdict(here.model) | {"family": engine.model.config.model_type},
+            system=here.versions | {"python": platform.python_version(), "os": platform.system(), "on": processor},
+            spelling=as_json(here.spelling) | {"name": prompter.spelling.name, "digits_in_a_token": prompter.group},
+            shortcuts=f"off, since {reason}" if reason else "on",
+            sites=sites,
+            noise_floor=max(row.get("noise", 0.0) for row in sites),
+            can_add=heads.is_able if heads else None,
+            first_digit=heads.skill._asdict() if heads else None,
+            tokens_per_second=rate,
+            memory_gib=memory_needed(engine),
         )

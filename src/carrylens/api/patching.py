@@ -1,22 +1,21 @@
-"""Patching on pairs of any texts."""
+"""Patching on pairs of any texts, and the forms in which the calls take a place or a sweep."""
 
 import re
 import warnings
 from collections.abc import Sequence
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
-from carrylens.api.inputs import as_place, check_choice, check_sweep
 from carrylens.api.results import Result
 from carrylens.engine.settings import Loading
-from carrylens.errors import CarrylensError, CarrylensWarning
-from carrylens.methods.editing.edits import Edits, Names, as_components, as_edits
+from carrylens.errors import CarrylensError, CarrylensWarning, check_choice
+from carrylens.methods.editing.edits import Edits, Names, Place, as_components, as_edits
 from carrylens.methods.opening import Opening
-from carrylens.methods.patching.pairs import Direction, Method, Patching, in_words, warn_of_idle_freezes
+from carrylens.methods.patching.pairs import Direction, Method, Patching, Where, pair_in_words, warn_of_idle_freezes
 from carrylens.methods.variables.subspace import Subspace, as_subspace
-from carrylens.outputs import input_paths
 from carrylens.progress import meter
 from carrylens.report.patches import patch_figure
-from carrylens.sites import SiteName
+from carrylens.sites import SITES, SiteName
+from carrylens.storage import input_paths
 from carrylens.tasks.reading import PairsLike, read_task
 from carrylens.tasks.task import OwnMetric
 
@@ -91,14 +90,14 @@ def patch(
     from carrylens.engine.loading import open_engine
     from carrylens.methods.circuits.tables import path_table
     from carrylens.methods.editing.activations import require_fitting
-    from carrylens.methods.editing.standing import standing_edits
+    from carrylens.methods.editing.measuring import standing_edits
     from carrylens.methods.patching.table import patch_table
     from carrylens.methods.patching.tokens import TokenizedTask
 
     source, _ = Opening(model, tokenizer, None, loading).found
     tokens = TokenizedTask.of(task, source)
     with open_engine(source) as engine, meter("Patching", quiet) as progress:
-        progress.say("\n".join(in_words(tokens.first_pair)))
+        progress.say("\n".join(pair_in_words(tokens.first_pair)))
         if subspace:
             require_fitting(engine, subspace)
         standing = standing_edits(engine, tokens, held)
@@ -122,4 +121,26 @@ def patch(
     if site == "neuron":
         rows = rows.rename(columns={"head": "neuron"})
     figure = patch_figure(rows, name, direction, is_map=not (named or steps or site == "neuron"))
-    return Result(rows.assign(metric=name), figure, input_paths(pairs), tokens.first_pair)
+    return Result(rows.assign(metric=name), lambda: figure, input_paths(pairs), tokens.first_pair)
+
+
+def as_place(at: Any) -> Where:
+    listed = [at] if isinstance(at, str) else list(at) if isinstance(at, list | tuple) else []
+    names = tuple(each for each in listed if isinstance(each, str))
+    if len(listed) == 1 and names in (("all",), ("last",), ("changed",)):
+        return cast(Where, listed[0])
+    if "all" in names or "changed" in names:
+        raise CarrylensError("all and changed cannot be joined with other places. Give one of them alone.")
+    numbers = [each for each in listed if not isinstance(each, str)] if names else at
+    if names and not numbers:
+        return names
+    if not (place := Place.of(numbers)).is_fixed:
+        raise CarrylensError("A patch has the same place in every pair. Give names, or numbers such as range(4, 9).")
+    return (*names, *(part for part in place.parts if isinstance(part, int)))
+
+
+def check_sweep(site: str, method: str, candidates: int) -> None:
+    check_choice(site, SITES)
+    check_choice(method, get_args(Method))
+    if candidates < 1:
+        raise CarrylensError(f"A screen with {candidates} candidates would patch nothing. Ask for at least 1.")

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,30 +11,22 @@ import pandas as pd
 from carrylens.addition.arithmetic.mistakes import Mistake, find_mistake
 from carrylens.addition.arithmetic.problem import OVERFLOW, Problem, as_problem
 from carrylens.addition.arithmetic.tasks import Digit
-from carrylens.addition.evidence.digits import DEPENDS, taken_from
-from carrylens.addition.figures.attention import pattern_figure
-from carrylens.addition.figures.pictures import sum_picture
-from carrylens.addition.figures.repairs import lengths_figure
+from carrylens.addition.figures import lengths_figure, pattern_figure, sum_picture
 from carrylens.addition.opening import SumOpening
-from carrylens.addition.repair.plan import Plan
-from carrylens.addition.repair.settings import Calibration, Repair
-from carrylens.api.explanation import Explanation
-from carrylens.api.inputs import PathLike
-from carrylens.api.results import Result
-from carrylens.api.sum_inputs import ProblemLike, Problems, as_heads, as_plan, as_problems
+from carrylens.addition.repair.plan import Calibration, Plan, Repair
+from carrylens.api.results import Explanation, Result
+from carrylens.api.sum_inputs import ProblemLike, Problems, as_plan, as_problems, some_heads
 from carrylens.engine.settings import Loading
 from carrylens.errors import CarrylensError, CarrylensWarning
 from carrylens.methods.editing.edits import Edits, as_edits
-from carrylens.outputs import input_paths
 from carrylens.progress import meter
 from carrylens.prompting import Prompting
 from carrylens.report.drawing import Figure
 from carrylens.sites import Head
-from carrylens.storage import write_atomically
+from carrylens.storage import PathLike, input_paths, write_atomically
 
 if TYPE_CHECKING:
     from carrylens.addition.sums.engine import SumEngine
-    from carrylens.methods.model import Model
 
 _EXPLAIN_PAIRS = 16
 _WORK_NOTE = "carrylens-calibration.txt"
@@ -89,10 +82,12 @@ def solve(
         each.check_problems(chosen)
     opening = SumOpening(model, tokenizer, prompting, loading, edits=as_edits(edits)).with_plans(plans)
     named: dict[str, Plan | None] = {each.repair: each for each in plans} or {"none": None}
+    from carrylens.addition.repair.apply import answers
+
     with opening.open(chosen) as (opened, _), meter("Solving", quiet) as progress:
-        rows = opened.sums.answers(chosen, named, advance=progress.advance)
+        rows = answers(opened, chosen, named, advance=progress.advance)
     distinct = rows.drop_duplicates(["x", "op", "y"])
-    return Result(rows, lengths_figure(distinct, "the problems given"), input_paths(problems))
+    return Result(rows, partial(lengths_figure, distinct, "the problems given"), input_paths(problems))
 
 
 def explain(
@@ -115,12 +110,14 @@ def explain(
     for each in plans:
         each.check_problems([chosen])
     opening = SumOpening(model, tokenizer, prompting, loading, edits=as_edits(edits)).with_plans(plans)
-    shown = as_heads(heads) if heads else list(plans[0].carry_heads.get(1, ())) if plans else []
+    shown = some_heads(heads) if heads else list(plans[0].carry_heads.get(1, ())) if plans else []
+    from carrylens.addition.repair.apply import answers
     from carrylens.addition.repair.calibration import Calibrator
+    from carrylens.addition.sums.attention import on_the_digits, pattern
 
     named: dict[str, Plan | None] = {"none": None, "repaired": plans[0]} if plans else {"none": None}
-    with opening.open([chosen]) as (opened, engine):
-        outputs = opened.sums.answers([chosen], named).set_index("repair")["output"]
+    with opening.open([chosen]) as (_, engine):
+        outputs = answers(engine, [chosen], named).set_index("repair")["output"]
         has_columns = engine.prompter.has_columns(chosen)
         chosen = chosen.in_groups(engine.prompter.group)
         if not has_columns:
@@ -131,10 +128,10 @@ def explain(
                 calibrator = Calibrator(engine, Calibration(op=chosen.op, pairs=_EXPLAIN_PAIRS))
                 shown = list(engine.budget.within(lambda: calibrator.reliable_heads(1, progress.advance)))
         table = _columns(engine, chosen, shown if has_columns else [])
-        figure = pattern_figure(opened.sums.pattern(chosen, shown), {"heads": shown}) if shown else None
-        rows = opened.sums.on_the_digits(chosen, shown) if shown and has_columns else None
+        figure = pattern_figure(pattern(engine, chosen, shown), {"heads": shown}) if shown else None
+        rows = on_the_digits(engine, chosen, shown) if shown and has_columns else None
         mistake = find_mistake(chosen, outputs["none"])
-        causes = _causes(opened, chosen, mistake) if has_columns and engine.prompter.is_plain else {}
+        causes = _causes(engine, chosen, mistake) if has_columns and engine.prompter.is_plain else {}
     picture = None if rows is None else Figure("worked-sum", "Where the heads look", "", rows, sum_picture(rows))
     return Explanation(
         problem=chosen,
@@ -151,13 +148,15 @@ def explain(
     )
 
 
-def _causes(model: "Model", problem: Problem, mistake: Mistake | None) -> dict[str, Any]:
+def _causes(engine: "SumEngine", problem: Problem, mistake: Mistake | None) -> dict[str, Any]:
     """Find which of the operands' digits the first wrong digit depends on, if it has a column."""
     columns = problem.answer_columns
     if mistake is None or mistake.index >= len(columns) or columns[mistake.index] < 0:
         return {}
     column = columns[mistake.index]
-    rows = model.sums.dependence(Digit(problem, column))
+    from carrylens.addition.sums.digits import DEPENDS, dependence, taken_from
+
+    rows = dependence(engine, Digit(problem, column))
     needed = rows[rows["loss"] > DEPENDS]
     return {
         "depends_on": {side: list(column + 1 + own["offset"]) for side, own in needed.groupby("side")},

@@ -2,24 +2,27 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
-from functools import cached_property
+from dataclasses import asdict, dataclass, field
+from functools import cached_property, partial
 from html import escape
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import vl_convert
 
+from carrylens.errors import CarrylensError
 from carrylens.methods.variables.subspace import FILE, Subspace
-from carrylens.outputs import Destination, check_not_an_input
 from carrylens.report.drawing import Figure
 from carrylens.report.export import all_files, export
 from carrylens.report.patches import conditions_figure
 from carrylens.report.write_up import RunReport
-from carrylens.storage import as_json
+from carrylens.storage import Destination, as_json, check_not_an_input
 from carrylens.study.record import Record
 from carrylens.tasks.task import Task
+
+if TYPE_CHECKING:
+    from carrylens.addition.arithmetic.problem import Problem
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,9 +33,13 @@ class Result:
     """
 
     frame: pd.DataFrame
-    _figure: Figure
+    _draw: Callable[[], Figure]
     _inputs: tuple[Path, ...] = ()
     _first_pair: Mapping[str, Any] | None = None
+
+    @cached_property
+    def _figure(self) -> Figure:
+        return self._draw()
 
     @property
     def summary(self) -> pd.DataFrame:
@@ -52,12 +59,11 @@ class Result:
         return f"{self._figure.title}\n{self.summary}"
 
     def _repr_html_(self) -> str:
-        picture = vl_convert.vegalite_to_svg(self._figure.spec)
-        return f"<h4>{escape(self._figure.title)}</h4>{picture}<p>{escape(self._figure.caption)}</p>"
+        return self._figure.as_html()
 
 
 def of_conditions(rows: pd.DataFrame, task: Task) -> Result:
-    return Result(rows, conditions_figure(rows, task.metric_name), task.read_from)
+    return Result(rows, partial(conditions_figure, rows.copy(), task.metric_name), task.read_from)
 
 
 class Study:
@@ -96,7 +102,7 @@ class Study:
     @property
     def top_heads(self) -> dict[Any, list[str]]:
         """Return the heads that held up on fresh pairs: by depth, or for a task by group and for `all`."""
-        found = self._said.summary["top_heads"]
+        found = self._said.summary.get("top_heads", {})
         return dict(found) if self._record.manifest.task else {int(depth): heads for depth, heads in found.items()}
 
     @cached_property
@@ -116,7 +122,9 @@ class Study:
         said = {"answer": self.answer, "findings": self.findings, "verdicts": self.verdicts.to_dict("records")}
         if task := self._record.manifest.task:
             said["split"] = task.make_up
-        return {"model": self.manifest["model"], "report": str(self.report)} | self._said.summary | said
+        return (
+            {"model": self.manifest["model"], "report": str(self.report), "top_heads": {}} | self._said.summary | said
+        )
 
     def __repr__(self) -> str:
         return "\n".join(self.findings)
@@ -151,3 +159,76 @@ class Variable(Study):
     @property
     def subspace(self) -> Subspace:
         return Subspace.load(self.folder / FILE)
+
+
+@dataclass(frozen=True, eq=False)
+class Explanation:
+    """One problem. `frame` has a row for each answer digit, and `first_wrong_digit` counts from 1.
+
+    That digit `depends_on` these columns of x and of y, which `taken_from` puts in words.
+    """
+
+    problem: "Problem"
+    output: str
+    mistake: str | None
+    first_wrong_digit: int | None
+    heads: list[str]
+    repair: str | None
+    repaired: str | None
+    frame: pd.DataFrame = field(repr=False)
+    _figure: Figure | None = field(repr=False)
+    _sum: Figure | None = field(default=None, repr=False)
+    depends_on: Mapping[str, list[int]] = field(default_factory=dict)
+    taken_from: str | None = None
+
+    @property
+    def picture(self) -> Any:
+        """Return the sum with each head's attention on its digits, as an Altair chart.
+
+        None if its tokens are no columns.
+        """
+        return self._sum and self._sum.themed
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write that picture (.svg, .png, .pdf) or its table (.csv, .tex)."""
+        if self._sum is None:
+            raise CarrylensError(
+                "This sum has no picture. That needs tokens that are its columns, as under --spelling spaced, and a "
+                "head that moves the carry reliably, or one that --heads names."
+            )
+        export(self._sum, Path(path))
+
+    @property
+    def chart(self) -> Any:
+        """Return the heads' attention, as an Altair chart. None if no reliable head was found."""
+        return self._figure and self._figure.themed
+
+    @property
+    def sentences(self) -> list[str]:
+        problem = self.problem
+        lines = []
+        if problem.kind != "none":
+            gets = "gets" if problem.kind.startswith("CC") else "does not get"
+            carry = "carry" if problem.op == "+" else "borrow"
+            lines.append(
+                f"{problem} is {problem.kind}: its first column {gets} a {carry}, decided in column "
+                f"{int(problem.kind[2:]) + 1}."
+            )
+        wrote = f"The answer is {problem.answer}. The model wrote {self.output or 'no number'}"
+        lines.append(wrote + (", which is right." if self.mistake is None else "."))
+        if self.mistake is not None and self.output:
+            lines.append(f"It first goes wrong at digit {self.first_wrong_digit}: {self.mistake}.")
+        if self.taken_from is not None:
+            places = [f"{side}'s column {', '.join(map(str, own))}" for side, own in self.depends_on.items()]
+            detail = f": it goes when a digit changes in {' or in '.join(places)}" if places else ""
+            lines.append(f"That digit depends on {self.taken_from}{detail}.")
+        if not self.heads:
+            lines.append("No head was found that moves the carry reliably, so none is shown.")
+        if self.repair is not None:
+            judged = "right" if self.repaired == problem.answer else "wrong"
+            lines.append(f"With the {self.repair} repair it wrote {self.repaired or 'no number'}, which is {judged}.")
+        return lines
+
+    def _repr_html_(self) -> str:
+        picture = vl_convert.vegalite_to_svg(self._sum.spec) if self._sum else ""
+        return f"<p>{escape(' '.join(self.sentences))}</p>{picture}{self.frame.to_html(index=False)}"

@@ -2,28 +2,23 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from carrylens.api.inputs import PathLike
 from carrylens.api.results import Study, Tuning, Variable
 from carrylens.errors import CarrylensError
-from carrylens.experiments.lists import kind_of
-from carrylens.outputs import Destination
-from carrylens.report.accounts import time_taken
 from carrylens.report.export import Files, all_files, figure_files, laid_out
 from carrylens.report.page import labels, page_of
 from carrylens.report.write_up import RunReport, WriteUp
-from carrylens.storage import check_name, write_atomically
+from carrylens.storage import Destination, PathLike, check_name, write_atomically
+from carrylens.study.design import in_order
 from carrylens.study.experiment import Experiment
 from carrylens.study.folder import RunFolder, read_run
-from carrylens.study.manifest import CIRCUIT, STUDY, TASK, TUNING, VARIABLE
-from carrylens.study.migration import keep_as_stored
-from carrylens.study.record import Record
+from carrylens.study.manifest import CIRCUIT, STUDY, TASK, TUNING, VARIABLE, keep_as_stored
+from carrylens.study.record import Record, kind_named
 
 PAGE = "report.html"
 _COMPARISON = "comparison.html"
@@ -66,7 +61,7 @@ def write_report(
             "study each of them in the same way."
         )
     reports = list(map(stored_report, paths, records))
-    joint = list(kind_of(kinds.pop()).joint_figures(records, labels(reports))) if len(paths) > 1 else []
+    joint = list(kind_named(kinds.pop()).joint_figures(records, labels(reports))) if len(paths) > 1 else []
     owner = " ".join(sorted(report.id for report in reports))
     files: Files = {}
     if export is not None:
@@ -100,8 +95,13 @@ def finish(folder: RunFolder, own: Sequence[Experiment], tables: Mapping[str, pd
     running = {each.name for each in own}
     # Drawn before anything more is stored, so that figures whose names clash are refused.
     _ = report.figures
-    experiments = (*kind_of(folder.manifest.kind).experiments, *own)
-    files = {name: content for each in experiments for name, content in each.files(record).items()}
+    experiments = in_order(record.kind.experiments, own)
+    files = {
+        name: content
+        for each in experiments
+        for made in each.results("files", record)
+        for name, content in made.items()
+    }
     folder.write_files({**files, PAGE: page_of([report])})
     for name, entry in folder.manifest.experiments.items():
         if name in report.write_ups and (name in running or not entry.code):
@@ -112,9 +112,9 @@ def finish(folder: RunFolder, own: Sequence[Experiment], tables: Mapping[str, pd
 def stored_report(path: Path, record: Record, own: Sequence[Experiment] = ()) -> RunReport:
     """An experiment whose code is at hand speaks from the tables. For any other, the folder has what it said."""
     manifest = record.manifest
-    kind = kind_of(manifest.kind)
+    running = {each.name for each in own}
     users = {name for name, entry in manifest.experiments.items() if entry.code}
-    at_hand = [*(each for each in kind.experiments if each.name not in users), *own]
+    at_hand = in_order([each for each in record.kind.experiments if each.name not in users - running], own)
     try:
         write_ups = {each.name: WriteUp.of(each, record) for each in at_hand}
     except KeyError as error:
@@ -126,20 +126,7 @@ def stored_report(path: Path, record: Record, own: Sequence[Experiment] = ()) ->
         is_finished = set(manifest.experiments[name].tables) <= set(record.tables)
         if name in users - write_ups.keys() and is_finished and (stored := _write_up_path(path, name)).exists():
             write_ups[name] = WriteUp.load(stored)
-    return replace(run_report(record, write_ups), methods=kind.methods(record))
-
-
-def run_report(record: Record, write_ups: dict[str, WriteUp]) -> RunReport:
-    manifest = record.manifest
-    kind = kind_of(manifest.kind)
-    heading = kind.heading.format(manifest.model.name)
-    details = kind.details(record) | time_taken(manifest)
-    if manifest.task and manifest.task.make_up:
-        details["The sets"] = " ".join(manifest.task.make_up)
-    command = kind.command(manifest)
-    return RunReport(
-        heading, kind.variant(manifest), details, manifest, write_ups, kind.opening, command, subject=kind.subject
-    )
+    return RunReport(manifest, write_ups)
 
 
 def _write_up_path(folder: Path, name: str) -> Path:

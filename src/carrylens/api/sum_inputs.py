@@ -5,14 +5,14 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import TypeVar, get_args
 
+from carrylens.addition.arithmetic.notation import Op
 from carrylens.addition.arithmetic.problem import Pair, Problem, as_pair, as_problem
 from carrylens.addition.arithmetic.reader import Reading, read_pairs, read_problems
 from carrylens.addition.arithmetic.sampling import Split, both_kinds, carry_pairs, chain_problems, uniform_problems
-from carrylens.addition.arithmetic.signs import Op
 from carrylens.addition.repair.plan import Plan
-from carrylens.api.inputs import PathLike, check_choice
-from carrylens.errors import CarrylensError, CarrylensWarning, check_size
-from carrylens.sites import Head
+from carrylens.errors import CarrylensError, CarrylensWarning, check_choice, check_size
+from carrylens.sites import Head, as_heads
+from carrylens.storage import PathLike
 
 ProblemLike = Problem | str
 Problems = PathLike | Iterable[ProblemLike] | Reading[Problem]
@@ -66,9 +66,8 @@ def pairs_in_groups(pairs: Sequence[Pair], group: int, skipping: bool) -> list[P
     return kept
 
 
-def as_heads(heads: str | Sequence[str]) -> list[Head]:
-    names = heads.replace(",", " ").split() if isinstance(heads, str) else heads
-    return _not_empty(list(dict.fromkeys(Head.parse(name) for name in names)), "heads")
+def some_heads(heads: str | Sequence[str]) -> list[Head]:
+    return _not_empty(as_heads(heads), "heads")
 
 
 def as_plan(plan: Plan | PathLike) -> Plan:

@@ -1,32 +1,38 @@
 """Fine-tuning a model or growing one, with the analysis and the report."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from itertools import product
 from pathlib import Path
 from typing import Any, cast
 
-from carrylens.addition.analysis import GROW, Analysis, TuningSettings
-from carrylens.addition.figures.comparison import overview
-from carrylens.addition.lists import TUNING_EXPERIMENTS
+from carrylens.addition.comparison import overview, tunings_together
 from carrylens.addition.opening import SumOpening
-from carrylens.addition.training.settings import Growth, Recipe, StoredRecipe, Training, TrainingPreset, stored_recipe
-from carrylens.api.inputs import PathLike
+from carrylens.addition.source import TrainedSums
+from carrylens.addition.training.settings import (
+    GROW,
+    Analysis,
+    Growth,
+    Recipe,
+    StoredRecipe,
+    Training,
+    TrainingPreset,
+    stored_recipe,
+)
+from carrylens.api.jobs import command_of
 from carrylens.api.results import Tuning
 from carrylens.api.stored import PAGE, finish, open_study, stored_report
 from carrylens.engine.settings import Loading
 from carrylens.errors import CarrylensError
-from carrylens.experiments.lists import kind_of
-from carrylens.outputs import Destination
 from carrylens.progress import meter
 from carrylens.prompting import Prompting
 from carrylens.report.page import page_of
+from carrylens.storage import Destination, PathLike
 from carrylens.study.design import Design
-from carrylens.study.experiment import ExperimentLike, as_experiments
+from carrylens.study.experiment import Experiments, as_experiments
 from carrylens.study.folder import RunFolder, claim, read_run
 from carrylens.study.manifest import MANIFEST, TUNING
-
-Experiments = ExperimentLike | Iterable[ExperimentLike]
+from carrylens.study.source import Scope
 
 
 def finetune(
@@ -48,6 +54,7 @@ def finetune(
     `experiments` and `ray` are as in a study, and apply to the analysis.
     Under torchrun every process makes this call. The first keeps the folder and analyses; the others get None.
     """
+    command = command_of("finetune", finetune, locals())
     analysis = analysis or Analysis()
     training = training or Training()
     own = as_experiments(experiments)
@@ -59,7 +66,7 @@ def finetune(
     if group > 1:
         recipe = recipe.in_groups(group, keep_digits=training.max_digits is not None)
         design = _design(preset, recipe, analysis, own, ray)
-    return _train(untuned, Path(out), recipe, None, design, analysis, ray, quiet)
+    return _train(untuned, Path(out), recipe, None, design, analysis, command, ray, quiet)
 
 
 def grow(
@@ -72,13 +79,14 @@ def grow(
     quiet: bool = False,
 ) -> Tuning:
     """Train a small adder from random weights into the folder `out`, and study it as `finetune` does."""
+    command = command_of("grow", grow, locals())
     growth = growth or Growth()
     analysis = analysis or Analysis()
     if analysis.text is not None:
         raise CarrylensError("A grown adder has never read ordinary text. Leave out --text.")
     design = _design(GROW, growth.recipe(), analysis, experiments, None)
     from carrylens.addition.training.adder import TEMPLATE, adder_tokenizer, random_adder
-    from carrylens.addition.training.processes import Processes
+    from carrylens.addition.training.job import Processes
     from carrylens.engine.devices import choose_device
 
     if Processes.launched().count > 1:
@@ -86,7 +94,9 @@ def grow(
     tokenizer = adder_tokenizer(growth.token_digits)
     model = random_adder(growth, tokenizer).to(choose_device(device))
     untrained = SumOpening(model, tokenizer, Prompting(template=TEMPLATE).settled(), Loading())
-    return cast(Tuning, _train(untrained, Path(out), growth.recipe(), asdict(growth), design, analysis, None, quiet))
+    return cast(
+        Tuning, _train(untrained, Path(out), growth.recipe(), asdict(growth), design, analysis, command, None, quiet)
+    )
 
 
 def grow_several(
@@ -139,13 +149,27 @@ def _design(preset: str, recipe: Recipe, analysis: Analysis, experiments: Experi
     passages = [] if preset == GROW else analysis.passages()
     if (own or ray) and not analysis.analyse:
         raise CarrylensError("Experiments and Ray are for the analysis. Leave them out, or leave out --no-analyse.")
-    asked = TuningSettings(
-        preset, recipe.max_depth, recipe.test_width, analysis.problems, analysis.pairs, passages, group=recipe.group
+    width = recipe.test_width
+    sizes: dict[str, Any] = {
+        "trained_depth": recipe.max_depth,
+        "width": width,
+        "problems": analysis.problems,
+        "pairs": analysis.pairs,
+        "seed": 0,
+    }
+    sizes |= {
+        "groups": list(range(1, width)),
+        "method": "screen",
+        "candidates": 8,
+        "staircase_sums": 2 * analysis.pairs,
+    }
+    study = TrainedSums(
+        preset=preset, scope=Scope(force=True), fixed=sizes, width=width, group=recipe.group, passages=passages
     )
-    design = Design(TUNING_EXPERIMENTS, own, asked)
+    design = Design(study, own)
     if analysis.analyse:
         # Listed now, so that a sample that does not exist is refused before the training.
-        _ = design.entries
+        _ = design.entries, study.first_pairs()
     return design
 
 
@@ -156,6 +180,7 @@ def _train(
     growth: dict[str, int] | None,
     design: Design,
     analysis: Analysis,
+    command: Callable[[str], str],
     ray: str | None,
     quiet: bool,
 ) -> Tuning | None:
@@ -181,7 +206,7 @@ def _train(
             # Settings that an earlier release lacked get their defaults.
             folder.manifest = replace(folder.manifest, training=stored_recipe(folder.manifest))
         folder.require(**settings)
-        settings |= {"kind": TUNING}
+        settings |= {"kind": TUNING, "command": command}
 
         def admitted() -> None:
             if analysis.keep_checkpoints:
@@ -201,6 +226,5 @@ def overview_page(folders: Sequence[Path]) -> str:
     """Return one short page for many runs: what they show together, and none of their own figures."""
     records = [read_run(folder) for folder in folders]
     reports = list(map(stored_report, folders, records))
-    kind = kind_of(records[0].manifest.kind)
-    joint = list(kind.joint_figures(records, [report.variant for report in reports]))
-    return page_of([overview(reports, [kind.group(record.manifest) for record in records], joint)])
+    joint = list(tunings_together(records, [report.variant for report in reports]))
+    return page_of([overview(reports, joint)])

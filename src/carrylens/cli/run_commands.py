@@ -1,57 +1,21 @@
-"""The commands that write a run folder, or read one."""
+"""The commands on any task: those that write a run folder or read one, and patching."""
 
+import re
+from inspect import signature
 from pathlib import Path
-from typing import Annotated, Any
-
-from cyclopts import Group, Parameter
+from typing import Any
 
 import carrylens
 from carrylens.cli import show
-from carrylens.cli.flags import (
-    Bos,
-    Encoding,
-    Experiments,
-    HoldOut,
-    Json,
-    Loads,
-    Metric,
-    PairColumns,
-    Prompts,
-    Quiet,
-    Source,
-    Spans,
-    Switch,
-    passed_on,
-)
+from carrylens.cli.flags import FileName, Json, Switch, check_saving, with_flags_of
 from carrylens.engine.settings import DEFAULT_MODEL
 from carrylens.errors import CarrylensError
-from carrylens.methods.circuits.settings import Ablation
-from carrylens.study.scope import Preset, Scope
+from carrylens.storage import check_ending, check_not_an_input, input_paths
 
 
+@with_flags_of(carrylens.run_study, "calibration")
 def study(
-    model: str | None = None,
-    *,
-    out: Path | None = None,
-    task: Source | None = None,
-    columns: PairColumns = (),
-    spans: Spans = (),
-    hold_out: HoldOut = None,
-    by: str | None = None,
-    metric: Metric | None = None,
-    bos: Bos = False,
-    encoding: Encoding = None,
-    ablation: Ablation = "base",
-    preset: Preset = "quick",
-    plan: tuple[Path, ...] = (),
-    experiment: Experiments = (),
-    ray: str | None = None,
-    dry_run: Switch = False,
-    scope: Annotated[Scope | None, Parameter(name="*", group=Group("Changes to the preset", sort_key=1))] = None,
-    prompting: Prompts = None,
-    loading: Loads = None,
-    json: Json = False,
-    quiet: Quiet = False,
+    model: str | None = None, *, out: Path | None = None, dry_run: Switch = False, json: Json = False, **flags: Any
 ) -> None:
     """Find how a model carries digits, or does a task of yours, and write a report. Run it again to resume.
 
@@ -69,51 +33,27 @@ def study(
         What is left out of a task's circuit carries what it carried in the base, or its mean.
     preset
         quick takes minutes on two cores, standard an hour or more, and paper needs a GPU.
-    plan
+    plans
         Plans from calibrate, to use instead of calibrating those repairs.
     ray
         Spread the work over a Ray cluster: HOST:PORT of its head, auto on one of its nodes, or local to start one.
     dry_run
         Only print the units of work, the memory needed, and the time estimated from a short measurement.
     """
-    model = model or (carrylens.Plan.load(plan[0]).model if plan else DEFAULT_MODEL)
-    out = out or Path("runs") / "-".join([Path(model).name, *([Path(task).stem] if task else []), preset])
-    settings: dict[str, Any] = passed_on(locals(), "plan", "experiment", "dry_run") | {
-        "plans": plan,
-        "experiments": experiment,
-    }
+    model = model or (carrylens.Plan.load(flags["plans"][0]).model if flags.get("plans") else DEFAULT_MODEL)
+    names = [Path(model).name, Path(flags.get("task", "")).stem, flags.get("preset", "quick")]
+    out = out or Path("runs") / "-".join(filter(None, names))
     if not dry_run:
-        show.study(carrylens.run_study(**settings), json)
-    elif ray:
+        show.study(carrylens.run_study(model, out=out, **flags), json)
+    elif flags.get("ray"):
         raise CarrylensError("A dry run measures this machine alone. Leave out --ray.")
     else:
-        show.forecast(carrylens.forecast_study(**passed_on(settings, "ray", "quiet")), json)
+        show.forecast(carrylens.forecast_study(model, out=out, **flags), json)
 
 
+@with_flags_of(carrylens.variable)
 def variable(
-    model: str = DEFAULT_MODEL,
-    *,
-    out: Path | None = None,
-    name: str | None = None,
-    pairs: Source | None = None,
-    component: str | None = None,
-    at: str = "last",
-    rank: int | None = None,
-    steps: int = 80,
-    count: int = 200,
-    width: int | None = None,
-    depths: tuple[int, ...] = (1,),
-    test_widths: tuple[int, ...] = (),
-    columns: PairColumns = (),
-    spans: Spans = (),
-    hold_out: HoldOut = None,
-    bos: Bos = False,
-    encoding: Encoding = None,
-    seed: int = 0,
-    prompting: Prompts = None,
-    loading: Loads = None,
-    json: Json = False,
-    quiet: Quiet = False,
+    model: str = DEFAULT_MODEL, *, out: Path | None = None, at: str = "last", json: Json = False, **flags: Any
 ) -> None:
     """Learn the smallest subspace that holds a variable, and test it beside controls. Run it again to resume.
 
@@ -146,9 +86,9 @@ def variable(
     seed
         Seeds the samples and the fits.
     """
-    out = out or Path("runs") / f"{Path(model).name}-{Path(pairs).stem if pairs else name or 'carry'}"
-    settings: dict[str, Any] = passed_on(locals()) | {"at": int(at) if at.removeprefix("-").isdecimal() else at}
-    show.study(carrylens.variable(**settings), json)
+    out = out or Path("runs") / f"{Path(model).name}-{Path(flags.get('pairs') or flags.get('name', 'carry')).stem}"
+    place = int(at) if at.removeprefix("-").isdecimal() else at
+    show.study(carrylens.variable(model, out=out, at=place, **flags), json)
 
 
 def report(
@@ -173,3 +113,116 @@ def report(
         Lay the exported charts out for a column of so many millimetres, such as 84.
     """
     show.report(carrylens.write_report(folders, out=out, export=export, column_width=column_width), json, export)
+
+
+@with_flags_of(carrylens.patch)
+def patch(
+    model: str = DEFAULT_MODEL,
+    *,
+    pairs: FileName,
+    at: tuple[str, ...] = ("all",),
+    save: Path | None = None,
+    json: Json = False,
+    **flags: Any,
+) -> None:
+    """Patch each head or layer on pairs of any texts, and show which ones move the answer.
+
+    Parameters
+    ----------
+    model
+        A hub id or a folder.
+    pairs
+        A file with the columns base, source, target and foil, or clean, corrupted, answers and wrong_answers.
+    site
+        The activation to patch.
+    at
+        all, last, changed, one of the spans, or positions such as 3 or -2, counted from 0.
+    method
+        screen patches the largest of the gradient estimates; exact patches all.
+    direction
+        denoise gives the base's pass the source's activation, and noise gives the source's pass the base's.
+    components
+        Patch only these, exactly, such as L9H9 L8MLP L8H6.v, or the file of one subspace.
+    together
+        Patch those components all at once.
+    by_position
+        Patch each whole layer, or each of those components, at one position after another.
+    freeze
+        Components that keep the base's activations.
+    path
+        Patch one path exactly: a sender, then the receivers through which its change goes, such as L8H6 L9H9.q.
+    candidates
+        How many components a screen patches exactly.
+    save
+        Also write the chart (.svg, .png, .pdf) or its table (.csv, .tex).
+    """
+    check_saving(save, pairs)
+    spans = flags.get("spans", ())
+    words = [word for given in at for word in ([given] if given in spans else re.split(r",|\s+(?=-?[0-9])", given))]
+    places = [int(word) if re.fullmatch(r"\s*-?[0-9]+", word) else word for word in words if word]
+    place = places[0] if len(places) == 1 and isinstance(places[0], str) else places
+    result = carrylens.patch(model, pairs, at=place, **flags)
+    show.first_pair(result, json, flags.get("quiet", False))
+    settings = {name: each.default for name, each in signature(carrylens.patch).parameters.items()} | flags
+    settings |= {"at": place, "metric": flags.get("metric") or result.frame["metric"].iloc[0]}
+    if any(map(flags.get, ("components", "by_position", "path"))):
+        settings["method"] = "exact"
+    show.patch(
+        result, {name: settings[name] for name in ("site", "at", "method", "metric", "candidates", "direction")}, json
+    )
+    if save:
+        result.save(save)
+
+
+@with_flags_of(carrylens.circuit)
+def circuit(
+    model: str = DEFAULT_MODEL, *, out: Path | None = None, save: Path | None = None, json: Json = False, **flags: Any
+) -> None:
+    """Score every edge, patch the leaders exactly, and find the smallest circuit that does the model's work.
+
+    Parameters
+    ----------
+    model
+        A hub id or a folder.
+    pairs
+        A file of text pairs, as for patch. Without it, the carry's circuit is found.
+    level
+        Build the circuit from edges, or from whole heads and MLPs.
+    method
+        integrated averages five gradients between the two texts; gradient takes one, at the base.
+    ablation
+        What is left out of a circuit carries what it carried in the base, or its mean.
+    size
+        The circuit's size; by default the smallest that keeps enough.
+    keep
+        The share of the change from the base to the source that is enough.
+    steps
+        Steps of a learnt mask that refines the circuit. 0 takes the ranking as it is.
+    candidates
+        So many of the largest effects are exact.
+    edges
+        Test this circuit: edges such as "L9H9>logits", or a graph file of MIB.
+    nodes
+        Test the circuit of these heads and MLPs.
+    depth
+        For the carry, the depth of the sampled pairs.
+    count
+        For the carry, pairs to find the circuit on, and as many to test it on.
+    width
+        For the carry, their columns; by default twice the depth.
+    seed
+        Seeds that sample.
+    out
+        A folder for the drawing, the tables and the graph file. Run the command again to resume.
+    save
+        Also write the drawing (.svg, .png, .pdf), its table (.csv, .tex) or the graph file (.json).
+    """
+    if save and save.suffix.lower() != ".json":
+        check_ending(save)
+    if save:
+        check_not_an_input(save, input_paths(model, flags.get("pairs"), *flags.get("edges", ())))
+    found = carrylens.circuit(model, out=out, **flags)
+    show.first_pair(found, json, flags.get("quiet", False))
+    show.circuit(found, json)
+    if save:
+        found.save(save)

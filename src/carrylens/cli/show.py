@@ -1,24 +1,71 @@
-"""Each command's result on standard output, as text or as one JSON document."""
+"""Each command's result on standard output, as text and tables or as one JSON document."""
 
 from __future__ import annotations
 
+import json
 import sys
+import textwrap
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from itertools import accumulate
 from math import isnan
 from pathlib import Path
+from shutil import get_terminal_size
 from typing import TYPE_CHECKING, Any
 
-from carrylens.cli.text import print_json, print_lists, print_sentences, print_table, printable, records
-from carrylens.methods.patching.pairs import in_words
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from carrylens.methods.patching.pairs import pair_in_words
 from carrylens.sites import place_name
 
 if TYPE_CHECKING:
     from carrylens import Circuit, Explanation, Plan, Problem, Result, Study, Tuning
     from carrylens.addition.arithmetic.reader import Reading
-    from carrylens.api.checkup import Checkup
-    from carrylens.study.forecast import Forecast
+    from carrylens.api.analysis import Checkup
+    from carrylens.study.running import Forecast
+
+
+def printable(text: str) -> str:
+    """Control characters from a file or a model's name must not reach the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def print_json(document: Any) -> None:
+    print(json.dumps(document, allow_nan=False))
+
+
+def print_lists(lists: Mapping[str, Iterable[Any]]) -> None:
+    """Print one JSON object of lists, written item by item, so that none is held whole."""
+    for number, (key, items) in enumerate(lists.items()):
+        print("], " if number else "{", json.dumps(key), ": [", sep="", end="")
+        sys.stdout.writelines((", " if index else "") + json.dumps(item) for index, item in enumerate(items))
+    print("]}")
+
+
+def records(frame: Any) -> list[dict[str, Any]]:
+    """Return a data frame's rows, with null for what is missing or endless."""
+    return json.loads(frame.to_json(orient="records", double_precision=12))
+
+
+def print_sentences(sentences: Iterable[str], bullet: str = "") -> None:
+    width = min(get_terminal_size().columns, 110)
+    wrapper = textwrap.TextWrapper(width, bullet, " " * len(bullet), break_long_words=False, break_on_hyphens=False)
+    for sentence in sentences:
+        print(wrapper.fill(printable(sentence)))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for name in header:
+        table.add_column(Text(name), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(str(cell))) for cell in row))
+    Console().print(table)
+
 
 _HEADS_SHOWN = 10
 _PATCHES_SHOWN = 15
@@ -101,7 +148,7 @@ def report(page: Path, json: bool, export: Path | None = None) -> None:
 def first_pair(result: Result | Circuit, json: bool, quiet: bool) -> None:
     """It is shown with the progress, before the work, and a JSON document holds it."""
     if result._first_pair and quiet and not json:
-        print("\n".join(in_words(result._first_pair)), end="\n\n")
+        print("\n".join(pair_in_words(result._first_pair)), end="\n\n")
 
 
 def trace(result: Result, method: str, json: bool) -> None:

@@ -1,33 +1,19 @@
-"""The commands on sums: tracing, solving and repairing them."""
+"""The commands on sums: tracing, solving and repairing them, and training a model on them."""
 
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from cyclopts import Group, Parameter
+from cyclopts import Parameter
 
 import carrylens
-from carrylens.addition.arithmetic.problem import At
-from carrylens.addition.arithmetic.signs import Op
-from carrylens.addition.repair.settings import Calibration, Repair
+from carrylens.addition.arithmetic.notation import Op
 from carrylens.cli import show
-from carrylens.cli.flags import (
-    Encoding,
-    Json,
-    Loads,
-    Prompts,
-    Quiet,
-    Source,
-    passed_on,
-)
+from carrylens.cli.flags import Encoding, FileName, Json, check_saving, with_flags_of
 from carrylens.engine.settings import DEFAULT_MODEL
 from carrylens.errors import CarrylensError
-from carrylens.methods.patching.pairs import Method
-from carrylens.outputs import check_ending, check_not_an_input, input_paths
-from carrylens.sites import SiteName
 
 Operator = Annotated[Op | None, Parameter(help="The operator of records that give none: + or -.")]
-
 Columns = Annotated[
     tuple[str, ...],
     Parameter(help="Names, or places from 1, of a problem's text; of x and y; or of x, the operator and y."),
@@ -35,7 +21,7 @@ Columns = Annotated[
 
 
 def problems(
-    file: Source, *, op: Operator = None, columns: Columns = (), encoding: Encoding = None, json: Json = False
+    file: FileName, *, op: Operator = None, columns: Columns = (), encoding: Encoding = None, json: Json = False
 ) -> None:
     """Show how a file of problems is read. Loads no model.
 
@@ -47,17 +33,8 @@ def problems(
     show.problems(carrylens.read_problems(file, op=op, columns=columns, encoding=encoding), json)
 
 
-def calibrate(
-    model: str = DEFAULT_MODEL,
-    *,
-    repair: Repair,
-    out: Path,
-    calibration: Annotated[Calibration | None, Parameter(name="*", group=Group("Calibration", sort_key=1))] = None,
-    prompting: Prompts = None,
-    loading: Loads = None,
-    json: Json = False,
-    quiet: Quiet = False,
-) -> None:
+@with_flags_of(carrylens.calibrate)
+def calibrate(model: str = DEFAULT_MODEL, *, json: Json = False, **flags: Any) -> None:
     """Find a repair for a model and save it as a plan. Run it again to resume.
 
     Parameters
@@ -70,24 +47,19 @@ def calibrate(
     out
         The plan's JSON file.
     """
-    plan = carrylens.calibrate(
-        model, repair, out=out, calibration=calibration, prompting=prompting, loading=loading, quiet=quiet
-    )
-    show.plan(plan, out, json)
+    show.plan(carrylens.calibrate(model, **flags), flags["out"], json)
 
 
+@with_flags_of(carrylens.solve)
 def solve(
     model: str | None = None,
     *,
-    problems: Source,
-    plan: Path | None = None,
+    problems: FileName,
     op: Operator = None,
     columns: Columns = (),
     encoding: Encoding = None,
-    prompting: Prompts = None,
-    loading: Loads = None,
     json: Json = False,
-    quiet: Quiet = False,
+    **flags: Any,
 ) -> None:
     """Let the model answer a file of problems, with a repair if a plan is given.
 
@@ -101,20 +73,12 @@ def solve(
         A plan from calibrate. It brings its own prompt.
     """
     read = carrylens.read_problems(problems, op=op, columns=columns, encoding=encoding)
-    show.answers(carrylens.solve(model, read, plan=plan, prompting=prompting, loading=loading, quiet=quiet), json)
+    show.answers(carrylens.solve(model, read, **flags), json)
 
 
+@with_flags_of(carrylens.explain)
 def explain(
-    problem: str,
-    model: str | None = None,
-    *,
-    plan: Path | None = None,
-    heads: tuple[str, ...] = (),
-    save: Path | None = None,
-    prompting: Prompts = None,
-    loading: Loads = None,
-    json: Json = False,
-    quiet: Quiet = False,
+    problem: str, model: str | None = None, *, save: Path | None = None, json: Json = False, **flags: Any
 ) -> None:
     """Show one problem column by column: the chain, the model's mistake, and where its carry heads looked.
 
@@ -133,37 +97,15 @@ def explain(
     """
     if model and re.fullmatch(r"[0-9 +=-]+", model) and not Path(model).is_dir():
         raise CarrylensError('Give the problem first and in quotes, then the model: explain "44 + 28" my/model.')
-    if save:
-        check_ending(save)
-    found = carrylens.explain(problem, model, plan=plan, heads=heads, prompting=prompting, loading=loading, quiet=quiet)
+    check_saving(save)
+    found = carrylens.explain(problem, model, **flags)
     show.explanation(found, json)
     if save:
         found.save(save)
 
 
-def trace(
-    model: str = DEFAULT_MODEL,
-    *,
-    pairs: Source | None = None,
-    depth: int = 1,
-    count: int = 32,
-    width: int | None = None,
-    op: Op = "+",
-    site: SiteName = "value",
-    at: At = "digit",
-    method: Method = "screen",
-    candidates: int = 12,
-    heads: tuple[str, ...] = (),
-    digit: int = 1,
-    freeze: tuple[str, ...] = (),
-    seed: int = 0,
-    encoding: Encoding = None,
-    save: Path | None = None,
-    prompting: Prompts = None,
-    loading: Loads = None,
-    json: Json = False,
-    quiet: Quiet = False,
-) -> None:
+@with_flags_of(carrylens.trace)
+def trace(model: str = DEFAULT_MODEL, *, save: Path | None = None, json: Json = False, **flags: Any) -> None:
     """Patch each head or layer in turn, and show which ones move the carry.
 
     Parameters
@@ -199,24 +141,16 @@ def trace(
     save
         Also write the map (.svg, .png, .pdf) or its table (.csv, .tex).
     """
-    if save:
-        check_ending(save)
-        check_not_an_input(save, input_paths(pairs))
-    result = carrylens.trace(**passed_on(locals(), "save"))
-    show.first_pair(result, json, quiet)
-    show.trace(result, "exact" if heads else method, json)
+    check_saving(save, flags.get("pairs"))
+    result = carrylens.trace(model, **flags)
+    show.first_pair(result, json, flags.get("quiet", False))
+    show.trace(result, "exact" if flags.get("heads") else flags.get("method", "screen"), json)
     if save:
         result.save(save)
 
 
-def check(
-    model: str = DEFAULT_MODEL,
-    *,
-    prompting: Prompts = None,
-    loading: Loads = None,
-    json: Json = False,
-    quiet: Quiet = False,
-) -> None:
+@with_flags_of(carrylens.check)
+def check(model: str = DEFAULT_MODEL, *, json: Json = False, **flags: Any) -> None:
     """Tell what works for this model on this device. Its output is what a bug report needs.
 
     Parameters
@@ -224,4 +158,44 @@ def check(
     model
         A hub id or a folder.
     """
-    show.checkup(carrylens.check(model, prompting=prompting, loading=loading, quiet=quiet), json)
+    show.checkup(carrylens.check(model, **flags), json)
+
+
+@with_flags_of(carrylens.grow_several)
+def grow(*, json: Json = False, **flags: Any) -> None:
+    """Train a small adder from random weights, and watch its circuit form. Downloads nothing. Run it again to resume.
+
+    Parameters
+    ----------
+    out
+        A new folder, for the model, its tables and its report.
+    seeds
+        Grow an adder for each of these seeds, and report how often each claim holds.
+    depths
+        Grow an adder for each of these training depths, and compare them.
+    device
+        A torch device such as cpu or cuda.
+    """
+    if flags.keys() & {"seeds", "depths"}:
+        show.several(carrylens.grow_several(**flags), flags["out"], json)
+    else:
+        show.study(carrylens.grow(**flags), json)
+
+
+@with_flags_of(carrylens.finetune)
+def finetune(model: str, *, json: Json = False, **flags: Any) -> None:
+    """Train a model on addition, look for the circuit that training builds, and write a report. Run it again to resume.
+
+    Parameters
+    ----------
+    model
+        A hub id or a folder. HuggingFaceTB/SmolLM2-135M suits a laptop.
+    out
+        A new folder, for the tuned model, its tables and its report.
+    preset
+        laptop suits a small model on a CPU, gentle also keeps its prose, and paper is the paper's Table 5, for a GPU.
+    ray
+        Spread the analysis over a Ray cluster, as a study's work is.
+    """
+    if found := carrylens.finetune(model, **flags):
+        show.study(found, json)

@@ -18,17 +18,15 @@ import torch
 from torch import Tensor
 
 from carrylens.batching import even_chunks, grouped, shared_length
-from carrylens.digest import code_digest
 from carrylens.engine.anatomy import Anatomy, attention_set_to
 from carrylens.engine.attention import ACTIVE, IMPLEMENTATION, Pass
-from carrylens.engine.budget import Budget, Purpose, Recordings
 from carrylens.engine.cache import Cache, Segment, branches
-from carrylens.engine.devices import distance, indices_for, stacked, tolerance
+from carrylens.engine.devices import Budget, Purpose, Recordings, distance, indices_for, stacked, tolerance
 from carrylens.engine.edits import Edit, of_rows, tensors_of, uploaded, with_standing
 from carrylens.engine.hooks import Entrances, Stopped, hook_sites, last_of, stop_after, user_hooks, watch_gradients
 from carrylens.engine.identify import fingerprint, identify, row_sums
 from carrylens.errors import CarrylensError
-from carrylens.identity import Identity
+from carrylens.identity import Identity, code_digest
 from carrylens.sites import PATTERN, Component, Head
 
 Item = TypeVar("Item")

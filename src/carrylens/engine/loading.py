@@ -13,13 +13,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from carrylens.engine.anatomy import Anatomy, borrowed
-from carrylens.engine.budget import Budget, Recordings
 from carrylens.engine.core import Engine
-from carrylens.engine.devices import free_bytes, rounds
+from carrylens.engine.devices import Budget, Recordings, free_bytes, rounds
 from carrylens.engine.hooks import REASON, user_hooks, without_user_hooks
-from carrylens.engine.hub import only_cached_commit
 from carrylens.engine.linear import forgetting_offloaded, quick_linears
-from carrylens.engine.saved import SavedModel
+from carrylens.engine.saved import SavedModel, only_cached_commit
 from carrylens.engine.settings import Loading
 from carrylens.engine.survey import survey
 from carrylens.errors import CarrylensError, Unsupported

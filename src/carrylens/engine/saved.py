@@ -1,5 +1,6 @@
-"""Reading a saved model or a LoRA adapter. Weights come from safetensors alone, and no custom code is run."""
+"""Finding a model's files, and reading it or its LoRA adapter. Only safetensors are read, and no custom code is run."""
 
+import re
 from dataclasses import dataclass
 from importlib.util import find_spec
 from math import prod
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import errors, get_token, snapshot_download, try_to_load_from_cache
 from safetensors import SafetensorError, safe_open
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -18,12 +20,87 @@ from transformers import (
 )
 
 from carrylens.engine.anatomy import FAMILIES
-from carrylens.engine.budget import is_out_of_memory
-from carrylens.engine.devices import choose_device, placement
-from carrylens.engine.hub import ADAPTER_FILE, SMALL_FILES, WEIGHT_FILES, fetch, holds_all_weights
-from carrylens.engine.settings import Loading
+from carrylens.engine.devices import choose_device, is_out_of_memory, placement
+from carrylens.engine.settings import DEFAULT_MODEL, Loading
 from carrylens.errors import CarrylensError
 from carrylens.storage import validated
+
+SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
+# Loading from the downloaded folder, never by name, means that no pickle is read and no conversion is requested.
+WEIGHT_FILES = ["model*.safetensors"]
+ADAPTER_FILE = "adapter_model.safetensors"
+
+
+def holds_all_weights(folder: Path) -> bool:
+    """Asking the hub for weights that the cache holds would, without a network, cost half a minute of retries."""
+    names = [file.name for file in folder.glob(WEIGHT_FILES[0]) if file.exists()]
+    shards = re.search(r"-of-([0-9]+)\.", names[0]) if names else None
+    return len(names) == (int(shards[1]) if shards else 1)
+
+
+def fetch(name: str, revision: str | None, patterns: list[str]) -> tuple[Path, str | None]:
+    """Return the folder that holds the files, and its hub commit if it has one."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        if revision is not None:
+            raise CarrylensError(f"{name} is a folder, which has no revisions. Leave out --revision.")
+        return folder, None
+    try:
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except Exception as error:  # The hub's client lets its HTTP library's own errors through.
+        # A cache that transformers filled lacks files that are never read, such as a licence.
+        cached = _cached_folder(name, revision) if patterns == SMALL_FILES else None
+        if cached is None:
+            raise CarrylensError(_cause(name, revision, error)) from error
+        folder = cached
+    return folder, folder.name
+
+
+def only_cached_commit(name: str) -> str | None:
+    """A loaded model does not know its commit. If the cache holds only one, it came from that."""
+    folder = None if Path(name).is_dir() else _cached_folder(name, None)
+    return folder.name if folder and len(list(folder.parent.iterdir())) == 1 else None
+
+
+def _cached_folder(name: str, revision: str | None) -> Path | None:
+    try:
+        found = [
+            try_to_load_from_cache(name, file, revision=revision) for file in ("config.json", "adapter_config.json")
+        ]
+    except errors.HFValidationError:
+        return None
+    return next((Path(path).parent for path in found if isinstance(path, str)), None)
+
+
+def _cause(name: str, revision: str | None, error: BaseException) -> str:
+    chain = [error]
+    while (earlier := chain[-1].__cause__ or chain[-1].__context__) and earlier not in chain:
+        chain.append(earlier)
+    kinds = {kind.__name__ for each in chain for kind in type(each).__mro__}
+    words = " ".join(map(str, chain))
+    statuses = {getattr(getattr(each, "response", None), "status_code", None) for each in chain}
+    if "GatedRepoError" in kinds:
+        return f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then run `hf auth login`."
+    if "RevisionNotFoundError" in kinds:
+        return f"{name} has no revision {revision!r}. Give one of its branches or commits."
+    if "ProxyError" in kinds or 407 in statuses:
+        return f"A proxy refused the download of {name}. Check HTTPS_PROXY and its password, or give a folder."
+    if 429 in statuses:
+        return f"The hub has limited your requests, so {name} cannot be fetched. Wait a few minutes, or log in."
+    if 403 in statuses and get_token():
+        return f"Your token has no right to read {name}. Give it that right on the hub, or run `hf auth login` again."
+    if kinds & {"RepositoryNotFoundError", "HFValidationError"} or statuses & {401, 403, 404}:
+        return (
+            f"There is no folder {name!r}, and the hub has no such model that you may read. Check the spelling (an id "
+            f"looks like {DEFAULT_MODEL}); for a private model, run `hf auth login` first."
+        )
+    if kinds & {"RemoteProtocolError", "ReadError"} or "Consistency check failed" in words:
+        return f"The download of {name} was cut short. Run the command again; finished files are kept."
+    return (
+        f"Cannot download {name}, and the cache does not hold all of it ({type(error).__name__}). Check the network "
+        "and the free disk space, or give a folder that holds the model."
+    )
+
 
 _TOKENIZER_FILES = ("tokenizer.json", "*.model", "vocab.json", "tekken.json")
 _FIRST_WITH_FP8 = (8, 9)

@@ -1,11 +1,12 @@
-"""Finding out, by running it, how a model can be driven. Most ways of failing are silent, so nothing is assumed.
+"""Finding out, by running it, how a model can be driven, and patching it the plain way for comparison.
 
 1. Run the slow way, and compare with the model's stock attention. That also shows which layers have heads.
 2. Try each site that is a module, and make sure that no branch of a layer goes around its MLP.
 3. Try the shortcuts, and keep those that give the same logits.
 """
 
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -14,16 +15,17 @@ from typing import Annotated, Any
 
 import torch
 from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import eager_mask
 
 from carrylens.engine.anatomy import Anatomy, attention_set_to, unsupported
-from carrylens.engine.budget import is_out_of_memory
 from carrylens.engine.cache import Cache
-from carrylens.engine.core import Engine
-from carrylens.engine.devices import distance, rounds, tolerance
+from carrylens.engine.core import Engine, Tokens
+from carrylens.engine.devices import distance, is_out_of_memory, rounds, tolerance
 from carrylens.engine.edits import Patch, Rewrite
-from carrylens.engine.hooks import at_output
+from carrylens.engine.hooks import at_input, at_output
 from carrylens.errors import CarrylensError, Unsupported
-from carrylens.sites import SITES
+from carrylens.sites import SITES, Component
 
 _TOKENS = 8
 # Branches of Gemma 3n and 4 that are neither attention nor an MLP, and belong to no site.
@@ -196,3 +198,64 @@ def _positions_switch(config: Any) -> int:
     if rope.get("rope_type") == "longrope" or "llama_4_scaling_beta" in rope:
         return 1 + (rope.get("original_max_position_embeddings") or stored["original_max_position_embeddings"])
     return stored["floor_scale"] if stored.get("attn_temperature_tuning") else maxsize
+
+
+_NAME = "carrylens_plain"
+
+
+@torch.no_grad()
+def plainly_patched(
+    engine: Engine, base: Tokens, source: Tokens, parts: Sequence[Component]
+) -> Annotated[Tensor, "2+parts vocabulary"]:
+    """Return the last logits of the source, of the base, and of the base with each part taken from the source.
+
+    They are the rows of one pass. The parts are of one site.
+    """
+    model = engine.model
+    site = parts[0].site
+    rows = 2 + len(parts)
+
+    def swapped(activation: Tensor, given: Tensor, layer: int, axis: int) -> Tensor:
+        result = activation.clone()
+        for row, part in enumerate(parts, 2):
+            if part.layer == layer:
+                size = activation.shape[axis] // engine.anatomy.width(site, layer)
+                where = (axis, part.head * size, size)
+                result.narrow(*where)[row] = given.narrow(*where)[row]
+        return result
+
+    def from_the_source(activation: Tensor) -> Tensor:
+        return activation[:1].expand_as(activation).contiguous()
+
+    def visit(layer: int, activation: Tensor) -> Tensor:
+        # Some families run their rows and tokens together as one axis.
+        by_row = activation.reshape(rows, -1, activation.shape[-1])
+        return swapped(by_row, from_the_source(by_row), layer, -1).reshape(activation.shape)
+
+    def attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any) -> Any:
+        eager = sys.modules[type(module).__module__].eager_attention_forward
+        inputs = {"query": query, "key": key, "value": value}
+        output = eager(module, *inputs.values(), *rest, **options)[0]
+        if (taken := parts[0].activation[0]) in inputs:
+            inputs[taken] = from_the_source(inputs[taken])
+            given = eager(module, *inputs.values(), *rest, **options)[0]
+        else:
+            given = from_the_source(output)
+        return swapped(output, given, int(module.layer_idx), 2), None  # type: ignore[arg-type]
+
+    with ExitStack() as stack:
+        if SITES[site].modules:
+            stack.enter_context(attention_set_to(model, "eager"))
+            for layer in {part.layer for part in parts}:
+                module, end = engine.anatomy.module(site, layer)
+                own = partial(visit, layer)
+                if end == "output":
+                    stack.enter_context(module.register_forward_hook(partial(at_output, own)))
+                else:
+                    stack.enter_context(module.register_forward_pre_hook(partial(at_input, own, None, False)))
+        else:
+            AttentionInterface.register(_NAME, attend)
+            AttentionMaskInterface.register(_NAME, eager_mask)
+            stack.enter_context(attention_set_to(model, _NAME))
+        fed = torch.tensor([source, *[base] * (rows - 1)], device=model.device)
+        return model(input_ids=fed, attention_mask=torch.ones_like(fed), use_cache=False).logits[:, -1].float()

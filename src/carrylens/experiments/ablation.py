@@ -6,91 +6,57 @@ on the mean and on resampling, and on doing more harm than the same ablation of 
 
 from collections.abc import Iterator
 
-import pandas as pd
+from pandas import DataFrame
 
-from carrylens.report.drawing import Figure, dots, sample_sizes
-from carrylens.study.claims import Check, Claim, some
-from carrylens.study.experiment import Experiment, Sizes, Unit, Work
-from carrylens.study.heads import FOUND, few, found, lead, require_able, share, shares_by, studied_groups
-from carrylens.study.record import Record
-from carrylens.study.task_settings import TaskSettings
+from carrylens import Check, Estimate, Experiment, Figure, Finding, Heads, Record, Source, dots, sample_sizes, summarise
 
+experiment = Experiment("task-ablation", "Ablation", "Does the model need those heads?", needs_skill=True)
 _DONORS = 24
 
 
-def units(sizes: Sizes, study: TaskSettings) -> Iterator[Unit]:
-    def ablate(work: Work) -> pd.DataFrame:
-        task = study.sample(work, "test", sizes.pairs)
-        others = study.sample(work, "find", _DONORS)
-        rows = work.model.tasks.ablate(task, others, few(work.record, found(work.record)), study.seed, work.advance)
-        return rows.assign(lost=rows["whole"] - rows["left"])
-
-    yield Unit(
-        "task_ablation",
-        ablate,
-        label="Ablating the leading heads",
-        cost=180 * sizes.pairs,
-        only_if=found,
-    )
+@experiment.table(
+    cost=11,
+    method="We ablated the leading heads in both texts, by zeroing, by their mean and by resampling, beside random "
+    "heads of the same layers.",
+)
+def task_ablation(study: Source, heads: Heads, pairs: int) -> DataFrame:
+    return study.ablate(study.draw("test", pairs), study.draw("find", _DONORS), heads.few()).eval("lost = whole - left")
 
 
-def _rows(record: Record, method: str, **wanted: str) -> pd.DataFrame:
-    require_able(record)
-    return some(record.rows("task_ablation", method=method, **wanted), "head that moves as much as 1% of the change")
+def _lost(run: Record, method: str, kind: str = "leading") -> Estimate:
+    return Estimate.of_whole(run.some("task_ablation", method=method, kind=kind), "lost")
 
 
-def _needed(record: Record) -> Iterator[Check]:
+@experiment.claim("task-needed", "The model needs those heads")
+def needed(run: Record, bar: float = 0.5) -> Iterator[Check]:
+    """Their mean, and resampling, each remove over {bar:.0%} of the difference between the texts, and more than for
+    random heads.
+    """
     for method, name in (("mean", "their mean"), ("resample", "another text's activations")):
-        lost = share(_rows(record, method, kind="leading"), "lost")
-        yield Check(
-            f"Share of the difference that is lost when they are given {name}", lost, 0.5, is_share=True, no_effect=0
-        )
-        yield Check(
-            "Its lead over the same for random heads", lead(_rows(record, method), "leading", "random", "lost"), 0.0
-        )
+        what = f"Share of the difference that is lost when they are given {name}"
+        yield Check(what, _lost(run, method), bar, is_share=True, no_effect=0)
+        leading, random = (run.rows("task_ablation", method=method, kind=kind) for kind in ("leading", "random"))
+        yield Check("Its lead over the same for random heads", Estimate.of_whole(leading, "lost", random), 0)
 
 
-def findings(record: Record) -> Iterator[str]:
-    zero, mean, resample = (share(_rows(record, each, kind="leading"), "lost") for each in ("zero", "mean", "resample"))
-    control = share(_rows(record, "mean", kind="random"), "lost")
-    yield (
-        f"With the leading heads held at their mean, {mean.percent()} of the difference between the "
-        f"texts is lost, and with random heads of the same layers {control.percent()}. Resampling the leaders "
-        f"loses {resample.percent()}, and zeroing them {zero.percent()}."
+@experiment.finding
+def losses(run: Record) -> Finding:
+    lost = _lost(run, "mean")
+    return Finding(
+        f"With the leading heads held at their mean, {lost.percent()} of the difference between the texts is lost, and "
+        f"with random heads of the same layers {_lost(run, 'mean', 'random').percent()}. Resampling the leaders loses "
+        f"{_lost(run, 'resample').percent()}, and zeroing them {_lost(run, 'zero').percent()}.",
+        lost,
     )
 
 
-def figures(record: Record) -> Iterator[Figure]:
-    rows = record.rows("task_ablation")
-    if (table := shares_by(rows, ["method", "kind"], "lost")).empty:
-        return
-    chart = dots(table, "method", "kind", "share of the difference that is lost", shares=False, rule=0)
+@experiment.figure
+def by_method(task_ablation: DataFrame) -> Figure:
+    table = summarise(task_ablation, ["method", "kind"], "lost", Estimate.of_whole)
     caption = (
-        f"The heads {rows['heads'].iloc[0].replace(' ', ', ')} are ablated in both texts, at all positions. Means and "
-        "samples come from finding pairs. The pairs take turns among 20 draws of random heads. "
+        f"The heads {task_ablation['heads'].iloc[0].replace(' ', ', ')} are ablated in both texts, at all positions. "
+        "Means and samples come from finding pairs. The pairs take turns among 20 draws of random heads. "
         f"{sample_sizes(table, 'test pairs')}."
     )
-    yield Figure("task-ablation", "Without the leading heads", caption, table, chart)
-
-
-EXPERIMENT = Experiment(
-    name="task-ablation",
-    title="Ablation",
-    question="Does the model need those heads?",
-    tables=("task_ablation",),
-    needs=FOUND,
-    only_if=studied_groups,
-    sizes=lambda study: {"pairs": study.pairs},
-    units=units,
-    figures=figures,
-    findings=findings,
-    claims=(
-        Claim(
-            "task-needed",
-            "The model needs those heads",
-            _needed,
-            rule="Their mean, and resampling, each remove over half of the difference between the texts, and more "
-            "than for random heads.",
-        ),
-    ),
-)
+    chart = dots(table, "method", "kind", "share of the difference that is lost", shares=False, rule=0)
+    return Figure("task-ablation", "Without the leading heads", caption, table, chart)

@@ -3,96 +3,117 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import pandas as pd
+from pandas import DataFrame
 
-from carrylens.report.drawing import Figure, about, dots, sample_sizes
-from carrylens.report.patches import MEASURES
-from carrylens.study.experiment import Experiment, Sizes, Unit, Work
-from carrylens.study.heads import ALL, able_groups, groups, in_words, skills, studied_groups
-from carrylens.study.intervals import Estimate, mean, proportion
-from carrylens.study.record import Record
-from carrylens.study.task_settings import TaskSettings
+from carrylens import CarrylensError, Estimate, Experiment, Figure, Finding, Heads, Source, dots, sample_sizes
+
+experiment = Experiment("task-behaviour", "Behaviour", "Does the model do the task?")
+_ANSWERS_SHOWN = 5
 
 
-def sizes(study: TaskSettings) -> dict[str, Any]:
-    return {"scored": 2 * study.pairs}
+@experiment.table(
+    cost=3, method="We give each effect as a share of the metric's change from one text of a pair to the other."
+)
+def behaviour(study: Source, pairs: int) -> DataFrame:
+    """Return the metric `in_base` and `in_source`, and the token that the model would write after each."""
+    model = study.model
+    task = study.draw("find", 2 * pairs)
+    bases, sources = (model.measure(task, {}, of_bases=side).frame for side in (True, False))
+    if not np.isfinite([bases["metric"], sources["metric"]]).all():
+        raise CarrylensError("The metric was not finite for some pair. Check the metric.")
+
+    def written(answers: Any) -> str:
+        return " |".join(
+            (answers.texts or model.tokenizer.batch_decode([[each] for each in answers.ids]))[:_ANSWERS_SHOWN]
+        )
+
+    return sources[["pair", "base", "source", "group", "top"]].assign(
+        target=[written(pair.targets) for pair in task.pairs],
+        foil=[written(pair.foils) for pair in task.pairs],
+        in_base=bases["metric"],
+        in_source=sources["metric"],
+        after_base=bases["next_token"],
+        after_source=sources["next_token"],
+        is_unequal=[len(model.tokens(pair.base)) != len(model.tokens(pair.source)) for pair in task.pairs],
+        metric=task.metric_name,
+    )
 
 
-def units(sizes: Sizes, study: TaskSettings) -> Iterator[Unit]:
-    def score(work: Work) -> pd.DataFrame:
-        return work.model.tasks.behaviour(study.sample(work, "find", sizes.scored, study.groups))
-
-    yield Unit("task_behaviour", score, label="Scoring the task", cost=22 * sizes.scored)
-
-
-def _shares(rows: pd.DataFrame) -> dict[str, Estimate]:
+def _shares(heads: Any, rows: DataFrame) -> dict[str, Estimate]:
     """Return how often the model is right: first by its top answer, and then in the ways that the study asks for."""
     top = rows.get("top", pd.Series()).dropna()
-    leading = {"the target is the top answer": proportion(top.astype(bool))} if len(top) else {}
-    return leading | {what: share for what, (share, _) in skills(rows).items()}
+    return ({"the target is the top answer": Estimate.proportion(top.astype(bool))} if len(top) else {}) | heads.skills(
+        rows
+    )
 
 
-def _skill(rows: pd.DataFrame) -> str:
-    return f"{in_words([f'{what} in {share.percent()}' for what, share in _shares(rows).items()])} of {len(rows)} pairs"
+def _skill(heads: Any, rows: DataFrame) -> str:
+    listed = (f"{what} in {share.percent()}" for what, share in _shares(heads, rows).items())
+    return f"of {len(rows)} pairs, {', and '.join(listed)}"
 
 
-def findings(record: Record) -> Iterator[str]:
-    rows = record.rows("task_behaviour")
-    if not (studied := studied_groups(record)):
-        yield f"The model does not clearly do this task, so nothing is judged: {_skill(rows)}."
-        if proportion(rows["in_source"] > rows["in_base"]).high < 0.5:
+@experiment.finding
+def skill(heads: Any, behaviour: DataFrame) -> Iterator[str | Finding]:
+    if not heads.is_able:
+        yield f"The model does not clearly do this task, so nothing is judged: {_skill(heads, behaviour)}."
+        if heads.skills(behaviour)["the source raises the metric"].high < 0.5:
             yield "The metric mostly falls instead. The target should be the source's answer, so check the columns."
         return
-    rows = rows[rows["group"].isin(studied)]
-    change = mean(rows["in_source"] - rows["in_base"])
-    where = "" if studied == groups(record) else f" in the groups {in_words(studied)}, and only those are studied"
-    yield about(
-        "task-behaviour",
-        f"The model does this task{where}: {_skill(rows)}. From the base to the source, the "
-        f"{MEASURES[rows['metric'].iloc[0]]} rises by {change.value:.3g} [{change.low:.3g}, {change.high:.3g}].",
+    rows = behaviour[behaviour["group"].isin(heads.studied)]
+    change = Estimate.mean(rows["in_source"] - rows["in_base"])
+    where = (
+        "" if len(rows) == len(behaviour) else f" in the groups {', '.join(heads.studied)}, and only those are studied"
     )
-    if failed := [group for group in groups(record) if group not in able_groups(record)]:
-        yield f"It does not clearly do it in {in_words(failed)}, so no heads are named there."
-    if unequal := int(rows["is_unequal"].sum()):
+    yield Finding(
+        f"The model does this task{where}: {_skill(heads, rows)}. From the base to the source, the {_measure(rows)} "
+        f"rises by {change.value:.3g} [{change.low:.3g}, {change.high:.3g}].",
+        change,
+        "task-behaviour",
+    )
+    if failed := sorted(set(behaviour["group"]) - set(heads.able_groups)):
+        yield f"It does not clearly do it in {' or '.join(failed)}, so no heads are named there."
+    if unequal := rows["is_unequal"].sum():
         yield f"In {unequal} of these pairs the texts differ in length. A token without a counterpart is not patched."
 
 
-def figures(record: Record) -> Iterator[Figure]:
-    rows = record.rows("task_behaviour")
-    first = rows[rows["group"].isin(studied_groups(record) or groups(record))].iloc[0]
-    measure = MEASURES[first["metric"]]
-    shown = pd.DataFrame(
+def _measure(rows: DataFrame) -> str:
+    return rows["metric"].iloc[0].replace("logit-", "logit ").replace("own", "metric")
+
+
+@experiment.figure
+def one_pair(heads: Any, behaviour: DataFrame) -> Figure:
+    first = behaviour[behaviour["group"].isin(heads.studied or heads.groups)].iloc[0]
+    shown = DataFrame(
         {"role": role, "text": first[role], "its answer": first[answer], "the likeliest token": first[f"after_{role}"]}
-        | {measure: f"{first[f'in_{role}']:+.3g}"}
+        | {_measure(behaviour): f"{first[f'in_{role}']:+.3g}"}
         for role, answer in (("source", "target"), ("base", "foil"))
     )
-    shown = shown if first["target"] else shown.drop(columns="its answer")
     caption = (
         "A hash chose this pair, so it is no better than the others. A part matters if it carries their difference."
     )
-    yield Figure("task-pair", "One of the pairs", caption, shown)
-    parts = dict(iter(rows.groupby("group"))) | {ALL: rows}
-    table = pd.DataFrame(
-        {"group": group, "test": what, **share._asdict()}
-        for group, own in parts.items()
-        for what, share in _shares(own).items()
+    return Figure(
+        "task-pair", "One of the pairs", caption, shown if first["target"] else shown.drop(columns="its answer")
     )
-    chart = dots(table, "group", "test", "share of the pairs", rule=0.5)
+
+
+@experiment.figure
+def by_group(heads: Heads, behaviour: DataFrame) -> Figure:
+    groups = dict(iter(behaviour.groupby("group"))) | {heads.main: behaviour}
+    table = DataFrame(
+        {"group": group, "test": what, **share._asdict()}
+        for group, rows in groups.items()
+        for what, share in _shares(heads, rows).items()
+    )
     caption = (
         "The top answer is the whole of what greedy decoding writes. On the other tests, a model that ignored the "
         f"difference would be at the dashed line. {sample_sizes(table, 'finding pairs')}."
     )
-    yield Figure("task-behaviour", "How often the model is right", caption, table, chart)
+    chart = dots(table, "group", "test", "share of the pairs", rule=0.5)
+    return Figure("task-behaviour", "How often the model is right", caption, table, chart)
 
 
-EXPERIMENT = Experiment(
-    name="task-behaviour",
-    title="Behaviour",
-    question="Does the model do the task?",
-    tables=("task_behaviour",),
-    sizes=sizes,
-    units=units,
-    figures=figures,
-    findings=findings,
-    summary=lambda record: {"does_the_task": bool(studied_groups(record))},
-)
+@experiment.json
+def does_the_task(heads: Heads) -> dict[str, bool]:
+    return {"does_the_task": heads.is_able}

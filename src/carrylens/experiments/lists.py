@@ -1,76 +1,61 @@
 """The experiments of each kind of run that fits any task, in their order, and what its page says around them."""
 
-from functools import partial
+from dataclasses import replace
 
-from carrylens.experiments import ablation as task_ablation
-from carrylens.experiments import attention as task_attention
-from carrylens.experiments import behaviour as task_behaviour
-from carrylens.experiments import circuit as task_circuit
-from carrylens.experiments import layers, one_circuit, parts, sharing, together, variable
-from carrylens.report import accounts as task_accounts
-from carrylens.report.accounts import RunKind
-from carrylens.report.tasks import tasks_together
-from carrylens.study.experiment import usable
-from carrylens.study.manifest import CIRCUIT, TASK, VARIABLE
-from carrylens.study.task_settings import TASK_SEARCH
+from carrylens.experiments import ablation, behaviour, circuit, heads, places, together, variable
+from carrylens.report.circuits import Circuit
+from carrylens.report.patches import tasks_together
+from carrylens.study.record import RunKind
+from carrylens.study.task_source import TaskHeads
 
-TASK_EXPERIMENTS = usable(
-    [
-        task_behaviour.EXPERIMENT,
-        layers.EXPERIMENT,
-        parts.EXPERIMENT,
-        together.experiment(TASK_SEARCH),
-        sharing.EXPERIMENT,
-        task_attention.EXPERIMENT,
-        task_ablation.EXPERIMENT,
-        task_circuit.EXPERIMENT,
-    ]
-)
-VARIABLE_EXPERIMENTS = [variable.EXPERIMENT]
-CIRCUIT_EXPERIMENTS = [one_circuit.EXPERIMENT]
-_KINDS = {
-    TASK: RunKind(
-        experiments=TASK_EXPERIMENTS,
-        heading="How {} does this task",
-        opening=("task-pair", "task-heads"),
-        variant=task_accounts.variant,
-        group=lambda run: run.tasked.name,
-        details=task_accounts.details,
-        command=task_accounts.command,
-        methods=task_accounts.methods,
-        joint_figures=tasks_together,
-        subject="task",
-    ),
-    CIRCUIT: RunKind(
-        experiments=CIRCUIT_EXPERIMENTS,
-        heading="A circuit in {}",
-        opening=("circuit",),
-        variant=task_accounts.variant,
-        group=lambda run: run.tasked.name,
-        details=lambda record: {"Pairs": record.manifest.tasked.name},
-        command=partial(task_accounts.search_command, "circuit"),
-        methods=task_accounts.circuit_methods,
-        joint_figures=lambda records, labels: (),
-        subject="task",
-    ),
-    VARIABLE: RunKind(
-        experiments=VARIABLE_EXPERIMENTS,
-        heading="A variable in {}",
-        opening=("variable",),
-        variant=task_accounts.variant,
-        group=lambda run: run.tasked.name,
-        details=lambda record: {"Variable": record.manifest.tasked.name},
-        command=partial(task_accounts.search_command, "variable"),
-        methods=task_accounts.variable_methods,
-        joint_figures=lambda records, labels: (),
-        subject="variable",
-    ),
+# What a task's run calls the experiments, claims and figures that it shares with the carry's.
+_FOR_A_TASK = {name: f"task-{name}" for name in ("together", "few-heads", "circuit", "faithfulness")} | {
+    "heads": "task-parts",
+    "maps": "task-map",
+    "confirmation": "task-heads",
 }
-
-
-def kind_of(name: str) -> RunKind:
-    if name in _KINDS:
-        return _KINDS[name]
-    from carrylens.addition.accounts import KINDS
-
-    return KINDS[name]
+_OF_A_TASK = (
+    behaviour.experiment,
+    places.layers,
+    heads.experiment,
+    heads.blocks,
+    together.experiment,
+    together.sharing,
+    places.experiment,
+    ablation.experiment,
+    circuit.experiment,
+)
+TASK = RunKind(
+    experiments=[each.renamed(_FOR_A_TASK) for each in _OF_A_TASK],
+    heads=TaskHeads,
+    heading="How {} does this task",
+    opening=("task-pair", "task-heads"),
+    subject="task",
+    stored_as={name: f"task_{name}" for name in ("behaviour", "effects", "together")}
+    | {"confirmation": "task_tests", "edges": "task_circuit"},
+    joint_figures=tasks_together,
+)
+CIRCUIT = RunKind(
+    experiments=[
+        replace(
+            circuit.experiment,
+            needs_skill=False,
+            parts={},
+            claims=(),
+            summary=lambda run: {"circuit": Circuit(run.some("edges")).summary},
+            files=lambda run: Circuit(run.some("edges"))._files(),
+        )
+    ],
+    heads=TaskHeads,
+    heading="A circuit in {}",
+    opening=("circuit",),
+    subject="task",
+    stored_as={"edges": "circuit"},
+)
+VARIABLE = RunKind(
+    experiments=[variable.experiment],
+    heads=TaskHeads,
+    heading="A variable in {}",
+    opening=("variable",),
+    subject="variable",
+)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
@@ -11,33 +13,30 @@ import torch
 from torch import Tensor
 
 from carrylens.batching import shared_length
-from carrylens.engine.core import Engine, Run
-from carrylens.engine.decode import greedy
+from carrylens.engine.core import Engine, Outcome, Run
+from carrylens.engine.devices import stacked
 from carrylens.engine.edits import of_rows
+from carrylens.engine.held import greedy
 from carrylens.engine.loading import Source, find_source, open_engine, untrained_twin
 from carrylens.engine.settings import Loading
 from carrylens.engine.texts import Encoder
 from carrylens.errors import CarrylensError
-from carrylens.methods.editing import measuring
 from carrylens.methods.editing.activations import activation_in, in_each_layer, require_fitting
-from carrylens.methods.editing.edits import Edits, Names, as_components, as_edits, as_texts
+from carrylens.methods.editing.edits import At, Edits, Names, Place, Text, as_components, as_edits, as_texts
+from carrylens.methods.editing.measuring import as_conditions, measure
 from carrylens.methods.editing.patches import Patcher, read
-from carrylens.methods.editing.places import At, Place, Text
 from carrylens.methods.editing.recording import Recorder, Recording
-from carrylens.methods.patching.pairs import Where
 from carrylens.methods.patching.tokens import TokenizedTask
 from carrylens.methods.readout import direct_effects, lens
-from carrylens.methods.tasks import Tasks
-from carrylens.methods.variables.interchanges import Interchanges
 from carrylens.methods.variables.subspace import Subspace, as_subspace
 from carrylens.prompting import Prompting
-from carrylens.sites import PATTERN, Component, Head
+from carrylens.sites import PATTERN, Component, Head, as_heads
 from carrylens.storage import validated
 from carrylens.tasks.task import Task
 
 if TYPE_CHECKING:
     from carrylens.addition.arithmetic.problem import Problem
-    from carrylens.addition.measurements import Sums
+    from carrylens.addition.arithmetic.prompts import Prompter
     from carrylens.addition.sums.engine import SumEngine
     from carrylens.api.results import Result
 
@@ -61,18 +60,6 @@ class Model:
     _engine: SumEngine | None = None
 
     @property
-    def sums(self) -> Sums:
-        """Return its measurements on sums."""
-        from carrylens.addition.measurements import Sums
-
-        return Sums(self)
-
-    @property
-    def tasks(self) -> Tasks:
-        """Return its measurements on any task."""
-        return Tasks(self._source)
-
-    @property
     def prompting(self) -> Prompting:
         return self._prompting.settled()
 
@@ -90,15 +77,6 @@ class Model:
         with open_engine(replace(untrained, weights=lambda: made)) as engine:
             return Model(untrained.held(engine), self._prompting)
 
-    def interchanges(
-        self, task: Task, at: Where = "last", components: Sequence[str] = (), like: Interchanges | None = None
-    ) -> Interchanges:
-        """Record the task's texts, recorded once, to fit and test subspaces on.
-
-        If `like` has them all, they are shared.
-        """
-        return Interchanges(self._source, task, at, components, like)
-
     @property
     def layers(self) -> int:
         return self._source.config.get_text_config().num_hidden_layers
@@ -109,6 +87,11 @@ class Model:
         return self._source.config.get_text_config().num_attention_heads
 
     @property
+    def context(self) -> int | None:
+        """Return the most tokens that a text may have, if the model says."""
+        return self._source.context
+
+    @property
     def tokenizer(self) -> Any:
         return self._source.tokenizer
 
@@ -117,20 +100,42 @@ class Model:
         encoder = self._encoder(bos)
         return encoder.pieces(encoder.encode(text))
 
+    def places(self, task: Task) -> list[dict[str, list[int]]]:
+        """Return, for each source of a task, the positions of its tokens at each named place."""
+        pairs = TokenizedTask.of(task, self._source).tokens
+        return [{name: list(own) for name, own in pair.turned.every_place.items()} for pair in pairs]
+
+    def width(self, component: str) -> int:
+        """Return how many heads, or neurons, the layer of that part has. Without softmax attention, it has no heads."""
+        site, layer, _ = Component.parse(component)
+        return self._measured(lambda engine: engine.anatomy.width(site, layer))
+
     def prompt(self, problem: Problem | str) -> str:
         """Return the text with which a sum is put to this model."""
-        return self.sums.text(problem)
+        from carrylens.addition.arithmetic.problem import as_problem
+
+        return self._prompter.text(as_problem(problem))
+
+    @cached_property
+    def _prompter(self) -> Prompter:
+        from carrylens.addition.arithmetic.prompts import Prompter
+
+        return (
+            self._engine.prompter if self._engine else Prompter(self.tokenizer, self._prompting, self._source.context)
+        )
 
     def digit_positions(self, problem: Problem | str) -> dict[str, list[int]]:
         """Return, under `x` and `y`, the position in that text of each of the operand's tokens, from the left."""
-        layout = self.sums.layout(problem)
+        from carrylens.addition.arithmetic.problem import as_problem
+
+        layout = self._prompter.prompt(as_problem(problem)).layout
         # As a text, a chat prompt gains a start token if the tokenizer adds one that its template does not write.
         shift = len(self._encoder(False).encode(self.prompt(problem))) - layout.length
         return {"x": [at + shift for at in layout.x], "y": [at + shift for at in layout.y]}
 
     def logits(self, texts: Texts, *, edits: Edits = (), bos: bool = False) -> Any:
         """Return the logits, as `[tokens vocabulary]`."""
-        return self._read(texts, edits, bos, None, lambda _, run: run.logits)
+        return self._read(texts, edits, bos, [], lambda _, run: run.logits)
 
     def activations(self, texts: Texts, component: str, *, edits: Edits = (), bos: bool = False) -> Any:
         """Return the activations of a component such as `L9H9` or `L8MLP`, as `[tokens size]`.
@@ -138,7 +143,7 @@ class Model:
         Keys and values are read before their edits.
         """
         part = Component.parse(component)
-        return self._read(texts, edits, bos, part, lambda engine, run: activation_in(engine, run, part))
+        return self._read(texts, edits, bos, [part], lambda engine, run: activation_in(engine, run, part))
 
     def record(
         self,
@@ -163,7 +168,10 @@ class Model:
         def work(engine: Engine, patcher: Patcher, encoded: list[Text]) -> Any:
             if subspace:
                 require_fitting(engine, subspace)
-            return Recorder(engine, patcher, encoded, in_each_layer(engine, wanted), place).record(gradient)
+            # The state after the last layer can be read, although no layer takes it in.
+            last = [part for part in wanted if part == Component("residual", engine.layers)]
+            parts = in_each_layer(engine, (part for part in wanted if part not in last))
+            return Recorder(engine, patcher, encoded, parts + last, place).record(gradient)
 
         found: Any = self._on([texts] if isinstance(texts, str) else texts, edits, bos, 0, work)
         for tensors in (found, found.gradients):
@@ -173,26 +181,33 @@ class Model:
                 tensors.update({name: rows[:, 0] for name, rows in tensors.items()})
         return found
 
-    def measure(self, task: Task, conditions: Mapping[str, Edits]) -> Result:
+    def measure(self, task: Task, conditions: Mapping[str, Edits], *, of_bases: bool = False) -> Result:
         """Measure a task's sources untouched, and under each named condition, which is an edit or a list of them.
 
         The result's `frame` has a row for each source and `condition`, with the task's `metric`, whether a target is
         the `top` answer, and the `next_token`. Its `summary` has each condition's mean, and its `change`.
+        With `of_bases`, the pairs' other texts are measured, against the same answers.
         """
         from carrylens.api.results import of_conditions
 
         if not isinstance(task, Task):
             raise CarrylensError("Measuring needs answers. Give a task, as carrylens.read_task makes from pairs.")
         tokens = TokenizedTask.of(task, self._source)
-        listed = measuring.as_conditions(conditions)
-        with open_engine(self._source) as engine:
-            return of_conditions(engine.budget.within(lambda: measuring.measure(engine, tokens, listed)), task)
+        listed = as_conditions(conditions)
+        return of_conditions(self._measured(lambda engine: measure(engine, tokens, listed, of_bases)), task)
 
-    def attention(self, texts: Texts, head: str, *, edits: Edits = (), bos: bool = False) -> Any:
-        """Return a head's attention as `[queries keys]`, with a row for each token that looks."""
-        layer, index = Head.parse(head)
-        part = Component("head", layer, index)
-        return self._read(texts, edits, bos, part, lambda _, run: run.kept[PATTERN, layer][:, index], PATTERN)
+    def attention(self, texts: Texts, head: Names, *, edits: Edits = (), bos: bool = False) -> Any:
+        """Return a head's attention as `[queries keys]`, with a row for each token that looks.
+
+        For a list of heads, it is `[heads queries keys]`.
+        """
+        heads = [Head.parse(head)] if isinstance(head, str) else as_heads(head)
+
+        def patterns(_: Engine, run: Run) -> Tensor:
+            found = stacked([run.kept[PATTERN, layer][:, index] for layer, index in heads], 1)
+            return found[:, 0] if isinstance(head, str) else found
+
+        return self._read(texts, edits, bos, [Component("head", *each) for each in heads], patterns, PATTERN)
 
     def generate(self, texts: Texts, *, edits: Edits = (), max_tokens: int = 16, bos: bool = False) -> Any:
         """Return what the model writes next, greedily, up to an end token or `max_tokens`."""
@@ -266,20 +281,20 @@ class Model:
         texts: Texts,
         edits: Edits,
         bos: bool,
-        part: Component | None,
+        parts: Sequence[Component],
         reader: Callable[[Engine, Run], Tensor],
         site: str | None = None,
     ) -> Any:
         def work(engine: Engine, patcher: Patcher, encoded: list[Text]) -> list[Tensor]:
-            engine.check_components([part] if part else [])
-            keep = [(site, part.layer) if site else part.activation] if part else []
+            engine.check_components(parts)
+            keep = [(site, part.layer) if site else part.activation for part in parts]
             return read(
                 engine,
                 encoded,
                 keep,
                 lambda run, _: list(reader(engine, run).float().cpu().contiguous()),
                 patcher,
-                not part,
+                not parts,
             )
 
         return self._on(texts, edits, bos, 0, work)
@@ -301,9 +316,13 @@ class Model:
         else:
             encoder = self._encoder(bos)
             encoded = [Text(encoder.encode(text, room), number) for number, text in enumerate(as_texts(texts))]
-        with open_engine(self._source) as engine:
-            found = engine.budget.within(lambda: work(engine, Patcher(engine, encoder, listed, encoded), encoded))
+        found = self._measured(lambda engine: work(engine, Patcher(engine, encoder, listed, encoded), encoded))
         return found[0] if isinstance(texts, str) else found
+
+    def _measured(self, work: Callable[[Engine], Outcome]) -> Outcome:
+        """Do some work on the open engine, in smaller batches if memory runs out."""
+        with open_engine(self._source) if self._engine is None else nullcontext(self._engine) as engine:
+            return engine.budget.within(lambda: work(engine))
 
     def _encoder(self, bos: bool) -> Encoder:
         return Encoder(self.tokenizer, self._source.context, bos)

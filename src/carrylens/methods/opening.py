@@ -57,7 +57,7 @@ class Opening:
             yield Model(source.held(engine), self.found[1]), engine
 
     def _source(self) -> Source:
-        from carrylens.engine.budget import Recordings
+        from carrylens.engine.devices import Recordings
 
         return replace(self.found[0], recordings=Recordings(are_shared=True)) if self.shares else self.found[0]
 

@@ -1,65 +1,139 @@
-"""The summaries of a circuit's two tables, its drawing, and its curve of faithfulness."""
+"""A circuit that was found: its summaries, its sentence, its drawing and its curve of faithfulness."""
 
 import json
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from html import escape
+from math import inf
+from pathlib import Path
 from typing import Any
 
 import altair as alt
 import numpy as np
 import pandas as pd
 
-from carrylens.methods.circuits.graph import EMBED, LOGITS
+from carrylens.errors import CarrylensError
+from carrylens.methods.circuits.graph import EMBED, LOGITS, to_mib
 from carrylens.methods.circuits.settings import MIB_SHARES
 from carrylens.report.drawing import BLUE, GREEN, GREY, RED, Figure, curves, data, dots, sample_sizes
-from carrylens.study.intervals import Estimate, mean, mean_change, ratio, summarise
+from carrylens.report.export import Files, export, figure_files
+from carrylens.report.patches import signed_share
+from carrylens.storage import check_not_an_input, write_atomically
+from carrylens.study.intervals import Estimate, summarise
 
-_DRAWN = 40
 _CONTROLS = ("random", "cut", "random cut")
 _CHOSEN = ("named", "refined", "ranked")
 
 
-def as_one_table(parts: pd.DataFrame, runs: pd.DataFrame) -> pd.DataFrame:
-    """Join a search's two tables for a unit of work: rows with a `kind` are circuits, and the rest are parts."""
-    return pd.concat([parts.astype({"exact": float, "in_circuit": float}), runs], ignore_index=True)
+@dataclass(frozen=True, eq=False, repr=False)
+class Circuit:
+    """The edges or nodes that are enough for a task, and how much of it they keep. It is made from a search's table.
+
+    `parts` lists the leading edges or nodes, and those of the circuit. `faithfulness` has a row for each circuit that
+    was run, and `summary` the figures of the chosen one, with `cpr` and `cmd`.
+    """
+
+    _rows: pd.DataFrame
+    _split: Sequence[str] = ()
+    _inputs: tuple[Path, ...] = ()
+
+    @cached_property
+    def runs(self) -> pd.DataFrame:
+        """Return the metric of each circuit that was run on each test pair, with its `effect` beside the `whole`."""
+        runs = self._rows[self._rows["kind"].notna()]
+        # An early release drew controls that could hardly move, and so are no evidence.
+        runs = runs if "controls" in runs else runs[~runs["kind"].isin(("random", "cut"))]
+        return runs.assign(effect=runs["metric"] - runs["base"], whole=runs["source"] - runs["base"])
+
+    @cached_property
+    def patches(self) -> pd.DataFrame:
+        """Return the effect of each listed part. One that is `exact` has a row for each test pair."""
+        return self._rows[self._rows["kind"].isna()].astype({"exact": bool, "in_circuit": bool})
+
+    @cached_property
+    def faithfulness(self) -> pd.DataFrame:
+        return pd.DataFrame(
+            {"kind": kind, "size": int(size), **signed_share(own["effect"], own["whole"])._asdict()}
+            | {"metric": own["metric"].mean()}
+            for (kind, size), own in self.runs.groupby(["kind", "size"], sort=False)
+        )
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        about = {"level": self._level, "fresh": bool(self._rows.iloc[0].get("fresh", True)), "split": list(self._split)}
+        return about | _summary(self.runs, self.faithfulness)
+
+    @cached_property
+    def figures(self) -> tuple[Figure, Figure]:
+        """Return the drawing, and the curve of faithfulness by size."""
+        first = self._rows.iloc[0]
+        table = _effects(self.patches, self.runs, first.get("measure") == "probability")
+        drawing = circuit_figure(table, json.loads(first.get("prompt", "[]")))
+        return drawing, _curve(self.runs, self.faithfulness, self._level)
+
+    @property
+    def parts(self) -> pd.DataFrame:
+        return self.figures[0].table
+
+    @property
+    def chart(self) -> Any:
+        """Return the drawing, as an Altair chart."""
+        return self.figures[0].themed
+
+    @property
+    def curve(self) -> Any:
+        """Return the curve of faithfulness by size, as an Altair chart."""
+        return self.figures[1].themed
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the drawing (.svg, .png, .pdf), its table (.csv, .tex), or the graph file of MIB (.json)."""
+        check_not_an_input(Path(path), self._inputs)
+        if Path(path).suffix.lower() != ".json":
+            export(self.figures[0], Path(path))
+        elif "graph" in self._rows:
+            write_atomically(Path(path), to_mib(self._rows["graph"].iloc[0]))
+        else:
+            raise CarrylensError("A graph file holds edges, and this circuit has nodes. Save it as .csv.")
+
+    def _files(self) -> Files:
+        files = figure_files(self.figures[0]) | figure_files(self.figures[1]) | {"circuit.txt": f"{self}\n"}
+        return files | ({"graph.json": to_mib(self._rows["graph"].iloc[0])} if "graph" in self._rows else {})
+
+    @property
+    def _first_pair(self) -> Mapping[str, Any] | None:
+        """Return the tokens of the first pair, if the pairs were a user's own."""
+        first = self._rows.iloc[0]
+        return json.loads(first["first_pair"]) if first["prompt"] == "[]" else None
+
+    @property
+    def _level(self) -> str:
+        return "nodes" if "node" in self._rows else "edges"
+
+    def __repr__(self) -> str:
+        return _sentence(self.summary, self._level)
+
+    def _repr_html_(self) -> str:
+        return f"<p>{escape(repr(self))}</p>{self.figures[0].as_html()}"
 
 
-def as_two_tables(rows: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
-    return rows[rows["kind"].isna()].astype({"exact": bool, "in_circuit": bool}), rows[rows["kind"].notna()]
-
-
-def parts_summary(rows: pd.DataFrame, runs: pd.DataFrame, of_probability: bool = False) -> pd.DataFrame:
+def _effects(rows: pd.DataFrame, runs: pd.DataFrame, of_probability: bool) -> pd.DataFrame:
     """Summarise the effect of each part, largest first. An estimate has no interval."""
     keys = [name for name in ("sender", "receiver", "node") if name in rows]
     about = rows.groupby(keys, sort=False)[["exact", "score", "in_circuit", "tokens"]].first()
     table = (
-        summarise(rows, keys, "effect", mean_change if of_probability else mean)
+        summarise(rows, keys, "effect", Estimate.change if of_probability else Estimate.mean)
         .join(about, on=keys)
         .rename(columns={"value": "effect"})
     )
     table.loc[~table["exact"], ["low", "high", "n"]] = np.nan
-    table["helps"] = table["effect"] * (runs["source"] - runs["base"]).mean() >= 0
+    table["helps"] = table["effect"] * runs["whole"].mean() >= 0
     return table.sort_values("effect", key=abs, ascending=False, kind="stable", ignore_index=True)
 
 
-def faithfulness(runs: pd.DataFrame) -> pd.DataFrame:
-    """Return, for each circuit, the share of the change that it keeps, and its mean metric."""
-    if "controls" not in runs:
-        # These could hardly move, and so are no evidence.
-        runs = runs[~runs["kind"].isin(("random", "cut"))]
-    rows = []
-    for (kind, size), part in runs.groupby(["kind", "size"], sort=False):
-        kept = part["metric"] - part["base"]
-        whole = part["source"] - part["base"]
-        sign = np.sign(whole.mean())
-        unsure = Estimate(kept.mean() / whole.mean() if sign else np.nan, np.nan, np.nan, len(part))
-        found = ratio(sign * kept, sign * whole) or unsure
-        rows.append({"kind": kind, "size": int(size), **found._asdict(), "metric": part["metric"].mean()})
-    return pd.DataFrame(rows)
-
-
-def circuit_summary(runs: pd.DataFrame) -> dict[str, Any]:
-    table = faithfulness(runs)
+def _summary(runs: pd.DataFrame, table: pd.DataFrame) -> dict[str, Any]:
     total = int(runs["total"].iloc[0])
     chosen = table[table["kind"].isin(_CHOSEN)].iloc[0]
     at_its_size = table[table["size"] == chosen["size"]].set_index("kind")["value"].reindex(_CONTROLS)
@@ -83,7 +157,7 @@ def circuit_summary(runs: pd.DataFrame) -> dict[str, Any]:
     }
 
 
-def circuit_sentence(found: dict[str, Any], noun: str) -> str:
+def _sentence(found: dict[str, Any], noun: str) -> str:
     circuit = f"A circuit of {found['size']:,} of the {found['total']:,} {noun} ({found['size'] / found['total']:.2%})"
     if found["kept"] is None or (found["kept_low"] is None and found["pairs"] > 1):
         return (
@@ -95,7 +169,7 @@ def circuit_sentence(found: dict[str, Any], noun: str) -> str:
         pairs = f"{found['pairs']} fresh pairs"
     else:
         kept = f"{found['kept']:z.0%}"
-        pairs = "one fresh pair" if found.get("fresh", True) else "the one pair that it was found on, which is no test"
+        pairs = "one fresh pair" if found["fresh"] else "the one pair that it was found on, which is no test"
     start = "mean activations" if found.get("ablation") == "mean" else "the base"
     sentence = f"{circuit} keeps {kept} of the change from {start} to the source, on {pairs}."
     if found["lost"] is None:
@@ -108,8 +182,7 @@ def circuit_sentence(found: dict[str, Any], noun: str) -> str:
     )
 
 
-def faithfulness_figure(runs: pd.DataFrame, noun: str) -> Figure:
-    table = faithfulness(runs)
+def _curve(runs: pd.DataFrame, table: pd.DataFrame, noun: str) -> Figure:
     names = {"largest": "largest scores", "most helpful": "most helpful scores"} | dict.fromkeys(_CHOSEN, "the circuit")
     names["random"] = "other heads"
     shown = table[~table["kind"].str.endswith("cut")].replace({"kind": names}).rename(columns={"size": noun})
@@ -125,7 +198,10 @@ def faithfulness_figure(runs: pd.DataFrame, noun: str) -> Figure:
     return Figure("faithfulness", "How much a circuit keeps", caption, table, chart)
 
 
-def circuit_figure(table: pd.DataFrame, layers: int, tokens: Sequence[str] = ()) -> Figure:
+_DRAWN = 40
+
+
+def circuit_figure(table: pd.DataFrame, tokens: Sequence[str] = ()) -> Figure:
     """With the last `tokens` of the texts, each part is drawn above the token at which it acts."""
     if "node" in table:
         leaders = table[table["exact"]].rename(columns={"effect": "value"}).assign(series="")
@@ -136,7 +212,7 @@ def circuit_figure(table: pd.DataFrame, layers: int, tokens: Sequence[str] = ())
     places = pd.concat(
         edges[[end, f"{end}_token"]].set_axis(["part", "token"], axis=1) for end in ("sender", "target")
     ).drop_duplicates()
-    places["height"] = [_height(part, layers) for part in places["part"]]
+    places["height"] = places["part"].map(_height)
     levels = sorted(places["height"].unique())
     places["y"] = places["height"].map(levels.index)
     crowd = places.groupby(["y", "token"])["part"]
@@ -200,7 +276,7 @@ def _ends(table: pd.DataFrame, by_token: bool) -> list[dict[str, Any]]:
     ]
 
 
-def _height(part: str, layers: int) -> float:
+def _height(part: str) -> float:
     if part in (EMBED, LOGITS):
-        return -1 if part == EMBED else layers
+        return -1 if part == EMBED else inf
     return int(re.findall("[0-9]+", part)[0]) + (0.5 if part.endswith("MLP") else 0)

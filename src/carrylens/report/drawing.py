@@ -1,20 +1,24 @@
 """A figure, and the few kinds of chart that most figures are. Every frame has value, low, high and n columns."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from html import escape
 from typing import Any
 
 import altair as alt
 import numpy as np
 import pandas as pd
+import vl_convert
 
 from carrylens.errors import CarrylensError
 from carrylens.report.characters import drawable
 from carrylens.storage import check_name
-from carrylens.study.intervals import mean, summarise
+from carrylens.study.intervals import Estimate, summarise
 
 WIDTH = 680
+# Altair refuses to write a chart of a longer data frame, but not one that holds its data already.
+_MOST_ROWS_FOR_ALTAIR = 5000
 # A unit, like a number's format: hundredths of probability.
 POINTS = "points"
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
@@ -25,6 +29,7 @@ ORANGE = "#e69f00"
 PINK = "#cc79a7"
 SKY = "#56b4e9"
 GREY = "#7b8490"
+_BY_NAME = {"blue": BLUE, "red": RED, "green": GREEN, "orange": ORANGE, "pink": PINK, "sky": SKY, "grey": GREY}
 PALETTE = (BLUE, RED, GREEN, ORANGE, PINK, SKY, "#222222", GREY)
 _FONT = "Helvetica, Arial, Liberation Sans, sans-serif"
 _THEME = {
@@ -68,7 +73,9 @@ class Figure:
     def of_means(cls, name: str, title: str, caption: str, rows: pd.DataFrame, *, by: str, column: str) -> "Figure":
         """Draw a dot and a 95% interval for the mean of `column`, for each value of `by`."""
         # A chart reads a dot, a colon or a quote in a column's name as syntax, so it gets names of its own.
-        means = summarise(pd.DataFrame({"label": rows[by], "measured": rows[column]}), ["label"], "measured", mean)
+        means = summarise(
+            pd.DataFrame({"label": rows[by], "measured": rows[column]}), ["label"], "measured", Estimate.mean
+        )
         shown = means.assign(measure=column)
         chart = dots(shown, "label", "measure", column, shares=False, rule=0, unit=".3~g", label_title=by)
         table = means.rename(columns={"label": f"by {by}" if by in means.columns[1:] else by})
@@ -77,9 +84,13 @@ class Figure:
     @property
     def themed(self) -> Any:
         """Return the figure as an Altair chart. A stored figure has only its specification."""
-        if isinstance(self.chart, dict) or self.spec != self._as_given:
+        if isinstance(self.chart, dict) or len(self.table) > _MOST_ROWS_FOR_ALTAIR or self.spec != self._as_given:
             return alt.Chart.from_dict(self.spec)
         return self.chart.properties(config=_THEME)
+
+    def as_html(self) -> str:
+        """Return the figure for a notebook."""
+        return f"<h4>{escape(self.title)}</h4>{vl_convert.vegalite_to_svg(self.spec)}<p>{escape(self.caption)}</p>"
 
     @cached_property
     def spec(self) -> dict[str, Any]:
@@ -93,19 +104,8 @@ class Figure:
             return self.chart.properties(config=_THEME).to_dict(validate=False)
 
 
-class Finding(str):
-    """A sentence that knows the name of its `figure`. A plain one leads to its experiment's first."""
-
-    figure = ""
-
-
-def about(figure: str, sentence: str) -> Finding:
-    finding = Finding(sentence)
-    finding.figure = figure
-    return finding
-
-
 def sample_sizes(table: pd.DataFrame, unit: str) -> str:
+    """Return the words for a caption that say how many of that `unit` the table's figures rest on."""
     least = table["n"].min()
     most = table["n"].max()
     return f"N = {least if least == most else f'{least} to {most}'} {unit}"
@@ -121,6 +121,7 @@ def data(table: pd.DataFrame) -> pd.DataFrame:
 def colours(table: pd.DataFrame, column: str, fixed: dict[str, str] | None = None, width: int = WIDTH) -> alt.Color:
     names = list(table[column].unique())
     shades = [(fixed or {}).get(name, PALETTE[index % len(PALETTE)]) for index, name in enumerate(names)]
+    shades = [_BY_NAME.get(shade, shade) for shade in shades]
     across = max(1, min(4, width // (30 + 6 * max(len(str(name)) for name in names))))
     legend = alt.Legend(columns=across, title=None) if len(names) > 1 else None
     return alt.Color(f"{column}:N", scale=alt.Scale(domain=names, range=shades), legend=legend)
@@ -169,7 +170,8 @@ def curves(
 ) -> Any:
     """Draw lines with a band or a bar for each interval. `shares` fixes the axis at 0 to 100%.
 
-    `rule` is a dashed line across the chart, and `edge` an upright one.
+    `rule` is a dashed line across the chart, and `edge` an upright one. `unit` is a number's format, or `points`.
+    `fixed` gives some series their colours, such as `grey` or `#222222`.
     """
     ticks = sorted(int(tick) for tick in table[x].unique())
     scale = alt.Scale(type="log" if log_x else "linear", domain=[ticks[0], ticks[-1]], nice=False, padding=12)
@@ -213,7 +215,7 @@ def side_by_side(*panels: Any) -> Any:
 def dots(
     table: pd.DataFrame,
     label: str,
-    series: str,
+    series: str | None,
     title: str,
     *,
     shares: bool = True,
@@ -228,6 +230,9 @@ def dots(
 
     The dots of a label are stacked, or if `overlaid` share a line, where they are drawn faintly.
     """
+    if series is None:
+        series = "series"
+        table = table.assign(series="")
     per_label = 1 if overlaid else int(table.groupby([label] if panel is None else [panel, label]).size().max())
     scale = alt.Scale(domain=[0, 1], clamp=True) if shares else alt.Scale()
     named = [label, series] if table[series].nunique() > 1 else [label]
@@ -260,30 +265,71 @@ def dots(
 
 
 def heatmap(
-    table: pd.DataFrame, x: alt.X, y: alt.Y, title: str, unit: str, named: list[str], boxed: str = "patched exactly"
+    table: pd.DataFrame,
+    x: str,
+    y: str,
+    title: str,
+    *,
+    unit: str = ".0%",
+    about: Sequence[str] = (),
+    y_order: Sequence[Any] = (),
+    panel: str | None = None,
+    boxed: str = "patched exactly",
 ) -> Any:
-    """Draw cells coloured by their `value`, on a square-root scale. If only some are `exact`, those are boxed."""
+    """Draw a cell for each row, coloured by its `value` on a square-root scale, with a `panel` for each value of that.
+
+    Names stand in the order of the table, and numbers in their own. A cell tells the columns `about` it when it is
+    pointed at. If the table has the column `exact` and only some cells are, those are boxed.
+    """
+
+    def along(column: str, order: Sequence[Any] = (), angle: int = 0) -> dict[str, Any]:
+        if pd.api.types.is_numeric_dtype(table[column]):
+            return {
+                "sort": list(order) or "ascending",
+                "axis": _map_axis("parity", 0),
+                "title": column.replace("_", " "),
+            }
+        return {"sort": list(order or table[column].unique()), "axis": _map_axis(False, angle), "title": None}
+
     reach = max(float(table["value"].abs().max()), 1e-6)
     scale = alt.Scale(type="sqrt", domain=[-reach, 0, reach], range=[BLUE, "#f7f7f7", "#b2182b"], interpolate="lab")
     if table["value"].min() >= 0:
         scale = alt.Scale(type="sqrt", domain=[0, reach], range=["#f7f7f7", "#b2182b"], interpolate="lab")
     legend = alt.Legend(title=_titled(title, unit), gradientLength=240, tickCount=5, labelSeparation=8, **_ticks(unit))
-    shown = with_readings(table, unit).drop(columns=["low", "high"])
-    plain = "estimated" if boxed == "patched exactly" else f"not {boxed}"
-    cells = (
-        alt.Chart(shown.assign(how=np.where(table["exact"], boxed, plain)))
-        .mark_rect(strokeWidth=0.9)
-        .encode(x=x, y=y, fill=alt.Fill("value:Q", scale=scale, legend=legend), tooltip=tooltip([*named, "how"], title))
+    named = list(dict.fromkeys(filter(None, [*about, panel, y, x])))
+    shown = with_readings(table.reindex(columns=[*named, "value", "low", "high", "n"]), unit).drop(
+        columns=["low", "high"]
     )
-    if table["exact"].all() and plain == "estimated":
-        return cells
-    key = alt.Legend(title=None, values=[boxed], symbolType="square", symbolFillColor="#f7f7f7")
-    boxes = alt.Scale(domain=[boxed, plain], range=["#333333", "transparent"])
-    return cells.encode(stroke=alt.Stroke("how:N", scale=boxes, legend=key), order="exact:O")
+    plain = "estimated" if boxed == "patched exactly" else f"not {boxed}"
+    if "exact" in table:
+        shown = shown.assign(exact=table["exact"], how=np.where(table["exact"], boxed, plain))
+        named.append("how")
+    chart = (
+        alt.Chart(shown)
+        .mark_rect(strokeWidth=0.9)
+        .encode(
+            x=alt.X(f"{x}:O", **along(x, angle=-45)),
+            y=alt.Y(f"{y}:O", **along(y, y_order)),
+            fill=alt.Fill("value:Q", scale=scale, legend=legend),
+            tooltip=tooltip(named, title),
+        )
+    )
+    if "exact" in table and (plain != "estimated" or not table["exact"].all()):
+        key = alt.Legend(title=None, values=[boxed], symbolType="square", symbolFillColor="#f7f7f7")
+        boxes = alt.Scale(domain=[boxed, plain], range=["#333333", "transparent"])
+        chart = chart.encode(stroke=alt.Stroke("how:N", scale=boxes, legend=key), order="exact:O")
+    most_width, most_height = (340, 240) if panel else (640, 480)
+    width = min(most_width, max(160, 24 * table[x].nunique()))
+    chart = chart.properties(width=width, height=min(most_height, max(30, 20 * table[y].nunique())))
+    if panel is None:
+        return chart
+    prefix = f"{panel} " if pd.api.types.is_numeric_dtype(table[panel]) else ""
+    header = alt.Header(labelExpr=f"'{prefix}' + datum.value")
+    return chart.facet(alt.Facet(f"{panel}:O", header=header, title=None), columns=2).resolve_axis(x="independent")
 
 
-def map_axis(every_label: bool = False, angle: int = 0) -> alt.Axis:
-    return alt.Axis(labelAngle=angle, labelOverlap=not every_label and "parity", labelSeparation=4, ticks=False)
+def _map_axis(overlap: Any, angle: int) -> alt.Axis:
+    return alt.Axis(labelAngle=angle, labelOverlap=overlap, labelSeparation=4, ticks=False)
 
 
 def _rule() -> Any:

@@ -10,12 +10,11 @@ from typing import Any
 import vl_convert
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from carrylens.report.drawing import Figure, Finding
-from carrylens.report.export import as_csv
-from carrylens.report.fitting import stacked
+from carrylens.report.drawing import Figure
+from carrylens.report.export import as_csv, stacked
 from carrylens.report.latex import PAPER
 from carrylens.report.write_up import RunReport
-from carrylens.study.verdicts import Judged, Verdict
+from carrylens.study.claims import Finding, Judged, Verdict
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class Section:
     name: str
     title: str
     question: str
-    findings: list[str]
+    findings: list[Finding]
     verdicts: list[Verdict]
     main: list[Shown]
     folded: list[Shown]
@@ -52,7 +51,7 @@ def page_of(runs: Sequence[RunReport], joint: Sequence[Figure] = ()) -> str:
     shown, links = zip(
         *(_shown(run, number, "" if is_one else names[number]) for number, run in enumerate(runs)), strict=True
     )
-    opening = [shown[0].pop(name) for name in runs[0].opening if name in shown[0]] if is_one else []
+    opening = [shown[0].pop(name) for name in runs[0].kind.opening if name in shown[0]] if is_one else []
     titles = {name: each for run in runs for name, each in run.write_ups.items()}
     details = {
         name: own.pop(f"{name}-detail")
@@ -123,9 +122,8 @@ def _shown(run: RunReport, number: int, label: str) -> tuple[dict[str, Shown], d
     return {each.name: Shown(each, anchors[each.name], label, claims[each.name], model) for each in run.figures}, links
 
 
-def _chart_among(finding: str, links: dict[str, str], experiment: str) -> str | None:
-    own = finding.figure if isinstance(finding, Finding) else ""
-    return links.get(f"to {own}") or links.get(f"of {experiment}")
+def _chart_among(finding: Finding, links: dict[str, str], experiment: str) -> str | None:
+    return links.get(f"to {finding.figure}") or links.get(f"of {experiment}")
 
 
 def _by_claim(of_each_run: Sequence[Sequence[Verdict]]) -> list[list[Verdict | None]]:

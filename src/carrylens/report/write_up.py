@@ -1,9 +1,10 @@
 """What one experiment says of a run. It is stored as data, so that a folder opens without the experiment's code."""
 
 import json
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,28 +12,29 @@ from typing import Any
 import pandas as pd
 from altair.utils.schemapi import debug_mode
 
-from carrylens.errors import CarrylensError
+from carrylens.errors import CarrylensError, NoEvidence, NotMeasured
 from carrylens.report.drawing import Figure
 from carrylens.storage import read_versioned, validated, write_atomically
-from carrylens.study.claims import Claim
+from carrylens.study.claims import OUTCOMES, Claim, Finding, Verdict
 from carrylens.study.experiment import Experiment
+from carrylens.study.intervals import METHODS
 from carrylens.study.manifest import FORMAT, Manifest
-from carrylens.study.record import Record
-from carrylens.study.verdicts import OUTCOMES, Verdict, verdict
+from carrylens.study.record import Record, RunKind, kind_named
 
 _KIND = "carrylens write-up"
 
 
 @dataclass(frozen=True)
 class WriteUp:
-    """Figures are slow to make, so they are drawn only when they are first wanted."""
+    """What one experiment says of a run. Figures are slow to make, so they are drawn when they are first wanted."""
 
     title: str
-    findings: list[str]
+    findings: list[Finding]
     verdicts: list[Verdict]
     summary: dict[str, Any]
     draw: Callable[[], list[Figure]]
     question: str = ""
+    methods: str = ""
 
     @cached_property
     def figures(self) -> list[Figure]:
@@ -41,21 +43,38 @@ class WriteUp:
             return self.draw()
 
     @classmethod
-    def of(cls, experiment: Experiment, record: Record) -> "WriteUp":
-        def listed(found: list[Any], kind: type, what: str) -> list[Any]:
-            if not all(isinstance(each, kind) for each in found):
-                raise CarrylensError(
-                    f"The {what} of {experiment.name} must each be a {kind.__name__}. Yield only those."
-                )
+    def of(cls, experiment: Experiment, run: Record) -> "WriteUp":
+        """Write an experiment up. It has no findings on a model that it was only forced to measure."""
+        names = experiment._renames
+
+        def listed(role: str, kinds: Any, noun: str) -> list[Any]:
+            found = experiment.results(role, run)
+            if not all(isinstance(each, kinds) for each in found):
+                raise CarrylensError(f"The {role} of {experiment.name} must each be a {noun}. Yield only those.")
             return found
 
+        def figures() -> list[Figure]:
+            return [replace(each, name=names.get(each.name, each.name)) for each in listed("figures", Figure, "Figure")]
+
+        is_due = run.heads.is_able if experiment.needs_skill else True
+        findings = _as_findings(listed("findings", str | Finding, "str or a Finding") if is_due else [])
+        sizes = {
+            name: ", ".join(map(str, size)) if isinstance(size, list) else size
+            for name, size in run.manifest.sizes.items()
+        }
+        methods = []
+        for each in experiment._measurements:
+            # A run of an earlier release may lack a size.
+            with suppress(KeyError):
+                methods += [each.method.format(**sizes)] if len(run.rows(each.table)) else []
         return cls(
             experiment.title,
-            listed(experiment.said(record), str, "findings"),
-            [verdict(claim, record, _missing_part(experiment, claim, record)) for claim in experiment.claims],
-            dict(experiment.summary(record)),
-            lambda: listed(experiment.drawn(record), Figure, "figures"),
+            [replace(each, figure=names.get(each.figure, each.figure)) for each in findings],
+            [verdict_on(experiment, claim, run) for claim in experiment.claims],
+            dict(ChainMap(*reversed(experiment.results("summary", run)))),
+            figures,
             experiment.question,
+            " ".join(filter(None, methods)),
         )
 
     def save(self, path: Path) -> None:
@@ -65,7 +84,14 @@ class WriteUp:
             | {"chart": None if figure.chart is None else figure.spec}
             for figure in self.figures
         ]
-        said = {"title": self.title, "question": self.question, "findings": self.findings, "summary": self.summary}
+        said: dict[str, Any] = {
+            "title": self.title,
+            "question": self.question,
+            "methods": self.methods,
+            "summary": self.summary,
+        }
+        # JSON has no place for the endless interval of a single value.
+        said["findings"] = [asdict(replace(each, estimate=None)) for each in self.findings]
         verdicts = list(map(asdict, self.verdicts))
         write_atomically(
             path, json.dumps({"kind": _KIND, "format": FORMAT, **said, "verdicts": verdicts, "figures": figures})
@@ -76,13 +102,27 @@ class WriteUp:
         fix = "Run the study's command again, with that --experiment"
         stored = validated(read_versioned(path, _KIND, FORMAT), _StoredWriteUp, path, fix)
         figures = [Figure(**vars(each) | {"table": pd.DataFrame(**vars(each.table))}) for each in stored.figures]
-        return cls(stored.title, stored.findings, stored.verdicts, stored.summary, lambda: figures, stored.question)
+        findings = _as_findings(stored.findings)
+        return cls(
+            stored.title, findings, stored.verdicts, stored.summary, lambda: figures, stored.question, stored.methods
+        )
 
 
-def _missing_part(experiment: Experiment, claim: Claim, record: Record) -> str:
+def _as_findings(given: Sequence[str | Finding]) -> list[Finding]:
+    return [Finding(each) if isinstance(each, str) else each for each in given]
+
+
+def verdict_on(experiment: Experiment, claim: Claim, run: Record) -> Verdict:
+    """Judge a claim, unless the run lacks its part, or its model the skill that it needs."""
     part = claim.part or next(iter(experiment.parts), "")
-    asked = record.manifest.study or record.manifest.task
-    return part if asked and part not in asked.parts else ""
+    if part and part not in run.manifest.asked.parts and not run.manifest.training:
+        return claim.unjudged(NotMeasured(f"This run left it out. To measure it, give --add {part}."))
+    try:
+        if experiment.needs_skill:
+            run.heads.require_able()
+    except NoEvidence as reason:
+        return claim.unjudged(reason)
+    return claim.verdict(run)
 
 
 @dataclass
@@ -107,31 +147,37 @@ class _StoredFigure:
 @dataclass
 class _StoredWriteUp:
     title: str
-    findings: list[str]
+    findings: list[str | Finding]
     summary: dict[str, Any]
     verdicts: list[Verdict]
     figures: list[_StoredFigure]
+    methods: str = ""
     question: str = ""
 
 
 @dataclass(frozen=True)
 class RunReport:
-    """All that a page or an export shows of one run. `details` are the terms and texts that describe it.
+    """All that a page or an export shows of one run. An unfinished run has the titles of what is still `to_come`."""
 
-    The page opens with the figures named in `opening`. `command` repeats the run, and `methods` describes it. The
-    `subject` chooses the words that the page explains. An unfinished run has the titles of what is still `to_come`.
-    """
-
-    heading: str
-    variant: str
-    details: dict[str, str]
     manifest: Manifest
     write_ups: dict[str, WriteUp]
-    opening: tuple[str, ...] = ()
-    command: str = ""
-    methods: str = ""
-    subject: str = "sums"
     to_come: Sequence[str] = ()
+
+    @property
+    def kind(self) -> RunKind:
+        return kind_named(self.manifest.kind)
+
+    @property
+    def heading(self) -> str:
+        return self.kind.heading.format(self.manifest.model.name)
+
+    @property
+    def variant(self) -> str:
+        return self.kind.label(self.manifest)
+
+    @property
+    def commands(self) -> Sequence[str]:
+        return self.manifest.commands
 
     @property
     def id(self) -> str:
@@ -139,13 +185,56 @@ class RunReport:
         return self.manifest.id or f"{self.manifest.model} {self.variant}"
 
     @property
+    def details(self) -> dict[str, str]:
+        """Return the terms and texts that say how the run was made."""
+        manifest = self.manifest
+        asked = manifest.asked
+        seconds = Counter[str]()
+        for unit, own in manifest.unit_seconds.items():
+            seconds.update({unit.partition("/")[0]: own})
+        parts = {part: what for each in self.kind.experiments for part, what in each.parts.items()}
+        left = "; ".join(f"{what} ({part})" for part, what in parts.items() if part not in asked.parts)
+        settings = f"{asked.preset} preset, seed {asked.seed}; " if asked.preset else ""
+        details = {
+            "Studied": asked.name,
+            "The sets": " ".join(asked.make_up),
+            **self.kind.details(manifest),
+            "Work": f"{settings}{manifest.seconds / 60:.1f} minutes",
+            "Left out": left and f"{left}. The same command with --add NAME adds one to this run.",
+            "Seconds, by table": ", ".join(f"{table} {own:.1f}" for table, own in seconds.most_common()),
+        }
+        if manifest.format < FORMAT:
+            details["Stored"] = "An earlier release measured this run. Its claims are judged here by today's rules."
+        return {term: text for term, text in details.items() if text}
+
+    @property
+    def methods(self) -> str:
+        """Return a paragraph for a paper, with a sentence for each thing that the run measured."""
+        manifest = self.manifest
+        model = manifest.model
+        revision = f", revision {model.revision[:12]}" if model.revision else ""
+        spelling = f", with numbers {manifest.spelling.rule}" if manifest.spelling else ""
+        sentences = [
+            f"The model was {model.name}{revision}, with {model.layers} layers of {model.heads} heads, in "
+            f"{model.dtype}.",
+            manifest.example_prompt and f"A prompt was “{manifest.example_prompt}”{spelling}.",
+            *manifest.asked.make_up[:1],
+            self.kind.details(manifest).get("Training"),
+            *(each.methods for each in self.write_ups.values()),
+            METHODS,
+            None if manifest.training else f"The seed was {manifest.asked.seed}.",
+        ]
+        return " ".join(filter(None, sentences))
+
+    @property
     def answer(self) -> str:
-        answer = self.summary.get("answer") or next(iter(self.findings), "")
-        return " ".join(filter(None, [answer, self.summary.get("proviso")]))
+        """Return the finding that matters most, or the first of several."""
+        found = [finding for each in self.write_ups.values() for finding in each.findings]
+        return self.summary.get("answer") or max(found, key=lambda each: each.weight, default=Finding("")).sentence
 
     @property
     def findings(self) -> list[str]:
-        return [sentence for each in self.write_ups.values() for sentence in each.findings]
+        return [finding.sentence for each in self.write_ups.values() for finding in each.findings]
 
     @property
     def verdicts(self) -> list[Verdict]:

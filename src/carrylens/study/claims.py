@@ -1,24 +1,38 @@
-"""What a claim is made of: figures with intervals, and the bars that they must clear."""
+"""What a run says: its findings, its claims, and the one rule by which a claim gets its verdict.
+
+A check is supported if its whole interval is on the claim's side of its bar. It holds, but weaker, if the interval lies
+between the bar and the least worthwhile effect. It is contradicted only if the interval rules out even that effect, so
+a smaller sample can never be harsher on a true claim. A claim gets the worst of its checks' outcomes.
+"""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from math import ceil, isfinite
+from typing import Any, Literal, get_args
 
-import pandas as pd
+from carrylens.errors import DoesNotApply, NoEvidence, NotMeasured
+from carrylens.study.intervals import Estimate
 
-from carrylens.study.intervals import Estimate, ratio
-from carrylens.study.record import Record
-
-
-class NoEvidence(Exception):
-    """The run holds nothing that bears on the claim. The message says why."""
-
-
-class DoesNotApply(NoEvidence):
-    """A premise of the claim fails in this model, or its test is at floor or ceiling. No larger sample would help."""
+Outcome = Literal["supported", "holds, but weaker", "contradicted", "does not apply", "not enough data", "not measured"]
+# Those that a tally counts.
+OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)[:-1]
+_PRECEDENCE: tuple[Outcome, ...] = ("contradicted", "not enough data", "holds, but weaker", "supported")
+_WITHOUT_CHECKS: dict[type, Outcome] = {DoesNotApply: "does not apply", NotMeasured: "not measured"}
+_HOPELESS = 10
 
 
-class NotMeasured(NoEvidence):
-    """The run did not measure what the claim rests on. The message says which flag would."""
+@dataclass(frozen=True)
+class Finding:
+    """One thing that a run found, as a `sentence` and as the `estimate` that it rests on.
+
+    The page links it to the `figure` of that name, or else to its experiment's first. The finding with the greatest
+    `weight` is the run's answer, and opens the page.
+    """
+
+    sentence: str
+    estimate: Estimate | None = None
+    figure: str = ""
+    weight: int = 0
 
 
 @dataclass(frozen=True)
@@ -47,42 +61,123 @@ class Check:
             no_effect = 0 if asks_for_a_size else self.bar
         return no_effect + (self.bar - no_effect) / 3
 
+    @property
+    def outcome(self) -> Outcome:
+        # With this sign, more is always better for the claim.
+        sign = 1 if self.above else -1
+        least, most = sorted([sign * self.estimate.low, sign * self.estimate.high])
+        bar = sign * self.bar
+        worthwhile = sign * self.worthwhile
+        if least > bar:
+            return "supported"
+        if most < worthwhile:
+            return "contradicted"
+        return "holds, but weaker" if worthwhile < least and most < bar else "not enough data"
+
+
+@dataclass(frozen=True)
+class Judged:
+    """One check's figures. An end of its interval is None if there is none."""
+
+    value: float | None
+    low: float | None
+    high: float | None
+    bar: float
+    above: bool
+    outcome: Outcome
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The outcome of one claim in one run.
+
+    `evidence` has a sentence for each check, with its figure and its bar, or says why there are none.
+    """
+
+    name: str
+    claim: str
+    verdict: Outcome
+    evidence: list[str]
+    paper: str
+    figure: str = ""
+    checks: list[Judged] = field(default_factory=list)
+
 
 @dataclass(frozen=True)
 class Claim:
-    """A statement, and the checks by which a run judges it.
+    """A statement, and the `checks` by which a run judges it.
 
     `paper` is what the claim's source reports, if anything. With no checks, there is not enough data.
-
     The page links it to the `figure` of that name, or else to its experiment's first. The `rule` says in words what its
     checks ask. It is measured only in a run that has its `part`, which is by default its experiment's first.
     """
 
     name: str
     statement: str
-    checks: Callable[[Record], Iterable[Check]]
+    checks: Callable[[Any], Iterable[Check]]
     paper: str = ""
     figure: str = ""
     rule: str = ""
     part: str = ""
 
+    def verdict(self, run: Any) -> Verdict:
+        """Judge the claim on the tables of a run."""
+        try:
+            if not (checks := list(self.checks(run))):
+                raise NoEvidence("This run has nothing that bears on it.")
+        except NoEvidence as reason:
+            return self.unjudged(reason)
+        worst = min((check.outcome for check in checks), key=_PRECEDENCE.index)
+        is_open = worst == "not enough data"
+        sentences = [_sentence(check) + (_shortfall(check) if is_open else "") for check in checks]
+        return Verdict(self.name, self.statement, worst, sentences, self.paper, self.figure, list(map(_judged, checks)))
 
-def some(rows: pd.DataFrame, what: str) -> pd.DataFrame:
-    """Return the rows, or raise if the run found none of `what`."""
-    if rows.empty:
-        raise NoEvidence(f"This run has no {what}.")
-    return rows
+    def unjudged(self, reason: NoEvidence) -> Verdict:
+        """Return the verdict of a claim that has no checks, for this reason."""
+        outcome = _WITHOUT_CHECKS.get(type(reason), "not enough data")
+        return Verdict(self.name, self.statement, outcome, [str(reason)], self.paper, self.figure)
 
 
-def measured(rows: pd.DataFrame, what: str, flags: str = "") -> pd.DataFrame:
-    """Return the rows, or raise if the run did not measure `what`, which these `flags` would add."""
-    if rows.empty:
-        raise NotMeasured(f"This run has no {what}." + (f" To measure that, give {flags}." if flags else ""))
-    return rows
+def _shortfall(check: Check) -> str:
+    """Say how many more problems would decide an open check. An interval narrows with the square root of its sample."""
+    value, low, high, n = check.estimate
+    if check.outcome != "not enough data" or not isfinite(high - low):
+        return ""
+    crossed = [line for line in (check.bar, check.worthwhile) if low <= line <= high]
+    if (value > check.bar) == check.above:
+        crossed = [check.bar]
+    narrowing = max((value - low if value > line else high - value) / (abs(value - line) or 1e-12) for line in crossed)
+    if narrowing > _HOPELESS:
+        return " The figure is so near a bar that a sample a hundred times as large would not decide it."
+    more = max(1, ceil(n * (narrowing**2 - 1)))
+    return f" If the figure stays where it is, about {float(f'{more:.2g}'):,.0f} more would decide it."
 
 
-def share_of(part: pd.Series, whole: pd.Series, what: str) -> Estimate:
-    share = ratio(part, whole)
-    if share is None:
-        raise NoEvidence(f"{what} is not clearly above zero, so no share of it can be taken.")
-    return share
+def _judged(check: Check) -> Judged:
+    value, low, high = (float(each) if isfinite(each) else None for each in check.estimate[:3])
+    return Judged(value, low, high, float(check.bar), check.above, check.outcome)
+
+
+def _sentence(check: Check) -> str:
+    estimate = check.estimate
+    size = f", N = {check.estimate.n}"
+    bar: Callable[[float], str]
+    if check.unit is not None:
+        figure = f"{estimate.value:+.3g} {check.unit} [{estimate.low:+.3g}, {estimate.high:+.3g}]{size}"
+        bar = "{:.3g}".format
+    elif check.is_share:
+        figure = (
+            f"{estimate.value:.0%}" if estimate.n < 2 and estimate.low == estimate.high else estimate.percent() + size
+        )
+        bar = "{:.0%}".format
+    else:
+        figure = estimate.points() + size
+        bar = _in_points
+    sentence = f"{check.what}: {figure}; the claim needs {'more' if check.above else 'less'} than {bar(check.bar)}"
+    if check.worthwhile == check.bar or check.outcome == "supported":
+        return f"{sentence}."
+    return f"{sentence}, and the least worthwhile effect is {bar(check.worthwhile)}."
+
+
+def _in_points(share: float) -> str:
+    return f"{share * 100:.3g}"

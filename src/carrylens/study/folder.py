@@ -13,10 +13,20 @@ import pandas as pd
 from pyarrow import ArrowException
 
 from carrylens.errors import CarrylensError
-from carrylens.outputs import Destination, is_unused, locked
-from carrylens.storage import as_json, read_versioned, validated, write_atomically
-from carrylens.study.manifest import CIRCUIT, FORMAT, MANIFEST, STUDY, TASK, TUNING, VARIABLE, Manifest
-from carrylens.study.migration import KEPT, current, keep_as_stored
+from carrylens.storage import Destination, as_json, is_unused, locked, read_versioned, validated, write_atomically
+from carrylens.study.manifest import (
+    CIRCUIT,
+    FORMAT,
+    KEPT,
+    MANIFEST,
+    STUDY,
+    TASK,
+    TUNING,
+    VARIABLE,
+    Manifest,
+    current,
+    keep_as_stored,
+)
 from carrylens.study.record import Record
 
 _COMMANDS = {STUDY: "study", VARIABLE: "variable", CIRCUIT: "circuit", TASK: "study --task", TUNING: "finetune"}
@@ -29,6 +39,7 @@ class RunFolder:
 
     def __init__(self, path: Path, kind: str | None = None) -> None:
         self.path = path
+        self.kind = kind or STUDY
         self.is_new = not (path / MANIFEST).exists()
         if self.is_new:
             return

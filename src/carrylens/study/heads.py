@@ -1,188 +1,178 @@
-"""What a run has found of any task so far: whether the model does it, and which parts hold up on fresh pairs."""
+"""What a run's search has found: whether the model does the task, and which parts hold up on fresh pairs."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, ClassVar
 
 import numpy as np
-import pandas as pd
+from pandas import DataFrame
 
-from carrylens.study.claims import NoEvidence, some
-from carrylens.study.intervals import Estimate, mean, proportion, ratio
+from carrylens.errors import NoEvidence
+from carrylens.sites import Component
+from carrylens.study.intervals import Estimate
 from carrylens.study.record import Record
 
+# The group of all a task's pairs.
 ALL = "all"
-DIRECTIONS = ("denoise", "noise")
-# What a unit reads to know the parts that were found.
-FOUND = ("task_behaviour", "task_effects")
-# And to know which of them held up.
-TESTED = (*FOUND, "task_tests")
-# The share of pairs in which the source must clearly raise the metric. Chance gives half.
-_ABLE = 0.6
-# The least share of the whole change that counts.
-_SMALLEST = 0.01
-# By site, how many helping and opposing parts are tried on fresh pairs.
-_SHORTLISTS = {"head": (12, 4), "mlp": (3, 2), "neuron": (5, 2)}
 
 
-def holds_up(rows: pd.DataFrame, least: float, comparisons: int) -> bool:
-    """Say whether one part's `effect` exceeds `least` and rounding, and is no chance among so many `comparisons`.
+class Heads(ABC):
+    """The parts that a run ranked on finding pairs, and tried again on test pairs.
 
-    Chance is judged on the logit difference, where the rows have one. A confident model's probability hardly moves in
-    most pairs and leaps in a few, and an interval for such a mean reaches zero even when nearly all point one way.
-    """
-    if rows.empty or rows["effect"].mean() <= max(least, rows["noise"].mean()):
-        return False
-    return bool(mean(rows.get("logit_difference", rows["effect"]), comparisons).low > 0)
-
-
-@dataclass(frozen=True, kw_only=True)
-class HeadSearch:
-    """What a source of tasks gives to the experiments that start from its leading heads.
-
-    The search wrote these `tables`, and the source's own names start with its `prefix`. The heads that it `nominated`
-    are in the order of the finding pairs, and those that it `confirmed` held up on fresh ones. `patch(study, work,
-    count, sets)` patches each set of heads together on so many test pairs, at the source's own site and place.
+    A `group` is a depth of the carry, or a group of a task. Without one, a method answers for the `main` group, and
+    without a `site` for the heads. Parts are names, such as `L24H0`.
     """
 
-    prefix: str
-    tables: tuple[str, ...]
-    is_able: Callable[[Record], object]
-    require_able: Callable[[Record], object]
-    nominated: Callable[[Record], list[str]]
-    confirmed: Callable[[Record], list[str]]
-    patch: Callable[[Any, Any, int, Sequence[Sequence[str]]], pd.DataFrame]
+    tables: ClassVar[tuple[str, ...]] = ("behaviour", "effects", "confirmation")
+    # The column that has the groups, the site at which heads are patched, and what a patch moves.
+    grouped_by: ClassVar[str]
+    main: ClassVar[Any]
+    site: ClassVar[str]
+    moved: ClassVar[str]
+    directions: ClassVar[tuple[str, ...]] = ("denoise",)
+    # By site, how many helping and how many opposing parts are tried on fresh pairs.
+    shortlists: ClassVar[Mapping[str, tuple[int, int]]]
+    # The least effect that counts, however surely it is measured: as it is, and as a share of the whole change.
+    least_effect: ClassVar[float] = 0.0
+    least_share: ClassVar[float] = 0.0
+    # How a chart gives an effect: its name, its estimator and its unit.
+    measure: ClassVar[tuple[str, Any, str]]
 
-    def name(self, name: str) -> str:
-        return f"{self.prefix}-{name}" if self.prefix else name
+    def __init__(self, run: Record) -> None:
+        self.run = run
+        self._memo: dict[tuple[Any, ...], Any] = {}
 
-    def table(self, name: str) -> str:
-        return self.name(name).replace("-", "_")
+    @abstractmethod
+    def can_do(self, group: Any) -> bool:
+        """Say whether the model does the task well enough for that group's heads to mean something."""
 
+    @abstractmethod
+    def size(self, rows: DataFrame) -> str:
+        """Return the effect of one part's patches, in words."""
 
-def skills(rows: pd.DataFrame, comparisons: int = 1) -> dict[str, tuple[Estimate, float]]:
-    """Return what doing the task takes, each with its bar."""
-    found = {"the source raises the metric": (proportion(rows["in_source"] > rows["in_base"], comparisons), _ABLE)}
-    if rows["metric"].iloc[0] == "logit-difference":
-        found["the target beats the foil"] = (proportion(rows["in_source"] > 0, comparisons), 0.5)
-    return found
+    @cached_property
+    def is_able(self) -> bool:
+        return self.can_do(self.main)
 
+    @property
+    def groups(self) -> list[Any]:
+        """Return the groups that were searched. The main one is the first."""
+        return sorted(map(int, set(self.run.rows("effects").get(self.grouped_by, ()))))
 
-def _is_done(rows: pd.DataFrame, comparisons: int = 1) -> bool:
-    return not rows.empty and all(share.low > bar for share, bar in skills(rows, comparisons).values())
+    @abstractmethod
+    def require_able(self) -> None:
+        """Raise `DoesNotApply` unless the model does the task."""
 
+    def searched(self, group: Any = None, site: str = "") -> DataFrame:
+        """Return the rows of the finding pairs. A part that helps has a positive effect in both directions."""
+        return self._patches("effects", group or self.main, site or self.site)
 
-def groups(record: Record) -> list[str]:
-    rows = record.rows("task_behaviour")
-    return [] if rows.empty else sorted(rows["group"].unique())
+    def tested(self, part: str = "", group: Any = None, site: str = "") -> DataFrame:
+        """Return the rows of the test pairs, of one `part` or of all."""
+        rows = self._patches("confirmation", group or self.main, site or self.site)
+        return rows[rows["part"] == part] if part else rows
 
+    def ranked(self, group: Any = None) -> list[str]:
+        """Return the heads that were patched exactly on finding pairs, with the most helpful first."""
+        return self.ranking(self.searched(group))
 
-def able_groups(record: Record) -> list[str]:
-    every = groups(record)
-    return [group for group in every if _is_done(record.rows("task_behaviour", group=group), len(every))]
+    def shortlist(self, group: Any = None, site: str = "", opposing: bool = False) -> list[str]:
+        """Return the parts that are tried on fresh pairs: those that help most, or work most against the answer."""
+        if (key := ("shortlist", group, site, opposing)) not in self._memo:
+            leaders = self.leaders(self.searched(group, site), opposing)
+            self._memo[key] = leaders[: self.shortlists[site or self.site][opposing]]
+        return list(self._memo[key])
 
+    def leaders(self, rows: DataFrame, opposing: bool = False) -> list[str]:
+        """Return the ranking of these rows from either end, as far as each part moves the least share that counts."""
+        sign = -1 if opposing else 1
+        ranked = self.ranking(rows)[::sign]
+        if not (self.least_share and ranked):
+            return ranked
+        sums = rows.groupby("part")[["effect", "whole"]].sum()
+        shares = sign * sums["effect"] / sums["whole"].abs()
+        return [part for part in ranked if shares[part] > self.least_share]
 
-def studied_groups(record: Record) -> list[str]:
-    """Return the groups that `all` stands for: every one if the model does the task as a whole, and else those that it
-    does.
-    """
-    return groups(record) if _is_done(record.rows("task_behaviour")) else able_groups(record)
+    def held_in(self, group: Any = None, site: str = "", opposing: bool = False) -> dict[str, list[str]]:
+        """Return, for each part of the shortlist, the directions in which test pairs bear it out."""
+        if (key := ("held", group, site, opposing)) not in self._memo:
+            listed = self.shortlist(group, site, opposing)
+            rows = self.tested("", group, site)
+            rows = rows.assign(effect=-rows["effect"]) if opposing else rows
+            self._memo[key] = {
+                part: [
+                    way
+                    for way, own in rows[rows["part"] == part].groupby("direction")
+                    if self.holds_up(own, len(listed))
+                ]
+                for part in listed
+            }
+        return self._memo[key]
 
+    def reliable(self, group: Any = None, site: str = "", opposing: bool = False) -> list[str]:
+        """Return the parts that held up in every direction, in their order. A model that cannot do it has none."""
+        held = self.held_in(group, site, opposing) if self.can_do(group or self.main) else {}
+        return [part for part, ways in held.items() if len(ways) == len(self.directions)]
 
-def require_able(record: Record) -> None:
-    if not studied_groups(record):
-        raise NoEvidence("The model does not do this task, so nothing is judged.")
+    def lead(self, group: Any = None) -> str:
+        """Return the first reliable head, or raise `NoEvidence`."""
+        self.require_able()
+        if not (heads := self.reliable(group)):
+            raise NoEvidence(f"No head held up on fresh pairs{f' at {self.grouped_by} {group}' if group else ''}.")
+        return heads[0]
 
+    def few(self, ranked: Sequence[str] = ()) -> list[str]:
+        """Return the leaders: up to a tenth of the model's heads, but no fewer than two and no more than ten."""
+        model = self.run.manifest.model
+        if not (ranked := ranked or self.leaders(self.searched())):
+            raise NoEvidence(f"No head moves as much as {self.least_share:.0%} of the change.")
+        return list(ranked[: max(2, min(10, model.layers * model.heads // 10))])
 
-def effects(record: Record, table: str, group: str = ALL, **wanted: Any) -> pd.DataFrame:
-    """Return the rows with the signs of noising turned, so that a part which helps has a positive effect in both
-    directions.
-    """
-    rows = record.rows(table, **wanted)
-    if rows.empty:
+    def marked(self, part: str, group: Any = None, site: str = "") -> str:
+        """Return a part's name in a chart, which says whether it is reliable."""
+        is_reliable = part in self.reliable(group, site) + self.reliable(group, site, opposing=True)
+        return part if is_reliable else f"{part} (not reliable)"
+
+    @classmethod
+    def holds_up(cls, rows: DataFrame, comparisons: int = 3) -> bool:
+        """Say whether one part's effect counts, exceeds rounding, and is no chance among so many `comparisons`.
+
+        Chance is judged on the logit difference, where the rows have one. A confident model's probability hardly moves
+        in most pairs and leaps in a few, and an interval for such a mean reaches zero even when nearly all point one
+        way.
+        """
+        if rows.empty:
+            return False
+        least = cls.least_share * abs(rows["whole"].mean()) if cls.least_share else cls.least_effect
+        is_large = rows["effect"].mean() > max(least, rows["noise"].mean())
+        return bool(is_large and Estimate.mean(rows.get("logit_difference", rows["effect"]), comparisons).low > 0)
+
+    @classmethod
+    def named(cls, rows: DataFrame) -> DataFrame:
+        """Return rows of single patches with the column `part`. A head's value goes by the name of the head."""
+        places = zip(rows["site"], rows["layer"], rows["head"].fillna(0), strict=True)
+        return rows.assign(part=[str(Component(*place)).removesuffix(".v") for place in places])
+
+    @classmethod
+    def ranking(cls, rows: DataFrame) -> list[str]:
+        """Return the parts that these rows patch exactly, by their mean effect."""
+        if rows.empty:
+            return []
+        parts = (rows if "part" in rows else cls.named(rows)).sort_values(["layer", "head"]).groupby("part", sort=False)
+        return list(parts["effect"].mean()[parts["exact"].any()].sort_values(ascending=False, kind="stable").index)
+
+    def _patches(self, table: str, group: Any, site: str) -> DataFrame:
+        if (key := (table, group, site)) in self._memo:
+            return self._memo[key]
+        rows = self.run.rows(table, site=site, **({} if group == ALL else {self.grouped_by: group}))
+        if rows.empty:
+            return DataFrame(columns=["part", "effect", "direction"])
+        rows = self.named(rows).assign(direction=rows.get("direction", "denoise"))
+        if "pair" in rows:
+            sign = np.where(rows["direction"] == "noise", -1, 1)
+            # Each group numbers its pairs from zero.
+            pairs = rows.groupby([self.grouped_by, "pair"]).ngroup()
+            rows = rows.assign(effect=sign * rows["effect"], whole=sign * rows["whole"], pair=pairs)
+        self._memo[key] = rows
         return rows
-    sign = np.where(rows["direction"] == "noise", -1, 1)
-    rows = rows.assign(effect=sign * rows["effect"], whole=sign * rows["whole"])
-    return rows if group == ALL else rows[rows["group"] == group]
-
-
-def shares_found(rows: pd.DataFrame) -> pd.Series:
-    """Return each part's share of the whole change. Estimates count too, since this only nominates."""
-    sums = rows.groupby("component", sort=False)[["effect", "whole"]].sum()
-    return (sums["effect"] / sums["whole"].abs()).sort_values(ascending=False, kind="stable")
-
-
-def leaders(rows: pd.DataFrame, opposing: bool = False) -> list[str]:
-    """Return the shortlist, from one site's rows on finding pairs."""
-    if rows.empty:
-        return []
-    most_helping, most_opposing = _SHORTLISTS[rows["site"].iloc[0]]
-    shares = shares_found(rows)
-    if opposing:
-        return list(shares[shares < -_SMALLEST].index[::-1][:most_opposing])
-    return list(shares[shares > _SMALLEST].index[:most_helping])
-
-
-def found(record: Record, site: str = "head", group: str = ALL, opposing: bool = False) -> list[str]:
-    return leaders(effects(record, "task_effects", group, site=site), opposing)
-
-
-def few(record: Record, heads: Sequence[str]) -> list[str]:
-    """Return the first of them: up to a tenth of the model's heads, but to no fewer than two and no more than ten."""
-    model = record.manifest.model
-    return list(heads[: max(2, min(10, model.layers * model.heads // 10))])
-
-
-def holds_in(record: Record, site: str, group: str = ALL, opposing: bool = False) -> dict[str, list[str]]:
-    """Return, for each part of the shortlist, the directions in which fresh pairs bear it out."""
-    listed = found(record, site, group, opposing)
-    rows = effects(record, "task_tests", group, site=site)
-    sign = -1 if opposing else 1
-
-    def holds(part: str, direction: str) -> bool:
-        own = rows[(rows["component"] == part) & (rows["direction"] == direction)]
-        return holds_up(own.assign(effect=sign * own["effect"]), _SMALLEST * abs(own["whole"].mean()), len(listed))
-
-    return {part: [each for each in DIRECTIONS if not rows.empty and holds(part, each)] for part in listed}
-
-
-def confirmed(record: Record, site: str = "head", group: str = ALL, opposing: bool = False) -> list[str]:
-    """Return the parts that held up in both directions, in the order that they were found.
-
-    None where the model does not do the task.
-    """
-    if not (studied_groups(record) if group == ALL else group in able_groups(record)):
-        return []
-    return [part for part, ways in holds_in(record, site, group, opposing).items() if len(ways) == len(DIRECTIONS)]
-
-
-def share(rows: pd.DataFrame, part: str = "effect") -> Estimate:
-    """Return an effect's share of the whole change. The rows of one pair are averaged first, so that N counts pairs."""
-    by_pair = some(rows, "such measurement").groupby("pair")[[part, "whole"]].mean()
-    if (estimate := ratio(by_pair[part], by_pair["whole"])) is None:
-        raise NoEvidence("On the test pairs the source does not clearly raise the metric, so no share can be taken.")
-    return estimate
-
-
-def shares_by(rows: pd.DataFrame, keys: Sequence[str], part: str = "effect") -> pd.DataFrame:
-    """Return a row for each value of `keys` that has a share."""
-    found = []
-    for key, own in () if rows.empty else rows.groupby(list(keys), sort=False):
-        try:
-            found.append((*key, *share(own, part)))
-        except NoEvidence:
-            continue
-    return pd.DataFrame(found, columns=[*keys, *Estimate._fields])
-
-
-def lead(rows: pd.DataFrame, kind: str, over: str, part: str = "effect") -> Estimate:
-    """Return the lead of one `kind` of heads over another, as a share of the whole change."""
-    by_pair = some(rows, "such measurement").pivot_table(part, "pair", "kind")
-    if over not in by_pair:
-        raise NoEvidence("These layers have no other heads to compare with.")
-    whole = rows.groupby("pair")["whole"].first()
-    return share(pd.DataFrame({"effect": by_pair[kind] - by_pair[over], "whole": whole}).reset_index())
-
-
-def in_words(names: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))

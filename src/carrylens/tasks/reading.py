@@ -16,12 +16,11 @@ from ftfy.badness import is_bad
 
 from carrylens.batching import grouped
 from carrylens.errors import CarrylensError, CarrylensWarning
-from carrylens.outputs import input_paths
+from carrylens.storage import input_paths
 from carrylens.tasks import sentences
-from carrylens.tasks.files.answers import answer_ids, answer_texts, is_empty
 from carrylens.tasks.files.entries import Formatted, Hints, Unreadable
 from carrylens.tasks.files.records import read_document
-from carrylens.tasks.naming import ROLES, SENTENCES, Naming
+from carrylens.tasks.naming import ROLES, SENTENCES, Naming, answer_ids, answer_texts, is_empty
 from carrylens.tasks.spans import with_spans
 from carrylens.tasks.task import Answers, OwnMetric, Task, TextPair, columns_named, plain
 

@@ -12,8 +12,8 @@ from typing import Any
 import pandas as pd
 
 from carrylens.batching import shared_length
-from carrylens.tasks.files.answers import is_empty
 from carrylens.tasks.files.entries import Unreadable
+from carrylens.tasks.naming import is_empty
 from carrylens.tasks.task import Span, TextPair, columns_of
 
 _PIECE = re.compile(r"\w+|\S")

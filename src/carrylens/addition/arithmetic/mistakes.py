@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import permutations, product
 
+import pandas as pd
+
 from carrylens.addition.arithmetic.problem import OVERFLOW, Problem
 
 # What a chat model puts before a number: bold type, mathematics, a box.
@@ -84,6 +86,20 @@ def find_mistake(problem: Problem, output: str) -> Mistake | None:
     if kind := _leading_carry(problem, output[: index + EVIDENCE]):
         return Mistake(kind, index)
     return Mistake(_kind(problem, problem.answer_columns[index], output[index:]), index)
+
+
+def with_mistakes(answers: pd.DataFrame) -> pd.DataFrame:
+    """Return a table of answers with each one's `mistake` by today's rules, whichever release stored it.
+
+    That is empty for a right answer. A wrong one's `shuffled_mistake` is the kind that another's wrong digits get.
+    """
+    operands = zip(answers["x"], answers["y"], answers["op"], strict=True)
+    problems = pd.Series([Problem(int(x), int(y), op) for x, y, op in operands], answers.index)
+    mistakes = map(find_mistake, problems, answers["output"])
+    rows = answers.assign(mistake=[each.kind if each else "" for each in mistakes], shuffled_mistake="")
+    for _, wrong in rows[~rows["correct"]].groupby("length"):
+        rows.loc[wrong.index, "shuffled_mistake"] = shuffled_kinds(list(problems[wrong.index]), list(wrong["output"]))
+    return rows
 
 
 def shuffled_kinds(problems: Sequence[Problem], outputs: Sequence[str]) -> list[str]:

@@ -1,11 +1,24 @@
-"""Numbers and problems as people write them. Whatever could be misread raises `Unreadable` with the reason."""
+"""Numbers, signs and problems as people write them. Whatever could be misread raises `Unreadable` with the reason."""
 
 import re
 import unicodedata
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from carrylens.addition.arithmetic.signs import MAX_DIGITS, Op
+from carrylens.errors import CarrylensError
 from carrylens.tasks.files.entries import Unreadable
+
+Op = Literal["+", "-"]
+
+OPS: tuple[Op, Op] = ("+", "-")
+
+MAX_DIGITS = 1000
+
+
+def checked_op(op: Op) -> Op:
+    if op not in OPS:
+        raise CarrylensError(f"The operator {op!r} is not supported. Use '+' or '-'.")
+    return op
+
 
 _SIGNS = str.maketrans(
     dict.fromkeys("\u2010\u2011\u2012\u2013\u2014\u2212", "-") | {"\u2019": "'", "\u200b": "", "\ufeff": ""}

@@ -8,10 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
-from carrylens.addition.arithmetic.notation import read_problem
-from carrylens.addition.arithmetic.signs import MAX_DIGITS, Op, checked_op
+from carrylens.addition.arithmetic.notation import MAX_DIGITS, Op, checked_op, read_problem
 from carrylens.errors import CarrylensError
 
 Side = Literal["x", "y"]
@@ -120,6 +119,16 @@ class Problem:
     def answer_digits(self) -> list[str]:
         """Return what a non-negative answer has in each of its columns."""
         return split_digits(self.answer, self.group)
+
+    @property
+    def described(self) -> dict[str, str]:
+        """Return the columns that name it in a table. Operands are text, so that long ones survive other tools."""
+        return {"x": str(self.x), "op": self.op, "y": str(self.y)}
+
+    @property
+    def described_with_chain(self) -> dict[str, Any]:
+        """Return those columns, with its `kind`, the `depth` of its first digit's carry, and its `width`."""
+        return {**self.described, "kind": self.kind[:2], "depth": self.deciding(0), "width": self.width}
 
     def deciding(self, column: int) -> int | None:
         """Return the column that settles whether `column` gets a carry; None if all to its right pass."""

@@ -13,9 +13,9 @@ from itertools import accumulate, pairwise
 from string import Formatter
 from typing import Any
 
-from carrylens.addition.arithmetic.problem import Pair, Problem, Side, split_digits
+from carrylens.addition.arithmetic.notation import OPS
+from carrylens.addition.arithmetic.problem import SIDES, Pair, Problem, Side, split_digits
 from carrylens.addition.arithmetic.sampling import stable_hash, uniform_problems
-from carrylens.addition.arithmetic.signs import OPS
 from carrylens.errors import CarrylensError, Unsupported
 from carrylens.prompting import Prompting, other_question
 
@@ -74,6 +74,9 @@ def _closes_a_thought(text: str) -> bool:
     return re.search(r"(</think>|<channel\|>)\s*$", text) is not None
 
 
+DECIDING = "deciding column"
+
+
 @dataclass(frozen=True)
 class Layout:
     """Where the operands' digits sit among a prompt's tokens. It says nothing of their values.
@@ -115,6 +118,24 @@ class Prompt:
     problem: Problem
     tokens: tuple[int, ...]
     layout: Layout
+
+    @property
+    def places(self) -> dict[str, Sequence[int]]:
+        """Return the positions of the operands, of each column and digit, and of those that decide the first carry.
+
+        Columns and digits count from 1, from the left, as in `column 2` and `x2`.
+        """
+        layout = self.layout
+        places: dict[str, Sequence[int]] = {"x": layout.x, "y": layout.y}
+        if not layout.has_columns:
+            return places
+        deciding = places[DECIDING] = layout.column(self.problem.deciding(0))
+        for side in SIDES:
+            places[f"deciding {side}"] = [at for at in deciding if at in places[side]]
+        for column in range(layout.width):
+            own = places[f"column {column + 1}"] = layout.column(column)
+            places |= {f"{side}{column + 1}": [at for at in own if at in places[side]] for side in SIDES}
+        return places
 
 
 class Prompter:

@@ -9,13 +9,11 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
-from carrylens.addition.arithmetic.layouts import Fields, fields_of, is_header
-from carrylens.addition.arithmetic.notation import agrees, read_number, read_problem, tidy
-from carrylens.addition.arithmetic.operators import Operators
+from carrylens.addition.arithmetic.layouts import Fields, Operators, fields_of, is_header
+from carrylens.addition.arithmetic.notation import Op, agrees, checked_op, read_number, read_problem, tidy
 from carrylens.addition.arithmetic.problem import Pair, Problem, answer_to, as_pair
-from carrylens.addition.arithmetic.signs import Op, checked_op
 from carrylens.errors import CarrylensError
-from carrylens.outputs import input_paths
+from carrylens.storage import input_paths
 from carrylens.tasks.files.entries import Cells, Document, Entry, Hints, Unreadable
 from carrylens.tasks.files.records import read_document
 

@@ -13,8 +13,8 @@ from functools import cache
 from itertools import product
 from typing import Literal, TypeVar
 
+from carrylens.addition.arithmetic.notation import MAX_DIGITS, Op, checked_op
 from carrylens.addition.arithmetic.problem import SIDES, Pair, Problem, Side, State, column_state
-from carrylens.addition.arithmetic.signs import MAX_DIGITS, Op, checked_op
 from carrylens.errors import CarrylensError
 
 Split = Literal["find", "tune", "test"]

@@ -2,13 +2,13 @@
 
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import pandas as pd
 
 from carrylens.addition.arithmetic.problem import Pair, Problem
-from carrylens.addition.arithmetic.prompts import Prompter
-from carrylens.addition.arithmetic.rows import describe_pair
+from carrylens.addition.arithmetic.prompts import Prompt, Prompter
 from carrylens.errors import CarrylensError, Unsupported
 from carrylens.tasks.task import Answers, Task, TextPair
 
@@ -19,15 +19,14 @@ VARIABLES = (CARRY, COLUMN_SUM)
 
 
 def carry_task(pairs: Sequence[Pair], prompter: Prompter) -> Task:
-    """The answers are the traced digit's token. The base's own digits before it follow both prompts."""
+    """Return pairs of sums as a task, with their places. The answers are the traced digit's token.
 
-    def as_answer(token: int) -> Answers:
-        return Answers((prompter.decode([token]),), (token,))
-
+    The base's own digits before that digit follow both prompts.
+    """
     texts = []
     for pair in pairs:
         # It raises unless the two prompts have their digits at the same positions.
-        prompter.pair(pair)
+        prompt, _ = prompter.pair(pair)
         answer = prompter.answer_tokens(pair.base)
         at = prompter.answer_places(pair.base)[pair.digit] if pair.digit else 0
         target = prompter.digit_tokens[pair.target] if pair.control else prompter.answer_tokens(pair.source)[at]
@@ -39,8 +38,33 @@ def carry_task(pairs: Sequence[Pair], prompter: Prompter) -> Task:
         written = prompter.decode(answer[:at])
         base = prompter.text(pair.base) + written
         source = prompter.text(pair.source, like=pair.base) + written
-        texts.append(TextPair(base, source, as_answer(target), as_answer(answer[at])))
-    return Task(texts, pd.DataFrame(map(describe_pair, pairs)), complete=prompter.prompting.chat)
+        targets, foils = (_as_answer(prompter, token) for token in (target, answer[at]))
+        texts.append(TextPair(base, source, targets, foils, places=_places(prompt, at)))
+    return Task(texts, pd.DataFrame(map(_described, pairs)), complete=prompter.prompting.chat)
+
+
+def problem_task(problems: Sequence[Problem], prompter: Prompter) -> Task:
+    """Return sums as the sources of a task, with the answer's first token as the target.
+
+    Each base is the same sum with another last digit, and has no answer.
+    """
+    texts = []
+    for problem in problems:
+        twin = replace(problem, y=problem.y + (1 if problem.y % 10 < 9 else -1))
+        target = _as_answer(prompter, prompter.answer_tokens(problem)[0])
+        places = _places(prompter.prompt(problem), 0)
+        texts.append(TextPair(prompter.text(twin, problem), prompter.text(problem), target, Answers(), places=places))
+    return Task(texts, pd.DataFrame(each.described for each in problems), "probability", prompter.prompting.chat)
+
+
+def _as_answer(prompter: Prompter, token: int) -> Answers:
+    return Answers((prompter.decode([token]),), (token,))
+
+
+def _places(prompt: Prompt, written: int) -> tuple[tuple[str, tuple[int, ...]], ...]:
+    """Return a prompt's places, counted from the end of a text that has so many tokens after it."""
+    end = len(prompt.tokens) + written
+    return tuple((name, tuple(at - end for at in own)) for name, own in prompt.places.items())
 
 
 class Digit(NamedTuple):
@@ -109,10 +133,19 @@ def interchange_task(
     for base in digits:
         fitting = sources_for(name, base, digits, idle)
         for source in rng.sample(fitting, min(sources_each, len(fitting))):
-            token = prompter.digit_tokens[base.with_value_of(name, source)]
-            target = Answers((prompter.decode([token]),), (token,))
+            target = _as_answer(prompter, prompter.digit_tokens[base.with_value_of(name, source)])
             pairs.append(TextPair(texts[base], texts[source], target, Answers()))
             values.append(source.value(name))
     if not pairs and not idle:
         raise CarrylensError("No two of these sums differ as a swap needs. Ask for more of them, with --count.")
     return Task(pairs, pd.DataFrame({"value": values}), "probability", complete=prompter.prompting.chat)
+
+
+def _described(pair: Pair) -> dict[str, str | int]:
+    return {
+        "base": str(pair.base),
+        "source": str(pair.source),
+        "op": pair.base.op,
+        "depth": pair.column - pair.digit,
+        "side": pair.side,
+    }

@@ -1,1 +1,1 @@
-"""The experiments of a study of sums."""
+"""The experiments that know a digit, a file for each question."""

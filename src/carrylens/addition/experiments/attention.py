@@ -1,116 +1,99 @@
-"""Where do the carry heads look while the answer is written? (The paper's Figure 5.)"""
-
-from __future__ import annotations
+"""Where do the carry heads look while the answer is written? (The paper's Figures 5 and 20.)"""
 
 from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
+from pandas import DataFrame
 
-from carrylens.addition.evidence.carry import (
-    CONFIRMED,
-    TOP,
-    able_rows,
-    best_of_each_depth,
-    can_carry,
-    lead_head,
-    required_lead,
-    shows_a_staircase,
-    top_heads,
-    traced_depths,
+from carrylens import (
+    Check,
+    Component,
+    DoesNotApply,
+    Estimate,
+    Experiment,
+    Figure,
+    Finding,
+    NoEvidence,
+    NotMeasured,
+    Problem,
+    Record,
+    addition,
 )
-from carrylens.addition.figures.attention import pattern_figure, staircase_figure
-from carrylens.addition.settings import StudySettings
-from carrylens.addition.units import STAIRCASE_WIDTH, staircase_units
-from carrylens.report.drawing import Figure, about
-from carrylens.sites import Head
-from carrylens.study.claims import Check, Claim, DoesNotApply, NoEvidence, NotMeasured, share_of
-from carrylens.study.experiment import Experiment, Sizes, Unit
-from carrylens.study.intervals import mean_share
-from carrylens.study.record import Record
+from carrylens.addition import CarryHeads, Sums
 
-_AHEAD = (1, 2, 3)
+experiment = Experiment("attention", "Attention", "Where do those heads look?", needs_skill=True, is_core=True)
+_WIDTH = 6
+_AHEAD = {1, 2, 3}
+# The example of the paper's Figure 5, and a difference of the same size.
+_EXAMPLES = {"+": Problem(34316, 24352), "-": Problem(58668, 24352, "-")}
+_IN_THE_PAPER = "Section 3.3 and Figure 5: one example, without a score"
 
 
-def sizes(study: StudySettings) -> dict[str, Any]:
-    return {"staircase": study.by_preset(24, 64, 200)}
+def _sums(study: Sums, staircase_sums: int) -> Iterator[tuple[Any, ...]]:
+    yield study.operation, study.uniform(min(_WIDTH, study.width or _WIDTH) * study.group, staircase_sums)
 
 
-def units(sizes: Sizes, study: Any) -> Iterator[Unit]:
-    return staircase_units(STAIRCASE_WIDTH, sizes, study)
+@experiment.table(
+    each=_sums, method="The leaders' attention was read while the right answers of uniform sums were fed in."
+)
+def staircase(sums: list[Problem], study: Sums, heads: CarryHeads) -> DataFrame:
+    watched = sorted({*heads.best(), *heads.shortlist()}, key=Component.parse)
+    return addition.staircases(study.model, sums, watched)
 
 
-def figures(record: Record) -> Iterator[Figure]:
-    recorded = best_of_each_depth(record)
-    shown = {depth: [head for head in real[:TOP] if head in recorded] for depth, real in top_heads(record).items()}
-    if groups := {depth: heads for depth, heads in shown.items() if heads}:
-        yield pattern_figure(record.rows("pattern"), {f"depth {depth}": heads for depth, heads in groups.items()})
-        names = list(dict.fromkeys(str(head) for heads in groups.values() for head in heads))
-        rows = record.rows("staircase")
-        yield staircase_figure(pd.concat([rows[rows["head"] == name] for name in names]))
+@experiment.table(each=_sums, cost=0.1)
+def pattern(sums: list[Problem], study: Sums, heads: CarryHeads) -> DataFrame:
+    return addition.pattern(study.model, _EXAMPLES[study.op] if study.group == 1 else sums[0], heads.best())
 
 
-def findings(record: Record) -> Iterator[str]:
-    if head := lead_head(record):
-        rows = record.rows("staircase", head=str(head), offset=1)
-        yield about(
-            "staircase",
-            f"While the answer is written, {mean_share(rows['share']).percent()} of {head}'s attention to digits is "
-            f"on the next column; an even spread would put {1 / rows['width'].mean():.0%} there.",
-        )
+@experiment.finding
+def on_the_next_column(heads: CarryHeads, lead: str) -> Finding:
+    check = heads.staircase()
+    return Finding(
+        f"While the answer is written, {check.estimate.percent()} of {lead}'s attention to digits is on the next "
+        f"column; an even spread would put {check.no_effect:.0%} there.",
+        check.estimate,
+        "staircase",
+    )
 
 
-def _is_lost(record: Record) -> list[Check]:
-    """A staircase at any offset counts, since a deeper head would look farther ahead."""
-    if traced_depths(record) == [1]:
+@experiment.figure
+def pattern_and_score(heads: CarryHeads) -> Iterator[Figure]:
+    shown = {
+        f"depth {depth}": [head for head in heads.reliable(depth)[:2] if head in heads.best()] for depth in heads.groups
+    }
+    if names := dict.fromkeys(head for own in shown.values() for head in own):
+        yield addition.pattern_figure(heads.run.some("pattern"), shown)
+        yield addition.staircase_figure(pd.concat(heads.run.some("staircase", head=name) for name in names))
+
+
+@experiment.claim("staircase", "The carry heads show a staircase", _IN_THE_PAPER, "staircase")
+def is_shown(heads: CarryHeads, times_chance: float = 2) -> Check:
+    """The lead head's staircase score is over {times_chance:g} times an even spread."""
+    return heads.staircase(times_chance)
+
+
+@experiment.claim("staircase-lost", "The heads of deeper chains lose most of the staircase", _IN_THE_PAPER, "staircase")
+def is_lost(run: Record, heads: CarryHeads, bar: float = 0.5) -> Check:
+    """A deeper leading head has under {bar:.0%} of that score above chance, at any offset up to three.
+
+    A staircase at any offset counts, since a deeper head would look farther ahead.
+    """
+
+    def above_chance(head: str, offset: int) -> pd.Series:
+        return run.some("staircase", head=head, offset=offset).eval("share - 1 / width")
+
+    if heads.groups == [1]:
         raise NotMeasured("This run has no deeper chains. To measure that, give --depths 1 2, with a new --out.")
-    first = required_lead(record)
-    rows = able_rows(record, "staircase", "staircase scores")
-    deeper = [head for depth, heads in top_heads(record).items() if depth > 1 for head in heads[:1]]
+    first = heads.lead()
+    rows = run.some("staircase")
+    deeper = [head for depth in heads.groups[1:] for head in heads.reliable(depth)[:1]]
     if set(deeper) == {first}:
         raise DoesNotApply(f"{first} leads in deeper chains too, so there is no other head to compare it with.")
-    if not (scored := [head for head in deeper if head != first and str(head) in set(rows["head"])]):
+    if not (head := next((head for head in deeper if head != first and head in set(rows["head"])), "")):
         raise NoEvidence("No deeper chain has a reliable leading head of its own.")
-
-    def above_chance(head: Head, offset: int) -> pd.Series:
-        own = rows[(rows["head"] == str(head)) & (rows["offset"] == offset)]
-        return own["share"] - 1 / own["width"]
-
-    head = scored[0]
-    offset = max(set(rows["offset"]) & set(_AHEAD), key=lambda at: above_chance(head, at).mean())
-    share = share_of(above_chance(head, offset), above_chance(first, 1), "The depth-1 head's staircase")
+    offset = max(set(rows["offset"]) & _AHEAD, key=lambda at: above_chance(head, at).mean())
+    share = Estimate.ratio(above_chance(head, offset), above_chance(first, 1), "The depth-1 head's staircase")
     what = f"{head}'s best staircase, {offset} ahead, as a share of {first}'s; both are counted above chance"
-    return [Check(what, share, 0.5, above=False, is_share=True, no_effect=1)]
-
-
-EXPERIMENT = Experiment(
-    name="attention",
-    title="Attention",
-    question="Where do those heads look?",
-    tables=("staircase", "pattern"),
-    needs=CONFIRMED,
-    only_if=can_carry,
-    is_core=True,
-    sizes=sizes,
-    units=units,
-    figures=figures,
-    findings=findings,
-    claims=(
-        Claim(
-            "staircase",
-            "The carry heads show a staircase",
-            shows_a_staircase,
-            "Section 3.3 and Figure 5: one example, without a score",
-            "staircase",
-            rule="The lead head's staircase score is over twice an even spread.",
-        ),
-        Claim(
-            "staircase-lost",
-            "The heads of deeper chains lose most of the staircase",
-            _is_lost,
-            "Section 3.3 and Figure 5: one example, without a score",
-            "staircase",
-            rule="A deeper leading head has under half of that score above chance, at any offset up to three.",
-        ),
-    ),
-)
+    return Check(what, share, bar, above=False, is_share=True, no_effect=1)

@@ -3,150 +3,194 @@
 Its table decides whether a study goes on.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
+from pandas import DataFrame
 
-from carrylens.addition.arithmetic.sampling import MAX_DEPTH, both_kinds
-from carrylens.addition.evidence.carry import (
-    DEEP_CHAIN,
-    DEEP_FLAGS,
-    FIXED_WIDTH,
-    able_rows,
-    can_carry,
-    is_aligned,
-    skill,
+from carrylens import (
+    Check,
+    DoesNotApply,
+    Estimate,
+    Experiment,
+    Figure,
+    Finding,
+    Heads,
+    NoEvidence,
+    Problem,
+    Record,
+    addition,
+    dots,
+    sample_sizes,
+    summarise,
 )
-from carrylens.addition.figures.first_digits import behaviour_figure
-from carrylens.addition.settings import StudySettings
-from carrylens.addition.units import behaviour_unit
-from carrylens.prompting import other_question, template_advice
-from carrylens.report.drawing import GREY, Figure, dots, sample_sizes
-from carrylens.study.claims import Check, Claim, DoesNotApply
-from carrylens.study.experiment import Experiment, Sizes, Unit
-from carrylens.study.intervals import difference, proportion, summarise
-from carrylens.study.record import Record
+from carrylens.addition import CarryHeads, Sums
 
-CANNOT_ADD = "This model cannot add reliably with this prompt, so there is no carry to trace."
+experiment = Experiment("behaviour", "Behaviour", "How well does it carry?", is_core=True)
+tokens = Experiment("tokens", "Tokens", "Are carries inside a token easier?")
 # Depth 1 decides whether the study goes on, and is cheap.
 _LEAST_AT_DEPTH_1 = 64
+_DEEP = 4
+# The fewest columns that hold a deep chain, and so the width that a model is likeliest to align.
+_WIDTH = _DEEP + 1
+_DEEP_FLAGS = f"--depths 1 2 {_DEEP}, with a new --out"
+# A digit that is right but for the carry shows that the model read the right column.
+_ALIGNED = "first_digit or flipped"
+_INSIDE = "inside the first token"
+_ACROSS = "from the second token"
 
 
-def sizes(study: StudySettings) -> dict[str, Any]:
-    """Return the sizes, which count the problems of each kind at each depth."""
-    every = range(1, MAX_DEPTH + 1)
-    depths = study.depths((1, 2), (1, 2, 3, 4, 6, 8, 10, 15), every)
-    is_deep = depths[-1] >= DEEP_CHAIN or not study.scope.depths
-    return {
-        "behaviour_depths": depths,
-        "behaviour": study.problems,
-        "fixed_width": (study.scope.problems or study.by_preset(32, 200, 200)) if is_deep else 0,
-    }
+def _at_each_depth(study: Sums, behaviour_depths: list[int], problems: int) -> Iterator[tuple[Any, ...]]:
+    for depth in behaviour_depths:
+        yield f"{study.operation}-{depth}", study.problems(depth, max(problems, _LEAST_AT_DEPTH_1 if depth == 1 else 0))
 
 
-def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
-    for depth in sizes.behaviour_depths:
-        count = max(sizes.behaviour, _LEAST_AT_DEPTH_1) if depth == 1 else sizes.behaviour
-        yield behaviour_unit(
-            "behaviour",
-            study.unit_key(depth),
-            both_kinds(depth, count, "test", study.seed, op=study.op, group=study.group),
+def _at_one_width(study: Sums, fixed_problems: int) -> Iterator[tuple[Any, ...]]:
+    if fixed_problems and study.op == "+":
+        for depth in (1, _DEEP):
+            yield depth, study.problems(depth, fixed_problems, width=_WIDTH)
+
+
+@experiment.table("fixed_width", each=_at_one_width)
+@experiment.table(
+    "behaviour",
+    each=_at_each_depth,
+    method="Heads were found, strengths were tuned and results were measured on three disjoint sets of problems. "
+    "First digits were scored at depths {behaviour_depths}, on as many sums with a carry as without.",
+)
+def first_digits(sums: list[Problem], study: Sums) -> DataFrame:
+    return addition.first_digits(study.model, sums)
+
+
+@experiment.finding
+def accuracy(run: Record, heads: CarryHeads, behaviour: DataFrame) -> Iterator[str | Finding]:
+    if not heads.is_able:
+        yield Finding("This model cannot add reliably with this prompt, so there is no carry to trace.", weight=1)
+        yield (
+            "On the easiest problems, where the carry comes from the next column, its first digit is right in "
+            f"{heads.skill.percent()} of {heads.skill.n}; ignoring the carry would give 50%. No carry heads are "
+            "reported, since the best of hundreds of heads would be noise. Try --shots 3, or another model."
         )
-    if not sizes.fixed_width or study.op != "+":
-        return
-    for depth in (1, DEEP_CHAIN):
-        problems = both_kinds(depth, sizes.fixed_width, "test", study.seed, FIXED_WIDTH, group=study.group)
-        yield behaviour_unit("fixed_width", str(depth), problems)
+    yield from run.manifest.prompting.doubts(behaviour.query("depth == 1")["p_digits"].mean())
+    heads.require_able()
+    right = {depth: Estimate.proportion(own) for depth, own in behaviour.groupby("depth")["first_digit"]}
+    sentence = f"The first digit is right in {right[1].percent()} of sums whose carry is decided in the next column"
+    if depth := next((depth for depth, found in right.items() if found.low <= 0.5), None):
+        columns = behaviour.loc[behaviour["depth"] == depth, "width"].max()
+        sentence += f". At depth {depth} that is {right[depth].percent()}, not clearly above the 50% of a guess. "
+        sentence += f"Those sums have {columns} columns, so their width may be at fault as well"
+    elif len(right) > 1:
+        sentence += f", and in {right[max(right)].percent()} at depth {max(right)}, the deepest tried"
+    yield Finding(sentence + ".", right[1])
 
 
-def figures(record: Record) -> Iterator[Figure]:
-    yield behaviour_figure(record.rows("behaviour"))
-    if not (rows := record.rows("fixed_width")).empty:
-        yield _fixed_width_figure(rows)
+@experiment.figure
+def by_depth(behaviour: DataFrame) -> Figure:
+    return addition.behaviour_figure(behaviour)
 
 
-def _fixed_width_figure(rows: pd.DataFrame) -> Figure:
-    digits = {"right": rows["first_digit"], "a carry mistake": rows["flipped"], "another mistake": ~is_aligned(rows)}
-    long = pd.concat(rows.assign(digit=name, it=found) for name, found in digits.items())
-    table = summarise(long.assign(depth="depth " + long["depth"].astype(str)), ["depth", "digit"], "it")
+@experiment.figure
+def by_depth_alone(fixed_width: DataFrame) -> Figure:
+    digits = {"right": "first_digit", "a carry mistake": "flipped", "another mistake": f"not ({_ALIGNED})"}
+    rows = pd.concat(fixed_width.assign(digit=name, it=fixed_width.eval(test)) for name, test in digits.items())
+    table = summarise(rows.assign(depth=rows["depth"].map("depth {}".format)), ["depth", "digit"], "it")
     caption = (
-        f"Longer sums go wrong for other reasons than the carry, so these all have {FIXED_WIDTH} columns. A carry "
+        f"Longer sums go wrong for other reasons than the carry, so these all have {_WIDTH} columns. A carry "
         f"mistake is the digit with its carry the other way. {sample_sizes(table, 'test problems')}, half of them CC."
     )
-    chart = dots(table, "depth", "digit", "share of first digits", fixed={"another mistake": GREY})
+    chart = dots(table, "depth", "digit", "share of first digits", fixed={"another mistake": "grey"})
     return Figure("fixed-width", "Depth alone, at one width", caption, table, chart)
 
 
-def findings(record: Record) -> list[str]:
-    advice = template_advice(record.rows("behaviour", depth=1)["p_digits"].mean(), "the prompt")
-    warning = [each for each in (other_question(record.manifest.prompting.template), advice) if each]
-    return [*warning, *_accuracy(record)] if can_carry(record) else [*_cannot_add(record), *warning]
-
-
-def _cannot_add(record: Record) -> Iterator[str]:
-    found = skill(record)
-    assert found is not None
-    yield (
-        "This model cannot add reliably with this prompt. On the easiest problems, where the carry comes from the "
-        f"next column, its first digit is right in {found.percent()} of {found.n}; ignoring the carry would give 50%."
-    )
-    yield (
-        "No carry heads are reported, since the best of hundreds of heads would be noise. Try --shots 3, or another "
-        "model."
-    )
-
-
-def _accuracy(record: Record) -> Iterator[str]:
-    rows = record.rows("behaviour")
-    accuracy = {int(depth): proportion(part) for depth, part in rows.groupby("depth")["first_digit"]}
-    sentence = f"The first digit is right in {accuracy[1].percent()} of sums whose carry is decided in the next column"
-    if len(accuracy) > 1:
-        depth = next((depth for depth, found in accuracy.items() if found.low <= 0.5), None)
-        if depth is None:
-            sentence += f", and in {accuracy[max(accuracy)].percent()} at depth {max(accuracy)}, the deepest tried"
-        else:
-            sentence += f". At depth {depth} that is {accuracy[depth].percent()}, not clearly above the 50% of a guess"
-            if depth > 1:
-                columns = rows.loc[rows["depth"] == depth, "width"].max()
-                sentence += f". Those sums have {columns} columns, so their width may be at fault as well"
-    yield sentence + "."
-
-
-def _fails_with_depth(record: Record) -> list[Check]:
-    rows = able_rows(record, "fixed_width", f"problems of depth {DEEP_CHAIN}", DEEP_FLAGS)
-    mistakes = {}
-    for depth, part in rows.groupby("depth"):
-        if is_aligned(part).mean() <= 0.5:
-            raise DoesNotApply(f"At {FIXED_WIDTH} columns, most first digits are wrong by more than a carry.")
-        mistakes[depth] = proportion(part[is_aligned(part)]["flipped"])
-    what = f"Carry mistakes at depth {DEEP_CHAIN} minus those at depth 1, at {FIXED_WIDTH} columns, "
-    what += "among digits that are right but for the carry"
-    return [Check(what, difference(mistakes[DEEP_CHAIN], mistakes[1]), 0.1)]
-
-
-EXPERIMENT = Experiment(
-    name="behaviour",
-    title="Behaviour",
-    question="How well does it carry?",
-    tables=("behaviour", "fixed_width"),
-    is_core=True,
-    sizes=sizes,
-    units=units,
-    figures=figures,
-    findings=findings,
-    claims=(
-        Claim(
-            "depth",
-            "Carrying fails with depth",
-            _fails_with_depth,
-            "Section 3.1 and Table 1. Mistral-7B: 99.21% on CC1, 29.99% on CC4",
-            "fixed-width",
-            rule="At five columns, carry mistakes are over 10 points commoner at depth 4 than at depth 1, among first "
-            "digits that are right but for the carry. It applies if most are.",
-        ),
-    ),
-    summary=lambda record: {"can_add": can_carry(record)} | ({} if can_carry(record) else {"answer": CANNOT_ADD}),
+@experiment.claim(
+    "depth",
+    "Carrying fails with depth",
+    "Section 3.1 and Table 1. Mistral-7B: 99.21% on CC1, 29.99% on CC4",
+    "fixed-width",
 )
+def fails_with_depth(run: Record, bar: float = 0.1) -> Check:
+    """At five columns, carry mistakes are over {bar:points} commoner at depth 4 than at depth 1, among first digits
+    that are right but for the carry. It applies if most are.
+    """
+    run.heads.require_able()
+    mistakes = {}
+    for depth, rows in run.some("fixed_width", _DEEP_FLAGS).groupby("depth"):
+        if rows.eval(_ALIGNED).mean() <= 0.5:
+            raise DoesNotApply(f"At {_WIDTH} columns, most first digits are wrong by more than a carry.")
+        mistakes[depth] = Estimate.proportion(rows.query(_ALIGNED)["flipped"])
+    what = f"Carry mistakes at depth {_DEEP} minus those at depth 1, at {_WIDTH} columns, among digits that are right "
+    return Check(what + "but for the carry", mistakes[_DEEP].minus(mistakes[1]), bar)
+
+
+@experiment.claim(
+    "lean",
+    "When unsure, the model leans to CC or to OC",
+    "Section 3.3. Mistral-7B: 29.99% on CC4, 80.24% on OC4",
+    "fixed-width",
+)
+def leans(run: Record, bar: float = 0.1, sure: float = 0.8) -> Check:
+    """At five columns and depth 4, CC and OC accuracy differ by over {bar:points}, either way. It does not apply if
+    both exceed {sure:.0%}.
+
+    On a sum too long for it a model writes neither digit, which would pass for having no lean. So only digits that are
+    right but for the carry count.
+    """
+    run.heads.require_able()
+    torn = run.some("fixed_width", _DEEP_FLAGS, depth=_DEEP).query(_ALIGNED)
+    right = {kind: Estimate.proportion(own) for kind, own in torn.groupby("kind")["first_digit"]}
+    if len(right) < 2:
+        raise NoEvidence("This run has no deep problems of each kind whose digit is right but for the carry.")
+    if min(each.low for each in right.values()) > sure:
+        raise DoesNotApply(f"The model is not unsure: over {sure:.0%} of both kinds are right at depth {_DEEP}.")
+    worse, better = sorted(right, key=right.__getitem__)
+    gap = right[better].minus(right[worse])
+    what = (
+        f"{better} minus {worse} accuracy at depth {_DEEP} and {_WIDTH} columns, among digits that are right but for "
+        "the carry"
+    )
+    # Either direction would do, so the claim fails only if the gap is small both ways.
+    return Check(what, gap._replace(high=max(gap.high, -gap.low)), bar)
+
+
+@experiment.json
+def can_add(heads: Heads) -> dict[str, bool]:
+    return {"can_add": heads.is_able}
+
+
+def _by_place_of_the_carry(study: Sums, problems: int) -> Iterator[tuple[Any, ...]]:
+    """Where a token holds several digits, a carry may stay inside it, or cross to the next token."""
+    if study.group > 1:
+        for carry, place in {"none": None, _INSIDE: study.group - 1, _ACROSS: study.group}.items():
+            yield place or 0, carry, study.single_carries(place, 4 * problems)
+
+
+@tokens.table("tokens", each=_by_place_of_the_carry)
+def first_tokens(carry: str, sums: list[Problem], study: Sums) -> DataFrame:
+    return addition.first_digits(study.model, sums).assign(carry=carry)
+
+
+@tokens.finding
+def inside_and_across(tokens: DataFrame) -> str:
+    right = {carry: Estimate.proportion(own).percent() for carry, own in tokens.groupby("carry")["first_digit"]}
+    return (
+        f"A column here is a token of {len(tokens['x'].iloc[0]) // 2} digits, and a first digit is a first token. It "
+        f"is right in {right[_INSIDE]} of sums with a carry inside it, {right[_ACROSS]} with one from the next "
+        f"token, and {right['none']} with none. No sampled sum overflows, since that could shift every token."
+    )
+
+
+@tokens.figure
+def by_carry(tokens: DataFrame) -> Figure:
+    table = summarise(tokens, ["carry"], "first_digit")
+    caption = (
+        "Sums of two tokens with one carry or none, by where that carry comes from. "
+        f"{sample_sizes(table, 'test problems')} of each kind."
+    )
+    return Figure(
+        "tokens",
+        "Carries inside a token and across tokens",
+        caption,
+        table,
+        dots(table, "carry", None, "first token right"),
+    )

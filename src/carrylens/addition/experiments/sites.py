@@ -1,214 +1,191 @@
 """Do other activations than the value carry, and do the MLPs act through the heads? (The paper's Figures 12 to 15.)"""
 
-from __future__ import annotations
-
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 import pandas as pd
+from pandas import DataFrame
 
-from carrylens.addition.arithmetic.problem import At, Pair
-from carrylens.addition.arithmetic.sampling import carry_pairs
-from carrylens.addition.evidence.carry import (
-    CONFIRMED,
-    SHORTLIST,
-    able_rows,
-    can_carry,
-    heads_to_edit,
-    held_out,
-    lead_head,
-    ranked,
-    require_reliable,
-    required_lead,
+from carrylens import (
+    Check,
+    Component,
+    Estimate,
+    Experiment,
+    Figure,
+    Heads,
+    NoEvidence,
+    Record,
+    curves,
+    dots,
+    sample_sizes,
+    summarise,
 )
-from carrylens.addition.settings import StudySettings
-from carrylens.addition.units import map_units
-from carrylens.progress import part_of
-from carrylens.report.drawing import POINTS, Figure, curves, dots, sample_sizes
-from carrylens.sites import Component, has_heads, place_name
-from carrylens.study.claims import Check, Claim, share_of, some
-from carrylens.study.experiment import Experiment, Sizes, Unit, Work
-from carrylens.study.intervals import Estimate, mean_change, summarise
-from carrylens.study.record import Record
+from carrylens.addition import CarryHeads, Sums
 
-_PLACES: dict[str, list[tuple[str, At]]] = {
-    "sites": [(site, "digit") for site in ("query", "key", "head", "attention", "mlp")],
-    "last-token": [
-        ("value-group", "digit"),
-        ("residual", "digit"),
-        *((site, "last") for site in ("query", "head", "attention", "mlp", "residual")),
-    ],
-}
-_RIVALS = ("query", "key", "head", "attention")
-_RIVAL_AT_THE_END: tuple[str, At] = ("head", "last")
-_AT = {"digit": "at the changed digit", "last": "at the last token"}
-
-
-def sizes(study: StudySettings) -> dict[str, Any]:
-    usual = study.by_preset(12, 24, 100)
-    return {"pairs": study.pairs, "method": study.method, "site_pairs": min(usual, study.scope.pairs or usual)}
-
-
-def units(sizes: Sizes, study: StudySettings) -> Iterator[Unit]:
-    finding = carry_pairs(1, sizes.site_pairs, "find", study.seed, group=study.group)
-    testing = carry_pairs(1, sizes.pairs, "test", study.seed, group=study.group)
-    # A curve over the layers needs every value exact. Its units have keys of their own, since a folder may gain it.
-    suffix = "-exact" if "last-token" in study.parts and sizes.method != "exact" else ""
-    places = [place for part, listed in _PLACES.items() if part in study.parts for place in listed]
-    for site, at in dict.fromkeys([*places, _RIVAL_AT_THE_END]):
-        is_curve = suffix and not has_heads(site)
-        key = f"{site}-{at}{suffix if is_curve else ''}"
-        yield from map_units("sites", key, finding, "exact" if is_curve else sizes.method, SHORTLIST, site, at)
-        run = partial(_confirm, testing, site, at)
-        label = f"Confirming the {site} site"
-        yield Unit("sites_confirmation", run, key=key, label=label, cost=len(testing) * 17)
-    if "sites" in study.parts:
-        label = "Patching MLPs with the top heads frozen"
-        run = partial(_mediation, testing, study)
-        yield Unit(
-            "mediation",
-            run,
-            key=f"mlp{suffix}",
-            label=label,
-            cost=len(testing) * 60,
-            only_if=lambda record: bool(heads_to_edit(record, 1, study.force)),
-        )
-
-
-def _confirm(pairs: Sequence[Pair], site: str, at: At, work: Work) -> pd.DataFrame:
-    best = ranked(work.record.rows("sites", site=site, at=at))[:1]
-    return work.model.sums.patch(pairs, best, site=site, at=at, advance=work.advance)
-
-
-def _mediation(pairs: Sequence[Pair], study: StudySettings, work: Work) -> pd.DataFrame:
-    """Patch the leading MLPs as they are (the total effect) and with the top heads' outputs held (the rest)."""
-    layers = sorted(ranked(work.record.rows("sites", site="mlp", at="digit"))[:SHORTLIST])
-    heads = [Component("head", *head) for head in heads_to_edit(work.record, 1, study.force)]
-    patch = partial(work.model.sums.patch, pairs, layers, site="mlp", advance=part_of(work.advance, 0.5))
-    return pd.concat([patch(), patch(frozen=heads)], ignore_index=True)
-
-
-def figures(record: Record) -> Iterator[Figure]:
-    if (head := lead_head(record, 1)) is None or (rows := record.rows("sites_confirmation")).empty:
-        return
-    rows = pd.concat([held_out(record, 1, head), rows])
-    names = [f"{row.site} ({place_name(row.site, row.layer, row.head)})" for row in rows.itertuples()]
-    table = summarise(rows.assign(site=names, at=rows["at"].map(_AT)), ["at", "site"], "effect", mean_change)
-    caption = (
-        "For each kind of activation, the head or layer that led on the finding pairs, patched on fresh ones at depth "
-        f"1. {sample_sizes(table, 'test pairs')}. The paper's Figures 14 and 15."
-    )
-    chart = dots(table.assign(depth="1"), "site", "depth", "effect", unit=POINTS, shares=False, rule=0, panel="at")
-    yield Figure("sites", "Other activations than the value", caption, table, chart)
-
-    rows = record.rows("sites")
-    rows = rows[~rows["site"].map(has_heads)].groupby(["site", "at"]).filter(lambda part: part["exact"].all())
-    if not rows.empty:
-        table = summarise(
-            rows.assign(patch=rows["site"] + " " + rows["at"].map(_AT)), ["patch", "layer"], "effect", mean_change
-        )
-        caption = (
-            "Exact patches of a whole block's output, or of a layer's input (residual). The carry leaves the digit "
-            f"where the residual's two curves cross. {sample_sizes(table, 'finding pairs')}."
-        )
-        chart = curves(table, "layer", "patch", "effect", unit=POINTS, shares=False)
-        yield Figure("layers", "Whole blocks, layer by layer", caption, table, chart)
-
-    if not (rows := record.rows("mediation")).empty:
-        held = rows["frozen"].map(lambda heads: f"with {heads} frozen" if heads else "total effect")
-        table = summarise(
-            rows.assign(mlp="MLP " + rows["layer"].astype(str), path=held), ["mlp", "path"], "effect", mean_change
-        )
-        caption = (
-            "The leading MLPs patched at the changed digit, then again with the top heads' outputs held at the "
-            f"base's. The gap is the indirect effect through those heads. MLP 0 acts as a part of the embedding. "
-            f"{sample_sizes(table, 'fresh test pairs')}. The paper's Figure 13."
-        )
-        chart = dots(table, "mlp", "path", "effect", unit=POINTS, shares=False, rule=0)
-        yield Figure("mediation", "Do the MLPs act through the heads?", caption, table, chart)
-
-
-def findings(record: Record) -> Iterator[str]:
-    rows = record.rows("sites_confirmation", at="digit")
-    if lead_head(record) and not rows.empty and not (rows := rows[rows["site"].isin(_RIVALS)]).empty:
-        effect, site = max((mean_change(part["effect"]), site) for site, part in rows.groupby("site"))
-        yield (
-            "Of the queries, keys and attention outputs at the changed digit, the strongest patch is at the "
-            f"{site} site, and moves the carry by {effect.points()}."
-        )
-    if lead_head(record) and not (rows := record.rows("sites_confirmation", site="head", at="last")).empty:
-        yield (
-            "At the changed digit, a query or an output can reach the answer only through a later layer. At the last "
-            f"token, the best head's output moves the carry by {mean_change(rows['effect']).points()}."
-        )
-
-
-def _only_values(record: Record) -> list[Check]:
-    value = held_out(record, 1, required_lead(record))["effect"]
-    checks = []
-    for site in _RIVALS:
-        rows = able_rows(record, "sites_confirmation", f"patch of the {site} site", site=site, at="digit")
-        what = f"Best {site} patch at the changed digit, as a share of the best value patch"
-        if site != "key":
-            what += " (this can hardly fail, since it acts only through later layers' values)"
-        checks.append(
-            Check(what, share_of(rows["effect"], value, "The value patch's effect"), 0.25, False, True, no_effect=1)
-        )
-    return checks
-
-
-def _share_through_heads(rows: pd.DataFrame) -> Estimate:
-    """Return the share of these MLPs' summed effect that goes when the heads are held."""
-    total, left = (
-        rows[(rows["frozen"] != "") == frozen].groupby(["base", "source"])["effect"].sum() for frozen in (False, True)
-    )
-    return share_of(total - left, total, "The MLPs' effect")
-
-
-def _mlps_act_through_heads(record: Record) -> list[Check]:
-    required_lead(record)
-    rows = able_rows(record, "mediation", "MLP patch")
-    require_reliable(record, rows["frozen"], "patch of the MLPs")
-    # MLP 0 is in effect the embedding, so patching it is changing the digit.
-    later = some(rows[rows["layer"] > 0], "patch of an MLP after the first")
-    layers = " and ".join(map(str, later["layer"].unique()))
-    frozen = later["frozen"].max().replace(" ", " and ")
-    what = f"Share of the effect of MLP {layers} that goes with {frozen} frozen"
-    return [Check(what, _share_through_heads(later), 0.5, is_share=True, no_effect=0)]
-
-
-EXPERIMENT = Experiment(
-    name="sites",
-    title="Other sites",
-    question="Do other activations carry too?",
-    tables=("sites", "sites_confirmation", "mediation"),
-    needs=CONFIRMED,
-    only_if=can_carry,
+experiment = Experiment(
+    "sites",
+    "Other sites",
+    "Do other activations carry too?",
+    needs_skill=True,
     parts={
         "sites": "patches of queries, keys, head outputs and blocks, and the MLPs' path through the top heads",
         "last-token": "patches at the last token, of the residual stream and of whole KV groups",
     },
-    sizes=sizes,
-    units=units,
-    figures=figures,
-    findings=findings,
-    claims=(
-        Claim(
-            "only-values",
-            "At the changed digit, only the value vectors matter",
-            _only_values,
-            "Section 3.2 and Appendix A: maps without a visible effect, and no figure",
-            rule="The best query, key, head and attention patches each have under a quarter of the lead head's "
-            "effect. Only the key's can easily fail.",
-        ),
-        Claim(
-            "mlps",
-            "The MLPs act through those heads",
-            _mlps_act_through_heads,
-            "Appendix A: the effect falls to an insignificant level",
-            "mediation",
-            rule="Freezing the top heads removes over half of the leading MLPs' effect, leaving out MLP 0.",
-        ),
-    ),
 )
+_RIVALS = ("query", "key", "head", "attention")
+_BLOCKS = ("attention", "mlp", "residual")
+_PLACES = {
+    "sites": list(product([*_RIVALS, "mlp"], ["digit"])),
+    "last-token": [("value-group", "digit"), ("residual", "digit"), *product(["query", "head", *_BLOCKS], ["last"])],
+}
+_AT = {"digit": "at the changed digit", "last": "at the last token"}
+_LEADERS = 3
+
+
+def _each_place(study: Sums, method: str) -> Iterator[tuple[str, str, str, str]]:
+    """Yield each site and place, with its method. A curve over the layers needs every value exact.
+
+    Its units have keys of their own, since a folder may gain it.
+    """
+    places = [place for part, listed in _PLACES.items() if part in study.parts for place in listed]
+    for site, at in dict.fromkeys([*places, ("head", "last")]):
+        if "last-token" in study.parts and method != "exact" and site in _BLOCKS:
+            yield f"{site}-{at}-exact", site, at, "exact"
+        else:
+            yield f"{site}-{at}", site, at, method
+
+
+def _searches(study: Sums, method: str, site_pairs: int) -> Iterator[tuple[Any, ...]]:
+    for key, site, at, how in _each_place(study, method):
+        for case in study.in_units(key, range(site_pairs), study.PAIRS_IN_A_UNIT if how == "exact" else site_pairs):
+            yield *case, site, at, how
+
+
+@experiment.table(
+    each=_searches, cost=7, method="Queries, keys, head outputs and whole blocks were patched as values were."
+)
+def sites(chosen: list[int], site: str, at: str, how: str, study: Sums, site_pairs: int) -> DataFrame:
+    return study.patch(study.draw("find", site_pairs).select(chosen), site=site, at=at, method=how, candidates=_LEADERS)
+
+
+@experiment.table(each=_each_place)
+def sites_confirmation(site: str, at: str, _: str, study: Sums, sites: DataFrame, pairs: int) -> DataFrame:
+    best = Heads.ranking(sites.query("site == @site and `at` == @at"))[:1]
+    return study.patch(study.draw("test", pairs), best, site=site, at=at)
+
+
+def _for_the_mlps(study: Sums, method: str) -> Iterator[tuple[str]]:
+    for key, site, at, _ in _each_place(study, method):
+        if (site, at) == ("mlp", "digit"):
+            yield (key.replace("-digit", ""),)
+
+
+@experiment.table(each=_for_the_mlps, cost=4)
+def mediation(study: Sums, heads: CarryHeads, sites: DataFrame, pairs: int) -> DataFrame:
+    """Patch the leading MLPs as they are, for the total effect, and with the top heads' outputs held, for the rest."""
+    mlps = sorted(Heads.ranking(sites.query("site == 'mlp' and `at` == 'digit'"))[:_LEADERS], key=Component.parse)
+    task = study.draw("test", pairs)
+    return pd.concat(
+        study.patch(task, mlps, site="mlp", frozen=frozen) for frozen in ([], heads.to_edit(1, study.force))
+    )
+
+
+@experiment.finding
+def strongest(run: Record, lead: str, sites_confirmation: DataFrame) -> Iterator[str]:
+    rivals = sites_confirmation.query("`at` == 'digit' and site in @_RIVALS").groupby("site")["effect"]
+    for effect, site in sorted((Estimate.change(own), site) for site, own in rivals)[-1:]:
+        yield (
+            "Of the queries, keys and attention outputs at the changed digit, the strongest patch is at the "
+            f"{site} site, and moves the carry by {effect.points()}."
+        )
+    effect = Estimate.change(run.some("sites_confirmation", site="head", at="last")["effect"])
+    yield (
+        "At the changed digit, a query or an output can reach the answer only through a later layer. At the last "
+        f"token, the best head's output moves the carry by {effect.points()}."
+    )
+
+
+@experiment.figure
+def best_of_each_site(heads: Heads, lead: str, sites_confirmation: DataFrame) -> Figure:
+    rows = Heads.named(pd.concat([heads.tested(lead), sites_confirmation])).replace({"at": _AT})
+    table = summarise(
+        rows.assign(site=rows["site"] + " (" + rows["part"] + ")"), ["at", "site"], "effect", Estimate.change
+    )
+    caption = (
+        "For each kind of activation, the head or layer that led on the finding pairs, patched on fresh ones at depth "
+        f"1. {sample_sizes(table, 'test pairs')}. The paper's Figures 14 and 15."
+    )
+    chart = dots(table, "site", None, "effect", unit="points", shares=False, rule=0, panel="at")
+    return Figure("sites", "Other activations than the value", caption, table, chart)
+
+
+@experiment.figure
+def layer_by_layer(lead: str, sites: DataFrame) -> Figure:
+    rows = sites[sites["site"].isin(_BLOCKS)].groupby(["site", "at"]).filter(lambda own: own["exact"].all())
+    table = summarise(
+        rows.assign(patch=rows["site"].str.cat(rows["at"].replace(_AT), " ")),
+        ["patch", "layer"],
+        "effect",
+        Estimate.change,
+    )
+    caption = (
+        "Exact patches of a whole block's output, or of a layer's input (residual). The carry leaves the digit "
+        f"where the residual's two curves cross. {sample_sizes(table, 'finding pairs')}."
+    )
+    return Figure(
+        "layers",
+        "Whole blocks, layer by layer",
+        caption,
+        table,
+        curves(table, "layer", "patch", "effect", unit="points", shares=False),
+    )
+
+
+@experiment.figure
+def through_the_heads(lead: str, mediation: DataFrame) -> Figure:
+    held = mediation["frozen"].map(lambda heads: f"with {heads} frozen" if heads else "total effect")
+    table = summarise(Heads.named(mediation).assign(path=held), ["part", "path"], "effect", Estimate.change)
+    caption = (
+        "The leading MLPs patched at the changed digit, then again with the top heads' outputs held at the "
+        "base's. The gap is the indirect effect through those heads. MLP 0 acts as a part of the embedding. "
+        f"{sample_sizes(table, 'fresh test pairs')}. The paper's Figure 13."
+    )
+    chart = dots(table, "part", "path", "effect", unit="points", shares=False, rule=0)
+    return Figure("mediation", "Do the MLPs act through the heads?", caption, table, chart)
+
+
+@experiment.claim(
+    "only-values",
+    "At the changed digit, only the value vectors matter",
+    "Section 3.2 and Appendix A: maps without a visible effect, and no figure",
+)
+def only_values(run: Record, lead: str, bar: float = 0.25) -> Iterator[Check]:
+    """The best query, key, head and attention patches each have under {bar:.0%} of the lead head's effect. Only the
+    key's can easily fail.
+    """
+    for site in _RIVALS:
+        rival = run.some("sites_confirmation", site=site, at="digit")["effect"]
+        share = Estimate.ratio(rival, run.heads.tested(lead)["effect"], "The value patch's effect")
+        doubt = "" if site == "key" else " (this can hardly fail, since it acts only through later layers' values)"
+        what = f"Best {site} patch at the changed digit, as a share of the best value patch{doubt}"
+        yield Check(what, share, bar, above=False, is_share=True, no_effect=1)
+
+
+@experiment.claim(
+    "mlps", "The MLPs act through those heads", "Appendix A: the effect falls to an insignificant level", "mediation"
+)
+def mlps_act_through_heads(heads: CarryHeads, lead: str, mediation: DataFrame, bar: float = 0.5) -> Check:
+    """Freezing the top heads removes over {bar:.0%} of the leading MLPs' effect, leaving out MLP 0.
+
+    MLP 0 is in effect the embedding, so patching it is changing the digit.
+    """
+    heads.require_reliable(mediation["frozen"], "patch of the MLPs")
+    if (rows := mediation.query("layer > 0")).empty:
+        raise NoEvidence("This run has no patch of an MLP after the first.")
+    total, left = (
+        rows[(rows["frozen"] != "") == held].groupby(["base", "source"])["effect"].sum() for held in (False, True)
+    )
+    layers = " and ".join(map(str, rows["layer"].unique()))
+    what = f"Share of the effect of MLP {layers} that goes with {rows['frozen'].max().replace(' ', ' and ')} frozen"
+    return Check(what, Estimate.ratio(total - left, total, "The MLPs' effect"), bar, is_share=True, no_effect=0)

@@ -1,6 +1,10 @@
-"""Finding a repair for a model: heads by patching on the finding set, strengths on the tuning set."""
+"""Finding a repair for a model: heads by patching on the finding set, strengths on the tuning set.
 
-from collections.abc import Mapping, Sequence
+1. On finding sums, one gradient gives how much each head's output favours that digit over the right one.
+2. On tuning sums, the leaders are zeroed greedily, for as long as long sums gain and short ones are spared.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from itertools import product
@@ -8,26 +12,39 @@ from math import ceil
 from pathlib import Path
 from typing import Annotated, Any
 
+import pandas as pd
 import torch
 from torch import Tensor
 
-from carrylens.addition.arithmetic.problem import SIDES, Pair
+from carrylens.addition.arithmetic.problem import SIDES, Pair, Problem
 from carrylens.addition.arithmetic.prompts import Prompt
-from carrylens.addition.arithmetic.sampling import both_kinds, carry_pairs, fetch_pairs
-from carrylens.addition.evidence.carry import TOP, moves_the_carry, ranked
+from carrylens.addition.arithmetic.sampling import both_kinds, carry_pairs, fetch_pairs, uniform_problems
+from carrylens.addition.carry_heads import TOP, CarryHeads
 from carrylens.addition.repair.apply import told_aims
-from carrylens.addition.repair.batches import Batches
 from carrylens.addition.repair.fit import Fit, HeadIndices, layers_of, pointed_heads
-from carrylens.addition.repair.lessons import asking, writing
-from carrylens.addition.repair.plan import ASKING_ROLES, ROLES, SLOTS, WRITING_ROLES, Plan, Pointers
+from carrylens.addition.repair.lessons import Batches, asking, writing
+from carrylens.addition.repair.plan import (
+    ASKING_ROLES,
+    COPIED,
+    ROLES,
+    SLOTS,
+    SPARED,
+    TUNING_WIDTH,
+    WRITING_ROLES,
+    Calibration,
+    Control,
+    Plan,
+    Pointers,
+    Repair,
+)
 from carrylens.addition.repair.pointers import Pointing, to_pointers, to_strengths
-from carrylens.addition.repair.settings import COPIED, SPARED, TUNING_WIDTH, Calibration, Control, Repair
-from carrylens.addition.sums.copying import copying_heads
-from carrylens.addition.sums.engine import SumEngine
-from carrylens.addition.sums.tracing import patch
+from carrylens.addition.sums.digits import as_task, carry_patches
+from carrylens.addition.sums.engine import SumEngine, on_sums
+from carrylens.engine.edits import Patch
+from carrylens.engine.held import Logits, RecordedTexts, Spot, adding, zeroing
 from carrylens.errors import Unsupported
 from carrylens.progress import Advance, ignore, part_of
-from carrylens.sites import Head
+from carrylens.sites import EVERY, Component, Head, as_heads
 from carrylens.study.checkpoints import Checkpoints
 
 # What `redirect` tries: the share of its own row that a head keeps, and the weight on each deciding digit.
@@ -130,14 +147,14 @@ class Calibrator:
         count = max(needed, len(layers), min(engine.layers - lowest, _MOST_CANDIDATES // engine.heads))
         return torch.arange(engine.layers * engine.heads).view(engine.layers, -1)[sorted(nearest[:count])].flatten()
 
-    def zeroing(self, heads: Sequence[Head]) -> Plan:
-        return self._plan("uncopy", {}, {}, zeroed=tuple(heads))
+    def zeroing(self, heads: Iterable[Any]) -> Plan:
+        return self._plan("uncopy", {}, {}, zeroed=tuple(as_heads(heads)))
 
     def _uncopy(self, advance: Advance) -> Plan:
         long, short = (ceil(digits / self._engine.prompter.group) for digits in (COPIED, SPARED))
         rows = copying_heads(self._engine, long, short, self._settings.pairs, self._settings.seed)
         advance(1.0)
-        if not (heads := list(map(Head.parse, rows[rows["chosen"]]["head"]))):
+        if not (heads := list(rows[rows["chosen"]]["head"])):
             raise Unsupported(
                 f"No head was found whose zeroing helps {COPIED}-digit sums and spares short ones, so this model may "
                 "not fail by copying. Run carrylens explain on a wrong sum to see how it fails."
@@ -197,8 +214,9 @@ class Calibrator:
             count = max(settings.pairs, _LEAST_TO_CONFIRM)
             group = self._engine.prompter.group
             pairs = carry_pairs(depth, count, "tune", settings.seed, op=settings.op, group=group)
-            rows = dict(list(patch(self._engine, pairs, sorted(leaders)).groupby(["layer", "head"])))
-            self._reliable[depth] = [head for head in leaders if moves_the_carry(rows[head])]
+            rows = carry_patches(self._engine, as_task(self._engine, pairs), map(str, sorted(leaders)))
+            by_head = dict(list(rows.groupby(["layer", "head"])))
+            self._reliable[depth] = [head for head in leaders if CarryHeads.holds_up(by_head[head])]
         return tuple(self._reliable[depth][:TOP])
 
     def _heads_to_edit(self, depth: int, advance: Advance) -> tuple[Head, ...]:
@@ -221,7 +239,11 @@ class Calibrator:
         return self._search(f"depth {depth}", pairs, advance)
 
     def _search(self, name: str, pairs: Sequence[Pair], advance: Advance) -> tuple[Head, ...]:
-        found = self._checkpoints.remember(name, lambda: torch.tensor(ranked(patch(self._engine, pairs))[:TOP]))
+        def leaders() -> Tensor:
+            rows = carry_patches(self._engine, as_task(self._engine, pairs))
+            return torch.tensor(as_heads(CarryHeads.ranking(rows)[:TOP]))
+
+        found = self._checkpoints.remember(name, leaders)
         advance(1.0)
         return tuple(Head(*head) for head in found.tolist())
 
@@ -246,3 +268,83 @@ class Calibrator:
             calibration=asdict(self._settings) | {"depths": list(self._settings.depths)} | found,
             **rest,
         )
+
+
+_NOMINATED = 8
+_MOST_HEADS = 4
+# In the mean probability of the right first digit.
+_LEAST_GAIN = 0.03
+_MOST_LOSS = 0.02
+
+
+class _Starts:
+    """Sums whose first answer token is about to be written."""
+
+    def __init__(self, engine: SumEngine, problems: Sequence[Problem], parts: Sequence[Component]) -> None:
+        prompter = engine.prompter
+        prompts = list(map(prompter.prompt, problems))
+        self._engine = engine
+        self.spots = [Spot(prompt.tokens, len(prompt.tokens) - 1) for prompt in prompts]
+        self.held = RecordedTexts.record(engine, self.spots, parts)
+        self.right = torch.tensor([prompter.answer_tokens(problem)[0] for problem in problems])
+        self.copied = torch.tensor([[prompter.digit_tokens[own] for own in each.columns[0]] for each in problems])
+
+    def chance(self, heads: Sequence[Head]) -> float:
+        """Return the mean probability of the right first digit with these heads zeroed."""
+
+        def editing(_: list[int], position: int) -> list[Patch]:
+            return [zeroing(self._engine, Component("head", *head), position) for head in heads]
+
+        def read(logits: Logits, batch: list[int]) -> Tensor:
+            return logits.softmax(1)[range(len(batch)), self.right[batch]]
+
+        return float(self.held.under(self._engine, self.spots, editing, read).mean())
+
+
+@on_sums
+def copying_heads(engine: SumEngine, width: int, spared: int, count: int, seed: int) -> pd.DataFrame:
+    """Return a row for each nominated head, with its `slope`, and whether it was `chosen`. Those come first.
+
+    Long sums have `width` columns, and short ones `spared`.
+    """
+    group = engine.prompter.group
+    slopes = _slopes(engine, uniform_problems(width, count, "find", seed, group=group))
+    nominated = sorted(slopes, key=lambda head: -slopes[head])[:_NOMINATED]
+    parts = [Component("head", *head) for head in nominated]
+    long = _Starts(engine, uniform_problems(width, count, "tune", seed, group=group), parts)
+    short = _Starts(engine, uniform_problems(spared, 2 * count, "tune", seed, group=group), parts)
+    floor = short.chance(()) - _MOST_LOSS
+    chosen: list[Head] = []
+    while len(chosen) < _MOST_HEADS:
+        bar = long.chance(chosen) + _LEAST_GAIN
+        chances = {head: long.chance([*chosen, head]) for head in nominated if head not in chosen}
+        helpful = sorted((head for head in chances if chances[head] > bar), key=lambda head: -chances[head])
+        if (best := next((head for head in helpful if short.chance([*chosen, head]) > floor), None)) is None:
+            break
+        chosen.append(best)
+    listed = dict.fromkeys([*chosen, *nominated])
+    return pd.DataFrame({"head": str(head), "slope": slopes[head], "chosen": head in chosen} for head in listed)
+
+
+def _slopes(engine: SumEngine, problems: Sequence[Problem]) -> dict[Head, float]:
+    """Return the slope of the copied digits' lead over the right one, for a factor on each head's output."""
+    layers = [Component("head", layer, EVERY) for layer in sorted(engine.anatomy.kv_heads_in)]
+    recorded = _Starts(engine, problems, layers)
+    totals = torch.zeros(len(layers), engine.heads)
+    for batch in recorded.held.batches(engine, recorded.spots, "gradient"):
+        spots = [recorded.spots[index] for index in batch]
+        with torch.enable_grad():
+            more = torch.zeros_like(totals).requires_grad_()
+            patches = []
+            for part, factors in zip(layers, more, strict=True):
+                outputs = recorded.held.activations(spots, part).unflatten(1, (engine.heads, -1))
+                patches.append(adding(engine, part, spots[0].position, (outputs * factors[:, None]).flatten(1)))
+            logits = recorded.held.resumed(engine, spots, patches).cpu()
+            lead = (
+                logits.gather(1, recorded.copied[batch]).logsumexp(1) - logits[range(len(batch)), recorded.right[batch]]
+            )
+            totals += torch.autograd.grad(lead.sum(), more)[0]
+    means = (totals / len(problems)).tolist()
+    return {
+        Head(part.layer, head): slope for part, own in zip(layers, means, strict=True) for head, slope in enumerate(own)
+    }

@@ -8,15 +8,14 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from carrylens.addition.arithmetic.problem import Pair, Problem
+from carrylens.addition.arithmetic.problem import SIDES, Problem, split_digits
 from carrylens.addition.arithmetic.prompts import Layout, Prompt
-from carrylens.addition.arithmetic.rows import describe, describe_chain, describe_pair, sum_rows
 from carrylens.addition.sums.decoding import rest_is_right
-from carrylens.addition.sums.engine import SumEngine
+from carrylens.addition.sums.engine import SumEngine, on_sums
 from carrylens.engine.core import Outcome
 from carrylens.engine.devices import stacked
 from carrylens.engine.edits import Edit, Nudge, Rewrite, last_row_rewrites
-from carrylens.sites import PATTERN, Head
+from carrylens.sites import PATTERN, Head, as_heads
 
 
 def patterns_of(heads: Sequence[Head]) -> list[tuple[str, int]]:
@@ -53,13 +52,15 @@ def attention_by_column(
     return _with_answers(engine, problems, heads, read)
 
 
-def pattern(engine: SumEngine, problem: Problem, heads: Sequence[Head], cut: Sequence[Head] = ()) -> pd.DataFrame:
+@on_sums
+def pattern(engine: SumEngine, problem: Problem, names: Sequence[Any], cut: Sequence[Any] = ()) -> pd.DataFrame:
     """Return the attention of each head from the question's first digit on, with the right answer fed in.
 
     `writes` is the answer digit that a query is about to write, and is empty within the question. The heads in `cut`
     lose their attention within each column.
     """
-    edits = cut_edges(engine.prompter.prompt(problem).layout, [cut], engine.heads) if cut else []
+    heads = as_heads(names)
+    edits = cut_edges(engine.prompter.prompt(problem).layout, [as_heads(cut)], engine.heads) if cut else []
     ((prompt, patterns),) = _with_answers(engine, [problem], heads, lambda *both: both, edits)
     start = prompt.layout.start
     answer = engine.prompter.answer_tokens(problem)
@@ -68,7 +69,7 @@ def pattern(engine: SumEngine, problem: Problem, heads: Sequence[Head], cut: Seq
     writes = {at: engine.prompter.decode([token]).strip() for at, token in enumerate(answer, prompt.layout.length - 1)}
     weights = patterns[:, start - len(tokens) :].tolist()
     return pd.DataFrame(
-        describe(problem)
+        problem.described
         | {"head": str(head), "query": query - start, "key": key - start, "weight": weights[i][query - start][key]}
         | {"query_token": labels[query], "key_token": labels[key], "writes": writes.get(query, "")}
         for i, head in enumerate(heads)
@@ -105,7 +106,8 @@ def _with_answers(
     return engine.each(problems, work, answers=True)
 
 
-def staircase(engine: SumEngine, problems: Sequence[Problem], heads: Sequence[Head]) -> pd.DataFrame:
+@on_sums
+def staircases(engine: SumEngine, problems: Sequence[Problem], heads: Sequence[Any]) -> pd.DataFrame:
     """Return a row for each problem, head and offset, averaged over the answer's digits.
 
     `weight` is the attention to the column `offset` places to the right of the one being written, and `share` is its
@@ -113,47 +115,36 @@ def staircase(engine: SumEngine, problems: Sequence[Problem], heads: Sequence[He
     """
     rows = []
     problems = sorted(problems, key=lambda problem: len(problem.answer))
-    for problem, by_digit in zip(problems, attention_by_column(engine, problems, heads), strict=True):
+    for problem, by_digit in zip(problems, attention_by_column(engine, problems, as_heads(heads)), strict=True):
         # The overflow digit is left out, and a difference may have no digit in its first columns.
         weights = by_digit[:, -problem.width :]
         skipped = problem.width - weights.shape[1]
         shares = weights / weights.sum(-1, keepdim=True).clamp_min(1e-30)
         for offset in range(weights.shape[1]):
             share, weight = (part.diagonal(skipped + offset, 1, 2).mean(-1).tolist() for part in (shares, weights))
-            about = describe(problem) | {"width": problem.width, "offset": offset}
+            about = problem.described | {"width": problem.width, "offset": offset}
             rows += [about | {"head": str(h), "share": share[i], "weight": weight[i]} for i, h in enumerate(heads)]
     return pd.DataFrame(rows)
 
 
-def attention_by_carry(engine: SumEngine, pairs: Sequence[Pair], watched: Sequence[Head]) -> pd.DataFrame:
-    """Return, for each pair and head, the last token's attention to the deciding column with a carry and without."""
-    bases, sources = (
-        last_token_by_column(engine, prompts, watched)
-        for prompts in zip(*map(engine.prompter.pair, pairs), strict=True)
-    )
-    return pd.DataFrame(
-        describe_pair(pair)
-        | {"head": str(head), "without_carry": float(base[i, pair.column]), "with_carry": float(source[i, pair.column])}
-        for pair, base, source in zip(pairs, bases, sources, strict=True)
-        for i, head in enumerate(watched)
-    )
-
-
-def on_the_digits(engine: SumEngine, problem: Problem, watched: Sequence[Head]) -> pd.DataFrame:
+@on_sums
+def on_the_digits(engine: SumEngine, problem: Problem, heads: Sequence[Any]) -> pd.DataFrame:
     """Return each head's attention from the prompt's last token, as the rows of a picture with a panel for each."""
+    watched = as_heads(heads)
     prompt = engine.prompter.prompt(problem)
     weights = engine.read([prompt], patterns_of(watched)).last_rows(watched)[0]
     places = {"x": list(prompt.layout.x), "y": list(prompt.layout.y)}
     return pd.concat(
-        sum_rows(prompt.problem, {side: own[at].tolist() for side, at in places.items()}, str(head)).assign(
+        _sum_rows(prompt.problem, {side: own[at].tolist() for side, at in places.items()}, str(head)).assign(
             head=str(head)
         )
         for head, own in zip(watched, weights, strict=True)
     ).reset_index(drop=True)
 
 
+@on_sums
 def following(
-    engine: SumEngine, problems: Sequence[Problem], twins: Sequence[Problem], heads: Sequence[Head]
+    engine: SumEngine, problems: Sequence[Problem], twins: Sequence[Problem], heads: Sequence[str]
 ) -> pd.DataFrame:
     """Return a row for each problem and head: the deciding column's share of the last token's attention to the
     operands.
@@ -165,13 +156,15 @@ def following(
         [
             (weights / weights.sum(-1, keepdim=True).clamp_min(1e-30))[:, problem.deciding(0)].tolist()
             for weights, problem in zip(
-                last_token_by_column(engine, list(map(engine.prompter.prompt, part)), heads), problems, strict=True
+                last_token_by_column(engine, list(map(engine.prompter.prompt, part)), as_heads(heads)),
+                problems,
+                strict=True,
             )
         ]
         for part in (problems, twins)
     )
     return pd.DataFrame(
-        describe_chain(problem) | {"head": str(head), "deciding": own[i][j], "elsewhere": other[i][j]}
+        problem.described_with_chain | {"head": str(head), "deciding": own[i][j], "elsewhere": other[i][j]}
         for i, problem in enumerate(problems)
         for j, head in enumerate(heads)
     )
@@ -196,6 +189,7 @@ def _edges(layout: Layout) -> Annotated[Tensor, "key_and_query columns"]:
     return torch.tensor([sorted(layout.column(column)) for column in range(layout.width)]).T
 
 
+@on_sums
 def within_columns(engine: SumEngine, problems: Sequence[Problem]) -> Annotated[np.ndarray, "problems layers heads"]:
     """Return, for each problem, every head's mean attention from a column's second digit to its first."""
 
@@ -211,11 +205,12 @@ def within_columns(engine: SumEngine, problems: Sequence[Problem]) -> Annotated[
     return torch.stack(engine.each(problems, read, "gradient")).double().numpy()
 
 
+@on_sums
 def cut(
     engine: SumEngine,
     problems: Sequence[Problem],
-    cuts: Sequence[tuple[Sequence[Head], Sequence[Head]]],
-    watched: Sequence[Head],
+    cuts: Sequence[tuple[Sequence[str], Sequence[str]]],
+    watched: Sequence[str],
     whole_answers: bool = False,
 ) -> pd.DataFrame:
     """Score first digits with a cut for each problem, and give the `watched` heads' mean weight on its deciding column.
@@ -227,15 +222,33 @@ def cut(
         own = [prompts[index] for index in batch]
         layout = own[0].layout
         depths = [prompt.problem.deciding(0) for prompt in own]
-        nudges = [Nudge(row, cuts[index][1], layout.column(depths[row]), None) for row, index in enumerate(batch)]
-        edits = cut_edges(layout, [cuts[index][0] for index in batch], engine.heads)
+        nudges = [
+            Nudge(row, as_heads(cuts[index][1]), layout.column(depths[row]), None) for row, index in enumerate(batch)
+        ]
+        edits = cut_edges(layout, [as_heads(cuts[index][0]) for index in batch], engine.heads)
         edits += last_row_rewrites(nudges, len(batch), engine.heads, layout.length - 1)
-        run = engine.run(own, edits, patterns_of(watched))
-        weights = by_column(run.last_rows(watched), layout)[range(len(batch)), :, torch.tensor(depths)]
+        run = engine.run(own, edits, patterns_of(heads))
+        weights = by_column(run.last_rows(heads), layout)[range(len(batch)), :, torch.tensor(depths)]
         rows = pd.DataFrame(engine.judged(own, run.logits[:, 0])).assign(target_attention=weights.mean(1).tolist())
         if whole_answers:
             rows["whole_answer"] = rows["first_digit"] & np.array(rest_is_right(engine, own, run))
         return rows.to_dict("records")
 
+    heads = as_heads(watched)
     prompts = [engine.prompter.prompt(problem) for problem in problems]
     return pd.DataFrame(engine.each_of(range(len(prompts)), prompts.__getitem__, work, "decode", answers=True))
+
+
+def _sum_rows(problem: Problem, weights: dict[str, Sequence[float]], panel: str) -> pd.DataFrame:
+    """Return a row for each digit of x, y and the answer.
+
+    `weights` has, for x and for y, the attention to each digit.
+    """
+    rows: list[dict[str, Any]] = []
+    for line, number in zip((*SIDES, "answer"), (problem.x, problem.y, problem.answer), strict=True):
+        digits = split_digits(str(number), problem.group)
+        for at, digit in enumerate(digits):
+            place = {"line": line, "column": problem.width - len(digits) + at + 1, "digit": digit}
+            rows.append(place | {"attention": weights[line][at] if line in weights else None})
+    sign = {"line": "y", "column": min(row["column"] for row in rows) - 1, "digit": problem.op, "attention": None}
+    return pd.DataFrame([*rows, sign]).astype({"attention": float}).assign(panel=panel)

@@ -14,8 +14,8 @@ from carrylens.addition.sums.engine import SumEngine
 from carrylens.batching import grouped, shared_length
 from carrylens.engine.cache import Cache
 from carrylens.engine.core import Run
-from carrylens.engine.decode import greedy
 from carrylens.engine.edits import Edit
+from carrylens.engine.held import greedy
 
 
 @dataclass(frozen=True)

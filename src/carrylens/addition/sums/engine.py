@@ -5,18 +5,18 @@ Its prompt is chosen and tried before any weights load.
 
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Annotated, Any
+from contextlib import contextmanager, nullcontext
+from functools import wraps
+from typing import Annotated, Any, Concatenate, ParamSpec
 
 import torch
 from torch import Tensor
 
 from carrylens.addition.arithmetic.problem import Problem
 from carrylens.addition.arithmetic.prompts import Prompt, Prompter
-from carrylens.addition.arithmetic.rows import describe_chain
-from carrylens.engine.budget import Purpose
 from carrylens.engine.cache import Cache
 from carrylens.engine.core import Engine, Item, Outcome, Run
+from carrylens.engine.devices import Purpose
 from carrylens.engine.edits import Edit
 from carrylens.engine.loading import Source, open_engine
 from carrylens.engine.settings import Loading
@@ -102,7 +102,7 @@ class SumEngine(Engine):
         probability = logits.softmax(-1)
         parts = [chosen == logits.argmax(1, True), probability.gather(1, chosen), probability[:, tokens].sum(1, True)]
         return [
-            describe_chain(problem)
+            problem.described_with_chain
             | {"first_digit": bool(right), "flipped": bool(flipped)}
             | dict(zip(("p_right", "p_flipped", "p_digits"), shares, strict=True))
             for problem, (right, flipped, *shares) in zip(problems, torch.cat(parts, 1).tolist(), strict=True)
@@ -122,13 +122,6 @@ class SumEngine(Engine):
             )
 
 
-def prompter_for(source: Source, prompting: Prompting, problems: Sequence[Problem] = ()) -> Prompter:
-    """The widest of `problems` is formatted too, so that work that cannot be done is refused early."""
-    prompter = Prompter(source.tokenizer, prompting, source.context)
-    prompter.check(problems)
-    return prompter
-
-
 @contextmanager
 def open_sums(
     model: Any,
@@ -137,9 +130,13 @@ def open_sums(
     loading: Loading | None = None,
     problems: Sequence[Problem] = (),
 ) -> Iterator[SumEngine]:
-    """Yield an engine for a hub id, a folder, an opened model, or a loaded one, which is handed back as it was."""
+    """Yield an engine for a hub id, a folder, an opened model, or a loaded one, which is handed back as it was.
+
+    The widest of the `problems` is formatted first, so that work that cannot be done is refused early.
+    """
     source, prompting = find_model(model, tokenizer, prompting, loading)
-    prompter = prompter_for(source, prompting, problems)
+    prompter = Prompter(source.tokenizer, prompting, source.context)
+    prompter.check(problems)
     if (tuned_with := remembered_prompt(source)) not in (None, prompter.prompting):
         warnings.warn(
             f"{source.name} was tuned with another prompt: {tuned_with}. Leave out the prompt's options to use that.",
@@ -162,3 +159,20 @@ def _try_the_prompt(engine: SumEngine) -> None:
         advice := template_advice(on_digits, repr(engine.prompter.text(prompt.problem)[-60:]))
     ):
         warnings.warn(advice, CarrylensWarning, stacklevel=7)
+
+
+Arguments = ParamSpec("Arguments")
+
+
+def on_sums(
+    measure: Callable[Concatenate[SumEngine, Arguments], Outcome],
+) -> Callable[Concatenate[Any, Arguments], Outcome]:
+    """Let a measurement take an opened model in the place of its engine."""
+
+    @wraps(measure)
+    def measured(model: Any, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Outcome:
+        held = model if isinstance(model, SumEngine) else getattr(model, "_engine", None)
+        with open_sums(model) if held is None else nullcontext(held) as engine:
+            return engine.budget.within(lambda: measure(engine, *args, **kwargs))
+
+    return measured

@@ -1,4 +1,4 @@
-"""Training on transformers' Trainer.
+"""Training on transformers' Trainer, with Muon and AdamW as one optimizer, and ordinary text beside the sums.
 
 An item of the data set is one pass's packed share of one step, and is made when it is asked for. The loss is the
 mean over all scored tokens of the step, so any number of processes and passes trains the same model.
@@ -9,28 +9,122 @@ from contextlib import AbstractContextManager, nullcontext
 from math import ceil, isfinite
 from operator import itemgetter
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import torch
 from accelerate.utils import gather_object
 from safetensors import SafetensorError
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
 from carrylens.addition.arithmetic.prompts import Prompter
 from carrylens.addition.training.checkpoints import Checkpoints
-from carrylens.addition.training.mixture import mixed_problem, step_problems
-from carrylens.addition.training.needs import Needs
-from carrylens.addition.training.optimizer import MuonWithAdamW, choose_trained
-from carrylens.addition.training.packing import Packed, Text, answer_logits, check_packing, judge, pack, solved
-from carrylens.addition.training.rehearsal import own_passages
+from carrylens.addition.training.mixture import (
+    Packed,
+    Text,
+    answer_logits,
+    check_packing,
+    judge,
+    mixed_problem,
+    pack,
+    solved,
+    step_problems,
+)
 from carrylens.addition.training.settings import MUON, Recipe, is_sharded
-from carrylens.engine.anatomy import attention_set_to
-from carrylens.engine.budget import is_out_of_memory
+from carrylens.engine.anatomy import Anatomy, attention_set_to
+from carrylens.engine.devices import is_out_of_memory
 from carrylens.engine.linear import quick_linears, quickens_training
 from carrylens.errors import CarrylensError
 from carrylens.methods.model import TUNED_PROMPT
 from carrylens.progress import Meter
+
+if TYPE_CHECKING:
+    from carrylens.addition.training.job import Needs
+
+
+_MOMENTUM = 0.95
+_ADAM_SIZE = 0.2
+
+
+def choose_trained(model: Any, recipe: Recipe) -> None:
+    """Never a vision tower: sums give it no gradient, and DDP would wait for one."""
+    whole = [model.get_decoder(), model.get_output_embeddings()]
+    model.requires_grad_(False)
+    for module in Anatomy.of(model).layers[-recipe.trained_layers :] if recipe.trained_layers else whole:
+        module.requires_grad_(True)
+
+
+def muon_matrices(model: Any) -> list[nn.Parameter]:
+    inside = (weight for layer in Anatomy.of(model).layers for weight in layer.parameters())
+    return [weight for weight in inside if weight.requires_grad and weight.dim() == 2]
+
+
+class MuonWithAdamW(torch.optim.Optimizer):
+    """Muon's steps are scaled to the size of AdamW's, so that one learning rate serves both.
+
+    torch's own Muon always works in bfloat16, which makes a whole step four times as slow on most laptops' processors.
+    This one does only if the rest of the training does.
+    """
+
+    def __init__(self, model: Any, recipe: Recipe) -> None:
+        matrices = dict.fromkeys(muon_matrices(model))
+        rate = recipe.learning_rate
+        rest = [weight for weight in model.parameters() if weight.requires_grad and weight not in matrices]
+        self._adam = torch.optim.AdamW([{"params": rest}], rate, (0.9, recipe.adam_beta2), weight_decay=0.0)
+        self._dtype = torch.bfloat16 if recipe.bf16 else torch.float32
+        own = {"params": list(matrices), "lr": rate, "weight_decay": recipe.weight_decay}
+        super().__init__([own, self._adam.param_groups[0]], {})
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        # Loading a checkpoint replaces this optimizer's groups and state.
+        own, *self._adam.param_groups = self.param_groups
+        self._adam.state = self.state
+        self._adam.step()
+        for weight in (weight for weight in own["params"] if weight.grad is not None):
+            momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
+            ahead = weight.grad.lerp(momentum.lerp_(weight.grad, 1 - _MOMENTUM), _MOMENTUM)
+            weight.mul_(1 - own["lr"] * own["weight_decay"])
+            weight.sub_(_evened_out(ahead.to(self._dtype)), alpha=own["lr"] * _ADAM_SIZE * max(weight.shape) ** 0.5)
+
+
+def _evened_out(matrix: Annotated[Tensor, "rows columns"]) -> Tensor:
+    """Return the matrix with every singular value brought near 1, by five steps of Muon's Newton-Schulz polynomial."""
+    if len(matrix) > matrix.shape[1]:
+        return _evened_out(matrix.T).T
+    matrix = matrix / matrix.norm().clamp_min(1e-7)
+    for _ in range(5):
+        square = matrix @ matrix.T
+        factor = square.addmm(square, square, beta=-4.775, alpha=2.0315)
+        matrix = matrix.addmm(factor, matrix, beta=3.4445)
+    return matrix
+
+
+PASSAGE_TOKENS = 48
+_MOST = 512
+_AT_ONCE = 64
+# In place of whatever the model's own generation config says.
+_SAMPLING = {"do_sample": True, "num_beams": 1, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}
+_SAMPLING |= {"min_new_tokens": PASSAGE_TOKENS, "max_new_tokens": PASSAGE_TOKENS}
+
+
+@torch.no_grad()
+def own_passages(model: Any, tokenizer: Any, wanted: int, seed: int, say: Callable[[str], None]) -> list[Text]:
+    """Return passages that are drawn from the model's own probabilities, but for the end token, so that they hardly
+    pull its weights.
+    """
+    start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+    if wanted and start is None:
+        raise CarrylensError("This tokenizer has no token that starts a text. Use --preset laptop.")
+    torch.manual_seed(seed)
+    passages = list[Text]()
+    while len(passages) < min(wanted, _MOST):
+        say(f"The untuned model is writing text to rehearse: {len(passages)} of {min(wanted, _MOST)} passages.")
+        starts = torch.full((min(wanted, _AT_ONCE), 1), start, device=model.device)
+        written = model.eval().generate(starts, attention_mask=torch.ones_like(starts), pad_token_id=start, **_SAMPLING)
+        passages += [(row[:-1], row[1:]) for row in written.tolist()]
+    return passages
+
 
 _HELD_OUT = 100
 
@@ -39,7 +133,7 @@ def train(
     model: Any,
     prompter: Prompter,
     recipe: Recipe,
-    needs: Needs,
+    needs: "Needs",
     device: torch.device,
     checkpoints: Checkpoints,
     progress: Meter,
@@ -136,7 +230,7 @@ class _OneDeviceEach(TrainingArguments):
         return min(1, super().n_gpu)
 
 
-def _arguments(recipe: Recipe, needs: Needs, device: torch.device, checkpoints: Checkpoints) -> TrainingArguments:
+def _arguments(recipe: Recipe, needs: "Needs", device: torch.device, checkpoints: Checkpoints) -> TrainingArguments:
     steps = needs.steps
     recomputing: dict[str, Any] = {"gradient_checkpointing": True} if needs.recomputes else {}
     warmup = ceil(recipe.warmup * (steps - 1))

@@ -18,12 +18,11 @@ from torch import Tensor, nn
 
 from carrylens.batching import grouped
 from carrylens.errors import CarrylensError
-from carrylens.methods.circuits.edges import Edge, EdgeModel
+from carrylens.methods.circuits.edges import Edge, EdgeModel, NodeModel
 from carrylens.methods.circuits.graph import Ranking, in_order
-from carrylens.methods.circuits.nodes import NodeModel
 from carrylens.methods.patching.contrast import Contrast
-from carrylens.methods.patching.donors import Donors
 from carrylens.methods.patching.pairs import TokenPair, rows_of
+from carrylens.methods.patching.recording import Donors
 from carrylens.progress import Advance, ignore
 
 Parts = Annotated[np.ndarray, "receivers senders"]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from carrylens.errors import CarrylensError, check_size
-from carrylens.methods.circuits.graph_file import GraphFile
+from carrylens.methods.circuits.graph import GraphFile
 
 Level = Literal["edges", "nodes"]
 Ablation = Literal["base", "mean"]

@@ -13,14 +13,13 @@ from torch import Tensor
 
 from carrylens.engine.core import Engine
 from carrylens.errors import CarrylensError, CarrylensWarning
-from carrylens.methods.circuits.edges import EdgeModel
+from carrylens.methods.circuits.edges import EdgeModel, NodeModel
 from carrylens.methods.circuits.graph import Graph
-from carrylens.methods.circuits.nodes import NodeModel
 from carrylens.methods.circuits.search import Parts, Remember, Search, afresh
 from carrylens.methods.circuits.settings import MIB_SHARES, SAME_SHAPE, CircuitSearch
 from carrylens.methods.patching.contrast import Contrast, Setup, StandingEdits
-from carrylens.methods.patching.donors import Donors
 from carrylens.methods.patching.pairs import Direction, TokenPair
+from carrylens.methods.patching.recording import Donors
 from carrylens.methods.patching.table import described, directed
 from carrylens.methods.patching.tokens import TokenizedTask
 from carrylens.progress import Advance, ignore, part_of

@@ -18,17 +18,21 @@ from carrylens.engine.texts import Encoder
 from carrylens.errors import CarrylensError
 from carrylens.methods.editing.activations import (
     Activation,
+    Donation,
     activation_in,
     basis_of,
+    drawn_values,
+    heads_among,
     in_each_layer,
+    marked,
+    mean_values,
     part_of,
     require_fitting,
+    rewrites,
     size_of,
+    spread_out,
 )
-from carrylens.methods.editing.donors import Donation, drawn_values, mean_values
-from carrylens.methods.editing.edits import Edit
-from carrylens.methods.editing.masks import heads_among, marked, rewrites, spread_out
-from carrylens.methods.editing.places import Place, Text
+from carrylens.methods.editing.edits import Edit, Place, Text
 from carrylens.methods.patching.agreement import require_agreement
 from carrylens.methods.patching.contrast import BEFORE_THE_SOFTMAX
 from carrylens.methods.patching.pairs import Row

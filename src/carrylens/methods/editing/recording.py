@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from carrylens.batching import even_chunks, grouped
-from carrylens.engine.budget import Purpose
 from carrylens.engine.cache import Cache
 from carrylens.engine.core import Engine, Run
+from carrylens.engine.devices import Purpose
 from carrylens.engine.edits import Patch
 from carrylens.errors import CarrylensError
 from carrylens.methods.editing.activations import part_of
+from carrylens.methods.editing.edits import Place, Text
 from carrylens.methods.editing.patches import Patcher
-from carrylens.methods.editing.places import Place, Text
 from carrylens.sites import Component
 
 Logits = Annotated[Tensor, "texts vocabulary"]

@@ -7,8 +7,7 @@ import torch
 
 from carrylens.engine.core import Engine
 from carrylens.engine.hooks import without_user_hooks
-from carrylens.engine.reference import plainly_patched
-from carrylens.engine.survey import trial_tokens
+from carrylens.engine.survey import plainly_patched, trial_tokens
 from carrylens.errors import CarrylensError
 from carrylens.methods.patching.contrast import Setup
 from carrylens.methods.patching.metrics import logit_difference

@@ -1,4 +1,8 @@
-"""Pairs of token sequences, the answers that they are judged by, and what is to be patched in them. No torch."""
+"""Pairs of token sequences, how they are lined up, their answers, and what is to be patched in them. No torch.
+
+Spans are matched by name, and the stretches between them by their order. A stretch is matched by its common start,
+and then from its last token, where a word of several tokens is complete. The last tokens of the texts always match.
+"""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -6,11 +10,60 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
+from carrylens.batching import shared_length
 from carrylens.errors import CarrylensError, CarrylensWarning
-from carrylens.methods.patching import lining
-from carrylens.methods.patching.lining import Counterparts, Tokens
 from carrylens.sites import Component
 from carrylens.tasks.task import Span
+
+Tokens = tuple[int, ...]
+# For each of the base's positions, the source's, if it has one.
+Counterparts = tuple[int | None, ...]
+
+
+def lined_up(base: Tokens, source: Tokens, spans: Sequence[Span] = ()) -> Counterparts:
+    shared = [span for span in spans if span.base and span.source]
+    gaps = zip(
+        _between([span.base for span in shared], len(base)),
+        _between([span.source for span in shared], len(source)),
+        strict=True,
+    )
+    matched: dict[int, int] = {}
+    for span in shared:
+        matched |= _from_the_end(span.base, span.source)
+    for own, other in gaps:
+        common = shared_length([base[own.start : own.stop], source[other.start : other.stop]])
+        matched |= zip(own[:common], other[:common], strict=True)
+        matched |= _from_the_end(own[common:], other[common:])
+    last = len(source) - 1
+    return (*(None if matched.get(at) == last else matched.get(at) for at in range(len(base) - 1)), last)
+
+
+def _stretches(base: Tokens, source: Tokens, spans: Sequence[Span]) -> dict[str, range]:
+    """Return the base's stretches in their order, by name. Without spans, the one span is where the texts differ."""
+    last = len(base) - 1
+    named = {
+        span.name: span.base for span in sorted(spans, key=lambda span: span.base.start) if span.base and span.source
+    }
+    if not spans:
+        first = min(last, shared_length([base, source]))
+        named = {"the change": range(first, max(first, len(base) - shared_length([base[::-1], source[first:][::-1]])))}
+    before, *gaps = _between(list(named.values()), last)
+    found = {"start": before}
+    for (name, own), gap in zip(named.items(), gaps, strict=True):
+        found |= {name: own, f"after {name}": gap}
+    return {name: own for name, own in (found | {"last": range(last, last + 1)}).items() if own}
+
+
+def _between(spans: Sequence[range], length: int) -> list[range]:
+    ordered = sorted(spans, key=lambda span: span.start)
+    starts = [0, *(span.stop for span in ordered)]
+    stops = [*(span.start for span in ordered), length]
+    return list(map(range, starts, stops))
+
+
+def _from_the_end(own: range, other: range) -> dict[int, int]:
+    return dict(zip(reversed(own), reversed(other), strict=False))
+
 
 Method = Literal["screen", "exact"]
 Direction = Literal["denoise", "noise"]
@@ -26,7 +79,8 @@ class TokenPair:
     """Any of the `targets` is the source's answer, and the `foils` the base's. A user's metric knows it by `number`.
 
     In a pair that `is_turned`, the texts have changed places, and the answers have not. One that `is_apart` shares no
-    work between its texts, whose activations may then differ even where their tokens do not.
+    work between its texts, whose activations may then differ even where their tokens do not. The positions of
+    its `named` places count from the end.
     """
 
     base: Tokens
@@ -35,16 +89,23 @@ class TokenPair:
     foils: tuple[Tokens, ...] = ()
     number: int = 0
     spans: tuple[Span, ...] = ()
+    named: tuple[tuple[str, tuple[int, ...]], ...] = ()
     is_turned: bool = False
     is_apart: bool = False
 
     @cached_property
     def counterparts(self) -> Counterparts:
-        return lining.lined_up(self.base, self.source, self.spans)
+        return lined_up(self.base, self.source, self.spans)
 
     @cached_property
     def places(self) -> dict[str, range]:
-        return lining.places(self.base, self.source, self.spans)
+        return _stretches(self.base, self.source, self.spans)
+
+    @cached_property
+    def every_place(self) -> dict[str, Sequence[int]]:
+        """Return the base's positions under every name that an edit or a patch may give."""
+        named = {name: [at % len(self.base) for at in own] for name, own in self.named}
+        return {**self.places, "changed": self.changed, **{span.name: span.base for span in self.spans}, **named}
 
     @cached_property
     def changed(self) -> list[int]:
@@ -70,7 +131,7 @@ class TokenPair:
             wanted = {*{"all": range(length), "last": [length - 1], "changed": self.changed}[where]}
         else:
             wanted = {each % length for each in where if isinstance(each, int) and -length <= each < length}
-            wanted.update(at for each in where if isinstance(each, str) for at in self.places.get(each, ()))
+            wanted.update(at for each in where if isinstance(each, str) for at in self.every_place.get(each, ()))
         return [at for at in sorted(wanted) if self.counterparts[at] is not None]
 
 
@@ -127,7 +188,7 @@ def counted(position: int, length: int) -> int:
     return position % length
 
 
-def in_words(seen: Mapping[str, Sequence[Any]]) -> list[str]:
+def pair_in_words(seen: Mapping[str, Sequence[Any]]) -> list[str]:
     """Return the lines that show a user the first pair, from the tokens of its texts and answers."""
     lines = ["The first pair, token by token, as the model sees it:"]
     for role, tokens in seen.items():

@@ -1,6 +1,6 @@
 """The one way from a task to its table of effects."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
@@ -8,7 +8,6 @@ import pandas as pd
 import torch
 
 from carrylens.batching import even_chunks
-from carrylens.engine.cache import Cache
 from carrylens.engine.core import Engine
 from carrylens.errors import CarrylensError
 from carrylens.methods.patching.contrast import Setup, StandingEdits
@@ -18,10 +17,7 @@ from carrylens.methods.patching.recording import contrasts
 from carrylens.methods.patching.sweep import Effects, exact_effects, sweep
 from carrylens.methods.patching.tokens import TokenizedTask
 from carrylens.progress import Advance, ignore, part_of
-from carrylens.sites import PATTERN, Head, has_heads
-
-_ANSWERS_SHOWN = 5
-FIRST = "first token"
+from carrylens.sites import has_heads
 
 
 def patch_table(
@@ -41,7 +37,7 @@ def patch_table(
     if asked.by_position or asked.by_place:
         wheres = in_order(pairs) if asked.by_place else _positions(pairs)
         return _in_turn(engine, task, pairs, setup, asked.groups or _layers(engine, asked.site), wheres, advance)
-    known = {name for pair in pairs for name in pair.places}
+    known = {name for pair in pairs for name in pair.every_place}
     named = asked.where if isinstance(asked.where, tuple) else ()
     if unknown := [each for each in named if isinstance(each, str) and each not in known]:
         raise _nowhere(pairs[0], tuple(unknown))
@@ -53,37 +49,6 @@ def patch_table(
         every = engine.anatomy.components(asked.site)
         effects = sweep(engine, reaching, setup, every, asked.method, asked.candidates, asked.favour_positive, advance)
     return _rows(task, reaching, effects, asked.also).assign(left_out=len(pairs) - len(reaching))
-
-
-def behaviour_table(engine: Engine, task: TokenizedTask) -> pd.DataFrame:
-    pairs = task.checked(engine)
-    metrics = torch.zeros(len(pairs), 2)
-    written: dict[int, list[int]] = {}
-    is_top = [False] * len(pairs)
-    for contrast in contrasts(engine, pairs, Setup((task.metric,)), ()):
-        metrics.index_add_(0, contrast.indices, contrast.ends)
-        likeliest = torch.cat([contrast.base.logits[:, :1], contrast.source.logits[:, :1]], 1).argmax(2).tolist()
-        written |= dict(zip(contrast.indices.tolist(), likeliest, strict=True))
-        for row, greedy in zip(contrast.rows, contrast.source.logits.argmax(2).tolist(), strict=True):
-            is_top[row.index] |= row.is_a_target(greedy)
-    if not metrics.isfinite().all():
-        raise CarrylensError("The metric was not finite for some pair. Check the metric.")
-    rows = []
-    for index, pair in enumerate(pairs):
-        after = task.encoder.after
-        rows.append(
-            {
-                "target": " |".join(after(pair.source, answer) for answer in pair.targets[:_ANSWERS_SHOWN]),
-                "foil": " |".join(after(pair.base, answer) for answer in pair.foils[:_ANSWERS_SHOWN]),
-                "in_base": float(metrics[index, 0]),
-                "in_source": float(metrics[index, 1]),
-                "after_base": after(pair.base, (written[index][0],)),
-                "after_source": after(pair.source, (written[index][1],)),
-                "top": is_top[index] if pair.targets else None,
-                "is_unequal": len(pair.base) != len(pair.source),
-            }
-        )
-    return described(task, pairs).join(pd.DataFrame(rows)).assign(metric=task.task.metric_name)
 
 
 def directed(pairs: Sequence[TokenPair], direction: Direction) -> list[TokenPair]:
@@ -173,37 +138,3 @@ def _about(group: Group) -> dict[str, Any]:
     }
     shared = {name: own.pop() if len(own) == 1 else None for name, own in values.items()}
     return {"component": " ".join(map(str, group))} | shared
-
-
-def attention_table(engine: Engine, task: TokenizedTask, places: Mapping[Head, str]) -> pd.DataFrame:
-    """Each head looks `from` the last token of its place.
-
-    Unless it is in a span, a text's first token is a place of its own: a head with nothing to fetch often rests there.
-    """
-    engine.check_heads(places)
-    pairs = [pair.turned for pair in task.checked(engine)]
-    ranks = {name: rank for rank, name in enumerate([FIRST, *in_order(pairs)])}
-
-    def rows(pair: TokenPair, patterns: Mapping[Head, torch.Tensor]) -> Iterator[dict[str, Any]]:
-        names = {at: name for name, own in pair.places.items() for at in own}
-        if names[0] == "start":
-            names[0] = FIRST
-        pieces = task.encoder.pieces(pair.base)
-        for head, place in places.items():
-            weights = patterns[head][pair.places[place][-1]].tolist() if place in pair.places else []
-            for at, weight in enumerate(weights):
-                about = {"pair": pair.number, "head": str(head), "from": place, "position": at, "token": pieces[at]}
-                yield about | {"place": names[at], "rank": ranks[names[at]], "weight": weight}
-
-    def work(batch: list[TokenPair]) -> Iterator[list[dict[str, Any]]]:
-        keep = [(PATTERN, head.layer) for head in places]
-        run = engine.forward(torch.tensor([pair.base for pair in batch]), Cache(), keep=keep)
-        patterns = {head: run.kept[PATTERN, head.layer][:, head.head].cpu() for head in places}
-        for row, pair in enumerate(batch):
-            yield list(rows(pair, {head: own[row] for head, own in patterns.items()}))
-
-    def length(pair: TokenPair) -> int:
-        return len(pair.base)
-
-    found = pd.DataFrame(row for own in engine.in_batches(pairs, work, length, length) for row in own)
-    return described(task, pairs).merge(found, on="pair")

@@ -1,9 +1,10 @@
 """A task's pairs as tokens: each once, and with answers that can be what the user meant."""
 
+import hashlib
 import traceback
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import cache
 from itertools import combinations
 from math import log
 from operator import itemgetter
@@ -13,14 +14,13 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from carrylens.engine.budget import is_out_of_memory
 from carrylens.engine.core import Engine, Outcome, Tokens
+from carrylens.engine.devices import choose_device, is_out_of_memory
 from carrylens.engine.loading import Source
 from carrylens.engine.texts import Encoder
 from carrylens.errors import CarrylensError
 from carrylens.methods.patching.metrics import METRICS, Metric, of_function
 from carrylens.methods.patching.pairs import TokenPair
-from carrylens.tasks.splitting import make_up, split
 from carrylens.tasks.task import Answers, OwnMetric, Span, Task, TextPair
 
 # A token's number is doubted if the model ranks so many tokens above it, and finds its own choice so much likelier.
@@ -93,14 +93,17 @@ class TokenizedTask:
             self._check_spaces(engine, distinct)
         return distinct
 
-    def halves(self, engine: Engine) -> tuple[list[TokenPair], list[TokenPair], list[str]]:
-        """Return the finding pairs, the test pairs, and sentences on what they hold. A single pair serves for both."""
-        distinct = [pair.number for pair in sorted(self.checked(engine), key=partial(self.asked, engine))]
-        if len(distinct) == 1:
-            return [self.tokens[distinct[0]]], [self.tokens[distinct[0]]], []
-        finding, testing = split(self.task, (0.5, 0.5), among=distinct)
-        sentences = make_up(self.task, {"finding": finding, "test": testing}, distinct)
-        return [self.tokens[at] for at in finding], [self.tokens[at] for at in testing], sentences
+    def scores_digest(self, source: Source) -> str:
+        """Return a digest of what a user's metric gives for random logits. It is empty for any other metric."""
+        if not callable(metric := self.task.metric):
+            return ""
+        device = choose_device(source.by_name.device) if source.by_name else source.weights().device
+        noise = _noise(source.config.get_text_config().vocab_size).to(device)
+        rows = (self.task.columns.iloc[[at]] for at in range(len(self.task)))
+        scores = {
+            f"{score:.4g}" for row in rows for score in torch.as_tensor(_scored(metric, noise.clone(), row)).ravel()
+        }
+        return hashlib.sha256(repr(sorted(scores)).encode()).hexdigest()[:16]
 
     def asked(self, engine: Engine, pair: TokenPair) -> str:
         """Return what the metric reads of a pair."""
@@ -259,7 +262,7 @@ def _token_pair(index: int, pair: TextPair, encoder: Encoder) -> TokenPair:
             raise CarrylensError(
                 f"In pair {number} the spans {one.name} and {other.name} share a token. Shorten one, or leave it out."
             )
-    return TokenPair(base, source, targets, foils, index, spans)
+    return TokenPair(base, source, targets, foils, index, spans, pair.places)
 
 
 def _answer_tokens(text: str, answers: Answers, encoder: Encoder) -> tuple[Tokens, ...]:

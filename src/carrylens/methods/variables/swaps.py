@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from carrylens.batching import shared_length
-from carrylens.engine.budget import Purpose
 from carrylens.engine.core import Engine, Tokens
+from carrylens.engine.devices import Purpose
 from carrylens.engine.edits import Patch
 from carrylens.engine.held import Logits, RecordedTexts, Spot, Vectors, adding
 from carrylens.errors import NoSuchPlace

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from carrylens.errors import CarrylensError
-from carrylens.tasks.files.delimited import MAX_LINE, split_lines
 from carrylens.tasks.files.entries import MAX_RECORDS, Cells, Document, Hints, Unreadable, check_count
+from carrylens.tasks.files.tables import MAX_LINE, split_lines
 
 MAX_NESTING = 32
 # What one document may hold. Each list or object costs about 200 bytes once it is parsed, and each value 60.

@@ -6,10 +6,9 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from carrylens.tasks.files.binary import parquet, workbook
-from carrylens.tasks.files.delimited import split_lines, text_rows
 from carrylens.tasks.files.entries import LINES_FOR_A_HEADER, Document, Entry, Hints, Unreadable, decode, read_bytes
 from carrylens.tasks.files.json_records import json_document, looks_like_json
+from carrylens.tasks.files.tables import parquet, split_lines, text_rows, workbook
 
 
 def read_document(source: str, hints: Hints, encoding: str | None = None) -> Document:

@@ -1,0 +1,200 @@
+"""When do the tuned model's heads and variables form? They are measured in every checkpoint.
+
+A grown adder's variables are searched for in the last model, as in any. At that site and rank, each checkpoint then
+gets a fit of its own, since the directions turn during training.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from pandas import DataFrame
+
+import carrylens
+from carrylens import (
+    Component,
+    Estimate,
+    Experiment,
+    Figure,
+    Heads,
+    Problem,
+    Record,
+    addition,
+    curves,
+    sample_sizes,
+    side_by_side,
+    summarise,
+)
+from carrylens.addition import Sums, TrainedHeads, TrainedSums
+
+experiment = Experiment("history", "Checkpoints", "When does the circuit form?", every_checkpoint=True)
+forming = Experiment("forming", "Variables", "When do the carry and the column's sum form?", every_checkpoint=True)
+# A depth counts as learnt, and a variable as held, from the checkpoint on which its curve stays above this.
+_LEARNT = 0.9
+_HELD = 0.6
+_REFIT_STEPS = 40
+
+
+def _at_every_depth(study: Sums, groups: list[int], pairs: int) -> Iterator[tuple[Any, ...]]:
+    yield "all", [problem for depth in groups for problem in study.problems(depth, pairs)]
+
+
+@experiment.table(each=_at_every_depth, method="The last model's heads were measured again in each checkpoint.")
+def accuracy_history(sums: list[Problem], study: Sums) -> DataFrame:
+    return addition.first_digits(study.model, sums)
+
+
+@experiment.table(cost=8)
+def history(study: TrainedSums, heads: TrainedHeads, pairs: int, trained_depth: int) -> DataFrame:
+    tuned = study.tuned or heads
+    leaders = ({} if tuned.targets else tuned.by_depth(trained_depth)) | {1: tuned.shortlist()[0]}
+    tables = [
+        study.patch(study.draw("test", pairs, [depth]), [leaders[depth]]).assign(role=f"depth {depth}")
+        for depth in sorted(leaders)
+    ]
+    if targets := sorted(tuned.candidates("target"), key=Component.parse):
+        tables.insert(1, study.patch(study.deep_pairs(), targets).assign(role="target"))
+    return pd.concat(tables)
+
+
+@experiment.table(cost=8)
+def following_history(study: TrainedSums, heads: TrainedHeads) -> DataFrame:
+    return addition.following(study.model, *study.twinned("test"), (study.tuned or heads).candidates("target"))
+
+
+@experiment.table(cost=4)
+def pairing_history(study: TrainedSums, heads: TrainedHeads) -> DataFrame:
+    sums, _ = study.twinned("test")
+    detectors = (study.tuned or heads).candidates("detection")
+    weights = zip(sums, addition.within_columns(study.model, sums), strict=True)
+    rows = [(str(problem), head, own[Component.parse(head)[1:]]) for problem, own in weights for head in detectors]
+    return DataFrame(rows, columns=["problem", "head", "weight"]).astype({"weight": float})
+
+
+def _accuracy(accuracy_history: DataFrame) -> DataFrame:
+    rows = accuracy_history.assign(curve=accuracy_history["depth"].map("depth {}".format))
+    return summarise(rows, ["curve", "step"], "first_digit")
+
+
+def _attention(run: Record, heads: TrainedHeads, *roles: str) -> DataFrame:
+    """Return the curves of the heads in these roles, of which there may be none."""
+    scores = {"target": ("following_history", "deciding - elsewhere"), "detection": ("pairing_history", "weight")}
+    tables = [DataFrame()]
+    for role in (role for role in roles if role in heads.roles):
+        table, score = scores[role]
+        if len(rows := run.rows(table)):
+            rows = rows.assign(curve=f"{heads.roles[role]} " + rows["head"], score=rows.eval(score))
+            tables.append(summarise(rows, ["curve", "step"], "score", Estimate.change))
+    return pd.concat(tables)
+
+
+def stays_above(table: DataFrame, curve: str, bar: float) -> int | None:
+    """Return the first checkpoint from which the curve never falls to the bar again."""
+    points = table[table["curve"] == curve].sort_values("step", ascending=False)
+    steps = points["step"][(points["value"] > bar).cummin()]
+    return None if steps.empty else int(steps.min())
+
+
+@experiment.finding
+def when(run: Record, heads: TrainedHeads, accuracy_history: DataFrame) -> Iterator[str]:
+    heads.require_targets()
+    attention = _attention(run, heads, "target", "detection")
+    events = {
+        f"first digits at depth {depth} stay above {_LEARNT:.0%}": stays_above(
+            _accuracy(accuracy_history), f"depth {depth}", _LEARNT
+        )
+        for depth in (1, heads.recipe.max_depth)
+    }
+    for head in heads.targets:
+        events[f"{head} follows the deciding column"] = stays_above(attention, f"Target {head}", heads.FOLLOWS)
+    for head in heads.detectors:
+        curve = f"Detection {head}"
+        last = attention[attention["curve"] == curve]["value"].iloc[-1]
+        events[f"{head} has half of its final attention within columns"] = stays_above(attention, curve, last / 2)
+    if dated := sorted((step, what) for what, step in events.items() if step is not None):
+        yield f"Among the checkpoints, {'; '.join(f'from step {step:,} on, {what}' for step, what in dated)}."
+
+
+@experiment.figure
+def circuit_forming(run: Record, heads: TrainedHeads, accuracy_history: DataFrame) -> Figure:
+    heads.require_able()
+    accuracy = _accuracy(accuracy_history)
+    panels = [curves(accuracy, "step", "curve", "first digit right, by depth", rule=0.5, width=340)]
+    caption = (
+        f"Each checkpoint's accuracy; a guess gets 50%, and training showed depths up to {heads.recipe.max_depth}. "
+        f"{sample_sizes(accuracy, 'test problems')} at each point."
+    )
+    if len(attention := _attention(run, heads, "target", "detection")):
+        panels.append(curves(attention, "step", "curve", "attention", shares=False, width=340))
+        caption += (
+            " The second panel has the heads that the last model uses. For one that reads deep chains, it is how much "
+            "more attention a column gets when it decides. For one that pairs digits, it is the attention from a "
+            f"column's second digit to its first. {sample_sizes(attention, 'test problems')}."
+        )
+    return Figure("forming", "The circuit forming", caption, pd.concat([accuracy, attention]), side_by_side(*panels))
+
+
+@experiment.figure
+def effects_forming(heads: TrainedHeads, history: DataFrame) -> Figure:
+    heads.require_able()
+    rows = Heads.named(history if heads.roles else history.query("role != 'target'"))
+    curve = rows["part"] + ", " + rows["role"].replace({"target": "deep chains"})
+    table = summarise(rows.assign(curve=curve), ["curve", "step"], "effect", Estimate.change)
+    caption = f"The tuned model's leading heads, patched in each checkpoint. {sample_sizes(table, 'fresh test pairs')}."
+    chart = curves(table, "step", "curve", "effect", unit="points", shares=False, rule=0)
+    return Figure("history", "The heads' effects over the steps", caption, table, chart)
+
+
+@forming.table(each=lambda study: [("all",)] if study.variables else [], cost=5)
+def variable_history(study: TrainedSums, run: Record) -> DataFrame:
+    last = study.tuned.run if study.tuned else run
+    # It holds the searches' recordings.
+    study.memo.clear()
+    sites = {name: last.some("variable_ranks", variable=name)["component"].iloc[0] for name in study.variables}
+    tables = []
+    finding = testing = None
+    for name, site in sites.items():
+        source = replace(study.variables[name], work=study.work)
+        count = source.sizes["count"]
+        finding = carrylens.Interchanges(study.model, source.draw("find", count), "last", list(sites.values()), finding)
+        testing = carrylens.Interchanges(study.model, source.draw("test", count), "last", list(sites.values()), testing)
+        start = last.some("subspace", variable=name).filter(regex="^[0-9]+$").dropna(axis=1).to_numpy(np.float32)
+        basis = finding.fit(site, start.shape[1], _REFIT_STEPS, study.seed, start=start)
+        tables.append(testing.test(site, basis).assign(variable=name))
+    return pd.concat(tables)
+
+
+def _curves(variable_history: DataFrame) -> DataFrame:
+    curve = variable_history["variable"].map({"carry": "the carry", "column-sum": "the column's sum"})
+    return summarise(variable_history.assign(curve=curve), ["variable", "curve", "step"], "right")
+
+
+@forming.finding
+def variables_found(heads: TrainedHeads, variable_history: DataFrame) -> Iterator[str]:
+    for (name, what), table in _curves(variable_history).groupby(["variable", "curve"], sort=False):
+        if not (found := heads.variable(name))["found"]:
+            yield f"No subspace was found for {what}."
+            continue
+        step = stays_above(table, what, _HELD)
+        since = "" if step is None else f" From step {step:,} on, every checkpoint's own fit is above {_HELD:.0%}."
+        share = Estimate(found["accuracy"], found["low"], found["high"], found["n"]).percent()
+        yield f"A subspace of rank {found['rank']} in {found['component']} swaps {what} in {share} of sums.{since}"
+
+
+@forming.figure
+def variables_forming(variable_history: DataFrame) -> Figure:
+    table = _curves(variable_history).drop(columns="variable")
+    caption = (
+        "A variable is a few directions in the last token's state. A swap gives them the values that they have in "
+        "another sum, and works if the first digit changes as the arithmetic predicts. Each checkpoint has a fit "
+        f"of its own, and the dashed line is the bar for being found. {sample_sizes(table, 'test pairs')}."
+    )
+    return Figure(
+        "variables-forming",
+        "The two variables forming",
+        caption,
+        table,
+        curves(table, "step", "curve", "swaps that work", rule=_HELD),
+    )

@@ -1,1 +1,0 @@
-"""The charts and pictures of sums. No torch."""
