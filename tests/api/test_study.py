@@ -261,7 +261,7 @@ def test_the_leading_head_is_on_the_screen_and_a_true_page_before_the_rest(
     def stop(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(carrylens.Model, "measure", stop)
+    monkeypatch.setattr(carrylens.addition, "ablations", stop)
     said = cli("study", adder, "--out", tmp_path, *SMALL, status=130)
     head, page = small_study[1]["top_heads"]["1"][0], (tmp_path / "report.html").read_text()
     assert f"on fresh pairs, each with its effect: {head}" in said

@@ -157,7 +157,9 @@ def test_a_study_opens_with_its_answer_and_a_head_can_be_explored(whole_study, v
     assert f"adder: One head at a time; Head L{layer}H{head} at depth 1" in saved.value.path().read_text()
     with page.expect_download() as saved:
         maps.get_by_role("button", name="as CSV").click()
-    downloaded = pd.read_csv(saved.value.path()).query("depth == 1").set_index(["layer", "head"])["value"]
+    downloaded = (
+        pd.read_csv(saved.value.path()).query("depth == 1 and side == 'x or y'").set_index(["layer", "head"])["value"]
+    )
     assert downloaded.to_dict() == pytest.approx(rows.groupby(["layer", "head"])["effect"].mean().to_dict())
 
 

@@ -12,12 +12,13 @@ import pandas as pd
 
 from carrylens.errors import CarrylensError, CarrylensWarning
 from carrylens.identity import code_digest
-from carrylens.study.experiment import PROVIDED, Experiment, needed_by
+from carrylens.study.experiment import PROVIDED, Experiment
 from carrylens.study.folder import RunFolder
 from carrylens.study.manifest import Entry
 from carrylens.study.record import VARIED
 from carrylens.study.source import Source
 from carrylens.study.units import SCRATCH, Unit
+from carrylens.user_code import needed_by
 
 Entries = dict[str, Entry]
 
@@ -34,7 +35,7 @@ class Design:
         for name, count in Counter(each.name for each in self.experiments).items():
             if count > 1:
                 raise CarrylensError(f"Two experiments are called {name}. Give yours another name.")
-        known = {*PROVIDED, *self.study.sizes, *self._written}
+        known = {*PROVIDED, *self.study.sizes, *self._written, *(VARIED + table for table in self._written)}
         for experiment in self.own:
             for _, function in experiment._declared:
                 if unknown := set(needed_by(function)) - known - experiment.sizes(self.study).keys():

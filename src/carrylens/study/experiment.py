@@ -12,7 +12,6 @@ what the run does not have is passed over.
 from __future__ import annotations
 
 import os
-import runpy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
@@ -28,6 +27,7 @@ from carrylens.study.claims import Claim
 from carrylens.study.record import Record
 from carrylens.study.source import Source
 from carrylens.study.units import Unit, Work
+from carrylens.user_code import names_in, needed_by
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _EVIDENCE: dict[str, Callable[[Record], Any]] = {
@@ -38,12 +38,6 @@ _EVIDENCE: dict[str, Callable[[Record], Any]] = {
 PROVIDED = (*_EVIDENCE, "study", "model")
 # Patching every head takes about so many times as long as screening them.
 _EXACT_COST = 20
-
-
-def needed_by(function: Callable[..., Any] | None) -> list[str]:
-    """Return the names of the function's parameters, but for those that have a default."""
-    parameters = signature(function).parameters.values() if function else ()
-    return [each.name for each in parameters if each.default is Parameter.empty]
 
 
 def _supplied(names: Iterable[str], run: Record, known: Mapping[str, Any]) -> dict[str, Any]:
@@ -288,14 +282,7 @@ def as_experiments(given: Experiments) -> list[Experiment]:
 
 
 def _in_file(path: Path) -> list[Experiment]:
-    if not path.is_file():
-        raise CarrylensError(f"Cannot read {path}: there is no such file. Give the Python file of an experiment.")
-    try:
-        # Its module is not importable afterwards, so Ray sends the functions themselves to its workers.
-        names = runpy.run_path(str(path), run_name="carrylens_experiment")
-    except SyntaxError as error:
-        raise CarrylensError(f"{path} is not valid Python: {error}. Mend it, and run the command again.") from error
-    found = {id(value): value for value in names.values() if isinstance(value, Experiment)}
+    found = {id(value): value for value in names_in(path).values() if isinstance(value, Experiment)}
     if not found:
         raise CarrylensError(f"{path} makes no experiment. End it with EXPERIMENT = carrylens.Experiment(...).")
     return list(found.values())

@@ -3,7 +3,6 @@
 import inspect
 import os
 import re
-import runpy
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -23,6 +22,7 @@ from carrylens.tasks.files.records import read_document
 from carrylens.tasks.naming import ROLES, SENTENCES, Naming, answer_ids, answer_texts, is_empty
 from carrylens.tasks.spans import with_spans
 from carrylens.tasks.task import Answers, OwnMetric, Task, TextPair, columns_named, plain
+from carrylens.user_code import names_in
 
 MetricName = Literal["logit-difference", "probability", "log-probability", "kl"]
 PairsLike: TypeAlias = (
@@ -263,10 +263,7 @@ def _metric(metric: str | os.PathLike[str] | OwnMetric) -> str | OwnMetric:
 
 
 def _in_file(path: Path) -> OwnMetric:
-    try:
-        found = runpy.run_path(str(path), run_name="carrylens_metric").get("metric")
-    except Exception as error:
-        raise CarrylensError(f"Cannot read the metric in {path}: {error!r}. Give a valid Python file.") from error
+    found = names_in(path).get("metric")
     if not callable(found):
         raise CarrylensError(f"{path} has no function called metric. Write it as metric(logits, pairs).")
     return found

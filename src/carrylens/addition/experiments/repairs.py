@@ -10,6 +10,7 @@ from dataclasses import asdict
 from math import ceil
 from typing import Any
 
+import altair as alt
 import pandas as pd
 from pandas import DataFrame
 
@@ -28,7 +29,6 @@ from carrylens import (
     addition,
     curves,
     sample_sizes,
-    side_by_side,
     summarise,
 )
 from carrylens.addition import Sums
@@ -217,7 +217,7 @@ def by_deepest_chain(answers: DataFrame) -> Figure:
         f"By the farthest that a problem's carries travel: 1 includes no carry, and {_DEEPEST_SHOWN} anything deeper. "
         f"{sample_sizes(table, 'test problems')} at each point."
     )
-    return Figure("chains", "Accuracy by deepest chain", caption, table, side_by_side(*panels))
+    return Figure("chains", "Accuracy by deepest chain", caption, table, alt.hconcat(*panels, spacing=30))
 
 
 @experiment.figure
