@@ -96,11 +96,9 @@ class Trial:
 
     def variable(self):
         site = f"L{self.model.layers * 3 // 4}RES"
-        finding, testing = (
-            carrylens.Interchanges(self.model, carry_source(self.model).draw(own, 32), components=[site])
-            for own in ("find", "test")
-        )
-        rows = testing.test(site, finding.fit(site, 1, STEPS, 0))
+        source = carry_source(self.model, site)
+        finding, testing = (source.recorded("carry", split) for split in ("tune", "test"))
+        rows = testing.test([finding.fit(site, 1, finding, STEPS)])
         return f"{STEPS} steps of a fit in {site}, and {len(rows)} swaps"
 
     def repair(self):

@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from carrylens.addition.source import SumVariable
 from carrylens.study.units import Work
+from carrylens.study.variable_source import variable_sizes
 
 SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}" for size in ("135M", "360M", "1.7B"))
 GPT2 = "openai-community/gpt2"
@@ -76,6 +77,7 @@ def matrix_rate(size=2048, repeats=8):
     return 2 * size**3 / min(seconds for timing in timings for seconds in timing.seconds)
 
 
-def carry_source(model):
+def carry_source(model, *recorded, width=2, digit=1):
     """The source of the carry's pairs, at work on an opened model."""
-    return SumVariable(name="carry", width=2, fixed={"groups": [1]}, work=Work(model))
+    sizes = variable_sizes(64) | {"variables": ["carry"], "digits": [digit], "groups": [1], "recorded": recorded}
+    return SumVariable(width=width, fixed=sizes, work=Work(model))

@@ -15,18 +15,16 @@ from harness import MEDIUM, carry_source, load
 import carrylens
 from carrylens.engine.linear import quick_linears
 
-STEPS = 80
 BATCH = 32
 STEPS_BETWEEN_TESTS = 10
 
 
-def ours(model, finding, testing, layer):
+def ours(source, site):
     """Recording the texts is part of the time."""
-    site = f"L{layer}RES"
     started = time.perf_counter()
-    basis = carrylens.Interchanges(model, finding, components=[site]).fit(site, 1, STEPS, 0)
+    found = source.recorded("carry", "find").fit(site, 1, source.recorded("carry", "tune"))
     seconds = time.perf_counter() - started
-    return seconds, carrylens.Interchanges(model, testing, components=[site]).test(site, basis)["right"].mean()
+    return seconds, source.recorded("carry", "test").test([found])["right"].mean()
 
 
 def theirs(stock, tokenizer, finding, testing, layer):
@@ -67,9 +65,10 @@ def main():
     asked = parser.parse_args()
     stock, tokenizer = load(asked.model)
     model = carrylens.open_model(stock, tokenizer=tokenizer)
-    finding, testing = (carry_source(model).draw(split, 64) for split in ("find", "test"))
-    seconds, accuracy = ours(model, finding, testing, asked.layer)
-    print(f"carrylens: {STEPS} steps, {seconds:.0f} s, {accuracy:.0%} of {len(testing.pairs)} pairs", flush=True)
+    source = carry_source(model, site := f"L{asked.layer}RES")
+    finding, testing = (source.swaps("carry", split) for split in ("find", "test"))
+    seconds, accuracy = ours(source, site)
+    print(f"carrylens: {seconds:.0f} s, {accuracy:.0%} of {len(testing.pairs)} pairs", flush=True)
     with quick_linears(stock):
         for steps, used, reached in theirs(stock, tokenizer, finding, testing, asked.layer):
             print(f"pyvene: {steps} steps, {used:.0f} s, {reached:.0%}; {used / seconds:.1f} times as long", flush=True)

@@ -1,4 +1,4 @@
-"""Writes the two example tasks. Run it from this folder, or change it to write a task of your own."""
+"""Writes the example task. Run it from this folder, or change it to write a task of your own."""
 
 import csv
 import random
@@ -31,29 +31,6 @@ TEMPLATES = {
     "after": "After {first} and {second} had left the {place}, {giver} passed the {thing} to",
     "while": "While {first} and {second} were waiting at the {place}, {giver} offered a {thing} to",
 }
-NOUNS = [
-    "author",
-    "banker",
-    "dancer",
-    "doctor",
-    "driver",
-    "farmer",
-    "guard",
-    "lawyer",
-    "manager",
-    "painter",
-    "pilot",
-    "plumber",
-    "sailor",
-    "senator",
-    "singer",
-    "surgeon",
-    "tailor",
-    "teacher",
-    "waiter",
-    "writer",
-]
-VERBS = [(" is", " are"), (" was", " were"), (" has", " have"), (" does", " do")]
 
 
 def indirect_object(rng):
@@ -76,24 +53,6 @@ def indirect_object(rng):
     }
 
 
-def agreement(rng):
-    """The subject is plural in one text and singular in the other. The noun after it is a distraction."""
-    subject, other = rng.sample(NOUNS, 2)
-    distraction = other + rng.choice(["", "s"])
-    rest = f"{rng.choice(['near', 'behind', 'beside'])} the {distraction}"
-    forms = list(zip([subject, f"{subject}s"], rng.choice(VERBS), strict=True))
-    (old, foil), (new, target) = rng.sample(forms, 2)
-    return {
-        "base": f"The {old} {rest}",
-        "source": f"The {new} {rest}",
-        "target": target,
-        "foil": foil,
-        "subject": new,
-        "distraction": distraction,
-        "number": "singular" if new == subject else "plural",
-    }
-
-
 def write(name, make, count=300):
     rng = random.Random(0)
     rows = {}
@@ -108,4 +67,3 @@ def write(name, make, count=300):
 
 if __name__ == "__main__":
     write("indirect_objects.csv", indirect_object)
-    write("agreement.csv", agreement)

@@ -61,6 +61,14 @@ def with_two_variables():
     return model
 
 
+def with_the_digits_apart():
+    """As `with_two_variables`, but y's digit has a coordinate of its own, and only the logits add it to x's."""
+    model = with_two_variables()
+    model.transformer.h[1].attn.c_proj.weight[3 * SIZE] = torch.eye(4 * SIZE)[CARRY + 1]
+    model.lm_head.weight[:, CARRY + 1] = model.lm_head.weight[:, TOTAL]
+    return model
+
+
 def looks(layer, head, query, keys, slot=0):
     layer.attn.c_attn.weight[query, head * SIZE + slot] = 1
     for feature, score in keys.items():

@@ -20,7 +20,7 @@ SHARED = {"Prompt": "The prompt's flags", "Model": "The model's flags", "Analysi
 # What the classes use among themselves, and a later release may change.
 INTERNAL = re.compile(
     r"_|check|require|to_bytes|from_json|with(out)?_q|widest|recipe|applied_to|passages|prefixes|stored|settled|sized|"
-    r"is_among|matches|joined|in_groups|themed|spec$|stacked|longest_fitted|writers|part$|for_a_|opened|request|continuing|size_of|first_pairs|renamed|listed|unjudged"
+    r"is_among|matches|joined|in_groups|themed|spec$|stacked|longest_fitted|writers|part$|for_a_|for_pairs|opened|request|continuing|size_of|first_pairs|renamed|listed|unjudged"
 )
 RUNS = {
     "a study of the carry": lists.CARRY.experiments,

@@ -84,7 +84,8 @@ def test_the_examples_on_any_texts_run(tmp_path, monkeypatch, capsys):
 
 
 def test_the_example_of_a_subspace_gives_the_digit_that_the_guide_says(tmp_path, monkeypatch, capsys):
-    (example,) = blocks(ROOT / "docs" / "find-a-variable.md", "python")
+    hypothesis, example = blocks(ROOT / "docs" / "find-a-variable.md", "python")
+    assert hypothesis in (ROOT / "examples" / "cities.py").read_text()
     monkeypatch.chdir(tmp_path)
     example = example.replace(DEFAULT_MODEL, str(ROOT / "tests" / "adders" / "eight-digits"))
     exec(example.replace('out="carry"', 'out="carry", steps=20, count=32'), names := {})

@@ -17,8 +17,9 @@ import carrylens
 from carrylens.addition.lists import CARRY, TRAINING
 from carrylens.addition.source import Sums, TrainedSums
 from carrylens.experiments.lists import TASK, VARIABLE
-from carrylens.study.experiment import PROVIDED, as_experiments, needed_by
-from carrylens.study.task_source import variable_sizes
+from carrylens.study.experiment import PROVIDED, as_experiments
+from carrylens.study.variable_source import variable_sizes
+from carrylens.user_code import needed_by
 
 PACKAGE = Path(carrylens.__file__).parent
 FILES = [path for path in PACKAGE.rglob("*.py") if "experiments" in path.relative_to(PACKAGE).parts]
@@ -138,8 +139,8 @@ def test_a_task_s_experiments_run_as_a_user_s_files(tmp_path):
     built_in = carrylens.run_study(model, out=tmp_path / "built-in", **settings)
     carrylens.run_study(model, out=tmp_path / "copied", experiments=copies("experiments", TASK, tmp_path), **settings)
     studies.assert_same_tables(built_in.folder, tmp_path / "copied")
-    (file,) = copies("experiments", VARIABLE, tmp_path)
-    found = carrylens.variable(model, out=tmp_path / "variable", experiments=file, width=5, count=16, steps=2, rank=1)
+    files = copies("experiments", VARIABLE, tmp_path)
+    found = carrylens.variable(model, out=tmp_path / "variable", experiments=files, width=5, count=16, steps=2, rank=1)
     assert found.manifest["experiments"]["variable"]["code"] and found.subspace.rank == 1
 
 
@@ -163,7 +164,7 @@ def test_the_carry_and_a_task_are_judged_on_a_few_heads_by_one_function():
 def test_every_parameter_of_a_built_in_function_names_something(kind):
     """A mistyped name would pass for a table that the run lacks, and its function would be passed over."""
     sizes = {*Sums.for_a_study("quick", carrylens.Scope(), None, []).sizes, *variable_sizes(16), *TrainedSums.ALWAYS}
-    sizes |= {"copied", "copying_lengths"}
+    sizes |= {"copied", "copying_lengths", "reads", "variables"}
     tables = {prefix + table for each in kind.experiments for table in each.tables for prefix in ("", "varied_")}
     named = {name for each in kind.experiments for _, function in each._declared for name in needed_by(function)}
     assert named <= {*PROVIDED, *sizes, *tables}

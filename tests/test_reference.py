@@ -22,7 +22,11 @@ def test_the_reference_is_what_the_code_gives(whole_study, whole_tuning, tmp_pat
     variable = carrylens.variable(
         adder, component="L2ATT", rank=1, steps=2, count=24, test_widths=[3], out=tmp_path / "variable", **how
     )
-    runs = [whole_study.tables, task.tables, variable.tables, whole_tuning.tables]
+    example = PAGE.parents[1] / "examples" / "third_digit.py"
+    in_heads = carrylens.variable(
+        adder, hypothesis=example, within="heads", steps=2, count=48, out=tmp_path / "heads", **how
+    )
+    runs = [whole_study.tables, task.tables, in_heads.tables | variable.tables, whole_tuning.tables]
     page = reference.page(dict(zip(reference.RUNS, runs, strict=True)))
     if os.environ.get("WRITE_REFERENCE"):
         PAGE.write_text(page)

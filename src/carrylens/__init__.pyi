@@ -61,5 +61,7 @@ from .study.record import Record as Record
 from .study.source import Scope as Scope
 from .study.source import Source as Source
 from .study.units import Unit as Unit
+from .study.variable_source import VariableSource as VariableSource
+from .tasks.hypothesis import Hypothesis as Hypothesis
 from .tasks.reading import read_task as read_task
 from .tasks.task import Task as Task

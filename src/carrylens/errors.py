@@ -4,6 +4,7 @@ from collections.abc import Collection
 from numbers import Integral
 
 MOST = {
+    "digit": 1_000,
     "rank": 100_000,
     "count": 100_000,
     "pairs": 100_000,

@@ -15,10 +15,12 @@ from carrylens import CarrylensError, CarrylensWarning, Problem, Prompting
 from carrylens.addition.arithmetic.mistakes import is_finished, read_output
 from carrylens.addition.arithmetic.prompts import Prompter
 from carrylens.addition.arithmetic.sampling import both_kinds, carry_pairs, single_carries
+from carrylens.addition.arithmetic.tasks import digit_hypothesis, problem_of
 from carrylens.addition.sums.decoding import decode, prefill
 from carrylens.addition.sums.engine import open_sums
 from carrylens.addition.training.adder import adder_tokenizer
 from carrylens.study.source import PARTS
+from carrylens.tasks.counterfactuals import Counterfactuals
 
 
 @pytest.fixture(scope="module")
@@ -177,3 +179,13 @@ def test_no_prompt_ends_inside_a_thought(thought, opening, ending):
 def test_a_template_s_date_is_the_same_every_day():
     tokenizer = tiny.tokenizer(chat="{{ strftime_now('%Y') }}" + tiny.CHAT)
     assert Prompter(tokenizer, Prompting(chat=True)).text(Problem(1, 2)).startswith("2025<s>")
+
+
+def test_with_three_digits_to_a_token_a_later_column_is_swapped_as_one_token(llama_3):
+    prompter = Prompter(llama_3, Prompting())
+    drawn = Counterfactuals.of(digit_hypothesis(prompter, "+", 3, [2], [1]), {"find": 16, "tune": 16, "test": 16}, 0)
+    cases = {case.text: case.values for case in drawn.sets["test"]}
+    for pair in drawn.telling("column-sum", "test").pairs:
+        base, source = (problem_of(cases[text], "+", 3) for text in (pair.base, pair.source))
+        assert pair.base == prompter.text(base) + base.answer[:3]
+        assert llama_3.decode(pair.targets.ids) == f"{source.digit(1, base.carries_into(1)):03}"

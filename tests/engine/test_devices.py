@@ -15,11 +15,13 @@ from transformers import AutoModelForCausalLM
 import carrylens
 from carrylens import Edit
 from carrylens.addition.arithmetic.sampling import both_kinds
-from carrylens.addition.arithmetic.tasks import Digit, interchange_task
 from carrylens.addition.repair.calibration import copying_heads
+from carrylens.addition.source import SumVariable
 from carrylens.addition.sums.digits import dependence
 from carrylens.engine import devices
 from carrylens.engine.saved import SavedModel
+from carrylens.study.units import Work
+from carrylens.study.variable_source import variable_sizes
 
 PROMPTING = carrylens.Prompting(template=tiny.ADDER_TEMPLATE)
 PAIRS = [("Tom met Ann so", "Sam met Ann to", "xy", "y"), ("A red hat", "A big hat", "q", "r")]
@@ -124,12 +126,19 @@ def test_the_variables_and_the_copying_heads_mix_no_devices(adder):
 
     def results(stock):
         model = carrylens.open_model(stock, tokenizer=tiny.tokenizer(), prompting=PROMPTING)
-        task = interchange_task("carry", sums, model._prompter, 2, 0)
-        swaps = carrylens.Interchanges(model, task)
-        swaps.require_telling()
+        sizes = variable_sizes(16) | {
+            "variables": ["carry"],
+            "digits": [1],
+            "groups": [1],
+            "recorded": ["L1ATT", "L*H*"],
+        }
+        swaps = SumVariable(width=2, fixed=sizes, work=Work(model)).recorded("carry", "test")
+        found = [[swaps.fit("L1ATT", 1, swaps, 2)], swaps.choose("head", swaps, 2)]
         return [
-            swaps.test("L1ATT", swaps.fit("L1ATT", 1, 2, 0)),
-            dependence(model, Digit(sums[0], 1)),
+            *map(swaps.test, found),
+            *map(swaps.test_random, found),
+            swaps.test(swaps.fit_inside(found[1], swaps, 0)),
+            dependence(model, sums[0], 1),
             copying_heads(model, 3, 2, 4, 0),
         ]
 
@@ -137,8 +146,8 @@ def test_the_variables_and_the_copying_heads_mix_no_devices(adder):
     stock = on_gpus(AutoModelForCausalLM.from_pretrained(adder), 2)
     with Pretend():
         found = results(stock)
-    for ours, theirs in zip(found, expected, strict=True):
-        assert_frame_equal(ours, theirs, atol=1e-3)
+    for number, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
+        assert_frame_equal(ours, theirs, atol=1e-3, obj=f"Result {number}")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")

@@ -9,8 +9,10 @@ from carrylens.experiments import variable as variables
 from carrylens.experiments.lists import VARIABLE
 from carrylens.study.record import Record
 
-CONVINCING = dict.fromkeys(variables.CONTROLS, 0.1) | dict.fromkeys(
-    [variables.ITSELF, variables.NATURAL, variables.IDLE, variables.BEFORE_IDLE, variables.REAL], 0.9
+ITSELF = variables.ITSELF[0]
+CONTROLS = [name for name in variables.CONTROLS if name not in (variables.RIVAL, *variables.RANDOM[1:])]
+CONVINCING = dict.fromkeys(CONTROLS, 0.1) | dict.fromkeys(
+    [ITSELF, variables.IDLE, variables.BEFORE_IDLE, variables.REAL], 0.9
 )
 
 
@@ -19,16 +21,17 @@ def verdicts(changes, top=1.0):
     pairs = np.arange(200) / 200
     rows = pd.concat(
         pd.DataFrame({"swapped": name, "right": pairs < share, "top": pairs < share * (top if at == 0 else 1)})
-        for at, (name, share) in enumerate(({variables.ITSELF: 0.9} | CONVINCING | changes).items())
+        for at, (name, share) in enumerate(({ITSELF: 0.9} | CONVINCING | changes).items())
     )
-    return verdicts_of(VARIABLE.experiments, Record(made_up_manifest("carrylens variable"), {"variable_tests": rows}))
+    found = verdicts_of(VARIABLE.experiments, Record(made_up_manifest("carrylens variable"), {"variable_tests": rows}))
+    return {name: found[name] for name in ("variable", "variable-learnt", "variable-alone")}
 
 
 def test_a_convincing_run_supports_every_claim():
     assert set(verdicts({}).values()) == {"supported"}
 
 
-@pytest.mark.parametrize("control", variables.CONTROLS)
+@pytest.mark.parametrize("control", [*CONTROLS, variables.RIVAL])
 def test_any_control_that_comes_close_denies_it(control):
     assert verdicts({control: 0.75})["variable"] != "supported"
 
@@ -37,7 +40,7 @@ def test_any_control_that_comes_close_denies_it(control):
     ("changes", "claim"),
     [
         ({variables.UNTRAINED: 0.98}, "variable-learnt"),
-        ({variables.NATURAL: 0.2}, "variable-used"),
+        ({variables.NATURAL: 0.2}, "variable"),
         ({variables.IDLE: 0.3}, "variable-alone"),
     ],
 )
@@ -50,4 +53,4 @@ def test_a_target_that_only_beats_the_foil_where_real_texts_put_theirs_on_top_de
 
 
 def test_a_swap_that_does_not_work_leaves_nothing_else_to_judge():
-    assert list(verdicts({variables.ITSELF: 0.3}).values()) == ["contradicted", *["does not apply"] * 3]
+    assert list(verdicts({ITSELF: 0.3}).values()) == ["contradicted", *["does not apply"] * 2]

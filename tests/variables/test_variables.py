@@ -2,6 +2,7 @@
 
 import random
 import shutil
+from pathlib import Path
 
 import pandas as pd
 import planted
@@ -15,7 +16,7 @@ from studies import unit_times
 
 import carrylens
 from carrylens import CarrylensError, Edit
-from carrylens.methods.variables.interchanges import where_texts_vary
+from carrylens.methods.variables.fits import where_texts_vary
 
 pytestmark = pytest.mark.xdist_group("variables")
 PROMPTING = carrylens.Prompting(template="{x}+{y}=")
@@ -44,7 +45,7 @@ def test_a_planted_direction_is_found_and_no_control_reaches_it(carry):
         < 0.5
     )
     assert controls["swaps that should change nothing"] > 0.9
-    assert set(carry.verdicts["verdict"]) == {"supported"}
+    assert carry._said.tally == {"supported": 4}
 
 
 def test_the_stored_basis_gives_the_same_answers_through_plain_hooks(carry):
@@ -91,7 +92,7 @@ def test_a_subspace_is_patched_ablated_read_and_steered_and_another_model_refuse
 
 def test_a_stopped_search_goes_on_to_the_same_subspace(model, carry):
     basis, before = carry.subspace.basis, unit_times(carry.folder)
-    (lost := carry.folder / "units" / "subspace" / "all.parquet").unlink()
+    (lost := carry.folder / "units" / "subspace" / "carry.parquet").unlink()
     again = carrylens.variable(model, out=carry.folder, **HOW)
     assert {path for path, time in unit_times(carry.folder).items() if time != before[path]} == {lost}
     assert again.subspace.basis == pytest.approx(basis, abs=1e-4)
@@ -102,7 +103,7 @@ def test_a_model_that_lacks_the_variable_gets_not_found(tmp_path):
     stock.transformer.h[1].attn.c_proj.weight[2 * planted.SIZE] = 0
     model = carrylens.open_model(stock, tokenizer=tiny.tokenizer(), prompting=PROMPTING)
     found = carrylens.variable(model, out=tmp_path, **HOW | {"component": None, "steps": 12})
-    assert not found.found and found.answer.startswith("The carry was not found")
+    assert not found.found and found.answer.startswith("The variable carry was not found")
 
 
 def pairs(target, count=240):
@@ -137,39 +138,26 @@ def test_a_file_s_variable_is_swapped_unless_its_targets_are_shuffled(model, tar
     ],
 )
 def test_what_could_show_nothing_is_refused_before_any_fit(model, rows, options, cause, tmp_path, monkeypatch):
-    monkeypatch.setattr("carrylens.methods.variables.interchanges.fitted", lambda *_: pytest.fail("it fitted"))
+    monkeypatch.setattr("carrylens.methods.variables.fits.fitted", lambda *_: pytest.fail("it fitted"))
     with pytest.raises(CarrylensError, match=cause):
         carrylens.variable(model, rows, out=tmp_path, **options)
 
 
-def test_a_direction_that_only_wakes_a_dormant_one_does_nothing_where_texts_vary():
-    """Coordinate 0 follows the variable and is never read, 1 is read and never varies, and 2 is both."""
+def test_a_fit_may_not_use_a_direction_in_which_texts_never_vary():
+    """Coordinate 0 follows the variable, 1 never varies, and 2 is noise."""
     value = torch.tensor([1.0, -1.0] * 20)
     differences = torch.stack([value, 0 * value, torch.randn(40, generator=torch.Generator().manual_seed(0))], 1)
-
-    def moved(basis):
-        return (differences @ basis @ basis.T).abs().mean(0)
-
-    illusion, real = torch.tensor([[1.0], [1.0], [0.0]]) / 2**0.5, torch.eye(3)[:, 2:]
-    assert moved(illusion)[1] > 0.4 > 1e-5 > moved(where_texts_vary(differences, illusion))[1]
-    assert abs(moved(where_texts_vary(differences, real))[2] - moved(real)[2]) < 1e-4
+    assert where_texts_vary(differences).square().sum(1).tolist() == pytest.approx([1, 0, 1], abs=1e-5)
 
 
 def test_the_command_finds_a_column_s_sum_and_a_borrow(adder, cli, tmp_path):
-    for name in ("column-sum", "borrow"):
-        flags = [
-            "--name",
-            name,
-            "--template",
-            tiny.ADDER_TEMPLATE,
-            "--steps",
-            30,
-            "--count",
-            64,
-            "--out",
-            tmp_path / name,
-        ]
-        printed = cli("variable", adder, *flags, "--json")
+    eight_digits = Path(__file__).parents[1] / "adders" / "eight-digits"
+    for name, model, site in (
+        ("column-sum", eight_digits, ["--component", "L2ATT", "--width", 6]),
+        ("borrow", adder, []),
+    ):
+        flags = ["--name", name, "--template", tiny.ADDER_TEMPLATE, "--steps", 30, "--count", 64, *site]
+        printed = cli("variable", model, *flags, "--out", tmp_path / name, "--json")
         basis = load_file(tmp_path / name / "subspace.safetensors")["basis"]
         torch.testing.assert_close(basis.T @ basis, torch.eye(printed["rank"]), atol=1e-4, rtol=0)
         assert printed["low"] < printed["accuracy"] > printed["controls"]["no swap"] + 0.2
@@ -181,7 +169,7 @@ SHORT = {"component": "L1ATT", "rank": 1, "steps": 20}
 def test_pairs_whose_target_is_the_source_s_own_answer_are_said_to_show_nothing(model, tmp_path):
     found = carrylens.variable(model, pairs(lambda _, source, __: source.answer[0], 80), out=tmp_path, **SHORT)
     assert not found.found and "These pairs cannot show a variable: the source itself" in found.answer
-    assert set(found.verdicts["verdict"]) == {"does not apply"}
+    assert found._said.tally.keys() == {"does not apply"}
 
 
 def pairs_of_near_totals():
@@ -231,7 +219,7 @@ def test_whole_answers_are_judged_as_a_plain_pass_judges_them():
     greedy = model.generate(bases, max_tokens=3)
     targets = [own if number % 2 and len(own) == 3 else own[:1] + "xy" for number, own in enumerate(greedy)]
     rows = [(base, "Other", target, target[0] + "zq") for base, target in zip(bases, targets, strict=True)]
-    found = carrylens.Interchanges(model, carrylens.read_task(rows), components=["L1RES"]).test("L1RES", "nothing")
+    found = carrylens.Interchanges(model, carrylens.read_task(rows), components=["L1RES"]).test()
 
     def chance(base, answer):
         tokens, start = tokenizer.encode(base + answer), len(tokenizer.encode(base))

@@ -2,7 +2,6 @@
 
 import json
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import planted
@@ -15,7 +14,6 @@ import carrylens
 from carrylens import CarrylensError, Problem
 from carrylens.addition.arithmetic.mistakes import find_mistake, shuffled_kinds
 from carrylens.addition.arithmetic.sampling import both_kinds, uniform_problems
-from carrylens.addition.arithmetic.tasks import Digit, interchange_task
 from carrylens.addition.experiments.copying import copying_tests
 from carrylens.addition.repair.calibration import Calibrator, copying_heads
 from carrylens.addition.source import Sums
@@ -70,7 +68,7 @@ def test_a_slip_of_one_column_and_a_lost_operand_are_told_by_intervention(source
         attention.c_attn.weight[[planted.Y[0], planted.Y[1]], 7 * planted.SIZE] = torch.tensor([0.0, 30.0])
     if source == "one operand alone":
         attention.c_proj.weight[3 * planted.SIZE] = 0
-    rows = dependence(opened(stock), Digit(Problem(312345, 213412)))
+    rows = dependence(opened(stock), Problem(312345, 213412), 0)
     assert taken_from(rows) == source
     needed = set(map(tuple, rows[rows["loss"] > 0.5][["side", "offset"]].to_numpy()))
     assert needed - {("x", 0)} == {"the same column": {("y", 0)}, "another column": {("y", 1)}}.get(source, set())
@@ -133,14 +131,6 @@ def test_a_grown_adder_s_page_shows_each_variable_forming(whole_tuning):
     for name in ("carry", "column-sum"):
         assert shares[name].iloc[0] + 0.3 < shares[name].iloc[-1]
     assert "variables-forming" in whole_tuning.charts
-
-
-def test_tokens_of_three_digits_swap_and_a_lack_of_idle_pairs_is_no_error():
-    sums = both_kinds(1, 4, "test", group=3)
-    prompter = SimpleNamespace(digit_tokens=range(1000), text=str, decode=str, prompting=PROMPTING)
-    assert not interchange_task("column-sum", sums, prompter, 1, 0, idle=True).pairs
-    pairs = interchange_task("carry", sums, prompter, 1, 0).pairs
-    assert [pair.targets.ids[0] for pair in pairs] == [each.digit(0, not each.carries_into(0)) for each in sums]
 
 
 def test_a_stored_plan_that_zeroes_heads_opens_whole():

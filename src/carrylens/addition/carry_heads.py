@@ -183,7 +183,8 @@ class TrainedHeads(CarryHeads):
 
     def variable(self, name: str) -> Mapping[str, Any]:
         """Return what the search for one of a digit's variables found, as the command `variable` gives it."""
-        return kind_named(VARIABLE).experiments[0].results("summary", self.run.of(variable=name))[0]
+        (judging,) = (each for each in kind_named(VARIABLE).experiments if each.name == "variable")
+        return judging.results("summary", self.run.of(variable=name))[0]
 
     def require_targets(self) -> None:
         """Raise `DoesNotApply` unless the tuned model carries, and has a Target head."""

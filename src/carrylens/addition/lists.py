@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from operator import methodcaller
 from typing import Any
 
 from carrylens.addition.carry_heads import CarryHeads, TrainedHeads
@@ -27,7 +26,7 @@ from carrylens.addition.experiments import (
 )
 from carrylens.addition.source import TrainedSums
 from carrylens.addition.training.settings import stored_recipe
-from carrylens.experiments import circuit, heads, together, variable
+from carrylens.experiments import circuit, heads, together, variable, variable_search
 from carrylens.study.experiment import Experiment
 from carrylens.study.manifest import Manifest
 from carrylens.study.record import RunKind
@@ -70,16 +69,18 @@ CARRY = RunKind(
 )
 
 
+_OF_VARIABLES = (variable_search.experiment, variable.experiment)
+_VARIABLE_TABLES = tuple(table for each in _OF_VARIABLES for table in each.tables)
+
+
 def _variable_searches(_: Any, study: TrainedSums) -> Iterator[Unit]:
-    """Yield the units of the search for each variable of a grown adder. Their rows gain the column `variable`."""
-    if study.tuned:
-        return
-    for name, source in study.variables.items():
-        for unit in variable.experiment.listed(source.sizes, source):
-            # The same adder with random weights is its own first checkpoint.
-            if unit.key != "untrained":
-                renamed = unit.again(methodcaller("of", variable=name), name, variable=name)
-                yield replace(renamed, only_if=lambda run: run.heads.is_able)
+    """Yield the units of the search for the variables of a grown adder."""
+    source = replace(study.variables, written=frozenset(_VARIABLE_TABLES))
+    units = [unit for each in _OF_VARIABLES for unit in each.listed(source.sizes, source)]
+    # The same adder with random weights is its own first checkpoint, and the page does not tell the inputs apart.
+    wanted = [unit for unit in units if not unit.matches(["*-untrained", "variable_inputs/*"])]
+    for unit in [] if study.tuned else wanted:
+        yield replace(unit, only_if=lambda run: run.heads.is_able)
 
 
 def _training(manifest: Manifest) -> dict[str, str]:
@@ -97,9 +98,7 @@ TRAINING = RunKind(
         cuts.patterns,
         cuts.experiment,
         history.experiment,
-        Experiment(
-            "variables", "Variables", tables=variable.experiment.tables, needs=("behaviour",), units=_variable_searches
-        ),
+        Experiment("variables", "Variables", tables=_VARIABLE_TABLES, needs=("behaviour",), units=_variable_searches),
         history.forming,
         learning.cost,
     ],

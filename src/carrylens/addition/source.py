@@ -13,14 +13,14 @@ from carrylens import addition
 from carrylens.addition.arithmetic import sampling
 from carrylens.addition.arithmetic.notation import MAX_DIGITS, Op
 from carrylens.addition.arithmetic.problem import Pair, Problem
-from carrylens.addition.arithmetic.prompts import tokens_in
+from carrylens.addition.arithmetic.prompts import Prompter, tokens_in
 from carrylens.addition.arithmetic.sampling import Split, check_depth, stable_hash
-from carrylens.addition.arithmetic.tasks import VARIABLES, VariableName, in_words, interchange_task
+from carrylens.addition.arithmetic.tasks import COLUMN_SUM, VariableName, digit_hypothesis, problem_of
 from carrylens.addition.carry_heads import TARGET_DEPTH, TrainedHeads
 from carrylens.addition.opening import SumOpening
 from carrylens.addition.repair.plan import Calibration, Plan, check_strength, stored_calibration
 from carrylens.addition.training.settings import GROW
-from carrylens.errors import CarrylensError, NoEvidence, check_choice
+from carrylens.errors import CarrylensError, NoEvidence, check_choice, check_size
 from carrylens.methods.circuits.settings import CircuitSearch
 from carrylens.methods.editing.edits import Names
 from carrylens.methods.opening import Opening
@@ -29,9 +29,11 @@ from carrylens.sites import as_heads
 from carrylens.storage import validated
 from carrylens.study.folder import RunFolder
 from carrylens.study.heads import Heads
-from carrylens.study.manifest import CIRCUIT, STUDY, TUNING, VARIABLE, Request
+from carrylens.study.manifest import CIRCUIT, STUDY, TUNING, Request
 from carrylens.study.source import PARTS, Scope, Source, check_preset
-from carrylens.study.task_source import variable_sizes
+from carrylens.study.variable_source import HypothesisSource, text_counts, variable_sizes
+from carrylens.tasks.counterfactuals import Counterfactuals
+from carrylens.tasks.hypothesis import Hypothesis, Values
 from carrylens.tasks.task import Task
 
 if TYPE_CHECKING:
@@ -47,8 +49,6 @@ _PARTS_OF = {
 # A part, and those that cannot do without it.
 _BUILT_ON = {"states": ("probes",), "repairs": ("chains", *_FITTING)}
 _TOKENS_IN_A_UNIT = 6000
-_SUMS_FOR_A_VARIABLE = {"find": 192, "tune": 64}
-_SOURCES_FOR_A_SUM = {"find": 8, "tune": 3}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -268,44 +268,66 @@ def _by_repair(plans: Sequence[Plan]) -> dict[str, Plan]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SumVariable(Sums):
-    """Pairs of sums whose target has the source's value of the variable of that `name`, and the base's of the other."""
+class SumVariable(HypothesisSource, Sums):  # type: ignore[misc]
+    """The swaps of addition's own hypothesis. Its sizes have the answer's `digits`, and depths as `groups`."""
 
-    kind_name: str = VARIABLE
-    name: VariableName
+    width: int
 
     @classmethod
     def of(
-        cls, name: Any, depths: list[int], width: int | None, widths: Sequence[int], sizes: dict[str, Any], scope: Scope
+        cls,
+        name: Any,
+        digit: int,
+        depths: list[int],
+        width: int | None,
+        widths: Sequence[int],
+        sizes: dict[str, Any],
+        seed: int,
     ) -> SumVariable:
-        """Return the source of a search on sums of one `width`, whose subspace is also tested at further `widths`."""
+        """Return the source of a search on sums of one `width`, whose parts are also tested at further `widths`."""
         check_choice(name, get_args(VariableName))
-        width = check_depth(max(depths, default=0), width)
+        check_size("digit", digit)
+        check_depth(min(depths, default=0))
+        width = width or check_depth(depths[-1]) + digit - 1
         for each in (width, *widths):
-            check_depth(depths[0], each)
             check_depth(depths[-1], each)
-        about = {"name": in_words(name), "digest": f"{name} {width} {depths} {sizes['count']}"}
-        fixed = sizes | {"what": in_words(name), "groups": depths, "widths": list(dict.fromkeys(widths))}
-        return cls(name=name, width=width, scope=scope, fixed=fixed, about=about)
+            if each < digit + depths[-1]:
+                raise CarrylensError(
+                    f"Digit {digit} of {each} has no carry of depth {depths[-1]}. Give an earlier digit, or wider sums."
+                )
+        digest = f"{name} {width} {depths} {sizes['count']}" + (f" {digit}" if digit > 1 else "")
+        fixed = sizes | {
+            "variables": [name],
+            "digits": [digit],
+            "groups": depths,
+            "widths": list(dict.fromkeys(widths)),
+        }
+        # A model that cannot add is not refused, since that too is a finding about its variables.
+        scope = Scope(seed=seed, force=True)
+        about = {"name": f"{name} at digit {digit}", "digest": digest}
+        return cls(op="-" if name == "borrow" else "+", width=width, scope=scope, fixed=fixed, about=about)
 
-    def draw(self, split: Any, count: int, groups: Sequence[Any] = (), **how: Any) -> Task:
-        """Return a set's pairs. Each test sum is the base of one pair, so that the pairs can count as independent."""
-        depths = self.sizes["groups"]
-        each = ceil(_SUMS_FOR_A_VARIABLE.get(split, count) / 2 / len(depths))
-        op: Op = "-" if self.name == "borrow" else "+"
-        sample = sampling.mostly_close if split == "find" else sampling.both_kinds
-        problems = [
-            one for depth in depths for one in sample(depth, each, split, self.seed, self.width, op, self.group)
-        ]
-        return interchange_task(
-            self.name, problems, self.model._prompter, _SOURCES_FOR_A_SUM.get(split, 1), self.seed, **how
-        )
-
-    def idle(self, count: int) -> Task:
-        return self.draw("test", count, idle=True)
+    def opened(self, opening: Opening, quiet: bool) -> tuple[Self, Opening]:
+        study, sums = Sums.opened(self, opening, quiet)
+        reads = study._hypothesis(cast(SumOpening, sums).prompter).reads
+        return replace(study, fixed={**study.fixed, "reads": reads}), sums
 
     def first_pairs(self) -> list[Pair]:
         return []
+
+    def _hypothesis(self, prompter: Prompter) -> Hypothesis:
+        return digit_hypothesis(prompter, self.op, self.width, self.sizes["digits"], self.sizes["groups"])
+
+    @property
+    def _counterfactuals(self) -> Counterfactuals:
+        def belongs(values: Values, split: str) -> bool:
+            return sampling.split_of(problem_of(values, self.op, self.group)) == split
+
+        if (key := ("counterfactuals", self.width)) not in self.memo:
+            prompter = self.model._prompter
+            drawn = Counterfactuals.of(self._hypothesis(prompter), text_counts(self.sizes["count"]), self.seed, belongs)
+            self.memo[key] = replace(drawn, complete=prompter.prompting.chat)
+        return self.memo[key]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -328,17 +350,14 @@ class TrainedSums(Sums):
         return range(TARGET_DEPTH, min(max(TARGET_DEPTH, self.sizes["trained_depth"]) + 1, self.width))
 
     @property
-    def variables(self) -> dict[str, SumVariable]:
-        """Return the source of each of a digit's variables. Only a grown adder is searched for them."""
+    def variables(self) -> SumVariable:
+        """Return the source of the search for the first digit's variables. Only a grown adder's has any."""
         sizes = self.sizes
         # Among fewer sums, some would have no other to swap with.
-        fixed = variable_sizes(count=max(24, 2 * sizes["problems"])) | {
-            "groups": sizes["groups"][: sizes["trained_depth"]]
-        }
-        return {
-            name: SumVariable(name=name, width=self.width, group=self.group, fixed=fixed | {"what": in_words(name)})
-            for name in (VARIABLES if self.preset == GROW else ())
-        }
+        fixed = variable_sizes(count=max(24, 2 * sizes["problems"]))
+        fixed["variables"] = ["carry", COLUMN_SUM] if self.preset == GROW else []
+        fixed |= {"digits": [1], "groups": sizes["groups"][: sizes["trained_depth"]]}
+        return SumVariable(width=self.width, group=self.group, fixed=fixed, scope=Scope(force=True), work=self.work)
 
     def deep_pairs(self) -> Task:
         """Return test pairs of those depths."""

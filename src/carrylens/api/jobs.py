@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 # These say where and how fast the work is done, and not what it gives.
 _NOT_RECORDED = ("model", "out", "quiet", "ray", "device", "memory", "dtype", "revision", "keep_checkpoints")
 _ONLY_IN_PYTHON = ("tokenizer", "edits", "calibration")
-_FLAGS = {"plans": "plan", "experiments": "experiment"}
+_FLAGS = {"plans": "plan", "experiments": "experiment", "within": "in", "hypothesis": "hypothesis"}
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ def _flags(values: Mapping[str, Any], defaults: Mapping[str, Any]) -> Iterator[s
 
 def _word(flag: str, value: object) -> str:
     if isinstance(value, os.PathLike) or (
-        flag in ("plan", "experiment", "metric", "text", "edges") and isinstance(value, str)
+        flag in ("plan", "experiment", "hypothesis", "metric", "text", "edges") and isinstance(value, str)
     ):
         return Path(value).name
     return str(value) if isinstance(value, str | int | float) else f"YOUR-{flag.upper()}"

@@ -3,18 +3,22 @@
 import re
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, cast, get_args
+
+import pandas as pd
 
 from carrylens.api.results import Result
 from carrylens.engine.settings import Loading
 from carrylens.errors import CarrylensError, CarrylensWarning, check_choice
-from carrylens.methods.editing.edits import Edits, Names, Place, as_components, as_edits
+from carrylens.methods.editing.edits import Edits, Names, Parts, Place, as_components, as_edits, as_parts
 from carrylens.methods.opening import Opening
 from carrylens.methods.patching.pairs import Direction, Method, Patching, Where, pair_in_words, warn_of_idle_freezes
-from carrylens.methods.variables.subspace import Subspace, as_subspace
-from carrylens.progress import meter
+from carrylens.methods.variables.subspace import Subspace, by_part, labelled
+from carrylens.progress import meter, part_of
 from carrylens.report.patches import patch_figure
-from carrylens.sites import SITES, SiteName
+from carrylens.sites import SITES, Component, SiteName
 from carrylens.storage import input_paths
 from carrylens.tasks.reading import PairsLike, read_task
 from carrylens.tasks.task import OwnMetric
@@ -29,7 +33,7 @@ def patch(
     method: Method = "screen",
     metric: str | OwnMetric | None = None,
     direction: Direction = "denoise",
-    components: Names | Subspace = (),
+    components: Parts = (),
     together: bool = False,
     by_position: bool = False,
     freeze: Names = (),
@@ -56,9 +60,8 @@ def patch(
     check_choice(direction, get_args(Direction))
     where = as_place(at)
     held = as_edits(edits)
-    subspace = as_subspace(components)
-    names: Any = subspace.component if subspace else components
-    named = as_components(names, "head" if subspace else site) if names else ()
+    wholes, subspaces = as_parts(components, site) if components else ((), [])
+    named = (*wholes, *(subspace.part for subspace in subspaces))
     frozen = as_components(freeze) if freeze else ()
     if together and not named:
         raise CarrylensError("There is nothing to patch together. Name the components, such as L9H9 L9H6.")
@@ -78,14 +81,12 @@ def patch(
     asked = Patching(
         site=site,
         where=where,
-        groups=(named,) if together else tuple((component,) for component in named),
         frozen=frozen,
         method=method,
         candidates=candidates,
         by_position=by_position,
         by_place=by_position and bool(task.spans),
         direction=direction,
-        basis=subspace and subspace.basis,
     )
     from carrylens.engine.loading import open_engine
     from carrylens.methods.circuits.tables import path_table
@@ -98,15 +99,19 @@ def patch(
     tokens = TokenizedTask.of(task, source)
     with open_engine(source) as engine, meter("Patching", quiet) as progress:
         progress.say("\n".join(pair_in_words(tokens.first_pair)))
-        if subspace:
+        for subspace in subspaces:
             require_fitting(engine, subspace)
         standing = standing_edits(engine, tokens, held)
         if steps:
             rows = engine.budget.within(lambda: path_table(engine, tokens, steps, direction, standing))
         else:
-            rows = engine.budget.within(lambda: patch_table(engine, tokens, asked, progress.advance, standing))
-    if subspace:
-        rows = rows.assign(component=str(subspace))
+            sweeps = _sweeps(asked, wholes, subspaces, together)
+            advance = part_of(progress.advance, 1 / len(sweeps))
+            measured = partial(patch_table, engine, tokens, advance=advance, standing=standing)
+            tables = [(engine.budget.within(partial(measured, each)), label) for label, each in sweeps.items()]
+            rows = pd.concat(
+                [own.assign(component=label or own["component"]) for own, label in tables], ignore_index=True
+            )
     if by_position and not named:
         rows = rows.assign(component="L" + rows["layer"].astype(str), head=None)
     whole = rows.groupby("pair")["whole"].first()
@@ -122,6 +127,20 @@ def patch(
         rows = rows.rename(columns={"head": "neuron"})
     figure = patch_figure(rows, name, direction, is_map=not (named or steps or site == "neuron"))
     return Result(rows.assign(metric=name), lambda: figure, input_paths(pairs), tokens.first_pair)
+
+
+def _sweeps(
+    asked: Patching, wholes: Sequence[Component], subspaces: Sequence[Subspace], together: bool
+) -> dict[str, Patching]:
+    """Return the sweeps to make, each under the label of its rows, or under none if its components name them."""
+    if together:
+        bases = {part: own.basis for part, own in by_part(subspaces, wholes).items()}
+        label = " ".join([*map(str, wholes), *labelled(subspaces)])
+        return {label: replace(asked, groups=((*wholes, *bases),), bases=bases)}
+    sweeps = {"": replace(asked, groups=tuple((part,) for part in wholes))} if wholes or not subspaces else {}
+    for label, own in labelled(subspaces).items():
+        sweeps[label] = replace(asked, groups=((own.part,),), bases={own.part: own.basis})
+    return sweeps
 
 
 def as_place(at: Any) -> Where:

@@ -10,7 +10,6 @@ import pandas as pd
 
 from carrylens.addition.arithmetic.mistakes import Mistake, find_mistake
 from carrylens.addition.arithmetic.problem import OVERFLOW, Problem, as_problem
-from carrylens.addition.arithmetic.tasks import Digit
 from carrylens.addition.figures import lengths_figure, pattern_figure, sum_picture
 from carrylens.addition.opening import SumOpening
 from carrylens.addition.repair.plan import Calibration, Plan, Repair
@@ -156,7 +155,7 @@ def _causes(engine: "SumEngine", problem: Problem, mistake: Mistake | None) -> d
     column = columns[mistake.index]
     from carrylens.addition.sums.digits import DEPENDS, dependence, taken_from
 
-    rows = dependence(engine, Digit(problem, column))
+    rows = dependence(engine, problem, column)
     needed = rows[rows["loss"] > DEPENDS]
     return {
         "depends_on": {side: list(column + 1 + own["offset"]) for side, own in needed.groupby("side")},

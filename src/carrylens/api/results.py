@@ -12,13 +12,14 @@ import pandas as pd
 import vl_convert
 
 from carrylens.errors import CarrylensError
-from carrylens.methods.variables.subspace import FILE, Subspace
+from carrylens.methods.variables.subspace import Subspace
 from carrylens.report.drawing import Figure
 from carrylens.report.export import all_files, export
 from carrylens.report.patches import conditions_figure
 from carrylens.report.write_up import RunReport
 from carrylens.storage import Destination, as_json, check_not_an_input
 from carrylens.study.record import Record
+from carrylens.study.variable_source import VariableSource
 from carrylens.tasks.task import Task
 
 if TYPE_CHECKING:
@@ -150,15 +151,24 @@ class Tuning(Study):
 
 
 class Variable(Study):
-    """A finished search for a variable. `found` says whether its subspace stood up to the controls."""
+    """A finished search for variables. `found` says whether each of them stood up to its controls."""
 
     @property
     def found(self) -> bool:
         return self._said.summary["found"]
 
     @property
+    def parts(self) -> dict[str, list[Any]]:
+        """Return, by variable, its heads or neurons, or its one subspace. Each list can be given to an `Edit`."""
+        return {name: VariableSource.located(self._record, name) for name in VariableSource.names(self._record)}
+
+    @property
     def subspace(self) -> Subspace:
-        return Subspace.load(self.folder / FILE)
+        """Return the subspace of a run that searched for one."""
+        (first, *_), *others = self.parts.values()
+        if others or not isinstance(first, Subspace):
+            raise CarrylensError("This run has heads, neurons or several variables. Take them from its `parts`.")
+        return first
 
 
 @dataclass(frozen=True, eq=False)

@@ -23,9 +23,11 @@ from carrylens.prompting import Prompting
 from carrylens.report.circuits import Circuit
 from carrylens.storage import PathLike, input_paths
 from carrylens.study.experiment import Experiments, as_experiments
-from carrylens.study.manifest import CIRCUIT, VARIABLE
+from carrylens.study.manifest import CIRCUIT
 from carrylens.study.source import Preset, Scope, Source
-from carrylens.study.task_source import TaskSource, variable_sizes
+from carrylens.study.task_source import TaskSource
+from carrylens.study.variable_source import HypothesisSource, PairsSource, Within, variable_sizes
+from carrylens.tasks.hypothesis import Hypothesis, as_hypothesis
 from carrylens.tasks.reading import MetricName, PairsLike, read_task
 from carrylens.tasks.task import OwnMetric, Task
 
@@ -108,11 +110,14 @@ def variable(
     pairs: PairsLike | None = None,
     *,
     out: PathLike,
+    hypothesis: Hypothesis | PathLike | None = None,
     name: str | None = None,
+    digit: int = 1,
+    within: Within = "subspace",
     component: str | None = None,
     at: str | int = "last",
     rank: int | None = None,
-    steps: int = 80,
+    steps: int = 200,
     count: int = 200,
     width: int | None = None,
     depths: Sequence[int] = (1,),
@@ -122,6 +127,7 @@ def variable(
     hold_out: str | None = None,
     bos: bool = False,
     encoding: str | None = None,
+    force: bool = False,
     seed: int = 0,
     experiments: Experiments = (),
     tokenizer: Any = None,
@@ -129,31 +135,37 @@ def variable(
     loading: Loading | None = None,
     quiet: bool = False,
 ) -> Variable:
-    """Learn the smallest subspace whose swap gives the base the source's value of a variable, into the folder `out`.
+    """Find the subspace, heads or neurons whose swap gives a text another's value of a variable, into the folder `out`.
 
-    The variable is that of your `pairs`, or in sums the one of that `name`: carry, borrow or column-sum. A target is
-    what the base should answer once it has the source's value. `component` and `rank` fix what is otherwise searched
-    for. `count` pairs test it, and as many sums of each of `test_widths`. Run it again to resume.
+    The variables are those of a `hypothesis` or its file, or the one that your `pairs` show, or in sums the one of that
+    `name` at one `digit` of the answer. `within` says what is searched, and `component` and `rank` fix a subspace's.
+    `count` pairs test it, and as many sums of each of `test_widths`. With `force`, a hypothesis is tested even on a
+    model that cannot do its task. Run it again to resume.
     """
     arguments = dict(locals())
     place = as_place(at)
     if place in ("all", "changed") or (isinstance(place, tuple) and len(place) > 1):
-        raise CarrylensError("A subspace is swapped at one token. Give last, a position, or a span.")
-    sizes = variable_sizes(count, place, component, rank, steps)
-    scope = Scope(seed=seed)
+        raise CarrylensError("A variable is swapped at one token. Give last, a position, or a span.")
+    sizes = variable_sizes(count, place, component, rank, steps, within)
+    scope = Scope(seed=seed, force=force)
     study: Source
-    if pairs is None:
+    if pairs is None and hypothesis is None:
         from carrylens.addition.source import SumVariable
 
         _require_no_pairs(arguments)
-        study = SumVariable.of(name or "carry", sorted(set(depths)), width, test_widths, sizes, scope)
-    elif name or width or test_widths or tuple(depths) != (1,):
-        raise CarrylensError("A name, widths and depths are for the variables of sums. With pairs, leave them out.")
+        study = SumVariable.of(name or "carry", digit, sorted(set(depths)), width, test_widths, sizes, seed)
+    elif name or width or test_widths or (digit, tuple(depths)) != (1, (1,)):
+        raise CarrylensError("A name, a digit, widths and depths are for the variables of sums. Leave them out.")
+    elif pairs is None:
+        _require_no_pairs(arguments | {"bos": False})
+        if prompting not in (None, Prompting()):
+            raise CarrylensError("Prompts are for sums. A hypothesis's texts are taken as its function writes them.")
+        label = name_of(hypothesis) if isinstance(hypothesis, str | os.PathLike) else "a hypothesis"
+        study = HypothesisSource.for_a_hypothesis(as_hypothesis(hypothesis), label, sizes, scope, bos)
+    elif hypothesis is None:
+        study = PairsSource.for_pairs(_read(pairs, arguments | {"metric": "probability"}), name_of(pairs), sizes, scope)
     else:
-        task = _read(pairs, arguments | {"metric": "probability"})
-        study = TaskSource.for_a_variable(
-            task, name_of(pairs), str(count), kind_name=VARIABLE, scope=scope, fixed=sizes
-        )
+        raise CarrylensError("A hypothesis draws its own pairs. Give either it or the pairs.")
     opening = Opening(model, tokenizer, prompting, loading)
     job = Job(
         study, opening, Path(out), command_of("variable", variable, arguments), as_experiments(experiments), quiet=quiet

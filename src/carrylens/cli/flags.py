@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypeVar
 from cyclopts import Group, Parameter
 
 from carrylens.storage import check_ending, check_not_an_input, input_paths
+from carrylens.study.variable_source import Within
 
 Json = Annotated[bool, Parameter(negative=(), help="Print one JSON document on standard output.")]
 Command = TypeVar("Command", bound=Callable[..., None])
@@ -24,11 +25,12 @@ _TEXTS = tuple[str, ...]
 _AS_FLAGS: dict[str, Any] = {
     **dict.fromkeys(("components", "freeze", "path", "heads", "edges", "nodes"), _TEXTS),
     **dict.fromkeys(("depths", "test_widths", "seeds"), tuple[int, ...]),
-    **dict.fromkeys(("together", "by_position"), Switch),
+    **dict.fromkeys(("together", "by_position", "force"), Switch),
     **dict.fromkeys(("pairs", "task"), FileName | None),
-    **dict.fromkeys(("plan", "export"), Path | None),
+    **dict.fromkeys(("plan", "export", "hypothesis"), Path | None),
     "out": Path,
     "quiet": Annotated[bool, Parameter(negative=(), help="Show no progress.")],
+    "within": Annotated[Within, Parameter(name="--in")],
     "encoding": Encoding,
     "experiments": Experiments,
     "plans": Annotated[tuple[Path, ...], Parameter(name="--plan")],

@@ -55,16 +55,24 @@ def study(
 def variable(
     model: str = DEFAULT_MODEL, *, out: Path | None = None, at: str = "last", json: Json = False, **flags: Any
 ) -> None:
-    """Learn the smallest subspace that holds a variable, and test it beside controls. Run it again to resume.
+    """Find the subspace, heads or neurons that hold each variable, beside controls. Run it again to resume.
 
     Parameters
     ----------
     model
         A hub id or a folder.
     out
-        The run folder, which gets subspace.safetensors; by default runs/MODEL-NAME.
+        The run folder, which also gets each subspace's file; by default runs/MODEL-NAME.
+    hypothesis
+        A Python file that sets HYPOTHESIS to a carrylens.Hypothesis.
     name
-        A variable of a sum's first digit: carry (the default), borrow or column-sum.
+        A variable of a sum: carry (the default), borrow or column-sum.
+    digit
+        The digit of the sum's answer, counted from 1.
+    within
+        What is searched for each variable.
+    force
+        Go on even if the model cannot do the hypothesis's task.
     pairs
         A file of text pairs, whose target is what the base should answer once it has the source's value.
     component
@@ -72,13 +80,13 @@ def variable(
     at
         The token: last, a position, or a span's last token.
     rank
-        How many directions; by default the fewest, up to 16, that do nearly as well as any.
+        How many directions; by default the fewest, up to 32, that do nearly as well as any.
     steps
-        Steps of each full fit.
+        The most steps of each fit. It stops sooner if its score stops rising.
     count
         Test pairs, at most.
     width
-        The sums' digits; by default twice the deepest depth.
+        The sums' digits; by default twice the deepest depth, and one more for each earlier digit.
     depths
         How far the sums' carries travel.
     test_widths
@@ -86,7 +94,9 @@ def variable(
     seed
         Seeds the samples and the fits.
     """
-    out = out or Path("runs") / f"{Path(model).name}-{Path(flags.get('pairs') or flags.get('name', 'carry')).stem}"
+    subject = Path(flags.get("pairs") or flags.get("hypothesis") or flags.get("name", "carry")).stem
+    names = [Path(model).name, subject, *(str(flags[name]) for name in ("digit", "within") if name in flags)]
+    out = out or Path("runs") / "-".join(names)
     place = int(at) if at.removeprefix("-").isdecimal() else at
     show.study(carrylens.variable(model, out=out, at=place, **flags), json)
 
@@ -142,7 +152,7 @@ def patch(
     direction
         denoise gives the base's pass the source's activation, and noise gives the source's pass the base's.
     components
-        Patch only these, exactly, such as L9H9 L8MLP L8H6.v, or the file of one subspace.
+        Patch only these, exactly, such as L9H9 L8MLP L8H6.v, or files of subspaces.
     together
         Patch those components all at once.
     by_position

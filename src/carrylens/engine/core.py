@@ -27,7 +27,7 @@ from carrylens.engine.hooks import Entrances, Stopped, hook_sites, last_of, stop
 from carrylens.engine.identify import fingerprint, identify, row_sums
 from carrylens.errors import CarrylensError
 from carrylens.identity import Identity, code_digest
-from carrylens.sites import PATTERN, Component, Head
+from carrylens.sites import EVERY, PATTERN, Component, Head
 
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
@@ -156,6 +156,16 @@ class Engine:
                 if component.layer < self.layers and component.layer not in self.anatomy.kv_heads_in:
                     hint = f"That layer mixes tokens without heads; patch it whole, as L{component.layer}ATT"
                 raise CarrylensError(f"{self.name} has no {component}. {hint}.")
+
+    def in_each_layer(self, components: Iterable[Component]) -> list[Component]:
+        """Return the parts with `L*` written out. A part that the model lacks is refused."""
+        found = []
+        for part in components:
+            self.anatomy.require(part.site)
+            layers = [layer for layer in range(self.layers) if self.anatomy.width(part.site, layer)]
+            found += [part._replace(layer=layer) for layer in layers] if part.layer == EVERY else [part]
+        self.check_components(part._replace(head=max(0, part.head)) for part in found)
+        return list(dict.fromkeys(found))
 
     def check_heads(self, heads: Iterable[Head]) -> None:
         self.check_components(Component("head", *head) for head in heads)

@@ -38,41 +38,53 @@ class Spot(NamedTuple):
 class RecordedTexts:
     """Texts that were run once, and can be resumed at any of their tokens.
 
-    `homes` has each text's run and row. `likely` are the tokens that the model nearly wrote after any of them.
+    `homes` has each text's run and row. `likely` has the tokens that the model nearly wrote after it, or after
+    the longest text that starts with it.
     """
 
     runs: Sequence[Run]
     homes: Mapping[Tokens, tuple[int, int]]
-    top: int
-    likely: frozenset[int]
+    parts: Sequence[Component]
+    likely: Mapping[Tokens, list[int]]
 
     @classmethod
-    def record(cls, engine: Engine, spots: Sequence[Spot], parts: Sequence[Component]) -> "RecordedTexts":
-        """The `parts` can be read and edited."""
-        hosts = _hosts(engine, {spot.text for spot in spots})
+    def record(
+        cls, engine: Engine, spots: Sequence[Spot], parts: Sequence[Component], earlier: "RecordedTexts | None" = None
+    ) -> "RecordedTexts":
+        """Record texts so that the `parts` can be read and edited. Those of an `earlier` recording are kept."""
+        if earlier is None or any(part.activation not in earlier.runs[-1].kept for part in parts):
+            earlier = cls((), {}, parts, {})
+        missing = [spot for spot in spots if not earlier._has(spot)]
+        hosts = _hosts(engine, {spot.text for spot in missing})
         earliest: dict[Tokens, int] = {}
-        for text, position in spots:
+        for text, position in missing:
             earliest[hosts[text]] = min(position, earliest.get(hosts[text], position))
-        keep = [*(part.activation for part in parts), *engine.to_resume_at(part.layer for part in parts)]
+        keep = [
+            *(part.activation for part in earlier.parts),
+            *engine.to_resume_at(part.layer for part in earlier.parts),
+        ]
         texts = list(earliest)
-        runs: list[Run] = []
+        runs = list(earlier.runs)
         homes: dict[Tokens, tuple[int, int]] = {}
-        likely: set[int] = set()
+        likely: dict[Tokens, list[int]] = {}
         for (length, first), alike in grouped(texts, lambda text: (len(text), earliest[text])).items():
             own = [texts[index] for index in alike]
-            for chunk in even_chunks(own, engine.rows_that_fit(length - min(first, shared_length(own)))):
+            # Only texts of one run can share a later pass, so a run is as large as memory allows.
+            size = engine.row_size(length - min(first, shared_length(own)), "record")
+            for chunk in even_chunks(
+                own, min(engine.rows_that_fit(length - first), engine.budget.rows(size, 1, "record"))
+            ):
                 run = engine.forward(*engine.split_prefix(chunk, first), keep=keep)
                 homes |= {text: (len(runs), row) for row, text in enumerate(chunk)}
-                likely.update(run.logits.topk(min(_LIKELY, run.logits.shape[-1])).indices.flatten().tolist())
+                likely |= zip(
+                    chunk, run.logits[:, 0].topk(min(_LIKELY, run.logits.shape[-1])).indices.tolist(), strict=True
+                )
                 runs.append(_from(run, first))
-        top = max(part.layer for part in parts)
-        return cls(runs, {text: homes[host] for text, host in hosts.items()}, top, frozenset(likely))
+        homes = {**earlier.homes, **{text: homes[host] for text, host in hosts.items()}}
+        return cls(runs, homes, earlier.parts, {**earlier.likely, **{text: likely[hosts[text]] for text in hosts}})
 
-    def has(self, spots: Sequence[Spot], parts: Sequence[Component]) -> bool:
-        has_parts = all(part.activation in self.runs[0].kept for part in parts)
-        return has_parts and all(
-            text in self.homes and position >= self.runs[self.homes[text][0]].start for text, position in spots
-        )
+    def _has(self, spot: Spot) -> bool:
+        return spot.text in self.homes and spot.position >= self.runs[self.homes[spot.text][0]].start
 
     def activations(self, spots: Sequence[Spot], part: Component) -> Vectors:
         """A part with a star has those of its layer side by side."""
@@ -104,7 +116,7 @@ class RecordedTexts:
     def resumed(self, engine: Engine, spots: Sequence[Spot], patches: Sequence[Patch] = ()) -> Logits:
         """Return the logits of one batch under these patches."""
         text, position = spots[0]
-        lowest = min((patch.layer for patch in patches), default=self.top)
+        lowest = min((patch.layer for patch in patches), default=max(part.layer for part in self.parts))
         run = self.runs[self.homes[text][0]]
         count = len(text) - run.start
         entrance = {place: run.kept[place][:, :count] for place in engine.to_resume_at([lowest])}
@@ -127,16 +139,17 @@ class RecordedTexts:
 
 
 def adding(engine: Engine, part: Component, position: int, vectors: Vectors) -> Patch:
-    weight = _only(engine, part)
+    weight = only(engine, part)
     source = vectors.reshape(len(vectors), 1, weight.shape[2] if part.head == EVERY else 1, -1)
     return Patch(*part.activation, position, source, weight, origin=torch.zeros(1, 1, 1, 1))
 
 
 def zeroing(engine: Engine, part: Component, position: int) -> Patch:
-    return Patch(*part.activation, position, torch.zeros(1, 1, 1, 1), _only(engine, part))
+    return Patch(*part.activation, position, torch.zeros(1, 1, 1, 1), only(engine, part))
 
 
-def _only(engine: Engine, part: Component) -> Annotated[Tensor, "1 1 heads"]:
+def only(engine: Engine, part: Component) -> Annotated[Tensor, "1 1 heads"]:
+    """Return the weight of a patch that changes this part alone."""
     heads = torch.arange(engine.anatomy.width(*part[:2]))
     return ((heads == part.head) | (part.head == EVERY)).float()[None, None]
 

@@ -2,7 +2,17 @@
 
 from dataclasses import replace
 
-from carrylens.experiments import ablation, behaviour, circuit, heads, places, together, variable
+from carrylens.experiments import (
+    ablation,
+    behaviour,
+    circuit,
+    heads,
+    hypothesis,
+    places,
+    together,
+    variable,
+    variable_search,
+)
 from carrylens.report.circuits import Circuit
 from carrylens.report.patches import tasks_together
 from carrylens.study.record import RunKind
@@ -53,9 +63,9 @@ CIRCUIT = RunKind(
     stored_as={"edges": "circuit"},
 )
 VARIABLE = RunKind(
-    experiments=[variable.experiment],
+    experiments=[variable_search.experiment, variable.experiment, hypothesis.experiment],
     heads=TaskHeads,
-    heading="A variable in {}",
-    opening=("variable",),
+    heading="Variables in {}",
+    opening=("hypothesis", "one-swap", "variable"),
     subject="variable",
 )

@@ -1,25 +1,19 @@
-"""Which is the smallest subspace whose swap gives the base the source's value of a variable?
+"""Do the parts that a search chose hold the variable? They are swapped on test pairs, beside controls.
 
-1. A gradient nominates sites, and a short fit of each is scored on the tuning set.
-2. At the best, short fits try larger and smaller ranks, and the smallest that is nearly as good as the best is taken.
-3. That rank is fitted afresh and tested, beside controls, since a learned subspace can fit nearly anything.
+A fit can make nearly anything work, and a swap of a variable's inputs gives the same answers as one of the variable.
+So the controls include fits that should fail, and an attempt to swap each input alone.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from math import ceil, log
 from typing import Any
 
-import numpy as np
 import pandas as pd
 from pandas import DataFrame
 
-import carrylens
 from carrylens import (
-    CarrylensError,
     Check,
-    Component,
     DoesNotApply,
     Estimate,
     Experiment,
@@ -27,363 +21,367 @@ from carrylens import (
     Finding,
     NoEvidence,
     Record,
-    Source,
     Subspace,
-    Task,
+    VariableSource,
     dots,
     sample_sizes,
     summarise,
 )
 
-experiment = Experiment("variable", "Variable", "Does a subspace hold the variable?")
+experiment = Experiment("variable", "Variable", "Is each variable there?")
 
-ITSELF = "the subspace"
+ITSELF = ("the subspace", "the heads", "the neurons")
 NOTHING = "no swap"
-RANDOM = "a random subspace"
+RANDOM = ("a random subspace", "random heads", "random neurons")
 SHUFFLED = "a fit to shuffled targets"
 WHOLE = "the whole state"
 COPYING = "the source itself"
+RIVAL = "another variable"
 UNTRAINED = "a fit on random weights"
-NATURAL = "only where texts vary"
 MEANS = "a difference of means"
 IDLE = "swaps that should change nothing"
 BEFORE_IDLE = "the same bases, with no swap"
 REAL = "the real text, for its own answer"
-CONTROLS = (NOTHING, COPYING, WHOLE, RANDOM, SHUFFLED, UNTRAINED)
+# Runs of format 3 fitted in all directions, and then tested the fit without those in which texts do not vary.
+NATURAL = "only where texts vary"
+CONTROLS = (NOTHING, COPYING, RIVAL, WHOLE, *RANDOM, SHUFFLED, UNTRAINED)
+_KINDS = ("subspace", "heads", "neurons")
 
 # More than this share of the swaps must give their target.
 HOLDS_IT = 0.6
-# A subspace must lead each control by so much, and may lose so much to idle swaps or to the real text.
+# The parts must lead each control by so much, and may lose so much to idle swaps or to the real text.
 _MARGIN = 0.2
+# An input can be swapped alone if more than this share of those swaps work.
+_SEPARABLE = 0.5
 _NOT_DORMANT = 0.5
-# A site or a rank is nearly as good as the best if it is within so much of it.
-_NEARLY = 0.05
-# A residual has the variable once it is expected to gain this share of what the best one does.
-_ARRIVED = 0.75
-_NOMINATED_AT = 8
-# A gradient can misorder sites, so this many more are tried while none holds the variable.
-_RUNNERS_UP = 3
-_PAIRS = {"find": 512, "tune": 128}
 
 
-def _task(study: Source, split: str) -> Task:
-    return study.draw(split, _PAIRS.get(split, study.sizes["count"]))
-
-
-def _swaps(study: Source, task: Task, site: str | None, like: Any = None, model: Any = None) -> Any:
-    at: Any = study.sizes["at"]
-    at = at if isinstance(at, str) else tuple(at)
-    return carrylens.Interchanges(model or study.model, task, at, [site] if site else [], like)
-
-
-def _recorded(study: Source, split: str, site: str | None) -> Any:
-    """Return a set's pairs, recorded at a site or at all. Another variable's search may have the same texts."""
-    earlier = study.memo.setdefault(f"interchanges {split}", {})
-    if (what := study.sizes["what"]) not in earlier:
-        earlier[what] = _swaps(study, _task(study, split), site, next(iter(earlier.values()), None))
-    return earlier[what]
-
-
-def _allowed(finding: Any, site: str, ranks: Sequence[int]) -> list[int]:
-    if not (allowed := [rank for rank in ranks if rank <= finding.width(site)]):
-        raise CarrylensError(
-            f"{site} is only {finding.width(site)} wide, so it has no rank {ranks[0]}. Give a smaller --rank."
-        )
-    return allowed
-
-
-def _tried(study: Source, recorded_at: str | None, site: str, rank: int, steps: int) -> DataFrame:
-    """Return the outcomes of a short fit on the tuning pairs."""
-    basis = _recorded(study, "find", recorded_at).fit(site, rank, ceil(steps / 2), study.seed)
-    return _recorded(study, "tune", recorded_at).test(site, basis).assign(component=site, rank=rank)
-
-
-@experiment.table(cost=4)
-def variable_sites(study: Source, what: str, at: Any, component: str | None, ranks: list[int], steps: int) -> DataFrame:
-    finding = _recorded(study, "find", component)
-    finding.require_telling()
-    gains = finding.nominate(_NOMINATED_AT)
-    first = _worth_trying(gains)
-    tables: list[DataFrame] = []
-    for site in [*first, *gains.drop(first).index[:_RUNNERS_UP]]:
-        if site not in first and max(table["right"].mean() for table in tables) > HOLDS_IT:
-            break
-        options = _allowed(finding, site, ranks)
-        nearest = [min(options, key=lambda rank: abs(log(rank / likely))) for likely in finding.likely_ranks]
-        tables += [_tried(study, component, site, rank, steps) for rank in dict.fromkeys(nearest)]
-    return pd.concat(tables)
-
-
-def _worth_trying(gains: pd.Series) -> list[str]:
-    """Return the first residual that has the variable, since later ones may mix it with others, and each other kind's
-    best.
-    """
-    parts = {name: Component.parse(name) for name in gains.index}
-    best = gains.groupby(lambda name: parts[name].site, sort=False).idxmax()
-    arrived = [
-        name
-        for name, part in parts.items()
-        if part.site == "residual" and gains[name] >= _ARRIVED * gains[best["residual"]]
+def _each_variable(suffix: str, *kinds: str) -> Callable[..., list[tuple[str, str]]]:
+    return lambda variables, within: [
+        (name.lower() + suffix, name) for name in variables if within in (kinds or _KINDS)
     ]
-    if arrived:
-        best["residual"] = min(arrived, key=lambda name: parts[name].layer)
-    return sorted(best, key=lambda name: parts[name].site != "residual")
 
 
-def _nearly_best(trials: DataFrame, by: list[str]) -> Any:
-    """Return the first of the trials' groups that is nearly as good as the best."""
-    scores = trials.groupby(by, sort=False)["right"].mean()
-    return scores.index[scores >= scores.max() - _NEARLY][0]
+@experiment.table(each=_each_variable(""))
+def variable_tests(variable: str, study: VariableSource, run: Record, count: int, within: str) -> DataFrame:
+    parts = study.located(run, variable)
+    kind = _KINDS.index(within)
+    task = study.swaps(variable, "test")
+    testing = study.recorded(variable, "test")
+    tables = {ITSELF[kind]: testing.test(parts), NOTHING: testing.test()}
+    tables[RANDOM[kind]] = testing.test_random(parts, study.seed)
+    if within == "subspace":
+        site = parts[0].component
+        tables[WHOLE] = testing.test([site])
+        tables[MEANS] = testing.test([study.recorded(variable, "find").between_means(site, parts[0].rank)])
+    if "confused" in task.columns:
+        predicted = task.columns["confused"][tables[NOTHING]["pair"]].to_numpy()
+        tables[RIVAL] = tables[NOTHING].assign(right=predicted, top=predicted, wrote="")
+    others = [
+        (study.idle(variable), {IDLE: parts, BEFORE_IDLE: []}),
+        (study.real(variable), {REAL: []}),
+        (task.exchanged(), {COPYING: []}),
+    ]
+    for other, swapped in (each for each in others if each[0]):
+        # The verdict says so if a control has no pairs.
+        with suppress(NoEvidence):
+            recorded = study.recorded(variable, other)
+            tables |= {name: recorded.test(own) for name, own in swapped.items()}
+    return pd.concat(rows.assign(variable=variable, swapped=name) for name, rows in tables.items())
 
 
-@experiment.table()
-def variable_ranks(study: Source, variable_sites: DataFrame, ranks: list[int], steps: int) -> DataFrame:
-    """Try ranks at the best site, until both neighbours of the rank that would be chosen have been tried."""
-    site, _ = _nearly_best(variable_sites, ["component", "rank"])
-    options = _allowed(_recorded(study, "find", site), site, ranks)
-    rows = variable_sites[variable_sites["component"] == site]
-    while True:
-        rows = rows.sort_values("rank", kind="stable")
-        at = options.index(_nearly_best(rows, ["rank"]))
-        if not (untried := [rank for rank in options[max(0, at - 1) : at + 2] if rank not in set(rows["rank"])]):
-            return rows
-        rows = pd.concat([rows, _tried(study, site, site, untried[0], steps)])
+def _searched_again(study: VariableSource, parts: list[Any], recorded: list[Any], steps: int) -> DataFrame:
+    """Search as before on other finding and tuning pairs, and return the outcomes on other test pairs."""
+    finding, tuning, testing = recorded
+    if isinstance(parts[0], Subspace):
+        return testing.test([finding.fit(parts[0].component, parts[0].rank, tuning, steps, study.seed, study.advance)])
+    return testing.test(finding.choose("neuron", tuning, seed=study.seed, advance=study.advance))
 
 
-def _chosen(variable_ranks: DataFrame) -> tuple[str, int]:
-    """Return the site and the rank that the search chose."""
-    return variable_ranks["component"].iloc[0], int(_nearly_best(variable_ranks, ["rank"]))
-
-
-def _basis(subspace: DataFrame) -> np.ndarray:
-    return subspace.filter(regex="^[0-9]+$").dropna(axis=1).to_numpy(np.float32)
+@experiment.table("variable_tests", each=_each_variable("-shuffled", "subspace", "neurons"), cost=2)
+def shuffled_targets(variable: str, study: VariableSource, run: Record, steps: int) -> DataFrame:
+    """Fit and test on shuffled targets. On the true ones, a fit that chanced on the real direction would count."""
+    tasks = (study.swaps(variable, split).shuffled(study.seed) for split in ("find", "tune", "test"))
+    rows = _searched_again(study, study.located(run, variable), [study.recorded(variable, own) for own in tasks], steps)
+    return rows.assign(variable=variable, swapped=SHUFFLED)
 
 
 @experiment.table(
-    cost=2,
-    method="With the model frozen, we fitted an orthonormal subspace by distributed alignment search, in {steps} steps "
-    "of Adam. Its site and rank were chosen on a second set of pairs, and it was tested on a third.",
+    each=_each_variable(""),
+    cost=3,
+    method="For each input of a variable, we fitted a subspace in the same place to swap that input alone.",
 )
-def subspace(study: Source, variable_ranks: DataFrame, steps: int) -> DataFrame:
-    site, rank = _chosen(variable_ranks)
-    return DataFrame(_recorded(study, "find", site).fit(site, rank, steps, study.seed, study.advance)).rename(
-        columns=str
-    )
-
-
-@experiment.table()
-def variable_tests(study: Source, variable_ranks: DataFrame, subspace: DataFrame, count: int) -> DataFrame:
-    site, rank = _chosen(variable_ranks)
-    basis = _basis(subspace)
-    finding, testing = (_recorded(study, split, site) for split in ("find", "test"))
-    swapped: dict[str, Any] = {ITSELF: basis, NOTHING: "nothing", WHOLE: "whole", RANDOM: rank}
-    swapped |= {MEANS: finding.between_means(site, rank), NATURAL: finding.where_texts_vary(site, basis)}
-    rows = [testing.test(site, each, study.seed).assign(swapped=name) for name, each in swapped.items()]
-    task = _task(study, "test")
-    others: list[tuple[Task, dict[str, Any]]] = [
-        (study.idle(count), {IDLE: basis, BEFORE_IDLE: "nothing"}),
-        (task.with_foils_as_targets(), {REAL: "nothing"}),
-        (task.exchanged(), {COPYING: "nothing"}),
-    ]
-    for task, swapped in (each for each in others if each[0]):
-        # The verdict says so if a control has no pairs.
-        with suppress(NoEvidence):
-            other = _swaps(study, task, site, testing)
-            rows += [other.test(site, each).assign(swapped=name) for name, each in swapped.items()]
-    return pd.concat(rows)
-
-
-@experiment.table("variable_tests", key="shuffled", cost=2)
-def shuffled_targets(study: Source, variable_ranks: DataFrame, steps: int) -> DataFrame:
-    """Fit and test on shuffled targets. On the true ones, a fit that chanced on the real direction would count."""
-    site, rank = _chosen(variable_ranks)
-    finding, testing = (
-        _swaps(study, _task(study, split).shuffled(study.seed), site, _recorded(study, split, site))
-        for split in ("find", "test")
-    )
-    return testing.test(site, finding.fit(site, rank, steps, study.seed, study.advance)).assign(swapped=SHUFFLED)
-
-
-@experiment.table("variable_tests", key="untrained", cost=6)
-def random_weights(study: Source, variable_ranks: DataFrame, steps: int) -> DataFrame:
-    site, rank = _chosen(variable_ranks)
-    study.memo.clear()
-    twin = study.model.with_random_weights(study.seed)
-    basis = _swaps(study, _task(study, "find"), site, model=twin).fit(site, rank, steps, study.seed, study.advance)
-    return _swaps(study, _task(study, "test"), site, model=twin).test(site, basis).assign(swapped=UNTRAINED)
+def variable_inputs(variable: str, study: VariableSource, run: Record, steps: int) -> DataFrame:
+    tasks = [study.apart(variable, split) for split in ("find", "tune", "test")]
+    if len(inputs := [name for name in tasks[0] if all(name in own for own in tasks)]) < 2:
+        raise NoEvidence(f"No two inputs of {variable} can be changed apart.")
+    tables = []
+    for name in inputs:
+        finding, tuning, testing = (study.recorded(variable, own[name]) for own in tasks)
+        fitted = finding.fit_inside(study.located(run, variable), tuning, steps, study.seed)
+        tables.append(testing.test(fitted).assign(variable=variable, input=name))
+    return pd.concat(tables)
 
 
 @experiment.table(each=lambda study: [(width, width) for width in study.sizes.get("widths", ())])
-def variable_widths(width: int, study: Any, variable_ranks: DataFrame, subspace: DataFrame) -> DataFrame:
-    site, _ = _chosen(variable_ranks)
-    return (
-        _swaps(study, _task(replace(study, width=width), "test"), site).test(site, _basis(subspace)).assign(width=width)
-    )
+def variable_widths(width: int, study: Any, run: Record, variables: list[str]) -> DataFrame:
+    testing = study.recorded(variables[0], replace(study, width=width).swaps(variables[0], "test"))
+    return testing.test(study.located(run, variables[0])).assign(width=width)
 
 
-def _outcomes(run: Record, swapped: str, column: str = "right") -> pd.Series:
-    """Return the outcomes of one kind of swap, of which there may be none. Runs of format 3 lack the column `top`."""
-    return run.rows("variable_tests", swapped=swapped).get(column, pd.Series())
+@experiment.table("variable_tests", each=_each_variable("-untrained", "subspace", "neurons"), cost=6)
+def random_weights(variable: str, study: VariableSource, run: Record, steps: int) -> DataFrame:
+    study.memo.clear()
+    twin = study.model.with_random_weights(study.seed)
+    recorded = [study.recorded(variable, split, twin) for split in ("find", "tune", "test")]
+    study.memo.clear()
+    rows = _searched_again(study, study.located(run, variable), recorded, steps)
+    return rows.assign(variable=variable, swapped=UNTRAINED)
 
 
-def _score(run: Record, swapped: str = ITSELF, column: str = "right") -> Estimate | None:
-    return Estimate.proportion(own) if len(own := _outcomes(run, swapped, column)) else None
+class Tested:
+    """What a run has measured of one variable."""
 
+    def __init__(self, run: Record, name: str) -> None:
+        self.run = run.of(variable=name)
+        self.name = name.removeprefix("the ")
+        self.rows = self.run.some("variable_tests")
+        (self.itself,) = set(ITSELF).intersection(self.rows["swapped"])
+        self.accuracy = Estimate.proportion(self.outcomes(self.itself))
+        # A hypothesis's swaps are drawn so that copying the source cannot work. In a file's, it may.
+        self.controls = [name for name in CONTROLS if self.score(name) and (name != WHOLE or not self.score(RIVAL))]
 
-def _accuracy(run: Record) -> Estimate:
-    return Estimate.proportion(run.some("variable_tests", swapped=ITSELF)["right"])
+    @classmethod
+    def each(cls, run: Record) -> list["Tested"]:
+        return [cls(run, name) for name in VariableSource.names(run)]
 
+    @classmethod
+    def working(cls, run: Record) -> list["Tested"]:
+        """Return the variables whose swaps work, or say why there is none."""
+        for each in cls.each(run):
+            each.require_telling_pairs()
+        if not (working := [each for each in cls.each(run) if each.accuracy.low > HOLDS_IT]):
+            raise DoesNotApply("No swap of a variable clearly works.")
+        return working
 
-def _require_telling_pairs(run: Record) -> None:
-    for control in (COPYING, WHOLE):
-        if (share := _score(run, control)) and share.value > 1 - _MARGIN:
-            raise DoesNotApply(
-                f"These pairs cannot show a variable: {control} gives the target in {share.value:.0%} of them, so a "
-                "subspace may hold the answer and not the variable. Let the two texts differ in other things too, so "
-                "that the target is not the source's own answer, or name a site that holds more with --component."
-            )
+    @property
+    def parts(self) -> list[Any]:
+        return VariableSource.located(self.run, self.run.where["variable"])
 
+    @property
+    def is_found(self) -> bool:
+        return experiment.claims[0].verdict(self.run).verdict == "supported"
 
-def _require_working(run: Record) -> None:
-    _require_telling_pairs(run)
-    if _accuracy(run).low <= HOLDS_IT:
-        raise DoesNotApply("No subspace clearly swaps the variable.")
+    @property
+    def real_text(self) -> Estimate | None:
+        """Return how often the untouched model's top answer to a base is its own, where the pairs say which that is."""
+        return self.score(REAL, "top") or self.score(BEFORE_IDLE, "top")
 
+    @property
+    def inputs(self) -> dict[str, Estimate]:
+        """Return how often each input could be swapped alone."""
+        rows = self.run.rows("variable_inputs")
+        return {name: Estimate.proportion(own) for name, own in rows.groupby("input")["right"]} if len(rows) else {}
 
-def _lead_over(run: Record, control: str) -> Check:
-    own, its = (run.some("variable_tests", swapped=name)["right"] for name in (ITSELF, control))
-    is_paired = control not in (COPYING, SHUFFLED, UNTRAINED)
-    lead = Estimate.paired(own, its) if is_paired else _accuracy(run).minus(Estimate.proportion(its))
-    return Check(f"Its lead over {control}", lead, _MARGIN)
+    @property
+    def holds(self) -> str | None:
+        """Say whether the parts hold the variable's `value` or its `inputs`, if the run can tell."""
+        if not self.inputs or self.accuracy.low <= HOLDS_IT:
+            return None
+        if any(share.low > _SEPARABLE for share in self.inputs.values()):
+            return "inputs"
+        return "value" if all(share.high < _SEPARABLE for share in self.inputs.values()) else None
 
+    def outcomes(self, swapped: str, column: str = "right") -> pd.Series:
+        """Return the outcomes of one kind of swap, of which there may be none. Runs of format 3 lack `top`."""
+        return self.run.rows("variable_tests", swapped=swapped).get(column, pd.Series()).dropna()
 
-def _is_not_dormant(run: Record) -> Check:
-    nothing, natural, whole = (_outcomes(run, name).to_numpy(float) for name in (NOTHING, NATURAL, ITSELF))
-    what = "Share of its gain that is left if it may use only the directions in which real texts differ"
-    return Check(
-        what, Estimate.ratio(natural - nothing, whole - nothing, "The subspace's gain"), _NOT_DORMANT, is_share=True
-    )
+    def score(self, swapped: str, column: str = "right") -> Estimate | None:
+        return Estimate.proportion(own) if len(own := self.outcomes(swapped, column)) else None
 
-
-def _leaves_idle_swaps_alone(run: Record) -> Check:
-    if not _score(run, IDLE):
-        raise DoesNotApply(
-            "These pairs cannot show that a swap between equal values changes nothing, since no two test pairs have "
-            "the same target and foil, and the place in both bases. Give foils, and more pairs with the same answers."
+    def check(self, what: str, estimate: Estimate, bar: float, **how: Any) -> Check:
+        return Check(
+            what if self.name == "variable" else f"For {self.name}, {what[0].lower()}{what[1:]}", estimate, bar, **how
         )
-    change = Estimate.paired(_outcomes(run, IDLE), _outcomes(run, BEFORE_IDLE))
-    return Check("What a swap between texts of one value does to right answers", change, -_MARGIN)
+
+    def require_telling_pairs(self) -> None:
+        for control in (name for name in (COPYING, WHOLE) if name in self.controls):
+            if (share := self.outcomes(control).mean()) > 1 - _MARGIN:
+                raise DoesNotApply(
+                    f"These pairs cannot show a variable: {control} gives the target in {share:.0%} of them, so a "
+                    "swap may move the answer and not the variable. Let the two texts differ in other things too, so "
+                    "that the target is not the source's own answer, or name a site that holds more with --component."
+                )
+
+    def lead_over(self, control: str) -> Check:
+        its = self.run.some("variable_tests", swapped=control)["right"]
+        if control in (COPYING, SHUFFLED, UNTRAINED):
+            return self.check(f"Its lead over {control}", self.accuracy.minus(Estimate.proportion(its)), _MARGIN)
+        return self.check(f"Its lead over {control}", Estimate.paired(self.outcomes(self.itself), its), _MARGIN)
+
+    def leaves_idle_swaps_alone(self) -> Check:
+        if not self.score(IDLE):
+            raise DoesNotApply(
+                "These pairs cannot show that a swap between equal values changes nothing, since no two test texts are "
+                "known to have one value. Give foils, and more pairs with the same answers."
+            )
+        change = Estimate.paired(self.outcomes(IDLE), self.outcomes(BEFORE_IDLE))
+        return self.check("What a swap between texts of one value does to right answers", change, -_MARGIN)
+
+    def is_not_dormant(self) -> Check:
+        nothing, natural, whole = (self.outcomes(name).to_numpy(float) for name in (NOTHING, NATURAL, self.itself))
+        left = Estimate.ratio(natural - nothing, whole - nothing, "The subspace's gain")
+        return self.check("Share of its gain that is left where real texts differ", left, _NOT_DORMANT, is_share=True)
 
 
-@experiment.claim("variable", "A small subspace holds the variable")
+@experiment.claim("variable", "A small part of the model holds each variable")
 def holds(run: Record, bar: float = HOLDS_IT, margin: float = _MARGIN) -> Iterator[Check]:
     """Over {bar:.0%} of swaps give their target, which is over {margin:points} more than each control does. As the top
-    answer it is under {margin:points} behind the real text, and the two claims on its use are supported too.
+    answer it is under {margin:points} behind the real text, and swaps that should change nothing lose under that too.
     """
-    _require_telling_pairs(run)
-    yield Check("Share of the swaps that give their target", _accuracy(run), bar, is_share=True)
-    yield from (_lead_over(run, control) for control in CONTROLS if _score(run, control))
-    if (top := _score(run, ITSELF, "top")) and (real := _score(run, REAL, "top")):
-        yield Check("How often its target is the top answer, minus the real text's rate", top.minus(real), -margin)
-    if _accuracy(run).value > bar:
-        yield _is_not_dormant(run)
-        yield _leaves_idle_swaps_alone(run)
+    for each in Tested.each(run):
+        each.require_telling_pairs()
+        yield each.check("Share of the swaps that give their target", each.accuracy, bar, is_share=True)
+        yield from map(each.lead_over, each.controls)
+        if (top := each.score(each.itself, "top")) and (real := each.score(REAL, "top")):
+            yield each.check("How often its target is on top, minus the real text's rate", top.minus(real), -margin)
+        if each.accuracy.value > bar:
+            yield each.leaves_idle_swaps_alone()
+            yield from [each.is_not_dormant()] if each.score(NATURAL) else []
 
 
 @experiment.claim("variable-learnt", "Training put it there")
-def learnt(run: Record, margin: float = _MARGIN) -> Check:
+def learnt(run: Record, margin: float = _MARGIN) -> Iterator[Check]:
     """It leads a fit on random weights by over {margin:points}."""
-    _require_working(run)
-    return _lead_over(run, UNTRAINED)
-
-
-@experiment.claim("variable-used", "The model uses it by itself")
-def used(run: Record, bar: float = _NOT_DORMANT) -> Check:
-    """Over {bar:.0%} of the swap's gain is left if it may use only the directions in which real texts differ."""
-    _require_working(run)
-    return _is_not_dormant(run)
+    for each in Tested.working(run):
+        if each.itself == "the heads":
+            raise DoesNotApply("Whole heads are swapped, so nothing is fitted that could do the model's work.")
+        yield each.lead_over(UNTRAINED)
 
 
 @experiment.claim("variable-alone", "It holds little else of the answer")
-def alone(run: Record, margin: float = _MARGIN) -> Check:
+def alone(run: Record, margin: float = _MARGIN) -> Iterator[Check]:
     """Swaps that should change nothing lose under {margin:points}."""
-    _require_working(run)
-    return _leaves_idle_swaps_alone(run)
+    return map(Tested.leaves_idle_swaps_alone, Tested.working(run))
 
 
-def _real_text(run: Record) -> Estimate | None:
-    """Return how often the untouched model's top answer to a base is that base's own, where the pairs say which."""
-    return _score(run, REAL, "top") or _score(run, BEFORE_IDLE, "top")
+@experiment.claim("variable-computed", "It holds the variable's value, and not its inputs", figure="variable-inputs")
+def computed(run: Record, bar: float = _SEPARABLE) -> Iterator[Check]:
+    """No input can be swapped alone in that place in as many as {bar:.0%} of pairs."""
+    working = Tested.working(run)
+    if not any(each.inputs for each in working):
+        raise DoesNotApply("This takes a hypothesis with a variable that has two inputs.")
+    for each in working:
+        for name, share in each.inputs.items():
+            yield each.check(f"Share of the swaps of {name} alone that work", share, bar, above=False, is_share=True)
+
+
+def _place(each: Tested) -> str:
+    first, *others = parts = each.parts
+    if isinstance(first, Subspace):
+        return f"{'one direction' if first.rank == 1 else f'{first.rank} directions'} of {first.component}"
+    noun = each.itself.removeprefix("the ")
+    listed = f" ({', '.join(parts)})" if len(parts) <= 8 else ""
+    return f"{len(parts)} {noun}{listed}" if others else f"the {noun[:-1]} {first}"
+
+
+def _verdict_in_words(each: Tested) -> str:
+    said = (
+        f"The {'' if each.name == 'variable' else 'variable '}{each.name} was {'' if each.is_found else 'not '}found."
+    )
+    if top := each.score(each.itself, "top"):
+        said += f" Swapping {_place(each)} makes the predicted answer the top one in {top.percent()} of {top.n} pairs."
+    else:
+        said += f" Swapping {_place(each)} favours the predicted answer in {each.accuracy.percent()} of pairs."
+    if each.holds == "inputs":
+        said += f" But that place holds its inputs, {' and '.join(each.inputs)}, and not what is computed from them."
+    judged = experiment.claims[0].verdict(each.run)
+    failed = [own for own, check in zip(judged.evidence, judged.checks, strict=False) if check.outcome != "supported"]
+    return said if each.is_found else f"{said} {(failed or judged.evidence)[0]}"
 
 
 @experiment.finding
-def what_was_found(run: Record, what: str, variable_ranks: DataFrame) -> Iterator[str | Finding]:
-    site, rank = _chosen(variable_ranks)
-    right = _accuracy(run)
-    judged = experiment.claims[0].verdict(run)
-    is_found = judged.verdict == "supported"
-    said = f"{what.capitalize()} was {'' if is_found else 'not '}found. "
-    said += f"Swapping {'one direction' if rank == 1 else f'{rank} directions'} of {site} "
-    if top := _score(run, ITSELF, "top"):
-        said += f"makes the predicted answer the top one in {top.percent()} of {top.n} test pairs."
-    else:
-        said += f"favours the predicted answer in {right.percent()} of {right.n} test pairs."
-    if real := _real_text(run):
-        said += f" A real text's own answer is the top one in {real.percent()}."
-    if _score(run, REAL):
-        said += f" After the swap, the predicted answer beats the foil in {right.percent()}."
-    failed = [own for own, check in zip(judged.evidence, judged.checks, strict=False) if check.outcome != "supported"]
-    yield Finding(said if is_found else f"{said} {(failed or judged.evidence)[0]}", right)
-    controls = "; ".join(f"{name}, {share.value:.0%}" for name in CONTROLS if (share := _score(run, name)))
-    yield f"Beside the subspace's {right.value:.0%}, the controls give: {controls}."
-    yield f"With no fit, a difference of means gives {_outcomes(run, MEANS).mean():.0%}."
+def what_was_found(run: Record) -> Iterator[str | Finding]:
+    tested = Tested.each(run)
+    yield Finding(" ".join(map(_verdict_in_words, tested)), tested[0].accuracy, weight=1)
+    for each in tested:
+        closest = max(each.controls, key=lambda name: each.outcomes(name).mean())
+        said = f"For {each.name}, {each.accuracy.value:.0%} of the swaps give their target. "
+        said += f"The control that comes closest is {closest}, with {each.outcomes(closest).mean():.0%}."
+        if real := each.real_text:
+            said += f" A real text's own answer is the top one in {real.percent()}."
+        if means := each.score(MEANS):
+            said += f" With no fit, a difference of means gives {means.value:.0%}."
+        yield Finding(said, each.accuracy)
+        if each.inputs:
+            listed = ", ".join(f"{name} in {share.percent()}" for name, share in each.inputs.items())
+            yield Finding(f"In the same place, a swap of one input alone works for {listed}.", figure="variable-inputs")
+        elif each.is_found:
+            yield f"A swap of the tokens that {each.name} comes from would pass too, so that place may hold those."
 
 
 @experiment.finding
 def at_other_widths(variable_widths: DataFrame) -> str:
-    listed = (
-        f"{Estimate.proportion(own).percent()} at width {width}"
-        for width, own in variable_widths.groupby("width")["right"]
-    )
-    return f"With no new fit, it gives {', '.join(listed)}."
+    by_width = variable_widths.groupby("width")["right"]
+    listed = (f"{Estimate.proportion(own).percent()} at width {width}" for width, own in by_width)
+    return f"With no new search, it gives {', '.join(listed)}."
 
 
 @experiment.figure
-def tests_and_trials(run: Record, variable_tests: DataFrame) -> Iterator[Figure]:
-    title = "swaps that give their target"
-    table = summarise(variable_tests, ["swapped"], "right")
+def beside_the_controls(run: Record) -> Figure:
+    tables = []
+    for each in Tested.each(run):
+        roles = dict.fromkeys(each.controls, "should be low") | {each.itself: "the result"}
+        table = summarise(each.rows, ["swapped"], "right").assign(variable=each.name)
+        table["role"] = table["swapped"].map(roles).fillna("for comparison")
+        # The result comes first, and then the control that is closest to it.
+        tables.append(table.sort_values(["role", "value"], ascending=False))
+    table = pd.concat(tables)
     caption = (
-        "Only the subspace was fitted, and the model was frozen. A swap gives its target if that whole answer beats "
-        "every foil, or without foils is the top answer. For the real text, and for swaps that should change nothing, "
-        f"the target is the base's own answer. {sample_sizes(table, 'test pairs')}."
+        "The model is frozen. A swap gives its target if that whole answer is the top one, or in pairs with foils, if "
+        "it beats them. For the real text, and for swaps that should change nothing, the target is the base's own "
+        f"answer. {sample_sizes(table, 'test pairs')}."
     )
-    yield Figure("variable", "The subspace beside its controls", caption, table, dots(table, "swapped", None, title))
-    for name, heading in (("sites", "The sites that were tried"), ("ranks", "The ranks at the best site")):
-        table = summarise(run.some(f"variable_{name}"), ["component", "rank"], "right")
-        chart = dots(table.assign(rank="rank " + table["rank"].astype(str)), "component", "rank", title)
-        yield Figure(f"variable-{name}", heading, f"{sample_sizes(table, 'tuning pairs')}.", table, chart)
+    colours = {"the result": "blue", "should be low": "red", "for comparison": "grey"}
+    chart = dots(table, "swapped", "role", "swaps that give their target", panel="variable", fixed=colours)
+    return Figure("variable", "Each variable beside its controls", caption, table, chart)
 
 
-@experiment.json
-def figures_of_the_subspace(run: Record, variable_ranks: DataFrame, variable_tests: DataFrame) -> dict[str, Any]:
-    site, rank = _chosen(variable_ranks)
-    accuracy, low, high, n = _accuracy(run)
-    rows = run.rows("variable_widths")
-    top = _score(run, ITSELF, "top")
-    real = _real_text(run)
+@experiment.figure
+def inputs_alone(variable_inputs: DataFrame) -> Figure:
+    table = summarise(variable_inputs, ["variable", "input"], "right")
+    caption = (
+        "A place that holds only a computed value cannot have one of its inputs swapped alone. Each input has a fit of "
+        f"its own, in the heads, neurons or component that was found. {sample_sizes(table, 'test pairs')}."
+    )
+    chart = dots(table, "input", None, "swaps that give their target", rule=_SEPARABLE, panel="variable")
+    return Figure("variable-inputs", "Can its inputs be swapped apart?", caption, table, chart)
+
+
+def _figures(each: Tested) -> dict[str, Any]:
+    first = each.parts[0]
+    accuracy, low, high, n = each.accuracy
+    top = each.score(each.itself, "top")
     return {
-        "found": experiment.claims[0].verdict(run).verdict == "supported",
-        **{"component": site, "rank": rank, "accuracy": accuracy, "low": low, "high": high, "n": n},
+        **{"found": each.is_found, "parts": list(map(str, each.parts))},
+        **({"component": first.component, "rank": first.rank} if isinstance(first, Subspace) else {}),
+        **{"accuracy": accuracy, "low": low, "high": high, "n": n},
         "top_answer": top and top._asdict(),
-        "real_text": real and real._asdict(),
-        "controls": variable_tests.groupby("swapped", sort=False)["right"].mean().drop(ITSELF).to_dict(),
-        "widths": rows.groupby("width")["right"].mean().rename(str).to_dict() if len(rows) else {},
+        "real_text": each.real_text and each.real_text._asdict(),
+        "controls": each.rows.groupby("swapped", sort=False)["right"].mean().drop(each.itself).to_dict(),
+        "inputs": {name: share.value for name, share in each.inputs.items()},
+        "holds": each.holds,
     }
 
 
-@experiment.file
-def subspace_file(run: Record, variable_ranks: DataFrame, subspace: DataFrame) -> dict[str, bytes]:
-    manifest = run.manifest
-    assert manifest.identity
-    found = Subspace(_chosen(variable_ranks)[0], _basis(subspace), manifest.model.name, manifest.identity)
-    return {"subspace.safetensors": found.to_bytes()}
+@experiment.json
+def figures_of_each_variable(run: Record) -> dict[str, Any]:
+    """A run with one variable also has that one's figures at the top."""
+    variables = {each.name: _figures(each) for each in Tested.each(run)}
+    rows = run.rows("variable_widths")
+    return {
+        **(next(iter(variables.values())) if len(variables) == 1 else {}),
+        "found": all(each["found"] for each in variables.values()),
+        "variables": variables,
+        "widths": rows.groupby("width")["right"].mean().rename(str).to_dict() if len(rows) else {},
+    }

@@ -21,16 +21,26 @@ from carrylens.engine.loading import Source, find_source, open_engine, untrained
 from carrylens.engine.settings import Loading
 from carrylens.engine.texts import Encoder
 from carrylens.errors import CarrylensError
-from carrylens.methods.editing.activations import activation_in, in_each_layer, require_fitting
-from carrylens.methods.editing.edits import At, Edits, Names, Place, Text, as_components, as_edits, as_texts
+from carrylens.methods.editing.activations import activation_in, as_tensor, require_fitting, size_of
+from carrylens.methods.editing.edits import (
+    At,
+    Edits,
+    Names,
+    Parts,
+    Place,
+    Text,
+    as_edits,
+    as_parts,
+    as_texts,
+)
 from carrylens.methods.editing.measuring import as_conditions, measure
 from carrylens.methods.editing.patches import Patcher, read
 from carrylens.methods.editing.recording import Recorder, Recording
 from carrylens.methods.patching.tokens import TokenizedTask
 from carrylens.methods.readout import direct_effects, lens
-from carrylens.methods.variables.subspace import Subspace, as_subspace
+from carrylens.methods.variables.subspace import Subspace, labelled, orthonormal
 from carrylens.prompting import Prompting
-from carrylens.sites import PATTERN, Component, Head, as_heads
+from carrylens.sites import EVERY, PATTERN, Component, Head, as_heads
 from carrylens.storage import validated
 from carrylens.tasks.task import Task
 
@@ -148,38 +158,61 @@ class Model:
     def record(
         self,
         texts: Texts,
-        components: Names | Subspace,
+        components: Parts,
         *,
         at: At = "last",
         gradient: Callable[[Tensor], Tensor] | None = None,
         edits: Edits = (),
         bos: bool = False,
     ) -> Recording:
-        """Return, for names such as `L3RES`, `L*RES` or `L8N*`, or a subspace, a tensor with a row for each text.
+        """Return, for names such as `L3RES`, `L*RES` or `L8N*`, and for subspaces, a tensor with a row for each text.
 
         That is `[texts size]` at one position, and `[texts positions size]` at any other place that an `Edit` takes,
         with NaN where a text has fewer. `gradient` gets all texts' next-token logits, and gives a number for each.
         """
-        subspace = as_subspace(components)
-        wanted = (subspace.part,) if subspace else as_components(components, stars=True)  # type: ignore[arg-type]
+        wholes, subspaces = as_parts(components, stars=True)
+        wanted = [*wholes, *(subspace.part for subspace in subspaces)]
         place = Place.of(at)
         is_one = place.is_fixed and (isinstance(at, str) or not isinstance(at, Iterable) or getattr(at, "ndim", 1) == 0)
 
         def work(engine: Engine, patcher: Patcher, encoded: list[Text]) -> Any:
-            if subspace:
+            for subspace in subspaces:
                 require_fitting(engine, subspace)
             # The state after the last layer can be read, although no layer takes it in.
             last = [part for part in wanted if part == Component("residual", engine.layers)]
-            parts = in_each_layer(engine, (part for part in wanted if part not in last))
+            parts = engine.in_each_layer(part for part in wanted if part not in last)
             return Recorder(engine, patcher, encoded, parts + last, place).record(gradient)
 
         found: Any = self._on([texts] if isinstance(texts, str) else texts, edits, bos, 0, work)
-        for tensors in (found, found.gradients):
-            if subspace and tensors:
-                tensors[str(subspace)] = tensors.pop(subspace.component) @ torch.tensor(subspace.basis)
+        for tensors in filter(None, (found, found.gradients)):
+            for name, subspace in labelled(subspaces).items():
+                tensors[name] = tensors[subspace.component] @ torch.tensor(subspace.basis)
+            for part in {subspace.part for subspace in subspaces}:
+                if part not in wholes and part._replace(layer=EVERY) not in wholes:
+                    del tensors[str(part)]
             if is_one:
                 tensors.update({name: rows[:, 0] for name, rows in tensors.items()})
         return found
+
+    def subspace(self, component: str, vectors: Any) -> Subspace:
+        """Return the span of one vector or of several, `[count size]`, such as a probe's, as a subspace of a part.
+
+        Its basis is orthonormal, and its first direction is the first vector's.
+        """
+        part = Component.parse(component)
+
+        def made(engine: Engine) -> Subspace:
+            engine.check_components([part])
+            size = size_of(engine, part)
+            rows = torch.atleast_2d(as_tensor(vectors, part, size).detach().cpu().double())
+            if rows.shape[1:] != (size,) or not rows.isfinite().all() or not rows.any():
+                raise CarrylensError(
+                    f"Vectors of shape {list(rows.shape)} span nothing in {part}. Give finite ones that are not all "
+                    f"zero, of shape [{size}] or [count, {size}]."
+                )
+            return Subspace(str(part), orthonormal(rows.numpy().T), engine.name, engine.identity)
+
+        return self._measured(made)
 
     def measure(self, task: Task, conditions: Mapping[str, Edits], *, of_bases: bool = False) -> Result:
         """Measure a task's sources untouched, and under each named condition, which is an edit or a list of them.

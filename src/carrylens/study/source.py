@@ -167,7 +167,7 @@ class Source(ABC):
         return self._work.advance
 
     @property
-    def memo(self) -> dict[str, Any]:
+    def memo(self) -> dict[Any, Any]:
         """Return a dictionary that lasts from one unit to the next, for what is slow to make."""
         return self._work.memo
 
@@ -217,10 +217,6 @@ class Source(ABC):
         from carrylens.methods.tasks import ablation_rows
 
         return ablation_rows(self.model, task, donors, heads, self.seed, self.advance)
-
-    def idle(self, count: int) -> Task:
-        """Return test pairs whose swap should change nothing, since both texts have one value of the variable."""
-        return self.draw("test", count).idle()
 
     def in_units(self, key: str, items: Sequence[Any], most: int) -> Iterator[tuple[str, list[Any]]]:
         """Cut a sample into cases of at most so many items, each after its key, so that a stopped run loses little."""

@@ -7,30 +7,31 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from math import ceil
-from typing import Any, ClassVar, Self, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 from pandas import DataFrame
 
 from carrylens.engine.settings import DEFAULT_MODEL
-from carrylens.errors import CarrylensError, DoesNotApply, NoEvidence, check_size
+from carrylens.errors import CarrylensError, DoesNotApply, NoEvidence
 from carrylens.identity import code_digest
 from carrylens.methods.circuits.settings import Ablation, CircuitSearch
 from carrylens.methods.opening import Opening
 from carrylens.methods.patching.pairs import pair_in_words
 from carrylens.progress import say
-from carrylens.sites import Component
 from carrylens.study.heads import ALL, Heads
 from carrylens.study.intervals import Estimate
 from carrylens.study.manifest import TASK
 from carrylens.study.source import Scope, Source, check_preset
 from carrylens.tasks.task import Task, leading, make_up, split
 
+if TYPE_CHECKING:
+    from carrylens.methods.patching.tokens import TokenizedTask
+
 _FOR_ANY_TASK = ("pairs", "method", "add", "skip", "force", "seed")
 _MOST_GROUPS = 12
 # So many groups share a sample. Further ones add to it, since each must be able to confirm its own heads.
 _SHARING = 3
 _LEAST_IN_A_SET = 6
-_LEAST_FOR_A_VARIABLE = 48
 _SET_NAMES = {"find": "finding", "tune": "tuning", "test": "test"}
 # The share of pairs in which the source must clearly raise the metric. Chance gives half.
 _ABLE = 0.6
@@ -116,7 +117,7 @@ class TaskSource(Source):
         about = {
             "name": name,
             "digest": f"{task_digest(task)} {digest}".strip(),
-            "counts": [_size(task, indices, ALL) for indices in sets.values()],
+            "counts": [distinct_pairs(task, indices, ALL) for indices in sets.values()],
             "make_up": [*task.left_out, *make_up(task, {_SET_NAMES[own]: indices for own, indices in sets.items()})],
         }
         return cls(task=task, sets=sets, about=about, **settings)
@@ -137,7 +138,7 @@ class TaskSource(Source):
             search=CircuitSearch(ablation=ablation, candidates=24, largest_share=0.05, shares=(0.001,)),
         )
         for group in task.groups or [ALL]:
-            sizes = [_size(task, own, group) for own in study.sets.values()]
+            sizes = [distinct_pairs(task, own, group) for own in study.sets.values()]
             if min(sizes) < _LEAST_IN_A_SET:
                 which = "The pairs" if group == ALL else f"The pairs of the group {group!r}"
                 raise CarrylensError(
@@ -150,22 +151,11 @@ class TaskSource(Source):
     @classmethod
     def for_a_circuit(cls, task: Task, name: str, digest: str, **settings: Any) -> TaskSource:
         """Return the source of one circuit. A single pair serves both to find it and to run it."""
-        if _size(task, range(len(task)), ALL) > 1:
+        if distinct_pairs(task, range(len(task)), ALL) > 1:
             return cls.of(task, name, {"find": 0.5, "test": 0.5}, digest, **settings)
         alone = cls.of(task, name, {"find": 1}, digest, **settings)
         about = {**alone.about, "make_up": list(task.left_out), "counts": [1, 1]}
         return replace(alone, sets=dict.fromkeys(("find", "test"), alone.sets["find"]), about=about)
-
-    @classmethod
-    def for_a_variable(cls, task: Task, name: str, digest: str, **settings: Any) -> TaskSource:
-        if (distinct := _size(task, range(len(task)), ALL)) < _LEAST_FOR_A_VARIABLE:
-            raise CarrylensError(
-                f"{distinct} pairs are too few to fit a subspace on some and test it on others. Give at least "
-                f"{_LEAST_FOR_A_VARIABLE}; 400 are a good start."
-            )
-        study = cls.of(task, name, {"find": 0.5, "tune": 0.25, "test": 0.25}, digest, **settings)
-        # A search reads only the texts and the answers, so no other column of a file can change its result.
-        return replace(study, task=replace(task, columns=task.columns[[]], hold_out=None))
 
     def draw(self, split: str, count: int, groups: Sequence[Any] = ()) -> Task:
         """Return about `count` pairs, as many from each group. The usual groups are those that are being studied."""
@@ -187,12 +177,7 @@ class TaskSource(Source):
         )
 
     def opened(self, opening: Opening, quiet: bool) -> tuple[Self, Opening]:
-        """Tokenize every pair before any weights load, so that a fault is reported with its row in the file."""
-        from carrylens.methods.patching.tokens import TokenizedTask
-
-        opening = replace(opening, prompting=None, model=DEFAULT_MODEL if opening.model is None else opening.model)
-        tokens = TokenizedTask.of(replace(self.task, left_out=()), opening.found[0])
-        say("\n".join([*pair_in_words(tokens.first_pair), *self.about["make_up"]]), quiet)
+        opening, tokens = as_written(self.task, opening, self.about["make_up"], quiet)
         return replace(self, about={**self.about, "metric_scores": tokens.scores_digest(opening.found[0])}), opening
 
     def _derived(self, sizes: dict[str, Any]) -> dict[str, Any]:
@@ -200,7 +185,17 @@ class TaskSource(Source):
         return sizes | {"groups": groups or [ALL], "circuit_pairs": ceil(sizes["pairs"] * 2 / 3)}
 
 
-def _size(task: Task, indices: Iterable[int], group: str) -> int:
+def as_written(task: Task, opening: Opening, make_up: Sequence[str], quiet: bool) -> tuple[Opening, TokenizedTask]:
+    """Tokenize every pair before any weights load, so that a fault is reported with its row, and show the first."""
+    from carrylens.methods.patching.tokens import TokenizedTask
+
+    opening = replace(opening, prompting=None, model=DEFAULT_MODEL if opening.model is None else opening.model)
+    tokens = TokenizedTask.of(replace(task, left_out=()), opening.found[0])
+    say("\n".join([*pair_in_words(tokens.first_pair), *make_up]), quiet)
+    return opening, tokens
+
+
+def distinct_pairs(task: Task, indices: Iterable[int], group: str = ALL) -> int:
     pairs = [task.pairs[at] for at in indices]
     return len({(pair.base, pair.source) for pair in pairs if group in (ALL, pair.group)})
 
@@ -233,17 +228,3 @@ def task_digest(task: Task) -> str:
         rows = [f"{row} {values}" for row, values in zip(rows, held, strict=True)]
     metric = code_digest(task.metric) if callable(task.metric) else task.metric
     return hashlib.sha256(repr((sorted(set(rows)), metric, task.bos)).encode()).hexdigest()[:16]
-
-
-def variable_sizes(
-    count: int, at: Any = "last", component: str | None = None, rank: int | None = None, steps: int = 80
-) -> dict[str, Any]:
-    """Return the sizes of the search for a variable, once they are checked."""
-    check_size("count", count, least=16)
-    check_size("rank", rank)
-    check_size("steps", steps)
-    if component and Component.parse(component).site not in ("residual", "attention", "mlp", "head"):
-        raise CarrylensError(f"{component} cannot hold a subspace here. Name one like L8RES, L8ATT, L8MLP or L8H3.")
-    place = at if isinstance(at, str) else list(at)
-    ranks = [rank] if rank else [1, 2, 4, 8, 16]
-    return {"what": "the variable", "count": count, "at": place, "component": component, "ranks": ranks, "steps": steps}

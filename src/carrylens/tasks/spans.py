@@ -70,10 +70,10 @@ def _words(column: str, cells: Mapping[str, Any]) -> str:
 
 def _own(column: str, cells: Mapping[str, Any], text: str) -> range:
     words = _words(column, cells)
-    return _located(column, words, [text])[0] if words else _MISSING
+    return located(column, words, [text])[0] if words else _MISSING
 
 
-def _located(column: str, words: str, texts: Sequence[str]) -> list[range]:
+def located(column: str, words: str, texts: Sequence[str]) -> list[range]:
     """Find the words in each text that has them. Whole words count before parts of words."""
     marked = _MARKED.fullmatch(words)
     is_literal = marked is None or any(words in text for text in texts)
@@ -98,7 +98,7 @@ def _located(column: str, words: str, texts: Sequence[str]) -> list[range]:
 def _from_one_column(name: str, words: str, pair: TextPair) -> Span:
     if not words:
         return Span(name, _MISSING, _MISSING)
-    in_base, in_source = _located(name, words, [pair.base, pair.source])
+    in_base, in_source = located(name, words, [pair.base, pair.source])
     if in_source:
         counterpart = _in_its_place(in_source, pair.source, pair.base)
         # Words that stand elsewhere in the other text may have moved, or may have another role there.

@@ -177,6 +177,17 @@ class Prompter:
         return tuple(self._encode(text + self._answer_text(str(value)))[0][before] for value in range(10**self.group))
 
     @cached_property
+    def later_tokens(self) -> tuple[int, ...]:
+        """Return, for each value of a column, its token after the first of an answer."""
+        base = 10**self.group
+        sums = [Problem(base * (base - 1), value, group=self.group) for value in range(base)]
+        return tuple(self.answer_tokens(problem)[self.answer_places(problem)[1]] for problem in sums)
+
+    def tokens_before(self, problem: Problem, digit: int) -> list[int]:
+        """Return the tokens of the right answer that come before one of its digits, counted from 0."""
+        return self.answer_tokens(problem)[: self.answer_places(problem)[digit]] if digit else []
+
+    @cached_property
     def is_plain(self) -> bool:
         """Say whether an answer is one token for each digit, and nothing else."""
         answers = (self._answer(problem)[0] for problem in _PROBES)

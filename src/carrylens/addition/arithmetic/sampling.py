@@ -84,26 +84,6 @@ def both_kinds(
     return [problem for couple in zip(*kinds, strict=True) for problem in couple]
 
 
-def mostly_close(
-    depth: int, count: int, split: Split, seed: int = 0, width: int | None = None, op: Op = "+", group: int = 1
-) -> list[Problem]:
-    """Sample as `both_kinds` does, with many more whose deciding column nearly goes the other way.
-
-    A fit learns most from those.
-    """
-
-    def distance(problem: Problem) -> int:
-        x, y = problem.columns[depth]
-        return abs(x + y - (problem.base - 1) if op == "+" else y - x)
-
-    kinds = []
-    for carry in (True, False):
-        drawn = chain_problems(depth, carry, 2 * count, split, seed, width, op, group)
-        plain = count // 3
-        kinds.append(drawn[:plain] + sorted(drawn[plain:], key=distance)[: count - plain])
-    return [problem for couple in zip(*kinds, strict=True) for problem in couple]
-
-
 def balanced_problems(count: int, split: Split, seed: int = 0, width: int = 3, group: int = 1) -> list[Problem]:
     """Sample CC1 and OC1 sums by turns, in couples with one first digit, so that it says nothing of the carry."""
 

@@ -1,21 +1,20 @@
-"""Sums as tasks: pairs that trace the carry, and pairs that swap one of a digit's variables."""
+"""Sums as tasks: pairs that trace the carry, and the hypothesis that a digit is its column's sum plus a carry."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from functools import cache
+from typing import Any, Literal
 
 import pandas as pd
 
-from carrylens.addition.arithmetic.problem import Pair, Problem
+from carrylens.addition.arithmetic.notation import Op
+from carrylens.addition.arithmetic.problem import Pair, Problem, State, column_state
 from carrylens.addition.arithmetic.prompts import Prompt, Prompter
-from carrylens.errors import CarrylensError, Unsupported
+from carrylens.addition.arithmetic.sampling import draw_chain, join_columns
+from carrylens.errors import CarrylensError
+from carrylens.tasks.hypothesis import Hypothesis, Values
 from carrylens.tasks.task import Answers, Task, TextPair
-
-VariableName = Literal["carry", "borrow", "column-sum"]
-CARRY: VariableName = "carry"
-COLUMN_SUM: VariableName = "column-sum"
-VARIABLES = (CARRY, COLUMN_SUM)
 
 
 def carry_task(pairs: Sequence[Pair], prompter: Prompter) -> Task:
@@ -67,78 +66,60 @@ def _places(prompt: Prompt, written: int) -> tuple[tuple[str, tuple[int, ...]], 
     return tuple((name, tuple(at - end for at in own)) for name, own in prompt.places.items())
 
 
-class Digit(NamedTuple):
-    """One column's digit of an answer, about to be written after the right ones before it."""
-
-    problem: Problem
-    column: int = 0
-
-    @property
-    def carry(self) -> bool:
-        return self.problem.carries_into(self.column)
-
-    @property
-    def right(self) -> int:
-        return self.given(self.carry)
-
-    @property
-    def is_first(self) -> bool:
-        return self.column == self.problem.answer_columns[0]
-
-    def tokens_before(self, prompter: Prompter) -> list[int]:
-        """Return the columns of the answer."""
-        if self.is_first:
-            return []
-        answer = prompter.answer_tokens(self.problem)
-        place = prompter.answer_places(self.problem)[self.problem.answer_columns.index(self.column)]
-        if self.problem.group > 1 or answer[place] != prompter.digit_tokens[self.right]:
-            raise Unsupported("Later digits are followed only where each is the token that it would be as the first.")
-        return answer[:place]
-
-    def given(self, carry: bool) -> int:
-        return self.problem.digit(self.column, carry)
-
-    def value(self, name: VariableName) -> int:
-        return self.given(carry=False) if name == COLUMN_SUM else int(self.carry)
-
-    def with_value_of(self, name: VariableName, source: "Digit") -> int:
-        return source.given(self.carry) if name == COLUMN_SUM else self.given(source.carry)
+VariableName = Literal["carry", "borrow", "column-sum"]
+COLUMN_SUM = "column-sum"
 
 
-def in_words(name: str) -> str:
-    return "the column's sum" if name == COLUMN_SUM else f"the {name}"
+def carry_name(op: Op) -> str:
+    return "carry" if op == "+" else "borrow"
 
 
-def sources_for(name: VariableName, base: Digit, digits: Sequence[Digit], idle: bool = False) -> list[Digit]:
-    """In `idle` pairs, the source has the base's value of the variable."""
-    if idle:
-        return [each for each in digits if each.value(name) == base.value(name) and each.right != base.right]
-    return [each for each in digits if base.with_value_of(name, each) not in (base.right, each.right)]
+def problem_of(values: Values, op: Op, group: int) -> Problem:
+    """Return the problem that one sample of `digit_hypothesis` stands for."""
+    own, following = (values["x"], values["y"]), (values["next_x"], values["next_y"])
+    return join_columns([*values["earlier"], own, following, *values["further"]], op, group)
 
 
-def interchange_task(
-    name: VariableName,
-    places: Sequence[Problem | Digit],
-    prompter: Prompter,
-    sources_each: int,
-    seed: int,
-    idle: bool = False,
-) -> Task:
-    """A problem stands for its first digit. The column `value` is the source's value of the variable."""
-    rng = random.Random(seed)
-    digits = [each if isinstance(each, Digit) else Digit(each) for each in places]
-    texts = {digit: prompter.text(digit.problem) + prompter.decode(digit.tokens_before(prompter)) for digit in digits}
-    pairs = []
-    values = []
-    for base in digits:
-        fitting = sources_for(name, base, digits, idle)
-        for source in rng.sample(fitting, min(sources_each, len(fitting))):
-            target = _as_answer(prompter, prompter.digit_tokens[base.with_value_of(name, source)])
-            pairs.append(TextPair(texts[base], texts[source], target, Answers()))
-            values.append(source.value(name))
-    if not pairs and not idle:
-        raise CarrylensError("No two of these sums differ as a swap needs. Ask for more of them, with --count.")
-    return Task(pairs, pd.DataFrame({"value": values}), "probability", complete=prompter.prompting.chat)
+def digit_hypothesis(
+    prompter: Prompter, op: Op, width: int, digits: Sequence[int], depths: Sequence[int]
+) -> Hypothesis:
+    """Return the hypothesis of one of these digits of an answer, counted from 1, after the right ones before it.
+
+    Its carry is decided so many columns further on as one of the `depths` says. No answer overflows.
+    """
+    group = prompter.group
+    base = 10**group
+    sign = 1 if op == "+" else -1
+
+    def sample(rng: random.Random) -> Values:
+        digit = rng.choice(digits)
+        state = rng.choice([State.KILLS, State.GENERATES])
+        first, (next_x, next_y), *further = draw_chain(rng, rng.choice(depths), width - digit + 1, state, op, group)
+        *earlier, (x, y) = first, *((rng.randrange(base), rng.randrange(base)) for _ in range(digit - 1))
+        columns = {"earlier": earlier, "x": x, "y": y, "next_x": next_x, "next_y": next_y, "further": further}
+        return {"digit": digit, **columns}
+
+    def text(digit: int, earlier: Any, x: int, y: int, next_x: int, next_y: int, further: Any) -> str:
+        problem = join_columns([*earlier, (x, y), (next_x, next_y), *further], op, group)
+        return prompter.text(problem) + prompter.decode(prompter.tokens_before(problem, digit - 1))
+
+    def carry(next_x: int, next_y: int, further: Any) -> int:
+        states = (column_state(x, y, op, base) for x, y in [(next_x, next_y), *further])
+        return int(next((state for state in states if state is not State.PASSES), None) is State.GENERATES)
+
+    @cache
+    def answer(digit: int, total: int) -> Answers | None:
+        if digit > 1:
+            return _as_answer(prompter, prompter.later_tokens[total % base])
+        # Any other total would change the answer's length.
+        return _as_answer(prompter, prompter.digit_tokens[total]) if base // 10 <= total < base else None
+
+    answers: dict[Op, Callable[..., Answers | None]] = {
+        "+": lambda digit, column_sum, carry: answer(digit, column_sum + carry),
+        "-": lambda digit, column_sum, borrow: answer(digit, column_sum - borrow),
+    }
+    variables: dict[str, Callable[..., int]] = {carry_name(op): carry, COLUMN_SUM: lambda x, y: x + sign * y}
+    return Hypothesis(sample=sample, text=text, variables=variables, answer=answers[op], same=["digit"])
 
 
 def _described(pair: Pair) -> dict[str, str | int]:

@@ -5,14 +5,11 @@ gets a fit of its own, since the directions turn during training.
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import pandas as pd
 from pandas import DataFrame
 
-import carrylens
 from carrylens import (
     Component,
     Estimate,
@@ -34,7 +31,7 @@ forming = Experiment("forming", "Variables", "When do the carry and the column's
 # A depth counts as learnt, and a variable as held, from the checkpoint on which its curve stays above this.
 _LEARNT = 0.9
 _HELD = 0.6
-_REFIT_STEPS = 40
+_REFIT_STEPS = 60
 
 
 def _at_every_depth(study: Sums, groups: list[int], pairs: int) -> Iterator[tuple[Any, ...]]:
@@ -147,22 +144,18 @@ def effects_forming(heads: TrainedHeads, history: DataFrame) -> Figure:
     return Figure("history", "The heads' effects over the steps", caption, table, chart)
 
 
-@forming.table(each=lambda study: [("all",)] if study.variables else [], cost=5)
+@forming.table(each=lambda study: [("all",)] if study.variables.sizes["variables"] else [], cost=5)
 def variable_history(study: TrainedSums, run: Record) -> DataFrame:
-    last = study.tuned.run if study.tuned else run
-    # It holds the searches' recordings.
-    study.memo.clear()
-    sites = {name: last.some("variable_ranks", variable=name)["component"].iloc[0] for name in study.variables}
+    source = study.variables
     tables = []
-    finding = testing = None
-    for name, site in sites.items():
-        source = replace(study.variables[name], work=study.work)
-        count = source.sizes["count"]
-        finding = carrylens.Interchanges(study.model, source.draw("find", count), "last", list(sites.values()), finding)
-        testing = carrylens.Interchanges(study.model, source.draw("test", count), "last", list(sites.values()), testing)
-        start = last.some("subspace", variable=name).filter(regex="^[0-9]+$").dropna(axis=1).to_numpy(np.float32)
-        basis = finding.fit(site, start.shape[1], _REFIT_STEPS, study.seed, start=start)
-        tables.append(testing.test(site, basis).assign(variable=name))
+    for name in source.sizes["variables"]:
+        (found,) = source.located(study.tuned.run if study.tuned else run, name)
+        finding, tuning, testing = (source.recorded(name, split) for split in ("find", "tune", "test"))
+        tables.append(
+            testing.test([finding.fit(found.component, found.rank, tuning, _REFIT_STEPS)]).assign(variable=name)
+        )
+    # It holds the recordings.
+    study.memo.clear()
     return pd.concat(tables)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from carrylens.addition.arithmetic.problem import SIDES, At, Pair, Problem, Side, as_pair, as_problem
 from carrylens.addition.arithmetic.prompts import DECIDING, Prompt
 from carrylens.addition.arithmetic.sampling import both_kinds, stable_hash
-from carrylens.addition.arithmetic.tasks import Digit, carry_task, problem_task
+from carrylens.addition.arithmetic.tasks import carry_task, problem_task
 from carrylens.addition.sums.attention import patterns_of
 from carrylens.addition.sums.decoding import rest_is_right
 from carrylens.addition.sums.engine import SumEngine, on_sums
@@ -63,24 +63,24 @@ def first_digits(
 
 
 @on_sums
-def dependence(engine: SumEngine, digit: Digit) -> pd.DataFrame:
+def dependence(engine: SumEngine, problem: Problem, written_column: int) -> pd.DataFrame:
     """Return a row for each digit of an operand, which stands `offset` columns to the right of the written one.
 
     `loss` is the share of its probability that the token which the model writes there loses when that digit changes.
     """
-    prompt = engine.prompter.prompt(digit.problem)
+    prompt = engine.prompter.prompt(problem)
     layout = prompt.layout
-    written_so_far = tuple(digit.tokens_before(engine.prompter))
+    written_so_far = tuple(engine.prompter.tokens_before(problem, problem.answer_columns.index(written_column)))
     own = _probabilities(engine, [prompt.tokens + written_so_far], layout.start)[0]
     written = int(own.argmax())
     rows = []
     for side in SIDES:
         columns = [column for column in range(layout.width) if layout.position(side, column) is not None]
-        prompts = [engine.prompter.prompt(_changed(digit.problem, side, each), digit.problem) for each in columns]
+        prompts = [engine.prompter.prompt(_changed(problem, side, each), problem) for each in columns]
         texts = [each.tokens + written_so_far for each in prompts]
         left = _probabilities(engine, texts, layout.length - 1)[:, written] / own[written]
         rows += [
-            {"side": side, "offset": column - digit.column, "loss": max(0.0, 1 - share)}
+            {"side": side, "offset": column - written_column, "loss": max(0.0, 1 - share)}
             for column, share in zip(columns, left.tolist(), strict=True)
         ]
     return pd.DataFrame(rows)

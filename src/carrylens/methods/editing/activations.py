@@ -1,8 +1,8 @@
 """The tensors of an edit: finding a named part among the activations, its mask, and what other texts give to it."""
 
 import random
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Annotated, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,17 +17,6 @@ from carrylens.methods.variables.subspace import Subspace
 from carrylens.sites import EVERY, Component
 
 Activation = Annotated[Tensor, "tokens size"]
-
-
-def in_each_layer(engine: Engine, components: Iterable[Component]) -> list[Component]:
-    """Return the parts with `L*` written out. A part that the model lacks is refused."""
-    found = []
-    for part in components:
-        engine.anatomy.require(part.site)
-        layers = [layer for layer in range(engine.layers) if engine.anatomy.width(part.site, layer)]
-        found += [part._replace(layer=layer) for layer in layers] if part.layer == EVERY else [part]
-    engine.check_components(part._replace(head=max(0, part.head)) for part in found)
-    return list(dict.fromkeys(found))
 
 
 def part_of(
@@ -53,6 +42,16 @@ def size_of(engine: Engine, part: Component) -> int:
         run = engine.forward(torch.zeros(1, 1, dtype=torch.long), Cache(), keep=[part.activation])
         engine.anatomy.sizes[part.activation] = run.kept[part.activation].shape[3]
     return engine.anatomy.sizes[part.activation] * (engine.anatomy.width(*part[:2]) if part.head == EVERY else 1)
+
+
+def as_tensor(given: Any, part: Component, size: int) -> Tensor:
+    """Return a user's value for a part as a tensor. A list of tensors or arrays is stacked."""
+    try:
+        if isinstance(given, list | tuple) and given and hasattr(given[0], "shape"):
+            return torch.stack(list(map(torch.as_tensor, given)))
+        return torch.as_tensor(given)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise CarrylensError(f"The value for {part} is no tensor. Give one of shape [{size}].") from error
 
 
 def require_fitting(engine: Engine, subspace: Subspace) -> None:

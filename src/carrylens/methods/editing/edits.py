@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from carrylens.errors import CarrylensError
 from carrylens.methods.patching.pairs import TokenPair, Tokens, counted
-from carrylens.methods.variables.subspace import Subspace, as_subspace
+from carrylens.methods.variables.subspace import Subspace, by_part, names_and_subspaces
 from carrylens.sites import Component
 from carrylens.tasks.task import Task
 
@@ -137,7 +137,7 @@ def _part(given: object) -> int | str | _Slice:
 
 
 Names = str | Iterable[str]
-Parts = Names | Subspace
+Parts = str | Subspace | Iterable[str | Subspace]
 Donors = Iterable[str] | Task
 
 
@@ -158,7 +158,8 @@ class Edit:
 
     `at` is `all`, `last`, the name of a task's span, a position, a slice, a list of those, or a list of positions for
     each text. Negative positions count from the text's end. `all` and an open slice include the generated tokens.
-    In a `Subspace`, only its coordinates change, and values and functions are of those.
+    In a `Subspace`, only its coordinates change, and values and functions are of those. Parts may be a list of names
+    and subspaces, in which the subspaces of one component become their joint span.
     """
 
     _kind: Literal["scale", "mean", "resample", "replace", "add", "apply", "patch", "attention"]
@@ -166,14 +167,14 @@ class Edit:
     _place: Place
     _given: Any
     _seed: int = 0
-    _subspace: Subspace | None = None
+    _subspaces: Mapping[Component, Subspace] = field(default_factory=dict)
     _is_for_last_token: bool = False
 
     @classmethod
     def _of(cls, kind: Any, components: Any, at: At, given: Any, seed: int = 0) -> "Edit":
-        subspace = as_subspace(components)
-        parts = (subspace.part,) if subspace else as_components(components, stars=True)
-        return cls(kind, parts, Place.of(at), given, seed, subspace)
+        wholes, subspaces = as_parts(components, stars=True)
+        joined = by_part(subspaces, wholes)
+        return cls(kind, (*wholes, *joined), Place.of(at), given, seed, joined)
 
     @classmethod
     def zero(cls, components: Parts, *, at: At = "all") -> "Edit":
@@ -241,7 +242,7 @@ class Edit:
         edit = cls._of(
             "attention", heads, at, Reweighting(Place.of(to), factor, _finite(add, "add"), only, renormalise)
         )
-        if edit._subspace or any(part.site != "head" for part in edit._components):
+        if edit._subspaces or any(part.site != "head" for part in edit._components):
             raise CarrylensError("Only heads have attention. Name some, such as L9H9, or a layer's, as L9H*.")
         return edit
 
@@ -269,6 +270,12 @@ def as_components(names: Names, site: str = "head", stars: bool = False) -> tupl
     if not (found := tuple(dict.fromkeys(Component.parse(name, site, stars) for name in listed))):
         raise CarrylensError("No components were given. Give at least one, such as L9H9 or L8MLP.")
     return found
+
+
+def as_parts(given: Parts, site: str = "head", stars: bool = False) -> tuple[tuple[Component, ...], list[Subspace]]:
+    """Return the whole components and the subspaces among a call's parts."""
+    names, subspaces = names_and_subspaces(given)
+    return (as_components(names, site, stars) if names or not subspaces else ()), subspaces
 
 
 def as_texts(texts: str | Iterable[str]) -> tuple[str, ...]:

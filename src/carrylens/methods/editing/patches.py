@@ -20,10 +20,10 @@ from carrylens.methods.editing.activations import (
     Activation,
     Donation,
     activation_in,
+    as_tensor,
     basis_of,
     drawn_values,
     heads_among,
-    in_each_layer,
     marked,
     mean_values,
     part_of,
@@ -49,7 +49,7 @@ class Patcher:
     def __init__(self, engine: Engine, encoder: Encoder, edits: Sequence[Edit], texts: Sequence[Text]) -> None:
         self._engine = engine
         self._count = len(texts)
-        self._parts = {edit: in_each_layer(engine, edit._components) for edit in edits}
+        self._parts = {edit: engine.in_each_layer(edit._components) for edit in edits}
         self.edits = edits
         require_agreement(engine, [Component(*part[:2]) for parts in self._parts.values() for part in parts])
         for edit in edits:
@@ -58,8 +58,8 @@ class Patcher:
                 edit._given.to.require_in(texts)
             if edit._kind == "patch" and texts[0].pair is None:
                 raise CarrylensError("Edit.patch takes from each pair's other text. Give a task from read_task.")
-            if edit._subspace:
-                require_fitting(engine, edit._subspace)
+            for subspace in edit._subspaces.values():
+                require_fitting(engine, subspace)
         borrowing = [edit for edit in edits if edit._kind in ("mean", "resample")]
         self._donated: dict[Edit, list[Donation]] = {}
         for indices in grouped(borrowing, _donors_and_place).values():
@@ -116,7 +116,7 @@ class Patcher:
         else:
             source = self._by_head(spread_out(self._values(edit, part, texts, places), places, first), part)
         origin = _NOTHING if edit._kind == "add" else None
-        patch = Patch(*part.activation, first, source, weight, origin, basis=basis_of(edit._subspace))
+        patch = Patch(*part.activation, first, source, weight, origin, basis=basis_of(edit._subspaces.get(part)))
         length = len(texts[0].tokens)
         return replace(patch, scope=range(length - 1, length)) if edit._is_for_last_token else patch
 
@@ -126,7 +126,7 @@ class Patcher:
     def _applied(self, edit: Edit, part: Component, activation: Tensor) -> Tensor:
         # A copy, since the function may work in place.
         given = part_of(self._engine, activation, part).to(torch.float32, copy=True)
-        if (basis := basis_of(edit._subspace)) is not None:
+        if (basis := basis_of(edit._subspaces.get(part))) is not None:
             given = given @ basis[0].to(given)
         shape = given.shape
         needs_a_gradient = given.requires_grad
@@ -156,9 +156,9 @@ class Patcher:
             return mean_values(self._donated[edit], part, places, edit._place.is_fixed)
         if edit._kind == "resample":
             return [drawn_values(self._donated[edit], part, text, own, edit._seed) for text, own in each]
-        size = edit._subspace.rank if edit._subspace else size_of(self._engine, part)
+        basis = basis_of(edit._subspaces.get(part))
+        size = size_of(self._engine, part) if basis is None else basis.shape[2]
         rows = [self._row(edit._given, part, size, text.number, len(own)) for text, own in each]
-        basis = basis_of(edit._subspace)
         return rows if basis is None else [row.float() @ basis[0].to(row.device).T for row in rows]
 
     def _lined_up(self, other: Donation, part: Component, text: Text, places: list[int]) -> Activation:
@@ -172,10 +172,7 @@ class Patcher:
         return other.activations[part][counterparts]
 
     def _row(self, given: object, part: Component, size: int, number: int, count: int) -> Activation:
-        try:
-            value = torch.as_tensor(given)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise CarrylensError(f"The value for {part} is no tensor. Give one of shape [{size}].") from error
+        value = as_tensor(given, part, size)
         shape = list(value.shape)
         if value.dim() == 2 and len(value) == count == self._count > 1:
             raise CarrylensError(

@@ -6,7 +6,7 @@ The source's activations are lined up with the base's positions as they are read
 from bisect import bisect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Annotated
@@ -33,14 +33,14 @@ StandingEdits = Callable[[Sequence[Tokens], Sequence[int], int], Sequence[Edit]]
 class Setup:
     """How patches are measured, where they are made, and what is held at the base's activations meanwhile.
 
-    The first metric ranks them. With a `basis`, only those directions are patched.
+    The first metric ranks them. A component that has one of the `bases` is patched only in those directions.
     """
 
     metrics: tuple[Metric, ...]
     where: Where = "all"
     frozen: Group = ()
     standing: StandingEdits | None = None
-    basis: Annotated[Tensor, "1 size rank"] | None = None
+    bases: Mapping[Component, Annotated[Tensor, "1 size rank"]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -207,7 +207,12 @@ class Contrast:
             source = self.given(activation)[:, :span]
             origin = self.own(activation)[:, :span] if from_base else None
             masked = (weight[:, :, None] * self.mask[:, None, :, None]).flatten(0, 1)
-            patches.append(Patch(*activation, self.position, source, masked, origin, basis=self.setup.basis))
+            for part, basis in self.setup.bases.items():
+                if part[:2] == place:
+                    is_it = torch.arange(masked.shape[2]) == part.head
+                    patches.append(Patch(*activation, self.position, source, masked * is_it, origin, basis=basis))
+                    masked = masked * ~is_it
+            patches.append(Patch(*activation, self.position, source, masked, origin))
         return patches
 
     def through_the_softmax(self, weights: Weights) -> list[Patch]:

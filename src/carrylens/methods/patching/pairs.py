@@ -6,7 +6,7 @@ and then from its last token, where a word of several tokens is complete. The la
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -208,7 +208,7 @@ class Patching:
     With `favour_positive`, a screen patches the highest estimates as well as the largest. `by_position` patches each
     group, or each whole layer, at one position after another, or `by_place` at one named place after another. In the
     `direction` of noise, the source's pass is given the base's activations. The metrics in `also` get columns too.
-    A `basis`, `[size rank]`, confines the patch to a subspace.
+    Each of the `bases`, `[size rank]`, confines a component's patch to a subspace.
     """
 
     site: str = "head"
@@ -221,7 +221,7 @@ class Patching:
     by_position: bool = False
     by_place: bool = False
     direction: Direction = "denoise"
-    basis: Any = None
+    bases: Mapping[Component, Any] = field(default_factory=dict)
     also: tuple[str, ...] = ()
 
 

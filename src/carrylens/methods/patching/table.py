@@ -32,8 +32,8 @@ def patch_table(
     Pairs that lack the place are counted as `left_out`.
     """
     pairs = directed(task.checked(engine), asked.direction)
-    basis = None if asked.basis is None else torch.tensor(asked.basis)[None]
-    setup = Setup((task.metric, *(METRICS[name] for name in asked.also)), asked.where, asked.frozen, standing, basis)
+    bases = {part: torch.tensor(basis)[None] for part, basis in asked.bases.items()}
+    setup = Setup((task.metric, *(METRICS[name] for name in asked.also)), asked.where, asked.frozen, standing, bases)
     if asked.by_position or asked.by_place:
         wheres = in_order(pairs) if asked.by_place else _positions(pairs)
         return _in_turn(engine, task, pairs, setup, asked.groups or _layers(engine, asked.site), wheres, advance)

@@ -1,1 +1,1 @@
-"""Learned subspaces that hold a variable."""
+"""Interchange interventions: finding the subspace, heads or neurons that hold a variable."""

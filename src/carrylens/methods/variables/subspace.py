@@ -2,9 +2,10 @@
 
 import json
 import os
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -16,8 +17,9 @@ from carrylens.sites import Component
 from carrylens.storage import as_json, validated, write_atomically
 
 SUFFIX = ".safetensors"
-FILE = f"subspace{SUFFIX}"
 _FORMAT = "1"
+# A vector lies in a span if less than this share of its length is left outside.
+_DEPENDENT = 1e-4
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,13 +29,22 @@ class Directions:
     component: str
     basis: Annotated[np.ndarray, "width rank"] = field(repr=False)
 
+    def __post_init__(self) -> None:
+        basis = np.asarray(self.basis, np.float32)
+        if basis.ndim != 2 or not np.allclose(basis.T @ basis, np.eye(basis.shape[1]), atol=1e-3):
+            raise CarrylensError(
+                f"The basis for {self.component} needs orthonormal columns. Give the file that carrylens variable "
+                "wrote, or make a subspace of any vectors with model.subspace(component, vectors)."
+            )
+        object.__setattr__(self, "basis", basis)
+
     @property
     def rank(self) -> int:
         return self.basis.shape[1]
 
     @property
     def part(self) -> Component:
-        return Component.parse(self.component)
+        return Component.parse(self.component, stars=True)
 
     def __str__(self) -> str:
         return f"{self.component}[{self.rank}]"
@@ -41,7 +52,7 @@ class Directions:
 
 @dataclass(frozen=True, eq=False)
 class Subspace(Directions):
-    """Directions in the `model` that they were learned on."""
+    """Directions in one `model`, which `variable` has learned or `Model.subspace` has made."""
 
     model: str
     identity: Identity = field(repr=False)
@@ -75,15 +86,49 @@ class Subspace(Directions):
             found = cls(about["component"], basis, about["model"], identity)
         except (OSError, SafetensorError, KeyError, TypeError) as error:
             raise CarrylensError(f"Cannot read {path} as a subspace: {error}. {fix}.") from error
-        if basis.ndim != 2 or not basis.size or not np.allclose(basis.T @ basis, np.eye(found.rank), atol=1e-3):
-            raise CarrylensError(f"The basis in {path} is not orthonormal, so the file is damaged. {fix}.")
+        if not found.rank:
+            raise CarrylensError(f"The basis in {path} is empty, so the file is damaged. {fix}.")
         return found
 
 
-def as_subspace(given: object) -> Subspace | None:
-    """Return none for the names of ordinary parts."""
-    if isinstance(given, list | tuple) and len(given) == 1:
-        given = given[0]
-    if isinstance(given, str | os.PathLike) and os.fspath(given).endswith(SUFFIX):
-        return Subspace.load(given)
-    return given if isinstance(given, Subspace) else None
+def orthonormal(vectors: Annotated[np.ndarray, "width count"]) -> Annotated[np.ndarray, "width rank"]:
+    """Return a basis of the vectors' span by Gram and Schmidt's method, so that the first keeps its direction."""
+    basis = vectors[:, :0].astype(np.float64)
+    for vector in vectors.T.astype(np.float64):
+        rest = vector - basis @ (basis.T @ vector)
+        if np.linalg.norm(rest) > _DEPENDENT * np.linalg.norm(vector):
+            basis = np.column_stack([basis, rest / np.linalg.norm(rest)])
+    return basis
+
+
+def names_and_subspaces(given: Any) -> tuple[list[Any], list[Subspace]]:
+    """Sort a call's parts into names and subspaces. A subspace may be given by its file."""
+    is_one = isinstance(given, str) or not isinstance(given, Iterable)
+    listed = [Subspace.load(each) if _is_a_file(each) else each for each in ([given] if is_one else given)]
+    names = [each for each in listed if not isinstance(each, Subspace)]
+    words = [word for name in names for word in (name.replace(",", " ").split() if isinstance(name, str) else [name])]
+    return words, [each for each in listed if isinstance(each, Subspace)]
+
+
+def _is_a_file(given: object) -> bool:
+    return isinstance(given, str | os.PathLike) and os.fspath(given).endswith(SUFFIX)
+
+
+def by_part(subspaces: Sequence[Subspace], wholes: Collection[Component] = ()) -> dict[Component, Subspace]:
+    """Join the subspaces of each part into their span. Those of parts that are taken whole are left out."""
+    joined: dict[Component, Subspace] = {}
+    for subspace in subspaces:
+        if (first := joined.get(subspace.part)) is not None:
+            first.require_model(subspace.model, subspace.identity)
+            subspace = replace(first, basis=orthonormal(np.hstack([first.basis, subspace.basis])))
+        joined[subspace.part] = subspace
+    return {part: own for part, own in joined.items() if part not in wholes}
+
+
+def labelled(subspaces: Sequence[Subspace]) -> dict[str, Subspace]:
+    """Return the subspaces by name. The second of one component and rank is `L8RES[1] (2)`."""
+    found: dict[str, Subspace] = {}
+    for at, subspace in enumerate(subspaces):
+        earlier = list(map(str, subspaces[:at])).count(str(subspace))
+        found[f"{subspace} ({earlier + 1})" if earlier else str(subspace)] = subspace
+    return found

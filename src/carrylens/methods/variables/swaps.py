@@ -1,36 +1,46 @@
-"""A set of pairs whose texts are recorded once, on which any subspace can then be swapped.
+"""A set of pairs whose texts are recorded once, on which any part can then be swapped.
 
-A swap gives the base the source's coordinates in a subspace of one activation, at one token. Answers are judged whole:
-the base is followed by each start of each answer, and the tokens' log-probabilities are added up.
+A swap gives the base some of the source's activations, at one token. Answers are judged whole: the base is followed by
+each start of each answer, and the tokens' log-probabilities are added up.
 """
 
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Annotated
+from functools import cached_property, partial
+from typing import Annotated, NamedTuple
 
 import pandas as pd
 import torch
 from torch import Tensor
 
-from carrylens.batching import shared_length
+from carrylens.batching import grouped
 from carrylens.engine.core import Engine, Tokens
 from carrylens.engine.devices import Purpose
 from carrylens.engine.edits import Patch
-from carrylens.engine.held import Logits, RecordedTexts, Spot, Vectors, adding
+from carrylens.engine.held import Logits, RecordedTexts, Spot, Vectors, only
+from carrylens.engine.linear import only_logits_of
 from carrylens.errors import NoSuchPlace
-from carrylens.methods.patching.agreement import require_agreement
 from carrylens.methods.patching.pairs import TokenPair, Where
-from carrylens.sites import Component
+from carrylens.sites import EVERY, Component
 
 # From what the source has minus what the base has, and the indices of those pairs, to what is added to the base.
 Move = Callable[[Vectors, list[int]], Vectors]
+Moves = Mapping[Component, Move]
+_MOST_PASSES_IN_A_STEP = 2
+
+
+class Lesson(NamedTuple):
+    """A step at which the answers differ: a base with the start of its target, and the right `tokens` after it."""
+
+    pair: int
+    spot: Spot
+    tokens: list[int]
 
 
 @dataclass(frozen=True)
 class Swaps:
-    """Each of the `bases` goes on with the tokens that all its answers start with, so the next one tells them apart."""
+    """Some `pairs`, with the token of each base that is edited, and the token of each source that is read."""
 
     pairs: Sequence[TokenPair]
     held: RecordedTexts
@@ -44,58 +54,61 @@ class Swaps:
         pairs: Sequence[TokenPair],
         where: Where,
         parts: Sequence[Component],
-        held: RecordedTexts | None = None,
+        earlier: RecordedTexts | None = None,
     ) -> "Swaps":
-        """Record the pairs at the last token of the place.
-
-        Pairs that lack it are left out. Texts that are `held` are not run again.
-        """
+        """Record the pairs at the last token of the place. Pairs that lack it are left out."""
         if not (pairs := [pair for pair in pairs if pair.at(where)]):
             raise NoSuchPlace(f"No pair has the place {where} in both texts. Give last, a position, or a span.")
-        bases = [Spot(pair.base + _common_start(pair), pair.at(where)[-1]) for pair in pairs]
+        bases = [Spot(pair.base, pair.at(where)[-1]) for pair in pairs]
         sources = [Spot(pair.source, pair.counterparts[at] or 0) for pair, (_, at) in zip(pairs, bases, strict=True)]
         spots = [*bases, *sources, *(spot for _, spot in _steps(pairs, bases))]
-        if held is None or not held.has(spots, parts):
-            require_agreement(engine, parts)
-            held = RecordedTexts.record(engine, spots, parts)
-        return cls(pairs, held, bases, sources)
+        return cls(pairs, RecordedTexts.record(engine, spots, parts, earlier), bases, sources)
 
-    def thinned(self, most: int) -> "Swaps":
-        """Return the swaps with a fixed random choice of its pairs."""
-        kept = sorted(random.Random(0).sample(range(len(self.pairs)), min(most, len(self.pairs))))
-        pairs, bases, sources = ([own[at] for at in kept] for own in (self.pairs, self.bases, self.sources))
-        return Swaps(pairs, self.held, bases, sources)  # type: ignore[arg-type]
+    def differences(self, part: Component, indices: Sequence[int]) -> Vectors:
+        """Return what each of these pairs' sources has, minus what its base has."""
+        sources, bases = ([spots[at] for at in indices] for spots in (self.sources, self.bases))
+        return self.held.activations(sources, part) - self.held.activations(bases, part)
 
-    def differences(self, part: Component, first: int | None = None) -> Vectors:
-        return self.held.activations(self.sources[:first], part) - self.held.activations(self.bases[:first], part)
+    def patches(self, engine: Engine, moves: Moves, indices: list[int]) -> list[Patch]:
+        """Return the patches that make these moves in a batch of pairs, whose places may differ."""
+        positions = torch.tensor([self.bases[index].position for index in indices])[:, None, None]
+        return [
+            Patch(
+                *part.activation, at, partial(self._moved, part, move, indices), only(engine, part) * (positions == at)
+            )
+            for part, move in moves.items()
+            for at in positions.unique().tolist()
+        ]
 
-    def batches(self, engine: Engine, purpose: Purpose, indices: Sequence[int] | None = None) -> Iterator[list[int]]:
-        return self.held.batches(engine, self.bases, purpose, indices)
+    def _moved(
+        self, part: Component, move: Move, indices: list[int], activation: Annotated[Tensor, "rows 1 heads size"]
+    ) -> Tensor:
+        """A move starts from what the part has now, since a swap in an earlier layer may have changed it."""
+        own = (activation.flatten(1) if part.head == EVERY else activation[:, 0, part.head]).float()
+        given = self.held.activations([self.sources[index] for index in indices], part).to(own)
+        return (own + move(given - own, indices)).view(len(own), 1, -1, activation.shape[3]).to(activation)
 
-    def resumed(self, engine: Engine, batch: list[int], added: dict[Component, Vectors]) -> Logits:
-        """Return the logits of a batch's bases, with these vectors added to these parts."""
-        spots = [self.bases[index] for index in batch]
-        patches = [adding(engine, part, spots[0].position, vectors) for part, vectors in added.items()]
-        return self.held.resumed(engine, spots, patches)
-
-    def outcomes(self, engine: Engine, part: Component, move: Move) -> pd.DataFrame:
-        """Return whether each swap makes a target the `top` answer, and whether it is `right`.
+    def outcomes(self, engine: Engine, moves: Moves, others: Sequence[tuple["Swaps", Moves]] = ()) -> pd.DataFrame:
+        """Return whether each swap makes a target the `top` answer, whether it is `right`, and the `next_token`.
 
         It is right if a target is likelier than every foil, or in a pair without foils, if it is the top answer.
+        The `others` have the same bases, and make their own moves at the same time.
         """
-        differences = self.differences(part)
-        indices, spots = zip(*_steps(self.pairs, self.bases), strict=True)
+        lanes = [(self, moves), *others]
+        places = zip(*(swaps.bases for swaps, _ in lanes), strict=True)
+        indices, spots = zip(*_steps(self.pairs, list(map(min, places))), strict=True)
         answers = sorted({token for pair in self.pairs for answer in pair.targets + pair.foils for token in answer})
 
-        def editing(batch: list[int], position: int) -> list[Patch]:
+        def editing(batch: list[int], _: int) -> list[Patch]:
             own = [indices[step] for step in batch]
-            return [adding(engine, part, position, move(differences[own], own))]
+            return [patch for swaps, its_moves in lanes for patch in swaps.patches(engine, its_moves, own)]
 
-        def read(logits: Logits, _: list[int]) -> Annotated[Tensor, "steps answers_and_best"]:
+        def read(logits: Logits, _: list[int]) -> Annotated[Tensor, "steps answers_best_and_token"]:
             logs = logits.log_softmax(1)
-            return torch.cat([logs[:, answers], logs.amax(1, keepdim=True)], 1)
+            return torch.cat([logs[:, answers], *logs.max(1, keepdim=True)], 1)
 
-        found = self.held.under(engine, spots, editing, read).numpy()
+        held = RecordedTexts.record(engine, spots, self.held.parts, self.held)
+        found = held.under(engine, spots, editing, read).numpy()
         rows = {(index, spot.text): row for index, spot, row in zip(indices, spots, found, strict=True)}
         columns = {token: column for column, token in enumerate(answers)}
 
@@ -103,41 +116,81 @@ class Swaps:
             """Return the answer's log-probability, and whether greedy decoding writes it."""
             steps = [rows[index, self.pairs[index].base + answer[:at]] for at in range(len(answer))]
             logs = [row[columns[token]] for row, token in zip(steps, answer, strict=True)]
-            return sum(logs), all(own == row[-1] for own, row in zip(logs, steps, strict=True))
+            return sum(logs), all(own == row[-2] for own, row in zip(logs, steps, strict=True))
 
         table = []
         for index, pair in enumerate(self.pairs):
             chances, are_top = zip(*(judged(index, target) for target in pair.targets), strict=True)
             rivals = [judged(index, foil)[0] for foil in pair.foils if foil not in pair.targets]
-            table.append({"right": max(chances) > max(rivals) if rivals else any(are_top), "top": any(are_top)})
+            is_right = max(chances) > max(rivals) if rivals else any(are_top)
+            table.append({"right": is_right, "top": any(are_top), "next_token": int(rows[index, pair.base][-1])})
         return pd.DataFrame(table)
 
     @cached_property
-    def contenders(self) -> list[int]:
-        """Return the tokens that a fit need weigh: the answers, and those that the model would write instead."""
-        return sorted(self.held.likely.union(*(each for pair in self.pairs for each in (*pair.targets, *pair.foils))))
+    def lessons(self) -> list[Lesson]:
+        """Return the steps that a search learns from: those at which some other answer of the task goes another way."""
+        goes_on: dict[Tokens, set[int]] = {}
+        for answer in {answer for pair in self.pairs for answer in pair.targets + pair.foils}:
+            for at, token in enumerate(answer):
+                goes_on.setdefault(answer[:at], set()).add(token)
+        lessons = []
+        for index, (pair, base) in enumerate(zip(self.pairs, self.bases, strict=True)):
+            starts = [pair.targets[0][:at] for at in range(len(pair.targets[0]))]
+            for start in [start for start in starts if len(goes_on[start]) > 1] or starts[:1]:
+                tokens = [target[len(start)] for target in pair.targets if target[:-1][: len(start)] == start]
+                lessons.append(Lesson(index, Spot(pair.base + start, base.position), tokens))
+        return lessons
 
-    def margins(self, logits: Logits, batch: Sequence[int]) -> Annotated[Tensor, "pairs"]:
-        """Return the targets' lead over the other contenders, at the token where a pair's answers part.
+    def margins(
+        self, engine: Engine, moves: Callable[[], Moves], purpose: Purpose, among: Sequence[int] | None = None
+    ) -> Iterator[Annotated[Tensor, "lessons"]]:
+        """Yield, batch by batch, the lead of each lesson's tokens over the other likely ones.
 
         A lead over the foils alone is won by spoiling the foil, which need not make the target any likelier.
         """
-        is_target = torch.zeros(logits.shape, dtype=torch.bool)
-        for row, index in enumerate(batch):
-            pair = self.pairs[index]
-            at = len(_common_start(pair))
-            is_target[row, [target[at] for target in pair.targets]] = True
-        logits = logits[:, self.contenders]
-        is_target = is_target[:, self.contenders].to(logits.device)
-        for_targets = logits.masked_fill(~is_target, -torch.inf).logsumexp(1)
-        return for_targets - logits.masked_fill(is_target, -torch.inf).logsumexp(1)
+        for batch in self.held.batches(engine, self._spots, purpose, among):
+            lessons = [self.lessons[at] for at in batch]
+            is_target = torch.tensor([[token in each.tokens for token in self._contenders] for each in lessons])
+            with only_logits_of(engine.model, self._contenders), torch.set_grad_enabled(purpose == "gradient"):
+                patches = self.patches(engine, moves(), [each.pair for each in lessons])
+                for patch in patches:
+                    # The engine keeps a graph only if an edit's tensor asks for one, and cannot see inside a move.
+                    patch.weight.requires_grad_(purpose == "gradient")
+                logits = self.held.resumed(engine, [each.spot for each in lessons], patches)[:, self._contenders].cpu()
+                for_targets = logits.masked_fill(~is_target, -torch.inf).logsumexp(1)
+                margins = for_targets - logits.masked_fill(is_target, -torch.inf).logsumexp(1)
+            yield margins
 
+    def leads(self, engine: Engine, moves: Moves) -> Annotated[Tensor, "lessons"]:
+        """Return all lessons' margins under fixed moves, in no particular order."""
+        return torch.cat(list(self.margins(engine, lambda: moves, "resume")))
 
-def _common_start(pair: TokenPair) -> Tokens:
-    """Return the tokens that all of a pair's answers start with, short of the last token of any."""
-    if not pair.foils:
-        return ()
-    return pair.targets[0][: shared_length([answer[:-1] for answer in pair.targets + pair.foils])]
+    def backward(self, engine: Engine, moves: Callable[[], Moves], count: int, rng: random.Random) -> None:
+        """Add the gradient of the mean loss on so many random lessons to whatever the moves are made from.
+
+        Each pass reads the weights again, so the lessons come from few of the sets that can share one.
+        """
+        first, *more = rng.choices(self._alike, list(map(len, self._alike)), k=_MOST_PASSES_IN_A_STEP)
+        pool = first if len(first) >= count else sorted(set(first).union(*more))
+        drawn = rng.sample(pool, min(len(pool), count))
+        for margins in self.margins(engine, moves, "gradient", drawn):
+            with torch.enable_grad():
+                (torch.nn.functional.softplus(-margins).sum() / len(drawn)).backward()
+
+    @cached_property
+    def _spots(self) -> list[Spot]:
+        return [lesson.spot for lesson in self.lessons]
+
+    @cached_property
+    def _alike(self) -> list[list[int]]:
+        return list(grouped(self._spots, lambda spot: (len(spot.text), spot.position)).values())
+
+    @cached_property
+    def _contenders(self) -> list[int]:
+        """Return the tokens that a search need weigh: the answers, and those that the model would write instead."""
+        texts = {spot.text for spot in self._spots}
+        answers = (each for pair in self.pairs for each in (*pair.targets, *pair.foils))
+        return sorted(set[int]().union(*answers, *(self.held.likely[text] for text in texts)))
 
 
 def _steps(pairs: Sequence[TokenPair], bases: Sequence[Spot]) -> list[tuple[int, Spot]]:
