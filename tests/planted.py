@@ -91,3 +91,57 @@ def pairs(sides="xy", count=72):
         known = {"side": side, "half": f"half {number // 2 % 2}", "answer_digit": new + other}
         rows.append({"base": base, "source": source, "target": str(new + other), "foil": str(old + other)} | known)
     return pd.DataFrame(rows)
+
+
+X_DIGIT, Y_DIGIT, NEXT, START = 2, 3, 4, 6
+STEP, ONE_HOT, COPIED = range(30, 31 + WIDTH), range(40, 50), range(50, 60)
+
+
+def adder(fault=""):
+    """A model that writes every digit of a sum without an overflow, and looks one column ahead.
+
+    L0H0 and L0H1 fetch the column's digits, and L0H2 the next column's sum. The MLP of layer 1 turns that into a carry
+    and adds all three, and that of layer 2 drops the ten. It may have the fault `pointer`, `carry` or `copying`.
+    """
+    shape = {"hidden_size": 4 * SIZE, "num_hidden_layers": 3, "n_inner": 4, "activation_function": "relu"}
+    model = tiny.model("gpt2", **shape, scale_attn_weights=False, tie_word_embeddings=False).requires_grad_(False)
+    body, (low, middle, high) = model.transformer, model.transformer.h
+    body.ln_f = torch.nn.Identity()
+    for layer in body.h:
+        layer.ln_1, layer.ln_2 = torch.nn.Identity(), torch.nn.Identity()
+    for parameter in model.parameters():
+        parameter.zero_()
+    body.wte.weight[:, ONE] = body.wpe.weight[0, START] = 1
+    model.lm_head.weight[:, ONE] = -1000
+    model.lm_head.weight[tiny.VOCABULARY.index("\n"), STEP[WIDTH]] = 5000
+    for digit in range(10):
+        token = tiny.VOCABULARY.index(str(digit))
+        body.wte.weight[token, [DIGIT, ONE_HOT[digit]]] = torch.tensor([digit, 1.0])
+        model.lm_head.weight[token, [ONE, TOTAL, COPIED[digit]]] = torch.tensor([-4.0 * digit**2, 8.0 * digit, 400])
+    for column in range(WIDTH + 1):
+        body.wpe.weight[2 + 2 * WIDTH + column, STEP[column]] = 1
+    for column in range(WIDTH):
+        body.wpe.weight[1 + column, X[column]] = body.wpe.weight[2 + WIDTH + column, Y[column]] = 1
+        has_slipped = fault == "pointer" and column == WIDTH - 1
+        following = [X[column + 1], Y[column + 1]] if column + 1 < WIDTH else [START]
+        for head, keys in enumerate([[X[column]], [Y[column - has_slipped]], following]):
+            looks(low, head, STEP[column], dict.fromkeys(keys, 30), slot=column)
+    for head, target in enumerate((X_DIGIT, Y_DIGIT, NEXT)):
+        copies(low, head, DIGIT, target)
+    low.attn.c_proj.weight[2 * SIZE] *= 2
+
+    def step(mlp, feature, threshold, height):
+        mlp.c_fc.weight[feature, :2] = 1
+        mlp.c_fc.bias[:2] = torch.tensor([1.0 - threshold, -threshold])
+        mlp.c_proj.weight[:2, TOTAL] = torch.tensor([height, -height], dtype=torch.float)
+
+    step(middle.mlp, NEXT, 11 if fault == "carry" else 10, 1)
+    middle.mlp.c_fc.weight[[X_DIGIT, Y_DIGIT], 2] = middle.mlp.c_proj.weight[2, TOTAL] = 1
+    step(high.mlp, TOTAL, 10, -10)
+    if fault == "copying":
+        looks(high, 1, ONE, {START: 30})
+        looks(high, 1, STEP[0], {X[0]: 60}, slot=1)
+        high.attn.c_attn.weight[ONE_HOT, range(9 * SIZE, 9 * SIZE + 10)] = 1
+        # Small digits are not copied, so that the model still passes for one that can add.
+        high.attn.c_proj.weight[range(SIZE + 4, SIZE + 10), COPIED[4:]] = 1
+    return model

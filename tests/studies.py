@@ -13,9 +13,9 @@ from carrylens.study.manifest import STUDY
 from carrylens.study.source import PARTS
 
 SMALL = ["--template", tiny.ADDER_TEMPLATE, "--depths", 1, 2, "--pairs", 12, "--problems", 8]
-SMALL += ["--lengths", 2, "--sums", 8, "--skip", "circuit", "sites", "states"]
+SMALL += ["--lengths", 2, "--sums", 8, "--skip", "circuit", "sites", "states", "algorithm"]
 HEADS_ONLY = ["--depths", 1, "--pairs", 4, "--problems", 4]
-HEADS_ONLY += ["--skip", "circuit", "sites", "states", "repairs"]
+HEADS_ONLY += ["--skip", "circuit", "sites", "states", "repairs", "algorithm"]
 # It has a study of its own.
 APART = ("robustness",)
 WHOLE = {

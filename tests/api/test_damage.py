@@ -16,7 +16,7 @@ import carrylens
 from carrylens import CarrylensError, Plan
 
 STORED = Path(__file__).parents[1] / "stored"
-LEAST = carrylens.Scope(depths=(1,), pairs=2, problems=2, skip=("circuit", "sites", "states", "repairs"))
+LEAST = carrylens.Scope(depths=(1,), pairs=2, problems=2, skip=("circuit", "sites", "states", "repairs", "algorithm"))
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ from carrylens.identity import code_digest
 
 STORED = Path(__file__).parents[1] / "stored"
 EXAMPLE = Path(__file__).parents[2] / "examples" / "three_operands.py"
-LEAST = {"depths": (1,), "pairs": 2, "problems": 2, "skip": ("circuit", "sites", "states", "repairs")}
+LEAST = {"depths": (1,), "pairs": 2, "problems": 2, "skip": ("circuit", "sites", "states", "repairs", "algorithm")}
 
 
 @pytest.fixture
@@ -97,7 +97,7 @@ def test_parts_added_one_by_one_give_the_tables_of_one_run(adder, tmp_path):
             lengths=(2,),
             sums=4,
             add=add,
-            skip=("circuit", "states", *skip),
+            skip=("circuit", "states", "algorithm", *skip),
         )
         prompting = carrylens.Prompting(template=tiny.ADDER_TEMPLATE)
         carrylens.run_study(adder, out=tmp_path / out, scope=scope, prompting=prompting, calibration=CALIBRATION)

@@ -66,7 +66,7 @@ def test_a_small_study_gives_the_first_release_s_tables(tmp_path):
     scope = carrylens.Scope(
         **SCOPE,
         add=("sites", "probes", "chains", "last-token", "subtraction", "confounds"),
-        skip=("circuit",),
+        skip=("circuit", "algorithm"),
         method="exact",
         force=True,
     )

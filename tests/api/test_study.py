@@ -1,6 +1,7 @@
 import json
 import multiprocessing
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -261,13 +262,14 @@ def test_the_leading_head_is_on_the_screen_and_a_true_page_before_the_rest(
     def stop(*_):
         raise KeyboardInterrupt
 
+    monkeypatch.setattr("carrylens.api.jobs._WORK_FOR_A_PAGE", 0)
     monkeypatch.setattr(carrylens.addition, "ablations", stop)
     said = cli("study", adder, "--out", tmp_path, *SMALL, status=130)
     head, page = small_study[1]["top_heads"]["1"][0], (tmp_path / "report.html").read_text()
     assert f"on fresh pairs, each with its effect: {head}" in said
     assert {path.stem for path in unit_times(tmp_path)} == {"add-1", "add-1-0", "1"}
     assert f"Head {head} does most" in page and "not finished" in page
-    assert "Still to come: behaviour, heads, together, examples, attention, ablation, repair" in page
+    assert re.search("Still to come: behaviour, heads, .*attention, ablation, repair", page)
     assert 'id="claims"' not in page and "at depth 2" not in page
     assert "not finished" not in (small_study[0] / "report.html").read_text()
 

@@ -14,8 +14,11 @@ from transformers import AutoModelForCausalLM
 
 import carrylens
 from carrylens import Edit
+from carrylens.addition import Steps
+from carrylens.addition.algorithm.ladder import Ladder
+from carrylens.addition.algorithm.steps import Zeroing
 from carrylens.addition.arithmetic.sampling import both_kinds
-from carrylens.addition.repair.calibration import copying_heads
+from carrylens.addition.opening import SumOpening
 from carrylens.addition.source import SumVariable
 from carrylens.addition.sums.digits import dependence
 from carrylens.engine import devices
@@ -61,6 +64,7 @@ def test_a_study_a_fit_patches_and_decoding(count, adder, tmp_path):
             lengths=(2,),
             sums=2,
             add=("fits", "circuit"),
+            skip=("algorithm",),
             force=True,
         )
         calibration = carrylens.Calibration(pairs=2, problems=8, steps=2, heads=4)
@@ -121,7 +125,7 @@ def test_packed_weights_count_as_large_as_they_are_unpacked_on_a_cpu(adder, tmp_
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_the_variables_and_the_copying_heads_mix_no_devices(adder):
+def test_the_variables_and_the_ladder_mix_no_devices(adder):
     sums = both_kinds(1, 6, "test")
 
     def results(stock):
@@ -134,12 +138,18 @@ def test_the_variables_and_the_copying_heads_mix_no_devices(adder):
         }
         swaps = SumVariable(width=2, fixed=sizes, work=Work(model)).recorded("carry", "test")
         found = [[swaps.fit("L1ATT", 1, swaps, 2)], swaps.choose("head", swaps, 2)]
+        with SumOpening(model).open() as (_, engine):
+            steps = Steps.of(engine, sums)
+            ladder = Ladder({"L1H0": "x"}, {"L1H1": (steps.record("L1H1")[0].tolist(),) * 2})
+            zeroed = steps.to_zero(ladder.edits("pointer"), steps, Zeroing(0.01, most=1, steps=2), 0)
+            looks, _ = steps.read(["L0H0", "L1H1"], shift=1)
+            climbed = steps.climb(ladder).assign(zeroed=str(zeroed), looks=looks.mean())
         return [
             *map(swaps.test, found),
             *map(swaps.test_random, found),
             swaps.test(swaps.fit_inside(found[1], swaps, 0)),
             dependence(model, sums[0], 1),
-            copying_heads(model, 3, 2, 4, 0),
+            climbed,
         ]
 
     expected = results(AutoModelForCausalLM.from_pretrained(adder))

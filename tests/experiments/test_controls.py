@@ -24,7 +24,7 @@ SCOPE = Scope(
     problems=6,
     lengths=(2,),
     sums=8,
-    skip=("circuit",),
+    skip=("circuit", "algorithm"),
     add=("robustness",),
 )
 PROMPTING = Prompting(template=tiny.ADDER_TEMPLATE)

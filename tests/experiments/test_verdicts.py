@@ -19,6 +19,7 @@ from carrylens.study.record import Record
 
 SUPPORTED, OPEN, WEAKER = "supported", "not enough data", "holds, but weaker"
 CONTRADICTED, MOOT = "contradicted", "does not apply"
+OF_EVERY_DIGIT = {"roles", "pointer", "misalignment", "mistakes"}
 
 
 @dataclass
@@ -60,6 +61,12 @@ class World:
     repaired_in_other_seeds: tuple = ()
     missing_among_short_mistakes: float = 0.8
     short_sums_are_right: bool = False
+    long_mistakes_that_need_the_pointer: float = 0.9
+    carry_swaps_that_work: float = 0.9
+    random_swaps_that_work: float = 0.0
+    other_digits_written: float = 0.9
+    other_digits_written_with_another_sum_s_queries: float = 0.8
+    rise_of_a_twin_s_first_digit: float = 0.5
     first_digits_without_copying_heads: float = 0.9
     short_sums_without_copying_heads: float = 0.8
 
@@ -134,17 +141,40 @@ class World:
         )
 
     def answers(self):
-        lacks_a_carry = self.yes(self.missing_among_short_mistakes)
-        short = {
-            "x": "318",
-            "y": np.where(lacks_a_carry, "214", "211"),
-            "output": np.where(lacks_a_carry, "522", "539"),
+        longest = self.table({"length": 60, "repair": "paper", "correct": self.yes(self.repaired_at_60_digits)})
+        return pd.concat([self.long_answers(self.repaired_at_20_digits), longest], ignore_index=True)
+
+    def ladder(self):
+        """Each sum has one wrong digit, which either the pointer or the true carry mends."""
+        needs_the_pointer = {5: np.zeros(self.problems, bool), 12: self.yes(self.long_mistakes_that_need_the_pointer)}
+        parts = []
+        for width, pointer in needs_the_pointer.items():
+            about = {"width": width, "digit": 1, "carry": self.yes(self.missing_among_short_mistakes)}
+            about |= {"x": "1" * width, "cause": np.where(pointer, "pointer", "carry")}
+            mended = {"nothing": width == 5 and self.short_sums_are_right, "pointer": pointer, "uncopy": False}
+            mended |= dict.fromkeys(("carry", "carry + uncopy"), ~pointer)
+            parts += [about | {"condition": name, "right": right} for name, right in mended.items()]
+        return self.table(*parts)
+
+    def roles(self):
+        shares = {"column": 0.9, "carry": self.carry_swaps_that_work, "both": 0.9}
+        written = {
+            "the same sum's queries": self.other_digits_written,
+            "another sum's queries": self.other_digits_written_with_another_sum_s_queries,
+            "random heads' queries": 0,
         }
-        others = self.table(
-            {"length": 60, "repair": "paper", "correct": self.yes(self.repaired_at_60_digits)},
-            {"length": 3, "repair": "none", "correct": self.short_sums_are_right} | short,
-        )
-        return pd.concat([self.long_answers(self.repaired_at_20_digits), others], ignore_index=True)
+        return {
+            "role_tests": self.table(
+                *({"role": role, "swapped": "its parts", "right": self.yes(share)} for role, share in shares.items()),
+                *(
+                    {"role": role, "swapped": "random parts", "right": self.yes(self.random_swaps_that_work)}
+                    for role in shares
+                ),
+            ),
+            "pointer_swaps": self.table(
+                *({"condition": name, "right": self.yes(share)} for name, share in written.items())
+            ),
+        }
 
     def probes(self):
         steepest = self.steepest_rise_of_the_sum_s_probe
@@ -165,6 +195,10 @@ class World:
                     {"method": method, "right": self.yes(share), "copies": ~self.yes(share)}
                     for method, share in first_digits.items()
                 )
+            ),
+            "copying_follows": self.table(
+                {"condition": "untouched", "probability": 0.01},
+                {"condition": "all of them", "probability": 0.01 + self.rise_of_a_twin_s_first_digit + self.jitter},
             ),
             "copying_answers": self.table(
                 {"length": 4, "repair": "none", "correct": self.yes(0.8)},
@@ -214,6 +248,8 @@ class World:
             ).assign(size=9, total=900, base=0.0, source=1.0, controls="", pair=lambda rows: rows["x"]),
             "states": self.probes(),
             "answers": self.answers(),
+            "ladder": self.ladder(),
+            **self.roles(),
             **self.copying(),
         }
         if self.repaired_in_other_seeds:
@@ -304,6 +340,17 @@ CASES = [
     ("mistakes", OPEN, World(missing_among_short_mistakes=0.5)),
     ("mistakes", CONTRADICTED, World(missing_among_short_mistakes=0.2)),
     ("mistakes", MOOT, World(short_sums_are_right=True)),
+    ("misalignment", OPEN, World(long_mistakes_that_need_the_pointer=0.67)),
+    ("misalignment", WEAKER, World(long_mistakes_that_need_the_pointer=0.55)),
+    ("misalignment", CONTRADICTED, World(long_mistakes_that_need_the_pointer=0.2)),
+    ("roles", OPEN, World(carry_swaps_that_work=0.6)),
+    ("roles", CONTRADICTED, World(carry_swaps_that_work=0.3)),
+    ("roles", CONTRADICTED, World(random_swaps_that_work=0.9)),
+    ("pointer", CONTRADICTED, World(other_digits_written=0.2)),
+    # The queries hold the digit itself, so another sum's give that sum's digit.
+    ("pointer", CONTRADICTED, World(other_digits_written_with_another_sum_s_queries=0)),
+    # Zeroing the heads helps, but the digit does not follow x through them.
+    ("copying", CONTRADICTED, World(rise_of_a_twin_s_first_digit=0)),
     ("copying", OPEN, World(first_digits_without_copying_heads=0.3)),
     ("copying", CONTRADICTED, World(first_digits_without_copying_heads=0.1)),
     ("copying-spares", OPEN, World(short_sums_without_copying_heads=0.7)),
@@ -397,7 +444,7 @@ def test_without_a_reliable_head_no_claim_about_heads_is_judged():
     record = World(lead_effect_at_depth_1=0.001).record()
     assert record.heads.reliable() == []
     decided = {name for name, outcome in outcomes(record).items() if outcome != OPEN}
-    assert decided == {"depth", "lean", "mistakes", "gradual", "copying", "copying-spares", "circuit"}
+    assert decided == {"depth", "lean", "gradual", "copying", "copying-spares", "circuit"} | OF_EVERY_DIGIT
 
 
 def test_missing_tables_give_no_verdict():

@@ -233,7 +233,7 @@ def test_conditions_share_one_pass_over_the_texts_and_one_over_their_donors(mode
         (lambda model: model.measure(TASK, {"a": Edit.mean("L0MLP", TASK.select([]))}), "no pairs"),
         (lambda model: model.generate(TASK, edits=Edit.patch("L0MLP")), "tokens that follow"),
         (lambda model: model.tokens(TASK), "one text"),
-        (lambda model: Edit.attention(3, to=1), "as parts"),
+        (lambda model: Edit.attention(3, to=1), "as a part"),
         (lambda model: Edit.attention("L0H0", to=1, scale=torch.ones(3)), "finite number"),
         (lambda model: Edit.attention("L0MLP", to=1), "Only heads"),
         (lambda model: Edit.attention("L0H0", to=1, only=True, add=1), "Leave out"),

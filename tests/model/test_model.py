@@ -98,7 +98,7 @@ def test_every_call_takes_an_opened_model_and_loads_nothing_again(adder, tmp_pat
     assert (plan.model, plan.prompting.template) == (str(adder), tiny.ADDER_TEMPLATE)
     assert carrylens.solve(model, ["44+28"], plan=plan).frame["output"][0][0] == "7"
     assert carrylens.explain("44+28", model).output == model.generate(model.prompt("44+28"), max_tokens=2)
-    scope = carrylens.Scope(depths=(1,), pairs=2, problems=2, skip=("sites", "states", "repairs"))
+    scope = carrylens.Scope(depths=(1,), pairs=2, problems=2, skip=("sites", "states", "repairs", "algorithm"))
     assert carrylens.run_study(model, out=tmp_path / "run", scope=scope).manifest["example_prompt"] == "44+28="
     assert carrylens.forecast_study(model, out=tmp_path / "run", scope=scope).units.empty
     training = carrylens.Training(max_depth=1, max_digits=2, steps=1, batch=2)

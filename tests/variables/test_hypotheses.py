@@ -112,9 +112,8 @@ def test_a_planted_neuron_is_recovered(tmp_path):
 
 def near(rng):
     """The second column decides the carry."""
-    while sum(int((inputs := sample(rng))[name][0]) for name in ("x_rest", "y_rest")) == 9:
-        pass
-    return inputs
+    inputs = sample(rng)
+    return near(rng) if int(inputs["x_rest"][0]) + int(inputs["y_rest"][0]) == 9 else inputs
 
 
 def test_a_variable_at_a_span_changes_every_token_of_an_answer_and_joins_one_at_the_end(tmp_path):

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 import carrylens
+from carrylens.experiments import variable
 from carrylens.methods.variables.interchanges import Interchanges
 
 ADDER = Path(__file__).parents[1] / "adders" / "eight-digits"
@@ -20,6 +21,7 @@ ADDER = Path(__file__).parents[1] / "adders" / "eight-digits"
 )
 def test_runners_up_are_tried_only_until_a_site_holds_the_variable(gains, tried, tmp_path, monkeypatch):
     monkeypatch.setattr(Interchanges, "nominate", lambda *_: pd.Series(gains))
-    found = carrylens.variable(ADDER, name="carry", steps=40, count=32, out=tmp_path)
+    monkeypatch.setattr(variable.experiment, "_measurements", variable.experiment._measurements[:1])
+    found = carrylens.variable(ADDER, name="carry", rank=4, steps=40, count=32, out=tmp_path)
     assert list(found.tables["variable_sites"]["component"].unique()) == tried
     assert found.to_json()["found"] and found.to_json()["component"] == "L2ATT"

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import planted
 import pytest
 import slow
@@ -15,11 +16,12 @@ from carrylens import CarrylensError, Problem
 from carrylens.addition.arithmetic.mistakes import find_mistake, shuffled_kinds
 from carrylens.addition.arithmetic.sampling import both_kinds, uniform_problems
 from carrylens.addition.experiments.copying import copying_tests
-from carrylens.addition.repair.calibration import Calibrator, copying_heads
+from carrylens.addition.repair.calibration import Calibrator
 from carrylens.addition.source import Sums
 from carrylens.addition.sums.digits import dependence, taken_from
 from carrylens.addition.sums.engine import open_sums
-from carrylens.engine.held import RecordedTexts, Spot, adding
+from carrylens.engine.edits import Patch
+from carrylens.engine.held import RecordedTexts, Spot
 from carrylens.engine.linear import only_logits_of
 from carrylens.sites import Component
 from carrylens.study.units import Work
@@ -35,17 +37,20 @@ def opened(stock):
 
 def test_a_text_that_another_starts_with_is_resumed_as_if_it_were_alone(engine):
     long = tuple(range(3, 14))
-    spots = [Spot(long, 10), Spot(long[:8], 7), Spot(long[:9], 6)]
-    part = Component("residual", 1)
-    held = RecordedTexts.record(engine, spots, [part])
+    spots = [Spot(long[:8], 7), Spot(long, 10), Spot(long[:9], 6)]
+    held = RecordedTexts.record(engine, spots, [Component("residual", 1)])
     assert len(held.runs) == 1 and len(held.runs[0].tokens) == 1
-    vector = torch.randn(1, engine.anatomy.hidden_size, generator=torch.Generator().manual_seed(0))
-    found = held.under(engine, spots, lambda _, at: [adding(engine, part, at, vector)], lambda logits, _: logits)
-    for (text, position), logits in zip(spots, found, strict=True):
+    assert list(held.batches(engine, spots, "resume")) == [[0, 1], [2]]
+    vector = torch.randn(1, 1, 1, engine.anatomy.hidden_size, generator=torch.Generator().manual_seed(0))
+    found = [
+        held.resumed(engine, batch, [Patch("residual", 1, batch[-1].position, vector, torch.ones(1, 1, 1), 0 * vector)])
+        for batch in (spots[:2], spots[2:])
+    ]
+    for (text, position), logits in zip(spots, torch.cat(found), strict=True):
 
         def edit(site, layer, activation, position=position):
             if (site, layer) == ("residual", 1):
-                activation[0, position] += vector[0]
+                activation[0, position] += vector.flatten()
 
         torch.testing.assert_close(logits, slow.logits(engine.model, list(text), edit), atol=1e-4, rtol=0)
 
@@ -106,11 +111,9 @@ def with_a_copying_head():
     return stock
 
 
-def test_a_planted_copying_head_is_found_and_its_plan_mends_the_first_digit(tmp_path):
+def test_the_plan_of_a_planted_copying_head_mends_the_first_digit(tmp_path):
     model = opened(with_a_copying_head())
-    rows = copying_heads(model, planted.WIDTH, 2, 32, 0)
-    assert rows[rows["chosen"]]["head"].tolist() == ["L1H1"]
-    assert not copying_heads(opened(planted.with_two_variables()), planted.WIDTH, 2, 32, 0)["chosen"].any()
+    rows = pd.DataFrame({"head": ["L1H1"], "chosen": True})
     plain = [problem for problem in SUMS if not problem.carries_into(0)]
     tested = copying_tests(plain, Sums(work=Work(model)), rows)
     shares = tested.query("variant < 2").groupby("variant")[["right", "copies"]].mean()
@@ -126,9 +129,9 @@ def test_a_model_that_does_not_copy_gets_no_plan():
         carrylens.calibrate(opened(tiny.digit_writer()), "uncopy", calibration=carrylens.Calibration(pairs=4))
 
 
-def test_a_grown_adder_s_page_shows_each_variable_forming(whole_tuning):
+def test_a_grown_adder_s_page_shows_each_role_forming(whole_tuning):
     shares = whole_tuning.tables["variable_history"].groupby(["variable", "step"])["right"].mean()
-    for name in ("carry", "column-sum"):
+    for name in ("carry", "column"):
         assert shares[name].iloc[0] + 0.3 < shares[name].iloc[-1]
     assert "variables-forming" in whole_tuning.charts
 

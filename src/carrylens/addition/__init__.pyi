@@ -1,3 +1,4 @@
+from .algorithm.steps import Steps as Steps
 from .arithmetic.mistakes import with_mistakes as with_mistakes
 from .carry_heads import CarryHeads as CarryHeads
 from .carry_heads import TrainedHeads as TrainedHeads
@@ -9,7 +10,6 @@ from .figures import lengths_figure as lengths_figure
 from .figures import pattern_figure as pattern_figure
 from .figures import staircase_figure as staircase_figure
 from .figures import sum_picture as sum_picture
-from .repair.calibration import copying_heads as copying_heads
 from .source import Sums as Sums
 from .source import TrainedSums as TrainedSums
 from .sums.attention import cut as cut

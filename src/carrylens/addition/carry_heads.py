@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, ClassVar
@@ -16,8 +16,7 @@ from carrylens.sites import Component
 from carrylens.study.claims import Check
 from carrylens.study.heads import Heads
 from carrylens.study.intervals import Estimate
-from carrylens.study.manifest import VARIABLE
-from carrylens.study.record import Record, kind_named
+from carrylens.study.record import Record
 
 # How many of a depth's best heads are edited.
 TOP = 2
@@ -180,11 +179,6 @@ class TrainedHeads(CarryHeads):
     def by_depth(self, deepest: int) -> dict[int, str]:
         """Return the leading reliable head of each depth that has one, up to the `deepest`."""
         return {depth: heads[0] for depth in self.groups if depth <= deepest and (heads := self.reliable(depth))}
-
-    def variable(self, name: str) -> Mapping[str, Any]:
-        """Return what the search for one of a digit's variables found, as the command `variable` gives it."""
-        (judging,) = (each for each in kind_named(VARIABLE).experiments if each.name == "variable")
-        return judging.results("summary", self.run.of(variable=name))[0]
 
     def require_targets(self) -> None:
         """Raise `DoesNotApply` unless the tuned model carries, and has a Target head."""

@@ -80,7 +80,8 @@ def by_kind(
     keys = [*([panel] if panel else []), label, "kind"]
     table = summarise(pd.concat([rows, rows.assign(kind=BOTH)]), keys, "first_digit")
     shades = KIND_COLOURS | {BOTH: GREY}
-    chart = dots(table, label, "kind", "first-digit accuracy", panel=panel, rule=rule, fixed=shades)
+    measure = f"accuracy of digit {rows['digit'].iloc[0]}" if "digit" in rows else "first-digit accuracy"
+    chart = dots(table, label, "kind", measure, panel=panel, rule=rule, fixed=shades)
     sizes = sample_sizes(table[table["kind"] != BOTH], "test problems")
     return Figure(name, title, f"{caption} {sizes} of each kind.", table, chart)
 
@@ -113,7 +114,7 @@ def ablation_figures(rows: pd.DataFrame) -> tuple[Figure, Figure]:
             f" In the first panel, the heads that look as much are {others['heads']}. They give that column "
             f"{others['attention']:.0%} of their attention, and the panel's heads {own['attention'].iloc[0]:.0%}."
         )
-    named = _named(rows)
+    named = _named(rows).assign(**rows.filter(["digit"]).iloc[0])
     flipped = (
         "The paper's Table 1. “Carry flipped” is how often the first digit is exactly the one with the carry the other "
         "way, which for CC is plain modular arithmetic (the paper's Figure 6)."

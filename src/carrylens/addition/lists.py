@@ -1,8 +1,6 @@
 """The experiments of a study of the carry and of a tuning, in their order, and what their pages say around them."""
 
-from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from carrylens.addition.carry_heads import CarryHeads, TrainedHeads
 from carrylens.addition.comparison import studies_together, tunings_together
@@ -16,25 +14,30 @@ from carrylens.addition.experiments import (
     cuts,
     depths,
     history,
+    ladder,
     learning,
     neurons,
+    pointer,
     repair_controls,
     repairs,
+    roles,
     sites,
     states,
     targets,
+    threshold,
 )
-from carrylens.addition.source import TrainedSums
 from carrylens.addition.training.settings import stored_recipe
-from carrylens.experiments import circuit, heads, together, variable, variable_search
-from carrylens.study.experiment import Experiment
+from carrylens.experiments import circuit, heads, together
 from carrylens.study.manifest import Manifest
 from carrylens.study.record import RunKind
-from carrylens.study.units import Unit
 
 (_FEW_HEADS,) = together.experiment.claims
 CARRY = RunKind(
     experiments=[
+        roles.experiment,
+        pointer.experiment,
+        threshold.experiment,
+        ladder.experiment,
         behaviour.experiment,
         behaviour.tokens,
         replace(heads.experiment, question="Which heads move the carry?"),
@@ -61,26 +64,12 @@ CARRY = RunKind(
     ],
     heads=CarryHeads,
     heading="How {} carries digits",
-    opening=("worked-sum", "circuit"),
+    opening=("roles", "ladder", "worked-sum"),
     subject="sums",
-    # Each stage is enough for a true page: the leading head, and then the proof.
+    # Each stage is enough for a true page: the leading head, the proof, and then what the other experiments read.
     first=(("behaviour/add-1", "effects/add-1-*", "confirmation/add-1", "worked/1"), ("ablation/add-1-*",)),
     joint_figures=studies_together,
 )
-
-
-_OF_VARIABLES = (variable_search.experiment, variable.experiment)
-_VARIABLE_TABLES = tuple(table for each in _OF_VARIABLES for table in each.tables)
-
-
-def _variable_searches(_: Any, study: TrainedSums) -> Iterator[Unit]:
-    """Yield the units of the search for the variables of a grown adder."""
-    source = replace(study.variables, written=frozenset(_VARIABLE_TABLES))
-    units = [unit for each in _OF_VARIABLES for unit in each.listed(source.sizes, source)]
-    # The same adder with random weights is its own first checkpoint, and the page does not tell the inputs apart.
-    wanted = [unit for unit in units if not unit.matches(["*-untrained", "variable_inputs/*"])]
-    for unit in [] if study.tuned else wanted:
-        yield replace(unit, only_if=lambda run: run.heads.is_able)
 
 
 def _training(manifest: Manifest) -> dict[str, str]:
@@ -98,7 +87,7 @@ TRAINING = RunKind(
         cuts.patterns,
         cuts.experiment,
         history.experiment,
-        Experiment("variables", "Variables", tables=_VARIABLE_TABLES, needs=("behaviour",), units=_variable_searches),
+        replace(roles.experiment, parts={}, claims=()),
         history.forming,
         learning.cost,
     ],

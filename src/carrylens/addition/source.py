@@ -15,11 +15,10 @@ from carrylens.addition.arithmetic.notation import MAX_DIGITS, Op
 from carrylens.addition.arithmetic.problem import Pair, Problem
 from carrylens.addition.arithmetic.prompts import Prompter, tokens_in
 from carrylens.addition.arithmetic.sampling import Split, check_depth, stable_hash
-from carrylens.addition.arithmetic.tasks import COLUMN_SUM, VariableName, digit_hypothesis, problem_of
+from carrylens.addition.arithmetic.tasks import VariableName, digit_hypothesis, problem_of
 from carrylens.addition.carry_heads import TARGET_DEPTH, TrainedHeads
 from carrylens.addition.opening import SumOpening
 from carrylens.addition.repair.plan import Calibration, Plan, check_strength, stored_calibration
-from carrylens.addition.training.settings import GROW
 from carrylens.errors import CarrylensError, NoEvidence, check_choice, check_size
 from carrylens.methods.circuits.settings import CircuitSearch
 from carrylens.methods.editing.edits import Names
@@ -31,23 +30,25 @@ from carrylens.study.folder import RunFolder
 from carrylens.study.heads import Heads
 from carrylens.study.manifest import CIRCUIT, STUDY, TUNING, Request
 from carrylens.study.source import PARTS, Scope, Source, check_preset
-from carrylens.study.variable_source import HypothesisSource, text_counts, variable_sizes
+from carrylens.study.variable_source import HypothesisSource, text_counts
 from carrylens.tasks.counterfactuals import Counterfactuals
 from carrylens.tasks.hypothesis import Hypothesis, Values
 from carrylens.tasks.task import Task
 
 if TYPE_CHECKING:
+    from carrylens.addition.algorithm.roles import Roles
+    from carrylens.addition.algorithm.steps import Steps
     from carrylens.addition.repair.calibration import Calibrator
 
 # These fit repairs, which takes as long as all the rest of a standard study.
 _FITTING = ("fits", "controls", "head-counts")
 _PARTS_OF = {
-    "quick": ("states", "repairs"),
+    "quick": ("algorithm", "wrong-digits", "states", "repairs"),
     "standard": tuple(part for part in PARTS if part not in _FITTING),
     "paper": PARTS,
 }
 # A part, and those that cannot do without it.
-_BUILT_ON = {"states": ("probes",), "repairs": ("chains", *_FITTING)}
+_BUILT_ON = {"algorithm": ("wrong-digits",), "states": ("probes",), "repairs": ("chains", *_FITTING)}
 _TOKENS_IN_A_UNIT = 6000
 
 
@@ -55,7 +56,8 @@ _TOKENS_IN_A_UNIT = 6000
 class Sums(Source):
     """Sums, or differences, as a source. Its groups are depths, and its problems have `width` columns if that is set.
 
-    `plans` are the user's, by repair, and the `calibration` sets the fits that a study makes itself.
+    Its pairs are for one `digit` of the answer, counted from 0. `plans` are the user's, by repair, and the
+    `calibration` sets the fits that a study makes itself.
     """
 
     # A number of problems counts those of each kind, CC and OC, at one depth. `lengths` has sums by their digits.
@@ -75,6 +77,11 @@ class Sums(Source):
         "staircase_sums": ("", 24, 64, 200),
         "probed": ("", 96, 360, 960),
         "copying_sums": ("sums", 32, 48, 200),
+        "role_sums": ("", 32, 96, 400),
+        "detail_sums": ("", 0, 48, 400),
+        "ladder_lengths": ("lengths", (5, 12), (5, 8, 12, 20), (5, 8, 12, 20, 40)),
+        "ladder_sums": ("sums", 16, 48, 400),
+        "top_rung_sums": ("", 0, 32, 64),
         "head_count_sums": ("sums", 100, 200, 1000),
         "control_lengths": ("", (5, 20, 60), (5, 20), (5, 20, 60)),
         "lengths": (
@@ -91,6 +98,7 @@ class Sums(Source):
     kind_name: str = STUDY
     op: Op = "+"
     width: int | None = None
+    digit: int = 0
     metric: str = "logit-difference"
     plans: Mapping[str, Plan] = field(default_factory=dict)
     calibration: Calibration | None = None
@@ -128,9 +136,10 @@ class Sums(Source):
         """Sample `count` CC problems of one depth and as many OC problems, by turns."""
         return sampling.both_kinds(depth, count, split, self.seed, width or self.width, self.op, self.group)
 
-    def uniform(self, digits: int, count: int) -> list[Problem]:
+    def uniform(self, digits: int, count: int, overflow: bool = True) -> list[Problem]:
         """Sample test problems of two uniform numbers. Their digits are rounded up to whole columns."""
-        return sampling.uniform_problems(ceil(digits / self.group), count, "test", self.seed, self.op, self.group)
+        width = ceil(digits / self.group)
+        return sampling.uniform_problems(width, count, "test", self.seed, self.op, self.group, overflow)
 
     def balanced(self, count: int, split: Split) -> list[Problem]:
         """Sample CC1 and OC1 sums in couples with one first digit, so that it says nothing of the carry."""
@@ -142,6 +151,7 @@ class Sums(Source):
 
     def pairs(self, split: Any, count: int, depth: int = 1, **how: Any) -> list[Pair]:
         """Sample pairs that differ in one digit. `how` may ask for a `control`, or name the answer's `digit`."""
+        how = {"digit": self.digit} | how
         return sampling.carry_pairs(depth, count, split, self.seed, self.width, self.op, group=self.group, **how)
 
     def draw(self, split: str, count: int, groups: Sequence[Any] = (), **how: Any) -> Task:
@@ -166,6 +176,17 @@ class Sums(Source):
         if not plans:
             raise NoEvidence("That repair could not be calibrated on this model.")
         return answers(self.model, problems, plans, True, self.advance, with_mistakes)
+
+    def steps(self, sums: Sequence[Problem], digits: int | None = None) -> Steps:
+        """Return the steps at which the first so many `digits` of these sums' answers are written, or all."""
+        return addition.Steps.of(cast(Any, self.model._engine), sums, digits)
+
+    def roles(self, count: int) -> Roles:
+        """Return the sums in which a digit's roles are looked for, and their swaps."""
+        from carrylens.addition.algorithm.roles import DIGITS, Roles
+
+        digits = self.width * self.group if self.width else self.length_near(DIGITS)
+        return Roles.of(self.model, count, self.seed, digits)
 
     def calibrator(self, heads: Heads) -> Calibrator:
         """Return the study's calibrator. It starts from the heads that the study has found."""
@@ -233,6 +254,7 @@ class Sums(Source):
         return sizes | {
             "lengths": {n: scope.sums or usual.get(n, max(usual.values())) for n in sorted(scope.lengths or usual)},
             "control_lengths": sorted(set(map(self.length_near, sizes["control_lengths"]))),
+            "ladder_lengths": sorted(sizes["ladder_lengths"]),
             "site_pairs": min(sizes["site_pairs"], sizes["pairs"]),
             # Depth at one width is compared with depth 4.
             "fixed_problems": sizes["fixed_problems"] if max(scope.depths or [4]) >= 4 else 0,
@@ -260,8 +282,8 @@ def _by_repair(plans: Sequence[Plan]) -> dict[str, Plan]:
     given: dict[str, Plan] = {plan.repair: plan for plan in plans}
     if len(given) < len(plans):
         raise CarrylensError("Two of the plans are for the same repair. Give at most one of each.")
-    if "uncopy" in given:
-        raise CarrylensError("A study finds the copying heads itself. Give the uncopy plan to solve instead.")
+    if found := given.keys() & {"uncopy", "ladder"}:
+        raise CarrylensError(f"A study finds the heads of {min(found)} itself. Give that plan to solve instead.")
     if "blind" in given:
         given.setdefault("guided", given["blind"].without_questions())
     return given
@@ -348,16 +370,6 @@ class TrainedSums(Sums):
     def deep(self) -> range:
         """Return where the circuit is looked for: the trained depths beyond 2, or depth 3 if there are none."""
         return range(TARGET_DEPTH, min(max(TARGET_DEPTH, self.sizes["trained_depth"]) + 1, self.width))
-
-    @property
-    def variables(self) -> SumVariable:
-        """Return the source of the search for the first digit's variables. Only a grown adder's has any."""
-        sizes = self.sizes
-        # Among fewer sums, some would have no other to swap with.
-        fixed = variable_sizes(count=max(24, 2 * sizes["problems"]))
-        fixed["variables"] = ["carry", COLUMN_SUM] if self.preset == GROW else []
-        fixed |= {"digits": [1], "groups": sizes["groups"][: sizes["trained_depth"]]}
-        return SumVariable(width=self.width, group=self.group, fixed=fixed, scope=Scope(force=True), work=self.work)
 
     def deep_pairs(self) -> Task:
         """Return test pairs of those depths."""

@@ -19,7 +19,15 @@ from carrylens.addition.opening import SumOpening
 from carrylens.addition.repair.plan import check_strength
 from carrylens.api.patching import check_sweep
 from carrylens.api.results import Result
-from carrylens.api.sum_inputs import ProblemLike, Problems, as_pairs, as_problems, pairs_in_groups, some_heads
+from carrylens.api.sum_inputs import (
+    ProblemLike,
+    Problems,
+    as_pairs,
+    as_problems,
+    check_digit,
+    pairs_in_groups,
+    some_heads,
+)
 from carrylens.batching import grouped
 from carrylens.engine.settings import Loading
 from carrylens.errors import CarrylensError, CarrylensWarning, check_choice, check_size
@@ -63,8 +71,7 @@ def trace(
     check_sweep(site, method, candidates)
     check_choice(at, get_args(At))
     check_size("count", count)
-    if digit < 1:
-        raise CarrylensError(f"An answer has no digit {digit}. Count them from 1, from the left.")
+    check_digit(digit)
     sample = partial(carry_pairs, depth, count, "find", seed, width, op, digit=digit - 1)
     chosen = sample() if pairs is None else as_pairs(pairs, digit - 1, encoding)
     named = as_components(heads, site) if heads else ()
@@ -137,6 +144,7 @@ def ablate(
     count: int = 50,
     width: int | None = None,
     op: Op = "+",
+    digit: int = 1,
     strength: float = 0.6,
     renormalise: bool = False,
     seed: int = 0,
@@ -147,8 +155,10 @@ def ablate(
 ) -> Result:
     """Zero, mean and resample ablation and re-weighting of `heads` at the deciding column, beside random heads.
 
-    They are scored on `problems`, a file or a list, or else on `count` sampled ones of each kind.
+    They are scored on `problems`, a file or a list, or else on `count` sampled ones of each kind. `digit` is the one of
+    the answer that is scored, counted from 1.
     """
+    check_digit(digit)
     check_strength(strength)
     check_size("count", count)
     named = some_heads(heads)
@@ -156,15 +166,16 @@ def ablate(
     given = [] if problems is None else sorted(set(as_problems(problems)), key=str)
     opening = SumOpening(model, tokenizer, prompting, loading, edits=as_edits(edits))
     if given:
-        chosen = _with_a_chain([problem.in_groups(opening.group) for problem in given])
+        chosen = _with_a_chain([problem.in_groups(opening.group) for problem in given], digit - 1)
     else:
-        chosen = both_kinds(depth, count, "test", seed, width, op, opening.group)
-    alike = grouped(chosen, lambda problem: (problem.deciding(0), problem.width, problem.op)).values()
+        chosen = both_kinds(depth, count, "test", seed, width, op, opening.group, digit - 1)
+    alike = grouped(chosen, lambda problem: (problem.deciding(digit - 1), problem.width, problem.op)).values()
     from carrylens.addition.sums.digits import ablations
 
     with opening.open(chosen) as (opened, _):
         tables = [
-            ablations(opened, [chosen[at] for at in group], named, strength, renormalise, seed) for group in alike
+            ablations(opened, [chosen[at] for at in group], named, strength, renormalise, seed, digit - 1)
+            for group in alike
         ]
     rows = pd.concat(tables, ignore_index=True)
     _warn_if_lost(rows.query("method == 'baseline'").eval("first_digit or flipped").mean())
@@ -177,6 +188,7 @@ def attention(
     heads: str | Sequence[str],
     *,
     width: int = 6,
+    digit: int | None = None,
     count: int = 32,
     op: Op = "+",
     seed: int = 0,
@@ -185,7 +197,11 @@ def attention(
     prompting: Prompting | None = None,
     loading: Loading | None = None,
 ) -> Result:
-    """Return the staircase score: which columns `heads` look at, counted from the one being written."""
+    """Return the staircase score: which columns `heads` look at, counted from the one being written.
+
+    It is a mean over the answer's digits, unless `digit` names one by its column, counted from 1.
+    """
+    check_digit(1 if digit is None else digit, width)
     check_size("count", count)
     chosen = some_heads(heads)
     opening = SumOpening(model, tokenizer, prompting, loading, edits=as_edits(edits))
@@ -193,18 +209,20 @@ def attention(
     from carrylens.addition.sums.attention import staircases
 
     with opening.open(problems) as (opened, _):
-        rows = staircases(opened, problems, chosen)
+        rows = staircases(opened, problems, chosen, digit and digit - 1)
     return Result(rows, partial(staircase_figure, rows.copy()))
 
 
-def _with_a_chain(problems: Sequence[Problem]) -> list[Problem]:
-    """Return those whose first digit is their first column's, and is decided by a column within reach."""
+def _with_a_chain(problems: Sequence[Problem], column: int) -> list[Problem]:
+    """Return those whose digits are their columns', and in which this one's carry is decided within reach."""
     fit = [
         problem
         for problem in problems
-        if problem.kind != "none" and len(problem.answer) == problem.digits and int(problem.kind[2:]) <= MAX_DEPTH
+        if len(problem.answer) == problem.digits
+        and 0 < (problem.deciding(column) or column) - column <= MAX_DEPTH
+        and not problem.negative
     ]
-    why = f"an answer as long as its longer operand, whose first digit's carry is decided within {MAX_DEPTH} columns"
+    why = f"an answer as long as its longer operand, with the digit's carry decided within {MAX_DEPTH} columns"
     if not fit:
         raise CarrylensError(f"None of the problems can be ablated. Each needs {why}, as 44+28 has.")
     if len(fit) < len(problems):

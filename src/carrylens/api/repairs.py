@@ -101,7 +101,10 @@ def explain(
     loading: Loading | None = None,
     quiet: bool = False,
 ) -> Explanation:
-    """Explain one problem, column by column. The model and the heads default to the plan's, if there is one."""
+    """Explain one problem, column by column. The model and the heads default to the plan's, if there is one.
+
+    With a `ladder` plan, each digit that is wrong after the right ones gets its cause.
+    """
     chosen = as_problem(problem)
     plans = [] if plan is None else [as_plan(plan)]
     if chosen.negative:
@@ -110,6 +113,7 @@ def explain(
         each.check_problems([chosen])
     opening = SumOpening(model, tokenizer, prompting, loading, edits=as_edits(edits)).with_plans(plans)
     shown = some_heads(heads) if heads else list(plans[0].carry_heads.get(1, ())) if plans else []
+    from carrylens.addition.algorithm.steps import Steps
     from carrylens.addition.repair.apply import answers
     from carrylens.addition.repair.calibration import Calibrator
     from carrylens.addition.sums.attention import on_the_digits, pattern
@@ -131,6 +135,8 @@ def explain(
         rows = on_the_digits(engine, chosen, shown) if shown and has_columns else None
         mistake = find_mistake(chosen, outputs["none"])
         causes = _causes(engine, chosen, mistake) if has_columns and engine.prompter.is_plain else {}
+        if has_columns and plans and (ladder := plans[0].ladder):
+            table["cause"] = Steps.of(engine, [chosen]).climb(ladder)["cause"]
     picture = None if rows is None else Figure("worked-sum", "Where the heads look", "", rows, sum_picture(rows))
     return Explanation(
         problem=chosen,

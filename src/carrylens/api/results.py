@@ -192,6 +192,11 @@ class Explanation:
     taken_from: str | None = None
 
     @property
+    def cause(self) -> str | None:
+        """Return the cause of the first wrong digit, which takes a `ladder` plan."""
+        return next(filter(None, self.frame.get("cause", ())), None)
+
+    @property
     def picture(self) -> Any:
         """Return the sum with each head's attention on its digits, as an Altair chart.
 
@@ -232,6 +237,8 @@ class Explanation:
             places = [f"{side}'s column {', '.join(map(str, own))}" for side, own in self.depends_on.items()]
             detail = f": it goes when a digit changes in {' or in '.join(places)}" if places else ""
             lines.append(f"That digit depends on {self.taken_from}{detail}.")
+        if self.cause:
+            lines.append(f"Its cause, which is the least that mends it, is: {self.cause}.")
         if not self.heads:
             lines.append("No head was found that moves the carry reliably, so none is shown.")
         if self.repair is not None:

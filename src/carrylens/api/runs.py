@@ -188,6 +188,7 @@ def circuit(
     edges: PathLike | Iterable[str] = (),
     nodes: Names = (),
     depth: int = 1,
+    digit: int = 1,
     count: int = 32,
     width: int | None = None,
     seed: int = 0,
@@ -205,11 +206,11 @@ def circuit(
 ) -> Circuit:
     """Score every edge, patch the leaders exactly, and find the smallest circuit that keeps a share of the change.
 
-    Without `pairs` it is the carry's circuit, from `count` pairs of one `depth`, tested on as many fresh ones. Given
-    pairs are split as in a study. `size` fixes the circuit's size, and `steps` refine it. `edges`, as names or a
-    graph file, or `nodes` are a circuit of your own to test. With `out`, the results are saved and the work resumes.
-    What is left out of a circuit carries what it did in the base, or with that `ablation`, its mean. `edits` hold in
-    every pass.
+    Without `pairs` it is the carry's circuit, at one `digit` of the answer, from `count` pairs of one `depth`, tested
+    on as many fresh ones. Given pairs are split as in a study. `size` fixes the circuit's size, and `steps` refine it.
+    `edges`, as names or a graph file, or `nodes` are a circuit of your own to test. With `out`, the results are saved
+    and the work resumes. What is left out of a circuit carries what it did in the base, or with that `ablation`, its
+    mean. `edits` hold in every pass.
     """
     arguments = dict(locals())
     check_size("count", count, least=2)
@@ -224,18 +225,23 @@ def circuit(
     study: Source
     if pairs is None:
         from carrylens.addition.source import Sums
+        from carrylens.api.sum_inputs import check_digit
 
         _require_no_pairs(arguments | {"metric": callable(metric)})
+        check_digit(digit)
         check_choice(metric := str(metric or "logit-difference"), get_args(MetricName))
-        about = {"name": "the carry", "digest": f"{digest} {depth} {width} {metric}", "counts": [count, count]}
+        about = {"name": "the carry", "digest": f"{digest} {depth} {digit} {width} {metric}", "counts": [count, count]}
         study = Sums(
             width=width,
+            digit=digit - 1,
             metric=metric,
             scope=Scope(seed=seed),
             fixed=sizes | {"groups": [depth]},
             about=about,
             **settings,
         )
+    elif digit != 1:
+        raise CarrylensError("A digit is for the carry's circuit. With pairs of your own, leave it out.")
     else:
         study = TaskSource.for_a_circuit(_read(pairs, arguments), name_of(pairs), digest, fixed=sizes, **settings)
     opening = Opening(model, tokenizer, prompting, loading)

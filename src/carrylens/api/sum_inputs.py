@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import TypeVar, get_args
 
-from carrylens.addition.arithmetic.notation import Op
+from carrylens.addition.arithmetic.notation import MAX_DIGITS, Op
 from carrylens.addition.arithmetic.problem import Pair, Problem, as_pair, as_problem
 from carrylens.addition.arithmetic.reader import Reading, read_pairs, read_problems
 from carrylens.addition.arithmetic.sampling import Split, both_kinds, carry_pairs, chain_problems, uniform_problems
@@ -64,6 +64,11 @@ def pairs_in_groups(pairs: Sequence[Pair], group: int, skipping: bool) -> list[P
     if reasons:
         warnings.warn(f"Skipped {len(reasons)} of the pairs. {reasons[0]}", CarrylensWarning, stacklevel=3)
     return kept
+
+
+def check_digit(digit: int, width: int = MAX_DIGITS) -> None:
+    if not 1 <= digit <= width:
+        raise CarrylensError(f"An answer has no digit {digit}. Count them from 1, from the left.")
 
 
 def some_heads(heads: str | Sequence[str]) -> list[Head]:

@@ -276,11 +276,12 @@ def answers(result: Result, json: bool) -> None:
 def explanation(found: Explanation, json: bool) -> None:
     digits = records(found.frame)
     if json:
-        names = ["output", "mistake", "first_wrong_digit", "depends_on", "taken_from"]
+        names = ["output", "mistake", "first_wrong_digit", "depends_on", "taken_from", "cause"]
         names += ["heads", "repair", "repaired"]
         told = {name: getattr(found, name) for name in names}
         print_json(_problem(found.problem) | told | {"correct": found.mistake is None, "columns": digits})
         return
+    causes = ["cause"] if found.cause else []
     heads = [head for head in found.heads if f"{head}_column" in found.frame]
     rows = [
         (
@@ -292,6 +293,7 @@ def explanation(found: Explanation, json: bool) -> None:
             row["digit"],
             found.output[start : start + len(row["digit"])],
             *(f"{row[f'{head}_column']} ({row[f'{head}_weight']:.2f})" for head in heads),
+            *(row[name] for name in causes),
         )
         for start, row in zip(accumulate((len(row["digit"]) for row in digits), initial=0), digits, strict=False)
     ]
@@ -303,7 +305,7 @@ def explanation(found: Explanation, json: bool) -> None:
         for line in ("x", "y", "answer"):
             print("".join(f"  {text:<{texts.str.len().max()}}" for text in grid.loc[line]).rstrip())
         print()
-    print_table(("col", "digits", "state", "decided\nin", "carry\nin", "right", "model", *heads), rows)
+    print_table(("col", "digits", "state", "decided\nin", "carry\nin", "right", "model", *heads, *causes), rows)
     print_sentences(["", "Under a head: the column it looks at most, and the weight, after the right digits so far."])
 
 

@@ -43,7 +43,7 @@ def calibrate(model: str = DEFAULT_MODEL, *, json: Json = False, **flags: Any) -
         A hub id or a folder.
     repair
         paper is told every carry; redirect and guided the deciding columns; blind only where the digits sit;
-        uncopy, which zeroes the heads that copy an operand, nothing.
+        uncopy, which zeroes heads for the first digit, nothing; ladder the columns, the carries and the length.
     out
         The plan's JSON file.
     """
@@ -89,7 +89,7 @@ def explain(
     model
         A hub id or a folder; by default the plan's, or else HuggingFaceTB/SmolLM2-360M.
     plan
-        Also answer with this repair.
+        Also answer with this repair. A ladder plan also gives the cause of each wrong digit.
     heads
         The heads to show, such as L24H0; by default the plan's, or those that a short search finds.
     save

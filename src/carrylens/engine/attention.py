@@ -76,7 +76,7 @@ def attend(
     query: Annotated[Tensor, "rows heads tokens size"],
     key: KeysAndValues,
     value: KeysAndValues,
-    attention_mask: Annotated[Tensor, "1 1 tokens keys"] | None,
+    attention_mask: Annotated[Tensor, "rows_or_1 1 tokens keys"] | None,
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Annotated[Tensor, "heads"] | None = None,
@@ -211,13 +211,17 @@ def _rewritten(
 
 def mask(
     *, mask_function: Callable[..., Tensor], q_length: int, dtype: torch.dtype, device: torch.device, **_: Any
-) -> Annotated[Tensor, "1 1 tokens keys"]:
+) -> Annotated[Tensor, "rows_or_1 1 tokens keys"]:
     """Return the model's own rule (causal, sliding or chunked), asked at the tokens' true positions."""
-    start = ACTIVE.get().cache.length
-    keys = torch.arange(start + q_length, device=device)
+    cache = ACTIVE.get().cache
+    start = cache.length
+    slots = torch.arange(start + q_length, device=device)[None, None]
+    lags = 0 if cache.lags is None else cache.lags[..., None].to(device)
+    positions = slots - lags * (slots >= start)
     zero = torch.zeros((), dtype=torch.long, device=device)
-    visible = mask_function(zero, zero, keys[start:, None], keys[None, :])
-    return torch.zeros(visible.shape, dtype=dtype, device=device).masked_fill(~visible, -torch.inf)[None, None]
+    is_in_its_text = (slots < start - lags) | (slots >= start)
+    visible = mask_function(zero, zero, positions[..., start:].mT, positions) & is_in_its_text
+    return torch.zeros(visible.shape, dtype=dtype, device=device).masked_fill(~visible, -torch.inf)[:, None]
 
 
 AttentionInterface.register(IMPLEMENTATION, attend)

@@ -61,17 +61,19 @@ class Cache:
     """Segments in the order of the text: typically a prefix with one row, the problems, then the answers.
 
     `position_ids` stand in for the usual ones, for these tokens and for all that follow. The last one repeats.
+    With `lags`, each row's text ends so many tokens before the cache does, so texts of several lengths share a pass.
     """
 
     segments: tuple[Segment, ...] = ()
     position_ids: Annotated[Tensor, "tokens"] | None = None
+    lags: Annotated[Tensor, "rows 1"] | None = None
 
     @property
     def length(self) -> int:
         return sum(segment.length for segment in self.segments)
 
-    def next_positions(self, count: int) -> Annotated[Tensor, "1 count"]:
-        usual = torch.arange(self.length, self.length + count)[None]
+    def next_positions(self, count: int) -> Annotated[Tensor, "rows_or_1 count"]:
+        usual = torch.arange(self.length, self.length + count)[None] - (0 if self.lags is None else self.lags)
         return usual if self.position_ids is None else self.position_ids[usual.clamp_max(len(self.position_ids) - 1)]
 
     def holding(self, segments: Iterable[Segment]) -> "Cache":

@@ -1,7 +1,8 @@
 """Texts that are recorded once and resumed at one token under any number of edits, and greedy decoding.
 
 Only the layers from the edit on, and the tokens from there on, are run again. A text that another starts with is not
-run by itself, so all the digits of an answer cost one pass.
+run by itself, so all the digits of an answer cost one pass. Texts that are resumed at their last token share a pass
+whatever their lengths: the batch is edited as if they were all as long as its longest.
 
 The loop is the engine's own, because a model's generation config may hold penalties that change greedy decoding too.
 """
@@ -22,8 +23,6 @@ from carrylens.sites import EVERY, Component
 
 Vectors = Annotated[Tensor, "spots width"]
 Logits = Annotated[Tensor, "spots vocabulary"]
-# From the indices of a batch's spots, and their position, to its edits.
-Editing = Callable[[list[int], int], Sequence[Patch]]
 _LIKELY = 8
 
 
@@ -61,7 +60,7 @@ class RecordedTexts:
             earliest[hosts[text]] = min(position, earliest.get(hosts[text], position))
         keep = [
             *(part.activation for part in earlier.parts),
-            *engine.to_resume_at(part.layer for part in earlier.parts),
+            *engine.to_resume_at(min(part.layer, engine.layers - 1) for part in earlier.parts),
         ]
         texts = list(earliest)
         runs = list(earlier.runs)
@@ -86,6 +85,10 @@ class RecordedTexts:
     def _has(self, spot: Spot) -> bool:
         return spot.text in self.homes and spot.position >= self.runs[self.homes[spot.text][0]].start
 
+    def length_of(self, text: Tokens) -> int:
+        """Return the length of the recorded text that starts with this one."""
+        return self.runs[self.homes[text][0]].cache.length
+
     def activations(self, spots: Sequence[Spot], part: Component) -> Vectors:
         """A part with a star has those of its layer side by side."""
         rows = []
@@ -96,52 +99,51 @@ class RecordedTexts:
             rows.append(found.flatten() if part.head == EVERY else found[part.head])
         return torch.stack(rows).float().cpu()
 
-    def alike(self, spots: Sequence[Spot], indices: Sequence[int] | None = None) -> list[list[int]]:
+    def alike(self, engine: Engine, spots: Sequence[Spot], indices: Sequence[int] | None = None) -> list[list[int]]:
         """Return sets of indices, each of spots that can share a pass."""
         chosen = range(len(spots)) if indices is None else indices
+        longest = max(len(spot.text) for spot in spots)
+        # An edit that holds in every pass may be meant for one position.
+        may_lag = not (engine.runs_whole(longest) or engine.always(longest))
 
-        def key(index: int) -> tuple[int, int, int]:
+        def key(index: int) -> tuple[int, ...]:
             text, position = spots[index]
-            return self.homes[text][0], position, len(text)
+            run, _ = self.homes[text]
+            return (run,) if may_lag and position == len(text) - 1 else (run, position, len(text))
 
         return [[chosen[at] for at in own] for own in grouped(chosen, key).values()]
 
     def batches(
         self, engine: Engine, spots: Sequence[Spot], purpose: Purpose, indices: Sequence[int] | None = None
     ) -> Iterator[list[int]]:
-        for own in self.alike(spots, indices):
+        for own in self.alike(engine, spots, indices):
             text, position = spots[own[0]]
-            yield from even_chunks(own, engine.rows_that_fit(len(text) - position, purpose))
+            # Each row gets a copy of its text's keys and values.
+            room = engine.budget.rows(engine.row_size(max(len(spots[at].text) for at in own), "decode"), 1, purpose)
+            yield from even_chunks(own, min(room, engine.rows_that_fit(len(text) - position, purpose)))
 
-    def resumed(self, engine: Engine, spots: Sequence[Spot], patches: Sequence[Patch] = ()) -> Logits:
-        """Return the logits of one batch under these patches."""
-        text, position = spots[0]
-        lowest = min((patch.layer for patch in patches), default=max(part.layer for part in self.parts))
+    def resumed(self, engine: Engine, spots: Sequence[Spot], edits: Sequence[Edit] = ()) -> Logits:
+        """Return the logits of one batch under these edits."""
+        highest = min(engine.layers - 1, max(part.layer for part in self.parts))
+        lowest = min((edit.layer for edit in edits), default=highest)
+        batch = self.as_a_run(spots, lowest, engine.to_resume_at([lowest]))
+        return engine.resume(batch, {lowest: 1}, batch.start, edits)[:, 0]
+
+    def as_a_run(self, spots: Sequence[Spot], layer: int = 0, kept: Sequence[tuple[str, int]] = ()) -> Run:
+        """Return one batch as a pass over its tokens from the spots on, with its cache from that `layer` up."""
+        text, position = max(spots, key=lambda spot: spot.position)
         run = self.runs[self.homes[text][0]]
-        count = len(text) - run.start
-        entrance = {place: run.kept[place][:, :count] for place in engine.to_resume_at([lowest])}
-        cache = run.cache.from_layer(lowest).before(len(text))
-        run = replace(run, tokens=run.tokens[:, :count], cache=cache, kept=entrance)
         rows = [self.homes[spot.text][1] for spot in spots]
-        return engine.resume(run.select(rows), {lowest: 1}, position, patches)[:, 0]
-
-    def under(
-        self, engine: Engine, spots: Sequence[Spot], editing: Editing, read: Callable[[Logits, list[int]], Tensor]
-    ) -> Annotated[Tensor, "spots ..."]:
-        """Return what is `read` from each batch's logits, in the order of the spots."""
-        order: list[int] = []
-        found = []
-        for batch in self.batches(engine, spots, "resume"):
-            logits = self.resumed(engine, [spots[at] for at in batch], editing(batch, spots[batch[0]].position))
-            found.append(read(logits, batch).cpu())
-            order += batch
-        return torch.cat(found)[torch.tensor(order).argsort()]
+        lags = torch.tensor(lags_of(spots))[:, None]
+        fed = torch.tensor(rows)[:, None], torch.arange(position, len(text)) - run.start - lags
+        cache = replace(run.cache.from_layer(layer).before(len(text)).select(rows), lags=lags if lags.any() else None)
+        return Run(run.tokens[fed], position, run.logits, cache, {place: run.kept[place][fed] for place in kept})
 
 
-def adding(engine: Engine, part: Component, position: int, vectors: Vectors) -> Patch:
-    weight = only(engine, part)
-    source = vectors.reshape(len(vectors), 1, weight.shape[2] if part.head == EVERY else 1, -1)
-    return Patch(*part.activation, position, source, weight, origin=torch.zeros(1, 1, 1, 1))
+def lags_of(spots: Sequence[Spot]) -> list[int]:
+    """Return how far each spot of a batch stands before the position at which the batch is edited."""
+    latest = max(spot.position for spot in spots)
+    return [latest - spot.position for spot in spots]
 
 
 def zeroing(engine: Engine, part: Component, position: int) -> Patch:

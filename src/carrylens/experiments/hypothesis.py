@@ -25,7 +25,7 @@ experiment = Experiment(
     "hypothesis",
     "Together",
     "Do the variables work together?",
-    sizes=lambda study: {"reads": study.sizes["reads"]} if "reads" in study.sizes else {},
+    sizes=lambda study: {"reads": study.sizes.get("reads", {})},
 )
 _ALL = "all variables"
 _ANSWER = "answer"
@@ -81,6 +81,8 @@ def beside_single_swaps(variables_together: DataFrame) -> Figure:
 @experiment.figure
 def diagram(reads: dict[str, list[str]]) -> Figure:
     """Each name stands one row below the lowest that it reads."""
+    if not reads:
+        raise NoEvidence("A file of pairs has no hypothesis to draw.")
     rows: dict[str, int] = {}
     for name, sources in reads.items():
         rows[name] = 1 + max((rows.setdefault(source, 0) for source in sources), default=0)

@@ -136,7 +136,8 @@ def subspace(variable: str, study: VariableSource, variable_ranks: DataFrame, st
     each=_each_variable("heads", "neurons"),
     cost=6,
     method="With the model frozen, a sigmoid mask nominated {within} to swap. On a second set of pairs, we dropped "
-    "each that cost under 2 points of accuracy. The rest were swapped whole, and tested on a third set.",
+    "parts while the target's mean probability stayed within a point of its best. The rest were swapped whole, and "
+    "tested on a third set.",
 )
 def variable_parts(variable: str, study: VariableSource, at: Any, within: str, steps: int) -> DataFrame:
     study.require_searchable(variable)

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 Preset = Literal["quick", "standard", "paper"]
 
 Part = Literal[
-    "circuit", "copying", "sites", "last-token", "states", "probes", "repairs",
+    "algorithm", "wrong-digits", "circuit", "copying", "sites", "last-token", "states", "probes", "repairs",
     "chains", "fits", "controls", "head-counts", "subtraction", "confounds", "robustness",
 ]  # fmt: skip
 
@@ -84,14 +84,14 @@ class Scope:
     strength: float = 0.6
     renormalise: bool = False
     add: tuple[Part, ...] = ()
-    skip: tuple[Part | Literal["algorithm"], ...] = ()
+    skip: tuple[Part, ...] = ()
     force: bool = False
     seed: int = 0
 
     def __post_init__(self) -> None:
         for name in ("pairs", "problems", "sums"):
             check_size(name, getattr(self, name), least=2)
-        if unknown := set[str](self.add).union(set(self.skip) - {"algorithm"}) - set(PARTS):
+        if unknown := {*self.add, *self.skip} - set(PARTS):
             raise CarrylensError(f"There is no part {min(unknown)!r}. Choose from {', '.join(PARTS)}.")
         if self.method not in (None, *get_args(Method)):
             raise CarrylensError(f"Unknown method {self.method!r}. Choose screen or exact.")

@@ -83,7 +83,10 @@ class Hypothesis:
 
     def case(self, rng: random.Random) -> Case:
         """Sample inputs, and work out all that follows from them."""
-        inputs = _called("sample", self.sample, rng)
+        return self.case_of(_called("sample", self.sample, rng))
+
+    def case_of(self, inputs: Values) -> Case:
+        """Work out all that follows from these inputs."""
         if not isinstance(inputs, Mapping):
             raise CarrylensError(f"sample gave {inputs!r:.60}. Return a dictionary of inputs, such as {{'day': 3}}.")
         if twice := inputs.keys() & self.variables.keys():

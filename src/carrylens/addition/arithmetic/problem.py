@@ -125,10 +125,12 @@ class Problem:
         """Return the columns that name it in a table. Operands are text, so that long ones survive other tools."""
         return {"x": str(self.x), "op": self.op, "y": str(self.y)}
 
-    @property
-    def described_with_chain(self) -> dict[str, Any]:
-        """Return those columns, with its `kind`, the `depth` of its first digit's carry, and its `width`."""
-        return {**self.described, "kind": self.kind[:2], "depth": self.deciding(0), "width": self.width}
+    def described_with_chain(self, column: int = 0) -> dict[str, Any]:
+        """Return those columns, with the `kind` and the `depth` of one column's carry, and the problem's `width`."""
+        deciding = self.deciding(column)
+        kind = "no" if deciding is None or self.negative else "CC" if self.carries_into(column) else "OC"
+        chain = {"kind": kind, "depth": deciding and deciding - column, "width": self.width}
+        return self.described | chain | ({"digit": column + 1} if column else {})
 
     def deciding(self, column: int) -> int | None:
         """Return the column that settles whether `column` gets a carry; None if all to its right pass."""

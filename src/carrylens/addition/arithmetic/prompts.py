@@ -6,7 +6,7 @@ other tokens. Tracing, decoding and calibration all use this one formatter.
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -115,13 +115,16 @@ class Layout:
 
 @dataclass(frozen=True)
 class Prompt:
+    """A problem's tokens. They end with the right answer's before one `digit`, which counts from 0."""
+
     problem: Problem
     tokens: tuple[int, ...]
     layout: Layout
+    digit: int = 0
 
     @property
     def places(self) -> dict[str, Sequence[int]]:
-        """Return the positions of the operands, of each column and digit, and of those that decide the first carry.
+        """Return the positions of the operands, of each column and digit, and of those that decide the digit's carry.
 
         Columns and digits count from 1, from the left, as in `column 2` and `x2`.
         """
@@ -129,7 +132,7 @@ class Prompt:
         places: dict[str, Sequence[int]] = {"x": layout.x, "y": layout.y}
         if not layout.has_columns:
             return places
-        deciding = places[DECIDING] = layout.column(self.problem.deciding(0))
+        deciding = places[DECIDING] = layout.column(self.problem.deciding(self.digit))
         for side in SIDES:
             places[f"deciding {side}"] = [at for at in deciding if at in places[side]]
         for column in range(layout.width):
@@ -183,6 +186,11 @@ class Prompter:
         sums = [Problem(base * (base - 1), value, group=self.group) for value in range(base)]
         return tuple(self.answer_tokens(problem)[self.answer_places(problem)[1]] for problem in sums)
 
+    @cached_property
+    def number_tokens(self) -> list[int]:
+        """Return the tokens with which a number can go on: its digits, and this spelling's separators."""
+        return sorted({*self.digit_tokens, *self.later_tokens, *self.answer_tokens(_PROBES[0])})
+
     def tokens_before(self, problem: Problem, digit: int) -> list[int]:
         """Return the tokens of the right answer that come before one of its digits, counted from 0."""
         return self.answer_tokens(problem)[: self.answer_places(problem)[digit]] if digit else []
@@ -202,7 +210,7 @@ class Prompter:
             self.context is not None
             and (needed := len(tokens) + len(self.spelling.spell(problem.answer)) + 1) > self.context
         ):
-            raise CarrylensError(
+            raise Unsupported(
                 f"A {problem.digits}-digit problem and its answer take {needed} tokens, and the model's context holds "
                 f"{self.context}. Use shorter problems or fewer shots."
             )
@@ -211,6 +219,12 @@ class Prompter:
         )
         layout = Layout(len(tokens), x, y, x_fits and y_fits and not set(x) & set(y))
         return Prompt(problem.in_groups(self.group), tuple(tokens), layout)
+
+    def before_digit(self, problem: Problem, digit: int) -> Prompt:
+        """Return the prompt of a problem, followed by its right answer up to one digit, counted from 0."""
+        prompt = self.prompt(problem)
+        tokens = prompt.tokens + tuple(self.tokens_before(prompt.problem, digit))
+        return Prompt(prompt.problem, tokens, replace(prompt.layout, length=len(tokens)), digit)
 
     def pieces(self, problem: Problem = _PROBES[0]) -> list[str]:
         """Return the tokens of a solved problem, from its first digit on."""

@@ -77,9 +77,19 @@ def chain_problems(
 
 
 def both_kinds(
-    depth: int, count: int, split: Split, seed: int = 0, width: int | None = None, op: Op = "+", group: int = 1
+    depth: int,
+    count: int,
+    split: Split,
+    seed: int = 0,
+    width: int | None = None,
+    op: Op = "+",
+    group: int = 1,
+    digit: int = 0,
 ) -> list[Problem]:
-    """Sample `count` CC problems and as many OC problems, by turns."""
+    """Sample `count` CC problems and as many OC problems, by turns, for one `digit` of the answer, counted from 0."""
+    if digit:
+        pairs = carry_pairs(depth, count, split, seed, width, op, digit=digit, group=group)
+        return [problem for pair in pairs for problem in (pair.source, pair.base)]
     kinds = [chain_problems(depth, carry, count, split, seed, width, op, group) for carry in (True, False)]
     return [problem for couple in zip(*kinds, strict=True) for problem in couple]
 
@@ -145,12 +155,12 @@ def fetch_pairs(side: Side, count: int, split: Split, seed: int = 0, width: int 
 
 
 def uniform_problems(
-    width: int, count: int, split: Split, seed: int = 0, op: Op = "+", group: int = 1
+    width: int, count: int, split: Split, seed: int = 0, op: Op = "+", group: int = 1, overflow: bool = True
 ) -> list[Problem]:
     """Sample two numbers drawn uniformly from those of that width. A difference is never negative.
 
-    In groups, the answer is as long as the operands: one digit more or less would shift all the tokens of a tokenizer
-    that groups from the left.
+    Without `overflow`, the answer is as long as the operands. So it is in groups: one digit more or less would shift
+    all the tokens of a tokenizer that groups from the left.
     """
     if not 1 <= width * group <= MAX_DIGITS:
         raise CarrylensError(f"A length of {width} digits is out of range. Choose 1 to {MAX_DIGITS}.")
@@ -158,7 +168,7 @@ def uniform_problems(
     def draw(rng: random.Random, _index: int) -> Problem | None:
         x, y = (rng.randrange(10 ** (width * group - 1), 10 ** (width * group)) for _ in SIDES)
         problem = Problem(x, y, op, group=group)
-        fits = group == 1 or len(problem.answer) == problem.digits
+        fits = (overflow and group == 1) or len(problem.answer) == problem.digits
         return problem if fits and split_of(problem) == split and not problem.negative else None
 
     stream = f"{_STREAMS[checked_op(op)]} of {width} digits"

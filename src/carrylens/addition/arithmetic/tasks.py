@@ -74,6 +74,16 @@ def carry_name(op: Op) -> str:
     return "carry" if op == "+" else "borrow"
 
 
+def digit_inputs(problem: Problem, digit: int) -> Values:
+    """Return the inputs of `digit_hypothesis` for one digit of a problem's answer, counted from 1.
+
+    `passed_on` says whether the digits before it hold a carry from its column.
+    """
+    (x, y), (next_x, next_y), *further = problem.columns[digit - 1 :]
+    earlier = {"digit": digit, "earlier": problem.columns[: digit - 1], "passed_on": problem.carries_into(digit - 2)}
+    return earlier | {"x": x, "y": y, "next_x": next_x, "next_y": next_y, "further": further}
+
+
 def problem_of(values: Values, op: Op, group: int) -> Problem:
     """Return the problem that one sample of `digit_hypothesis` stands for."""
     own, following = (values["x"], values["y"]), (values["next_x"], values["next_y"])
@@ -85,7 +95,8 @@ def digit_hypothesis(
 ) -> Hypothesis:
     """Return the hypothesis of one of these digits of an answer, counted from 1, after the right ones before it.
 
-    Its carry is decided so many columns further on as one of the `depths` says. No answer overflows.
+    Its carry is decided so many columns further on as one of the `depths` says. No answer overflows, and nothing is
+    predicted for a swap that would make an earlier digit wrong, since a model may read that digit.
     """
     group = prompter.group
     base = 10**group
@@ -94,10 +105,9 @@ def digit_hypothesis(
     def sample(rng: random.Random) -> Values:
         digit = rng.choice(digits)
         state = rng.choice([State.KILLS, State.GENERATES])
-        first, (next_x, next_y), *further = draw_chain(rng, rng.choice(depths), width - digit + 1, state, op, group)
-        *earlier, (x, y) = first, *((rng.randrange(base), rng.randrange(base)) for _ in range(digit - 1))
-        columns = {"earlier": earlier, "x": x, "y": y, "next_x": next_x, "next_y": next_y, "further": further}
-        return {"digit": digit, **columns}
+        first, *following = draw_chain(rng, rng.choice(depths), width - digit + 1, state, op, group)
+        between = [(rng.randrange(base), rng.randrange(base)) for _ in range(digit - 1)]
+        return digit_inputs(join_columns([first, *between, *following], op, group), digit)
 
     def text(digit: int, earlier: Any, x: int, y: int, next_x: int, next_y: int, further: Any) -> str:
         problem = join_columns([*earlier, (x, y), (next_x, next_y), *further], op, group)
@@ -108,15 +118,16 @@ def digit_hypothesis(
         return int(next((state for state in states if state is not State.PASSES), None) is State.GENERATES)
 
     @cache
-    def answer(digit: int, total: int) -> Answers | None:
+    def answer(digit: int, passed_on: bool, total: int) -> Answers | None:
         if digit > 1:
-            return _as_answer(prompter, prompter.later_tokens[total % base])
+            is_consistent = passed_on != (0 <= total < base)
+            return _as_answer(prompter, prompter.later_tokens[total % base]) if is_consistent else None
         # Any other total would change the answer's length.
         return _as_answer(prompter, prompter.digit_tokens[total]) if base // 10 <= total < base else None
 
     answers: dict[Op, Callable[..., Answers | None]] = {
-        "+": lambda digit, column_sum, carry: answer(digit, column_sum + carry),
-        "-": lambda digit, column_sum, borrow: answer(digit, column_sum - borrow),
+        "+": lambda digit, passed_on, column_sum, carry: answer(digit, passed_on, column_sum + carry),
+        "-": lambda digit, passed_on, column_sum, borrow: answer(digit, passed_on, column_sum - borrow),
     }
     variables: dict[str, Callable[..., int]] = {carry_name(op): carry, COLUMN_SUM: lambda x, y: x + sign * y}
     return Hypothesis(sample=sample, text=text, variables=variables, answer=answers[op], same=["digit"])

@@ -1,10 +1,12 @@
-"""Which heads make the model write an operand out again, in place of a long sum's answer?
+"""Which heads spoil the first digit of a long sum, and do they copy an operand's?
 
-Zeroing them for the first digit is an edit that is told nothing about the sum. It is tested on first digits and on
-whole answers.
+Zeroing them for the first digit is an edit that is told nothing about the sum. That it helps does not show copying: a
+head that only pushes against 1, the commonest first digit, would help as well. So each head is also given its output
+from a sum with another first digit in x, to see whether the written digit follows.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from math import ceil
 from typing import Any
 
@@ -45,6 +47,9 @@ experiment = Experiment(
 )
 _ZEROED = "the heads zeroed"
 _UNTOUCHED = "untouched"
+_ALL = "all of them"
+# A head copies if it raises the probability of the twin's digit by more than this.
+_COPIES = 0.01
 _RANDOM = "random heads zeroed"
 
 
@@ -60,12 +65,35 @@ def _chosen(copying_heads: DataFrame) -> list[str]:
 
 @experiment.table(
     each=_long_sums,
-    cost=2,
-    method="A gradient nominated the heads that copy an operand, and up to four were chosen greedily on tuning sums.",
+    cost=3,
+    method="A mask chose heads whose zeroing mends the first digit of long sums and spares that of short ones.",
 )
-def copying_heads(sums: list[Problem], study: Sums, copying_lengths: list[int], copying_sums: int) -> DataFrame:
-    spared = ceil(copying_lengths[0] / study.group)
-    return addition.copying_heads(study.model, sums[0].width, spared, copying_sums, study.seed)
+def copying_heads(
+    sums: list[Problem], study: Sums, heads: Heads, copying_lengths: list[int], copying_sums: int
+) -> DataFrame:
+    found = study.calibrator(heads).copying_heads(sums[0].digits, copying_lengths[0], copying_sums)
+    return DataFrame({"head": found or [""], "chosen": bool(found)})
+
+
+@experiment.table(
+    each=_long_sums, method="Each of those heads was given its output from a sum whose x had another first digit."
+)
+def copying_follows(sums: list[Problem], study: Sums, run: Record, copying_heads: DataFrame) -> DataFrame:
+    """Return the `probability` of the twin's first digit of x, when a `condition`'s head has the twin's output."""
+    heads = list(dict.fromkeys([*_chosen(copying_heads), *run.rows("ladder_heads", remedy="uncopy").get("head", ())]))
+    twins = {problem: _with_another_start(problem) for problem in sums[: len(sums) // 2]}
+    given = study.steps(list(twins.values()), digits=1)
+    edits = {head: [Edit.replace(head, given.record(head)[:, None], at="last")] for head in heads}
+    conditions = {_UNTOUCHED: [], **edits, _ALL: [edit for (edit,) in edits.values()]}
+    return study.steps(list(twins), digits=1).measure(conditions, [twin.columns[0][0] for twin in twins.values()])
+
+
+def _with_another_start(problem: Problem) -> Problem:
+    """Return the sum with a first digit of x that neither a right answer, nor an overflow, nor a lost carry gives."""
+    (x, y), unit = problem.columns[0], problem.base // 10
+    taken = {x // unit, y // unit, 1, *((x + y + carry) // unit % 10 for carry in (0, 1))}
+    options = [digit for digit in range(2, 10) if digit not in taken]
+    return replace(problem, x=int(str(options[problem.y % len(options)]) + str(problem.x)[1:]))
 
 
 @experiment.table(cost=0.01)
@@ -110,6 +138,16 @@ def _gain(rows: DataFrame) -> Estimate:
     return Estimate.paired(*(rows[rows["repair"] == name]["correct"] for name in ("uncopy", "none")))
 
 
+def _starting_with_1(run: Record) -> float:
+    rows = run.some("copying_tests", method=_UNTOUCHED)
+    return (rows["x"].map(int).astype(object) + rows["y"].map(int)).map(lambda total: str(total)[0] == "1").mean()
+
+
+def _following(run: Record, condition: str) -> Estimate:
+    after, before = (run.some("copying_follows", condition=name)["probability"] for name in (condition, _UNTOUCHED))
+    return Estimate.change(after.to_numpy() - before.to_numpy())
+
+
 @experiment.finding
 def what_zeroing_does(run: Record, copying_heads: DataFrame, copied: int) -> Iterator[str | Finding]:
     if not copying_heads["chosen"].any():
@@ -119,13 +157,44 @@ def what_zeroing_does(run: Record, copying_heads: DataFrame, copied: int) -> Ite
         f"In {_first_digits(run, _UNTOUCHED, 'copies').mean():.0%} of {copied}-digit sums, the model wrongly starts "
         f"with an operand's first digit. Zeroing {', '.join(_chosen(copying_heads))} takes the first digit from "
         f"{before.value:.0%} to {after.percent()} right, of {after.n} sums, and zeroing random heads to "
-        f"{drawn.value:.0%}.",
+        f"{drawn.value:.0%}. Always writing 1 would get {_starting_with_1(run):.0%}.",
         after,
     )
     listed = (
         f"{_gain(own).points()} at {length} digits" for length, own in run.some("copying_answers").groupby("length")
     )
     yield Finding(f"Whole answers change by {', '.join(listed)}.", figure="copying-lengths")
+
+
+@experiment.finding
+def what_each_head_does(run: Record, copying_follows: DataFrame) -> Finding:
+    heads = [name for name in copying_follows["condition"].unique() if name not in (_UNTOUCHED, _ALL)]
+    carrying = {*run.rows("role_parts", role="carry").get("part", ()), *run.heads.reliable()}
+    names: dict[str, list[str]] = {}
+    for head in heads:
+        copies = _following(run, head).low > _COPIES
+        does = "copies x's first digit" if copies else "moves the carry" if head in carrying else "has no known role"
+        names.setdefault(does, []).append(head)
+    listed = "; ".join(f"{does}: {', '.join(own)}" for does, own in names.items())
+    together = _following(run, _ALL)
+    return Finding(
+        f"Given their outputs from a sum with another first digit in x, those heads raise that digit's probability by "
+        f"{together.points()}. By what each does alone, {listed}.",
+        together,
+        "copying-follows",
+    )
+
+
+@experiment.figure
+def following(run: Record, copying_follows: DataFrame) -> Figure:
+    names = [name for name in copying_follows["condition"].unique() if name != _UNTOUCHED]
+    table = DataFrame({"head": name, **_following(run, name)._asdict()} for name in names)
+    caption = (
+        "A head gets its output from a sum whose x starts with another digit. One that copies makes the model write "
+        f"that digit, which no sum of the column gives. {sample_sizes(table, 'test sums')}."
+    )
+    chart = dots(table, "head", None, "rise in that digit's probability", shares=False, unit="points", rule=0)
+    return Figure("copying-follows", "Does the first digit follow x through them?", caption, table, chart)
 
 
 @experiment.figure
@@ -166,13 +235,14 @@ def by_length(copying_answers: DataFrame) -> Figure:
 @experiment.claim("copying", "A few heads make long sums start with an operand's digit")
 def copy(run: Record, copying_heads: DataFrame, more: float = 0.2, fewer: float = 0.1) -> Iterator[Check]:
     """Against random heads, zeroing them gives over {more:points} more right first digits, and over {fewer:points}
-    fewer copied ones.
+    fewer copied ones. With another sum's outputs, they raise the probability of its x's first digit by as much.
     """
     _chosen(copying_heads)
     gain = Estimate.paired(_first_digits(run, _ZEROED), _first_digits(run, _RANDOM))
     yield Check("Right first digits of long sums: these heads zeroed, minus random ones", gain, more)
     fall = Estimate.paired(_first_digits(run, _RANDOM, "copies"), _first_digits(run, _ZEROED, "copies"))
     yield Check("Copied first digits: random heads zeroed, minus these", fall, fewer)
+    yield Check("Rise of another sum's first digit of x, given its outputs", _following(run, _ALL), fewer)
 
 
 @experiment.claim("copying-spares", "Short sums do without those heads", figure="copying-lengths")

@@ -26,7 +26,7 @@ def rivals(study: Sums, heads: CarryHeads, pairs: int) -> DataFrame:
     return study.patch(study.draw("test", pairs), sorted(untried, key=Component.parse))
 
 
-@experiment.finding
+@worked.finding
 def leading_head(heads: CarryHeads) -> Finding:
     effect = heads.effect(heads.lead())
     return Finding(

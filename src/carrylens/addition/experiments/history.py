@@ -1,11 +1,11 @@
-"""When do the tuned model's heads and variables form? They are measured in every checkpoint.
+"""When do the tuned model's heads and roles form? They are measured in every checkpoint.
 
-A grown adder's variables are searched for in the last model, as in any. At that site and rank, each checkpoint then
-gets a fit of its own, since the directions turn during training.
+The roles' heads are those of the last model. Where a role is a subspace, each checkpoint gets a fit of its own at that
+site and rank, since the directions turn during training.
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import pandas as pd
 from pandas import DataFrame
@@ -15,6 +15,7 @@ from carrylens import (
     Estimate,
     Experiment,
     Figure,
+    Finding,
     Heads,
     Problem,
     Record,
@@ -27,8 +28,8 @@ from carrylens import (
 from carrylens.addition import Sums, TrainedHeads, TrainedSums
 
 experiment = Experiment("history", "Checkpoints", "When does the circuit form?", every_checkpoint=True)
-forming = Experiment("forming", "Variables", "When do the carry and the column's sum form?", every_checkpoint=True)
-# A depth counts as learnt, and a variable as held, from the checkpoint on which its curve stays above this.
+forming = Experiment("forming", "Roles forming", "When does each role form?", every_checkpoint=True)
+# A depth counts as learnt, and a role as held, from the checkpoint on which its curve stays above this.
 _LEARNT = 0.9
 _HELD = 0.6
 _REFIT_STEPS = 60
@@ -144,50 +145,40 @@ def effects_forming(heads: TrainedHeads, history: DataFrame) -> Figure:
     return Figure("history", "The heads' effects over the steps", caption, table, chart)
 
 
-@forming.table(each=lambda study: [("all",)] if study.variables.sizes["variables"] else [], cost=5)
-def variable_history(study: TrainedSums, run: Record) -> DataFrame:
-    source = study.variables
+@forming.table(cost=3, method="The roles were swapped again in each checkpoint.")
+def variable_history(study: TrainedSums, run: Record, role_sums: int) -> DataFrame:
+    roles = study.roles(role_sums).with_rows((study.tuned.run if study.tuned else run).some("role_parts"))
     tables = []
-    for name in source.sizes["variables"]:
-        (found,) = source.located(study.tuned.run if study.tuned else run, name)
-        finding, tuning, testing = (source.recorded(name, split) for split in ("find", "tune", "test"))
-        tables.append(
-            testing.test([finding.fit(found.component, found.rank, tuning, _REFIT_STEPS)]).assign(variable=name)
-        )
-    # It holds the recordings.
-    study.memo.clear()
+    for role, parts in roles.parts.items():
+        if not roles.heads(role):
+            finding, tuning = (roles.swaps(role, split, parts) for split in ("find", "tune"))
+            parts = [finding.fit(own.component, own.rank, tuning, _REFIT_STEPS) for own in cast(Any, parts)]
+        tables.append(roles.swaps(role, "test", parts).test(parts).assign(variable=role))
     return pd.concat(tables)
 
 
 def _curves(variable_history: DataFrame) -> DataFrame:
-    curve = variable_history["variable"].map({"carry": "the carry", "column-sum": "the column's sum"})
-    return summarise(variable_history.assign(curve=curve), ["variable", "curve", "step"], "right")
+    curve = "the " + variable_history["variable"].str.removesuffix("-sum")
+    return summarise(variable_history.assign(curve=curve), ["curve", "step"], "right")
 
 
 @forming.finding
-def variables_found(heads: TrainedHeads, variable_history: DataFrame) -> Iterator[str]:
-    for (name, what), table in _curves(variable_history).groupby(["variable", "curve"], sort=False):
-        if not (found := heads.variable(name))["found"]:
-            yield f"No subspace was found for {what}."
-            continue
-        step = stays_above(table, what, _HELD)
-        since = "" if step is None else f" From step {step:,} on, every checkpoint's own fit is above {_HELD:.0%}."
-        share = Estimate(found["accuracy"], found["low"], found["high"], found["n"]).percent()
-        yield f"A subspace of rank {found['rank']} in {found['component']} swaps {what} in {share} of sums.{since}"
+def when_roles_form(variable_history: DataFrame) -> Finding:
+    table = _curves(variable_history)
+    steps = {curve: stays_above(table, curve, _HELD) for curve in table["curve"].unique()}
+    dated = (f"of {curve} {'never do' if step is None else f'from step {step:,} on'}" for curve, step in steps.items())
+    return Finding(
+        f"Among the checkpoints, over {_HELD:.0%} of swaps keep working: those {', and those '.join(dated)}."
+    )
 
 
 @forming.figure
-def variables_forming(variable_history: DataFrame) -> Figure:
-    table = _curves(variable_history).drop(columns="variable")
+def roles_forming(variable_history: DataFrame) -> Figure:
+    table = _curves(variable_history)
     caption = (
-        "A variable is a few directions in the last token's state. A swap gives them the values that they have in "
-        "another sum, and works if the first digit changes as the arithmetic predicts. Each checkpoint has a fit "
-        f"of its own, and the dashed line is the bar for being found. {sample_sizes(table, 'test pairs')}."
+        "A swap gives a role's parts the outputs that they have in another sum, and works if the digit changes as the "
+        "arithmetic predicts. Heads are the last model's, and a subspace is fitted anew in each checkpoint. "
+        f"{sample_sizes(table, 'test swaps')}."
     )
-    return Figure(
-        "variables-forming",
-        "The two variables forming",
-        caption,
-        table,
-        curves(table, "step", "curve", "swaps that work", rule=_HELD),
-    )
+    chart = curves(table, "step", "curve", "swaps that work", rule=_HELD)
+    return Figure("variables-forming", "The two roles forming", caption, table, chart)

@@ -91,7 +91,7 @@ def _each_length(study: TrainedSums, problems: int) -> Iterator[tuple[Any, ...]]
 )
 def decoded(sums: list[Problem], study: Sums) -> DataFrame:
     rows = study.answers(sums, {"none": None}, with_mistakes=True).rename(columns={"correct": "whole_answer"})
-    return DataFrame(each.described_with_chain for each in sums).join(
+    return DataFrame(each.described_with_chain() for each in sums).join(
         rows[["output", "cut", "first_digit", "whole_answer"]]
     )
 

@@ -199,7 +199,7 @@ def what_each_is_told(answers: DataFrame, plans: DataFrame) -> Figure:
         .rename(columns={"fitted": "numbers fitted"})
         .join(table)
     )
-    return Figure("ladder", "The ladder: what each repair is told", caption, table.reset_index())
+    return Figure("told", "What each repair is told", caption, table.reset_index())
 
 
 @experiment.figure
@@ -338,23 +338,3 @@ def has_a_limit(run: Record, bar: float = 0.1) -> Check:
         )
     what = f"Repaired sums of {_VERY_LONG} digits or more that are right"
     return Check(what, longest, bar, above=False, is_share=True, no_effect=max(bar, shorter["correct"].mean()))
-
-
-@experiment.claim(
-    "mistakes",
-    "Missing carries are the commonest mistake in short sums",
-    "Appendix C and Figure 18: a chart, and no figure",
-    "mistakes",
-)
-def commonest_mistake(run: Record) -> Check:
-    """Up to 5 digits, they are commoner than any other explained kind.
-
-    Digits that no rule explains are no rival: they may be of any kind.
-    """
-    rows = _between(run, 1, _SHORT)
-    if rows["correct"].all():
-        raise DoesNotApply(f"The model made no mistake in {len(rows)} sums of up to {_SHORT} digits.")
-    kinds = addition.with_mistakes(rows.query("not correct"))["mistake"]
-    rival = max(["extra carry", *sorted(set(kinds) - {"missing carry", "unexplained"})], key=list(kinds).count)
-    what = f"Share of missing carries minus that of {rival}, among mistakes on sums of up to {_SHORT} digits"
-    return Check(what, Estimate.paired(kinds == "missing carry", kinds == rival), 0)

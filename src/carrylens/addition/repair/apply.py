@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
+from carrylens.addition.algorithm.ladder import Ladder, places_of_step
 from carrylens.addition.arithmetic.mistakes import EVIDENCE, find_mistake, shuffled_kinds
 from carrylens.addition.arithmetic.problem import Problem
 from carrylens.addition.arithmetic.prompts import Layout, Prompt
@@ -21,7 +22,10 @@ from carrylens.addition.sums.engine import SumEngine, on_sums
 from carrylens.batching import even_chunks
 from carrylens.engine.edits import Nudge, Rewrite, last_row_rewrites
 from carrylens.engine.held import zeroing
+from carrylens.engine.texts import Encoder
 from carrylens.errors import CarrylensError
+from carrylens.methods.editing.edits import Text
+from carrylens.methods.editing.patches import Patcher
 from carrylens.progress import Advance, ignore
 from carrylens.sites import Component
 
@@ -155,12 +159,27 @@ def _steering(engine: SumEngine, start: Prefill, treatment: Treatment) -> Steeri
     for prompt in start.prompts:
         # It raises unless each token of the answer is a column, which every repair counts on.
         engine.prompter.answer_places(prompt.problem)
+    if plan.ladder:
+        return _ladder_steering(engine, plan.ladder, start.prompts)
     if plan.repair == "paper":
         return paper_steering(plan, start.prompts, engine.heads, shuffle=treatment.control == "shuffled carries")
     pointing = Pointing.of(plan, engine)
     if plan.repair == "blind":
         return pointing.steering(layout, blind_aims(len(start.prompts), layout.width, _asker(engine, start, pointing)))
     return pointing.steering(layout, [told_aims(prompt.problem, treatment.control) for prompt in start.prompts])
+
+
+def _ladder_steering(engine: SumEngine, ladder: Ladder, prompts: Sequence[Prompt]) -> Steering:
+    """Each step gets the top rung's edits at its own places, and they are gone by the next."""
+
+    def texts(step: Step) -> list[Text]:
+        due = zip(step.rows, step.written, strict=True)
+        tokens = (0,) * (step.position + 1)
+        return [Text(tokens, row, places_of_step(prompts[row], written, step.position)) for row, written in due]
+
+    first = Step(prompts[0].layout.length - 1, list(range(len(prompts))), [0] * len(prompts))
+    patcher = Patcher(engine, Encoder(engine.tokenizer, None), ladder.edits("pointer", "carry", "top"), texts(first))
+    return Steering(lambda step: patcher.patches(texts(step)), persist=False)
 
 
 def _asker(engine: SumEngine, start: Prefill, pointing: Pointing) -> Ask:

@@ -1,8 +1,4 @@
-"""Finding a repair for a model: heads by patching on the finding set, strengths on the tuning set.
-
-1. On finding sums, one gradient gives how much each head's output favours that digit over the right one.
-2. On tuning sums, the leaders are zeroed greedily, for as long as long sums gain and short ones are spared.
-"""
+"""Finding a repair for a model: heads on the finding set, and strengths on the tuning set."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
@@ -12,13 +8,17 @@ from math import ceil
 from pathlib import Path
 from typing import Annotated, Any
 
-import pandas as pd
+import msgspec
 import torch
 from torch import Tensor
 
-from carrylens.addition.arithmetic.problem import SIDES, Pair, Problem
+from carrylens.addition.algorithm import rungs
+from carrylens.addition.algorithm.ladder import Ladder
+from carrylens.addition.algorithm.roles import Roles
+from carrylens.addition.algorithm.steps import Steps, Zeroing
+from carrylens.addition.arithmetic.problem import SIDES, Pair
 from carrylens.addition.arithmetic.prompts import Prompt
-from carrylens.addition.arithmetic.sampling import both_kinds, carry_pairs, fetch_pairs, uniform_problems
+from carrylens.addition.arithmetic.sampling import Split, both_kinds, carry_pairs, fetch_pairs, uniform_problems
 from carrylens.addition.carry_heads import TOP, CarryHeads
 from carrylens.addition.repair.apply import told_aims
 from carrylens.addition.repair.fit import Fit, HeadIndices, layers_of, pointed_heads
@@ -26,6 +26,7 @@ from carrylens.addition.repair.lessons import Batches, asking, writing
 from carrylens.addition.repair.plan import (
     ASKING_ROLES,
     COPIED,
+    LADDER_DIGITS,
     ROLES,
     SLOTS,
     SPARED,
@@ -39,12 +40,11 @@ from carrylens.addition.repair.plan import (
 )
 from carrylens.addition.repair.pointers import Pointing, to_pointers, to_strengths
 from carrylens.addition.sums.digits import as_task, carry_patches
-from carrylens.addition.sums.engine import SumEngine, on_sums
-from carrylens.engine.edits import Patch
-from carrylens.engine.held import Logits, RecordedTexts, Spot, adding, zeroing
-from carrylens.errors import Unsupported
+from carrylens.addition.sums.engine import SumEngine
+from carrylens.errors import NoEvidence, Unsupported
+from carrylens.methods.model import Model
 from carrylens.progress import Advance, ignore, part_of
-from carrylens.sites import EVERY, Component, Head, as_heads
+from carrylens.sites import Head, as_heads
 from carrylens.study.checkpoints import Checkpoints
 
 # What `redirect` tries: the share of its own row that a head keeps, and the weight on each deciding digit.
@@ -52,6 +52,8 @@ _KEPT = (0.0, 1.0)
 _WEIGHTS = (0.25, 0.5, 0.75, 1.0)
 _TUNING_DEPTHS = (1, 2, 4)
 _LEAST_TO_CONFIRM = 32
+# Only half of the sums that a head is priced on are long ones.
+_UNCOPYING = Zeroing(price=0.02, most=4)
 # As a share of the layers.
 _ROOM_BELOW = 1 / 4
 # A step's solve takes the cube of this.
@@ -88,6 +90,8 @@ class Calibrator:
             return self._redirect(advance)
         if repair == "uncopy":
             return self._uncopy(advance)
+        if repair == "ladder":
+            return self._ladder(advance)
         if repair == "guided":
             return self.guided(advance)
         return self.blind(self.guided(part_of(advance, 0.85)), part_of(advance, 0.15))
@@ -150,11 +154,52 @@ class Calibrator:
     def zeroing(self, heads: Iterable[Any]) -> Plan:
         return self._plan("uncopy", {}, {}, zeroed=tuple(as_heads(heads)))
 
+    def copying_heads(self, long: int, short: int, count: int) -> list[str]:
+        """Return the heads whose zeroing mends the first digit of sums of `long` digits, and spares `short` ones."""
+        engine = self._engine
+        group = engine.prompter.group
+        seed = self._settings.seed
+
+        def first_digits(split: Split) -> Steps:
+            lots = (uniform_problems(ceil(digits / group), count, split, seed, group=group) for digits in (long, short))
+            return Steps.of(engine, [problem for lot in lots for problem in lot], digits=1)
+
+        return first_digits("find").to_zero([], first_digits("tune"), _UNCOPYING, seed)
+
+    def lower_rungs(self, roles: Roles, digits: int, count: int) -> Plan:
+        """Return a ladder without its top rung, tuned on `count` sums of so many `digits`."""
+        return self._of_ladder(rungs.lower(roles, digits, count))
+
+    def top_rung(self, lower: Ladder, digits: int, count: int, advance: Advance) -> Plan:
+        """Return a whole ladder, whose top rung is found on `count` sums of so many `digits`."""
+        return self._of_ladder(rungs.top(self._roles(count), lower, digits, advance))
+
+    def _ladder(self, advance: Advance) -> Plan:
+        count = self._settings.pairs
+
+        def lower() -> Tensor:
+            roles = self._roles(count).widest()
+            parts = {role: roles.find(role, part_of(advance, 0.1)) for role in ("column", "carry")}
+            ladder = rungs.lower(replace(roles, parts=parts), COPIED, count)
+            return torch.tensor(list(msgspec.json.encode(ladder)), dtype=torch.uint8)
+
+        try:
+            ladder = msgspec.json.decode(bytes(self._checkpoints.remember("ladder", lower).tolist()), type=Ladder)
+        except NoEvidence as reason:
+            raise Unsupported(f"This model has no ladder. {reason}") from reason
+        return self.top_rung(ladder, LADDER_DIGITS, count, part_of(advance, 0.8))
+
+    def _roles(self, count: int) -> Roles:
+        engine = self._engine
+        return Roles.of(Model(engine.source, engine.prompter.prompting, engine), count, self._settings.seed)
+
+    def _of_ladder(self, ladder: Ladder) -> Plan:
+        return self._plan("ladder", {1: tuple(as_heads(ladder.carries))} if ladder.carries else {}, {}, ladder=ladder)
+
     def _uncopy(self, advance: Advance) -> Plan:
-        long, short = (ceil(digits / self._engine.prompter.group) for digits in (COPIED, SPARED))
-        rows = copying_heads(self._engine, long, short, self._settings.pairs, self._settings.seed)
+        heads = self.copying_heads(COPIED, SPARED, self._settings.pairs)
         advance(1.0)
-        if not (heads := list(rows[rows["chosen"]]["head"])):
+        if not heads:
             raise Unsupported(
                 f"No head was found whose zeroing helps {COPIED}-digit sums and spares short ones, so this model may "
                 "not fail by copying. Run carrylens explain on a wrong sum to see how it fails."
@@ -268,83 +313,3 @@ class Calibrator:
             calibration=asdict(self._settings) | {"depths": list(self._settings.depths)} | found,
             **rest,
         )
-
-
-_NOMINATED = 8
-_MOST_HEADS = 4
-# In the mean probability of the right first digit.
-_LEAST_GAIN = 0.03
-_MOST_LOSS = 0.02
-
-
-class _Starts:
-    """Sums whose first answer token is about to be written."""
-
-    def __init__(self, engine: SumEngine, problems: Sequence[Problem], parts: Sequence[Component]) -> None:
-        prompter = engine.prompter
-        prompts = list(map(prompter.prompt, problems))
-        self._engine = engine
-        self.spots = [Spot(prompt.tokens, len(prompt.tokens) - 1) for prompt in prompts]
-        self.held = RecordedTexts.record(engine, self.spots, parts)
-        self.right = torch.tensor([prompter.answer_tokens(problem)[0] for problem in problems])
-        self.copied = torch.tensor([[prompter.digit_tokens[own] for own in each.columns[0]] for each in problems])
-
-    def chance(self, heads: Sequence[Head]) -> float:
-        """Return the mean probability of the right first digit with these heads zeroed."""
-
-        def editing(_: list[int], position: int) -> list[Patch]:
-            return [zeroing(self._engine, Component("head", *head), position) for head in heads]
-
-        def read(logits: Logits, batch: list[int]) -> Tensor:
-            return logits.softmax(1)[range(len(batch)), self.right[batch]]
-
-        return float(self.held.under(self._engine, self.spots, editing, read).mean())
-
-
-@on_sums
-def copying_heads(engine: SumEngine, width: int, spared: int, count: int, seed: int) -> pd.DataFrame:
-    """Return a row for each nominated head, with its `slope`, and whether it was `chosen`. Those come first.
-
-    Long sums have `width` columns, and short ones `spared`.
-    """
-    group = engine.prompter.group
-    slopes = _slopes(engine, uniform_problems(width, count, "find", seed, group=group))
-    nominated = sorted(slopes, key=lambda head: -slopes[head])[:_NOMINATED]
-    parts = [Component("head", *head) for head in nominated]
-    long = _Starts(engine, uniform_problems(width, count, "tune", seed, group=group), parts)
-    short = _Starts(engine, uniform_problems(spared, 2 * count, "tune", seed, group=group), parts)
-    floor = short.chance(()) - _MOST_LOSS
-    chosen: list[Head] = []
-    while len(chosen) < _MOST_HEADS:
-        bar = long.chance(chosen) + _LEAST_GAIN
-        chances = {head: long.chance([*chosen, head]) for head in nominated if head not in chosen}
-        helpful = sorted((head for head in chances if chances[head] > bar), key=lambda head: -chances[head])
-        if (best := next((head for head in helpful if short.chance([*chosen, head]) > floor), None)) is None:
-            break
-        chosen.append(best)
-    listed = dict.fromkeys([*chosen, *nominated])
-    return pd.DataFrame({"head": str(head), "slope": slopes[head], "chosen": head in chosen} for head in listed)
-
-
-def _slopes(engine: SumEngine, problems: Sequence[Problem]) -> dict[Head, float]:
-    """Return the slope of the copied digits' lead over the right one, for a factor on each head's output."""
-    layers = [Component("head", layer, EVERY) for layer in sorted(engine.anatomy.kv_heads_in)]
-    recorded = _Starts(engine, problems, layers)
-    totals = torch.zeros(len(layers), engine.heads)
-    for batch in recorded.held.batches(engine, recorded.spots, "gradient"):
-        spots = [recorded.spots[index] for index in batch]
-        with torch.enable_grad():
-            more = torch.zeros_like(totals).requires_grad_()
-            patches = []
-            for part, factors in zip(layers, more, strict=True):
-                outputs = recorded.held.activations(spots, part).unflatten(1, (engine.heads, -1))
-                patches.append(adding(engine, part, spots[0].position, (outputs * factors[:, None]).flatten(1)))
-            logits = recorded.held.resumed(engine, spots, patches).cpu()
-            lead = (
-                logits.gather(1, recorded.copied[batch]).logsumexp(1) - logits[range(len(batch)), recorded.right[batch]]
-            )
-            totals += torch.autograd.grad(lead.sum(), more)[0]
-    means = (totals / len(problems)).tolist()
-    return {
-        Head(part.layer, head): slope for part, own in zip(layers, means, strict=True) for head, slope in enumerate(own)
-    }

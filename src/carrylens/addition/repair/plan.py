@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from math import inf
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import pandas as pd
 
+from carrylens.addition.algorithm.ladder import Ladder
 from carrylens.addition.arithmetic.notation import Op
 from carrylens.addition.arithmetic.problem import Problem
 from carrylens.addition.arithmetic.sampling import check_depth
@@ -20,8 +21,8 @@ from carrylens.sites import Head
 from carrylens.storage import as_json, read_versioned, validated, write_atomically
 from carrylens.study.manifest import Manifest
 
-Repair = Literal["paper", "redirect", "guided", "blind", "uncopy"]
-REPAIRS: tuple[Repair, ...] = ("paper", "redirect", "guided", "blind", "uncopy")
+Repair = Literal["paper", "redirect", "guided", "blind", "uncopy", "ladder"]
+REPAIRS: tuple[Repair, ...] = get_args(Repair)
 Control = Literal["shuffled carries", "wrong columns", "no pointers"]
 CONTROLS: tuple[Control, ...] = ("shuffled carries", "wrong columns", "no pointers")
 
@@ -32,6 +33,7 @@ TOLD = {
     "guided": "the deciding columns and the answer's length, but no carry",
     "blind": "only where the operands' digits sit",
     "uncopy": "nothing",
+    "ladder": "the columns, each true carry, and the answer's length",
     "shuffled carries": "as paper, with another problem's carries",
     "right columns": "as guided",
     "wrong columns": "as guided, with every pointer at a random wrong column",
@@ -43,6 +45,8 @@ TUNING_WIDTH = 5
 # In digits: the sums on which copying heads are found, and those that zeroing them must spare.
 COPIED = 12
 SPARED = 4
+# The sums on which the ladder's top rung is found.
+LADDER_DIGITS = 20
 
 
 def check_strength(strength: float) -> None:
@@ -57,7 +61,7 @@ class Calibration:
     Parameters
     ----------
     pairs
-        Pairs for each search for heads, or for uncopy, sums.
+        Pairs for each search for heads, or for uncopy and ladder, sums.
     op
         paper: repair sums (+) or differences (-).
     depths
@@ -108,9 +112,8 @@ class Calibration:
 
     def widest(self, repair: str) -> Problem:
         """Return a problem as long as any that the calibration uses."""
-        digits = {"paper": 2 * max(self.depths), "redirect": TUNING_WIDTH, "uncopy": COPIED}.get(
-            repair, self.longest_fitted
-        )
+        known = {"paper": 2 * max(self.depths), "redirect": TUNING_WIDTH, "uncopy": COPIED, "ladder": LADDER_DIGITS}
+        digits = known.get(repair, self.longest_fitted)
         return Problem(10**digits - 1, 10**digits - 1, self.op)
 
     def check(self, repair: str) -> None:
@@ -139,7 +142,7 @@ def stored_calibration(manifest: Manifest) -> Calibration:
     return validated(stored, Calibration, "The run's manifest", "Run its command into a new folder")
 
 
-FORMAT = 3
+FORMAT = 4
 KIND = "carrylens plan"
 
 # What a row is doing. Only `blind` has the last two, its questions to the model.
@@ -149,7 +152,7 @@ ROLES = WRITING_ROLES + ASKING_ROLES
 # A pointed row is `(1 + own) * the head's own row`, plus a weight on each of five tokens.
 SLOTS = ("own", "x", "y", "deciding x", "deciding y", "first token")
 _LARGEST_POINTER = 1000
-_LATER = ("identity", "stacked", "zeroed")
+_LATER = ("identity", "stacked", "zeroed", "ladder")
 
 Pointers = dict[str, dict[Head, tuple[float, ...]]]
 
@@ -173,6 +176,7 @@ class Plan:
     identity: Identity | None = field(default=None, repr=False)
     stacked: bool = False
     zeroed: tuple[Head, ...] = ()
+    ladder: Ladder | None = None
 
     @property
     def told(self) -> str:
@@ -182,12 +186,16 @@ class Plan:
     @property
     def heads(self) -> list[Head]:
         """Return the heads that are re-weighted, pointed or zeroed."""
+        if self.ladder:
+            return self.ladder.heads
         groups = self.pointers.values() if self.pointers else self.carry_heads.values()
         return sorted({head for group in (*groups, self.zeroed) for head in group})
 
     @property
     def fitted(self) -> int:
-        """Return how many numbers were tuned on problems. `redirect` shares two among its heads."""
+        """Return how many numbers were tuned on problems. `redirect` shares two, and a ladder has its means."""
+        if self.ladder:
+            return sum(len(mean) for means in self.ladder.carries.values() for mean in means)
         weights = [weight for heads in self.pointers.values() for pointer in heads.values() for weight in pointer]
         return 2 if self.repair == "redirect" else sum(weight != 0 for weight in weights)
 
@@ -209,10 +217,10 @@ class Plan:
         return replace(self, repair="guided", pointers={role: self.pointers[role] for role in WRITING_ROLES})
 
     def to_json(self) -> dict[str, Any]:
-        """Return the plan in the earliest format that holds it: format 1 has no identity, and 2 no zeroed heads."""
+        """Return the plan in the earliest format that holds it. 2 added the identity, 3 `zeroed`, and 4 the ladder."""
         return {
             "kind": KIND,
-            "format": FORMAT if self.zeroed else 2 if self.identity else 1,
+            "format": FORMAT if self.ladder else 3 if self.zeroed else 2 if self.identity else 1,
             "told": self.told,
             "fitted": self.fitted,
             **{name: value for name, value in asdict(self).items() if name not in _LATER or value},
@@ -272,15 +280,18 @@ class _StoredPlan:
     identity: Identity | None = None
     stacked: bool = False
     zeroed: list[str] = field(default_factory=list)
+    ladder: Ladder | None = None
 
     def __post_init__(self) -> None:
         check_strength(self.strength)
         if (self.repair == "uncopy") != bool(self.zeroed):
             raise ValueError("an uncopy plan has heads to zero, and no other has")
+        if (self.repair == "ladder") != bool(self.ladder):
+            raise ValueError("a ladder plan has a ladder, and no other has")
         has_every_depth = all(int(depth) > 0 and heads for depth, heads in self.carry_heads.items())
-        if not has_every_depth or not (self.zeroed or "1" in self.carry_heads):
+        if not has_every_depth or not (self.zeroed or self.ladder or "1" in self.carry_heads):
             raise ValueError("it needs carry heads at depth 1, and at each depth that it lists")
-        roles = {"paper": (), "uncopy": (), "blind": ROLES}.get(self.repair, WRITING_ROLES)
+        roles = {"paper": (), "uncopy": (), "ladder": (), "blind": ROLES}.get(self.repair, WRITING_ROLES)
         if set(self.pointers) != set(roles) or not all(self.pointers[role] for role in roles if role != "end"):
             raise ValueError(f"a {self.repair} plan has pointers for the roles {list(roles)}")
         for weights in (weights for heads in self.pointers.values() for weights in heads.values()):

@@ -107,8 +107,10 @@ def _with_answers(
 
 
 @on_sums
-def staircases(engine: SumEngine, problems: Sequence[Problem], heads: Sequence[Any]) -> pd.DataFrame:
-    """Return a row for each problem, head and offset, averaged over the answer's digits.
+def staircases(
+    engine: SumEngine, problems: Sequence[Problem], heads: Sequence[Any], digit: int | None = None
+) -> pd.DataFrame:
+    """Return a row for each problem, head and offset, averaged over the answer's digits, or for one column's `digit`.
 
     `weight` is the attention to the column `offset` places to the right of the one being written, and `share` is its
     part of all the head's attention to the operands.
@@ -120,8 +122,12 @@ def staircases(engine: SumEngine, problems: Sequence[Problem], heads: Sequence[A
         weights = by_digit[:, -problem.width :]
         skipped = problem.width - weights.shape[1]
         shares = weights / weights.sum(-1, keepdim=True).clamp_min(1e-30)
-        for offset in range(weights.shape[1]):
-            share, weight = (part.diagonal(skipped + offset, 1, 2).mean(-1).tolist() for part in (shares, weights))
+        if digit is not None and digit < skipped:
+            continue
+        chosen = slice(None) if digit is None else slice(digit - skipped, digit - skipped + 1)
+        for offset in range(problem.width - (skipped if digit is None else digit)):
+            ahead = (part.diagonal(skipped + offset, 1, 2)[:, chosen] for part in (shares, weights))
+            share, weight = (part.mean(-1).tolist() for part in ahead)
             about = problem.described | {"width": problem.width, "offset": offset}
             rows += [about | {"head": str(h), "share": share[i], "weight": weight[i]} for i, h in enumerate(heads)]
     return pd.DataFrame(rows)
@@ -164,7 +170,7 @@ def following(
         for part in (problems, twins)
     )
     return pd.DataFrame(
-        problem.described_with_chain | {"head": str(head), "deciding": own[i][j], "elsewhere": other[i][j]}
+        problem.described_with_chain() | {"head": str(head), "deciding": own[i][j], "elsewhere": other[i][j]}
         for i, problem in enumerate(problems)
         for j, head in enumerate(heads)
     )

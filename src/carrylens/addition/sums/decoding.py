@@ -115,13 +115,14 @@ def decode(
 
 
 def rest_is_right(engine: SumEngine, prompts: Sequence[Prompt], run: Run) -> list[bool]:
-    """Say whether each answer ends right once it is given its first digit, after the `run` of its prompt.
+    """Say whether each answer ends right once it is given its next digit, after the `run` of its prompt.
 
     One pass checks all the digits. What is left to decode is the ending, or all from a token that is no digit, since
     the model may be writing a separator.
     """
     prompter = engine.prompter
-    answers = [prompter.answer_tokens(prompt.problem) for prompt in prompts]
+    earlier = [prompter.tokens_before(prompt.problem, prompt.digit) for prompt in prompts]
+    answers = [prompter.answer_tokens(prompt.problem)[len(own) :] for prompt, own in zip(prompts, earlier, strict=True)]
     count = min(map(len, answers)) if prompter.is_plain else 1
     given = torch.tensor([answer[:count] for answer in answers])
     cache = run.cache
@@ -136,9 +137,8 @@ def rest_is_right(engine: SumEngine, prompts: Sequence[Prompt], run: Run) -> lis
         if rows := [row for row in rows if known == count or expected[row][known - 1] not in prompter.digit_tokens]:
             before = cache.before(run.cache.length + known - 1).select(rows)
             start = Prefill([prompts[row] for row in rows], before, given[rows, known - 1 : known])
-            for row, each in zip(
-                rows, decode(engine, start, patience=0, begun=given[rows, :known].tolist()), strict=True
-            ):
+            begun = [earlier[row] + answers[row][:known] for row in rows]
+            for row, each in zip(rows, decode(engine, start, patience=0, begun=begun), strict=True):
                 right[row] = each.output == prompts[row].problem.answer
     return right
 

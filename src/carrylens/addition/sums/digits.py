@@ -32,14 +32,19 @@ from carrylens.tasks.task import Task
 
 @on_sums
 def first_digits(
-    engine: SumEngine, problems: Sequence[Problem], conditions: Conditions | None = None, whole_answers: bool = False
+    engine: SumEngine,
+    problems: Sequence[Problem],
+    conditions: Conditions | None = None,
+    whole_answers: bool = False,
+    digit: int = 0,
 ) -> pd.DataFrame:
     """Return a row for each CC or OC problem: whether its first digit is right, and the probabilities.
 
     With `conditions` it has a row for each `condition`, whose edits may name the places of a sum. They are gone by the
-    second digit, so the rest of a `whole_answer` is decoded only once.
+    second digit, so the rest of a `whole_answer` is decoded only once. A later `digit`, counted from 0, takes the
+    first's place, with the right ones before it fed in.
     """
-    prompts = [engine.prompter.prompt(problem) for problem in problems]
+    prompts = [engine.prompter.before_digit(problem, digit) for problem in problems]
     texts = [Text(prompt.tokens, number, prompt.places) for number, prompt in enumerate(prompts)]
     listed = conditions or {UNTOUCHED: []}
     patcher = Patcher(engine, Encoder(engine.tokenizer, None), every_edit(listed), texts)
@@ -183,6 +188,7 @@ def ablations(
     strength: float = 0.6,
     renormalise: bool = False,
     seed: int = 0,
+    digit: int = 0,
 ) -> pd.DataFrame:
     """Return a row for each problem, which must be of one depth, and each `method`.
 
@@ -193,8 +199,9 @@ def ablations(
     heads = as_heads(names)
     engine.check_heads(heads)
     first = problems[0]
-    donors = both_kinds(first.deciding(0) or 0, _DONORS, "tune", seed, first.width, first.op, first.group)
-    attention, values = _read_donors(engine, donors, heads)
+    depth = first.described_with_chain(digit)["depth"] or 0
+    donors = both_kinds(depth, _DONORS, "tune", seed, first.width, first.op, first.group, digit)
+    attention, values = _read_donors(engine, [engine.prompter.before_digit(each, digit) for each in donors], heads)
     picks = [stable_hash(f"donor {problem} {seed}") % len(donors) for problem in problems]
 
     def attending(chosen: Sequence[Head], add: float = 0) -> list[Edit]:
@@ -224,12 +231,12 @@ def ablations(
         for method, draw, chosen, _ in methods
     )
     conditions = dict(zip(about["condition"], (edits for *_, edits in methods), strict=True))
-    rows = first_digits(engine, problems, conditions, whole_answers=True)
+    rows = first_digits(engine, problems, conditions, whole_answers=True, digit=digit)
     return about.merge(rows, how="right", on="condition").drop(columns="condition")
 
 
 def _read_donors(
-    engine: SumEngine, donors: Sequence[Problem], heads: Sequence[Head]
+    engine: SumEngine, donors: Sequence[Prompt], heads: Sequence[Head]
 ) -> tuple[dict[Head, float], Values]:
     """Return every head's attention from the last token to the deciding column, and these heads' values there."""
     every = [Head(layer, head) for _, layer, head in engine.anatomy.components("value")]
@@ -237,11 +244,11 @@ def _read_donors(
 
     def read(prompts: list[Prompt]) -> Iterator[tuple[Tensor, Tensor]]:
         run = engine.read(prompts, [*patterns_of(every), *(part.activation for part in parts)])
-        keys = prompts[0].layout.column(donors[0].deciding(0))
+        keys = prompts[0].places[DECIDING]
         values = [activation_in(engine, run, part)[:, [key - run.start for key in keys]].cpu() for part in parts]
-        return zip(run.last_rows(every)[..., keys].sum(-1).float(), torch.stack(values, 1), strict=True)
+        return zip(run.last_rows(every)[..., list(keys)].sum(-1).float(), torch.stack(values, 1), strict=True)
 
-    weights, values = map(torch.stack, zip(*engine.each(donors, read), strict=True))
+    weights, values = map(torch.stack, zip(*engine.each_of(donors, lambda prompt: prompt, read), strict=True))
     return dict(zip(every, weights.mean(0).tolist(), strict=True)), values
 
 

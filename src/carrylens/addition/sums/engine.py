@@ -93,16 +93,17 @@ class SumEngine(Engine):
         return self.forward(*self.start(prompts), keep=keep, last_tokens=0)
 
     def judged(self, prompts: Sequence[Prompt], logits: Annotated[Tensor, "rows vocabulary"]) -> list[dict[str, Any]]:
-        """Return each problem and its first digit. `flipped` is the digit with the carry the other way."""
-        digits = self.prompter.digit_tokens
+        """Return each problem and the digit that it is at. `flipped` is the digit with the carry the other way."""
+        at = prompts[0].digit
+        digits = self.prompter.later_tokens if at else self.prompter.digit_tokens
         problems = [prompt.problem for prompt in prompts]
-        wanted = [[each.digit(0, each.carries_into(0) != flip) for flip in (False, True)] for each in problems]
+        wanted = [[each.digit(at, each.carries_into(at) != flip) for flip in (False, True)] for each in problems]
         tokens = torch.tensor(digits, device=logits.device)
         chosen = tokens[torch.tensor(wanted, device=logits.device)]
         probability = logits.softmax(-1)
         parts = [chosen == logits.argmax(1, True), probability.gather(1, chosen), probability[:, tokens].sum(1, True)]
         return [
-            problem.described_with_chain
+            problem.described_with_chain(at)
             | {"first_digit": bool(right), "flipped": bool(flipped)}
             | dict(zip(("p_right", "p_flipped", "p_digits"), shares, strict=True))
             for problem, (right, flipped, *shares) in zip(problems, torch.cat(parts, 1).tolist(), strict=True)

@@ -3,8 +3,8 @@
 1. To first order, swapping a direction u raises the targets' lead by (g·u)(d·u), where g is its gradient and d is the
    source's activation minus the base's. So the best directions are the leading eigenvectors of the mean of g dᵀ, made
    symmetric. One backward pass gives them for every site.
-2. Adam goes on from the better of those and the directions between the values' means, and QR keeps the basis
-   orthonormal. Its rate is halved whenever the score on the tuning pairs stalls, and it ends at the third stall.
+2. Adam goes on from the best of three starts: those, the directions between the values' means, and a linear probe's.
+   QR keeps the basis orthonormal. The rate is halved whenever the tuning score stalls, and the third stall ends it.
 
 A fit could join a direction that follows the variable but is never read with one that is read but never varies
 (Makelov et al.). So it may use only the directions in which real texts differ.
@@ -91,6 +91,15 @@ def between_means(activations: Vectors, values: Iterable[Sequence[int]], rank: i
     """Return the leading directions in which the means of the variable's values differ."""
     means = torch.stack([activations[list(rows)].mean(0) for rows in values])
     return torch.linalg.svd(means - means.mean(0), full_matrices=False).Vh[: min(rank, len(means) - 1)].T
+
+
+def predicting(activations: Vectors, values: Sequence[Sequence[int]], frame: Basis, rank: int) -> Basis:
+    """Return the directions of a frame from which least squares best reads the variable's value."""
+    marked = torch.zeros(len(activations), len(values))
+    for value, rows in enumerate(values):
+        marked[list(rows), value] = 1
+    weights = torch.linalg.pinv((activations - activations.mean(0)) @ frame) @ marked
+    return frame @ torch.linalg.svd(weights, full_matrices=False).U[:, : min(rank, len(values) - 1)]
 
 
 def mostly_of(activations: Vectors, values: Iterable[Sequence[int]], frame: Basis) -> Basis:

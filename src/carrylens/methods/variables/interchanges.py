@@ -45,7 +45,7 @@ class Interchanges:
         task: Task,
         at: Where = "last",
         components: Sequence[str] = (),
-        like: "Interchanges | None" = None,
+        like: Any = None,
     ) -> None:
         self._measured = model._measured
         self._task = TokenizedTask.of(task, model._source)
@@ -57,9 +57,10 @@ class Interchanges:
             if like is None:
                 return parts, Swaps.record(engine, self._task.checked(engine), at, parts)
             # The first texts were checked with their true answers, and a control's answers are meant to be unlikely.
-            return parts, Swaps.record(engine, self._task.distinct(engine), at, parts, like._swaps.held)
+            return parts, Swaps.record(engine, self._task.distinct(engine), at, parts, like._held)
 
         self._parts, self._swaps = self._measured(record)
+        self._held = self._swaps.held
         self._guesses: dict[Component, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def width(self, component: str) -> int:
@@ -85,11 +86,13 @@ class Interchanges:
         part = Component.parse(component)
         self._guess([part], rank)
         guess = self._guesses[part][0][:, :rank]
-        # The means may give too few directions, so the guess fills them up.
-        means = torch.cat([torch.tensor(self.between_means(component, rank).basis), guess], 1)[:, :rank]
         # A frame no larger than the subspace would leave the fit no choice.
-        frames = {part: fits.where_texts_vary(self._differences(part), least=2 * rank)}
-        return self._fitted(tuning, frames, [{part: means}, {part: guess}], steps, seed, advance)[0]
+        frame = fits.where_texts_vary(self._differences(part), least=2 * rank)
+        by_value = self._by_value(part)
+        others = fits.between_means(*by_value, rank), fits.predicting(*by_value, frame, rank)
+        # A variable of few values gives too few directions, so the guess fills them up.
+        starts = [{part: torch.cat([start, guess], 1)[:, :rank]} for start in (*others, guess)]
+        return self._fitted(tuning, {part: frame}, starts, steps, seed, advance)[0]
 
     def fit_inside(self, parts: Swapped, tuning: "Interchanges", steps: int = 200, seed: int = 0) -> list[Directions]:
         """Fit subspaces inside some heads or neurons, or a subspace's component, with as many directions as follow the

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from carrylens.batching import even_chunks
-from carrylens.engine.core import Engine
+from carrylens.engine.core import Engine, Item
 from carrylens.methods.variables.swaps import Move, Moves, Swaps
 from carrylens.progress import Advance, ignore
 from carrylens.sites import EVERY, Component
@@ -21,15 +21,16 @@ from carrylens.sites import EVERY, Component
 # For each layer, how far each of its parts is swapped, in all pairs alike or in each of several draws.
 Shares = Mapping[Component, Annotated[Tensor, "draws parts"]]
 STEPS = 45
+HEAD_COST = 0.02
 _RATE = 0.35
 _LESSONS_IN_A_STEP = 20
 # For each site, what a part costs in the loss, and how many are nominated at most.
-_COSTS = {"head": (0.02, 32), "neuron": (0.002, 256)}
+_COSTS = {"head": (HEAD_COST, 32), "neuron": (0.002, 256)}
 _FIRST_LOGIT = -1.0
 # A layer whose logits have all fallen below this is left alone, so that later passes can start above it.
 _GIVEN_UP = -3.0
-# Dropping parts may cost this much of the best accuracy.
-_SLACK = 0.02
+# Dropping parts may cost this much of the best probability.
+_SLACK = 0.01
 
 
 def by_shares(shares: Shares) -> Moves:
@@ -91,16 +92,16 @@ def nominated(
     return [first, *(part for part in others if found[part] > 0)]
 
 
-def pruned(parts: Sequence[Component], accuracy: Callable[[Sequence[Component]], float]) -> list[Component]:
+def pruned(parts: Sequence[Item], scored: Callable[[Sequence[Item]], float], slack: float = _SLACK) -> list[Item]:
     """Drop parts, the last first, until none can go. Many are tried in blocks, which grow smaller."""
     kept = list(parts)
-    best = accuracy(kept)
+    best = scored(kept)
     size = max(1, len(kept) // 8)
     while True:
         before = len(kept)
         for block in even_chunks(kept[::-1], size):
             rest = [part for part in kept if part not in block]
-            if rest and (score := accuracy(rest)) >= best - _SLACK:
+            if rest and (score := scored(rest)) >= best - slack:
                 kept, best = rest, max(best, score)
         if size == 1 and len(kept) == before:
             return kept
@@ -116,7 +117,7 @@ def chosen(
     def backward(shares: Callable[[], Shares]) -> None:
         finding.backward(engine, lambda: by_shares(shares()), _LESSONS_IN_A_STEP, rng)
 
-    def accuracy(parts: Sequence[Component]) -> float:
-        return float((tuning.leads(engine, by_shares(wholly(engine, parts))) > 0).float().mean())
+    def chance(parts: Sequence[Component]) -> float:
+        return float(tuning.leads(engine, by_shares(wholly(engine, parts))).sigmoid().mean())
 
-    return sorted(pruned(nominated(engine, layers, backward, steps, advance), accuracy))
+    return sorted(pruned(nominated(engine, layers, backward, steps, advance), chance))

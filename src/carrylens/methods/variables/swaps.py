@@ -8,7 +8,7 @@ import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import pandas as pd
 import torch
@@ -18,7 +18,7 @@ from carrylens.batching import grouped
 from carrylens.engine.core import Engine, Tokens
 from carrylens.engine.devices import Purpose
 from carrylens.engine.edits import Patch
-from carrylens.engine.held import Logits, RecordedTexts, Spot, Vectors, only
+from carrylens.engine.held import RecordedTexts, Spot, Vectors, lags_of, only
 from carrylens.engine.linear import only_logits_of
 from carrylens.errors import NoSuchPlace
 from carrylens.methods.patching.pairs import TokenPair, Where
@@ -69,9 +69,10 @@ class Swaps:
         sources, bases = ([spots[at] for at in indices] for spots in (self.sources, self.bases))
         return self.held.activations(sources, part) - self.held.activations(bases, part)
 
-    def patches(self, engine: Engine, moves: Moves, indices: list[int]) -> list[Patch]:
-        """Return the patches that make these moves in a batch of pairs, whose places may differ."""
-        positions = torch.tensor([self.bases[index].position for index in indices])[:, None, None]
+    def patches(self, engine: Engine, moves: Moves, indices: list[int], spots: Sequence[Spot]) -> list[Patch]:
+        """Return the patches that make these moves in a batch of pairs, which is resumed at these spots."""
+        places = torch.tensor([self.bases[index].position for index in indices])
+        positions = (places + torch.tensor(lags_of(spots)))[:, None, None]
         return [
             Patch(
                 *part.activation, at, partial(self._moved, part, move, indices), only(engine, part) * (positions == at)
@@ -99,17 +100,15 @@ class Swaps:
         indices, spots = zip(*_steps(self.pairs, list(map(min, places))), strict=True)
         answers = sorted({token for pair in self.pairs for answer in pair.targets + pair.foils for token in answer})
 
-        def editing(batch: list[int], _: int) -> list[Patch]:
-            own = [indices[step] for step in batch]
-            return [patch for swaps, its_moves in lanes for patch in swaps.patches(engine, its_moves, own)]
-
-        def read(logits: Logits, _: list[int]) -> Annotated[Tensor, "steps answers_best_and_token"]:
-            logs = logits.log_softmax(1)
-            return torch.cat([logs[:, answers], *logs.max(1, keepdim=True)], 1)
-
         held = RecordedTexts.record(engine, spots, self.held.parts, self.held)
-        found = held.under(engine, spots, editing, read).numpy()
-        rows = {(index, spot.text): row for index, spot, row in zip(indices, spots, found, strict=True)}
+        # For each pair and text: the answers' log-probabilities, the best one, and its token.
+        rows: dict[tuple[int, Tokens], Any] = {}
+        for batch in held.batches(engine, spots, "resume"):
+            pairs, own = [indices[step] for step in batch], [spots[step] for step in batch]
+            patches = [patch for swaps, its_moves in lanes for patch in swaps.patches(engine, its_moves, pairs, own)]
+            logs = held.resumed(engine, own, patches).log_softmax(1)
+            found = torch.cat([logs[:, answers], *logs.max(1, keepdim=True)], 1).cpu().numpy()
+            rows |= {(index, spot.text): row for index, spot, row in zip(pairs, own, found, strict=True)}
         columns = {token: column for column, token in enumerate(answers)}
 
         def judged(index: int, answer: Tokens) -> tuple[float, bool]:
@@ -152,11 +151,12 @@ class Swaps:
             lessons = [self.lessons[at] for at in batch]
             is_target = torch.tensor([[token in each.tokens for token in self._contenders] for each in lessons])
             with only_logits_of(engine.model, self._contenders), torch.set_grad_enabled(purpose == "gradient"):
-                patches = self.patches(engine, moves(), [each.pair for each in lessons])
+                spots = [each.spot for each in lessons]
+                patches = self.patches(engine, moves(), [each.pair for each in lessons], spots)
                 for patch in patches:
                     # The engine keeps a graph only if an edit's tensor asks for one, and cannot see inside a move.
                     patch.weight.requires_grad_(purpose == "gradient")
-                logits = self.held.resumed(engine, [each.spot for each in lessons], patches)[:, self._contenders].cpu()
+                logits = self.held.resumed(engine, spots, patches)[:, self._contenders].cpu()
                 for_targets = logits.masked_fill(~is_target, -torch.inf).logsumexp(1)
                 margins = for_targets - logits.masked_fill(is_target, -torch.inf).logsumexp(1)
             yield margins
@@ -183,7 +183,12 @@ class Swaps:
 
     @cached_property
     def _alike(self) -> list[list[int]]:
-        return list(grouped(self._spots, lambda spot: (len(spot.text), spot.position)).values())
+        """Return the lessons that could share a pass if memory allowed, so that no draw depends on the memory."""
+
+        def key(spot: Spot) -> tuple[int, int]:
+            return self.held.length_of(spot.text), len(spot.text) - spot.position
+
+        return list(grouped(self._spots, key).values())
 
     @cached_property
     def _contenders(self) -> list[int]:
