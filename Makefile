@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN = .venv/bin
-BENCHMARKS ?= graphs maps texts edges habits screening decoding scaling identifying training variable_heads
+BENCHMARKS ?= graphs maps texts edges habits screening decoding scaling identifying training variable_heads features
 
 .PHONY: study test lint reference benchmark benchmark-gpu
 

@@ -11,6 +11,7 @@ from .api.analysis import behaviour as behaviour
 from .api.analysis import check as check
 from .api.analysis import trace as trace
 from .api.patching import patch as patch
+from .api.profiles import profile as profile
 from .api.repairs import calibrate as calibrate
 from .api.repairs import explain as explain
 from .api.repairs import solve as solve
@@ -30,6 +31,7 @@ from .api.sum_inputs import sample_problems as sample_problems
 from .api.tuning import finetune as finetune
 from .api.tuning import grow as grow
 from .api.tuning import grow_several as grow_several
+from .engine.dictionaries import Dictionary as Dictionary
 from .engine.settings import Loading as Loading
 from .errors import CarrylensError as CarrylensError
 from .errors import CarrylensWarning as CarrylensWarning
@@ -48,7 +50,7 @@ from .report.drawing import curves as curves
 from .report.drawing import dots as dots
 from .report.drawing import heatmap as heatmap
 from .report.drawing import sample_sizes as sample_sizes
-from .report.drawing import side_by_side as side_by_side
+from .report.profiles import Profile as Profile
 from .sites import Component as Component
 from .study.claims import Check as Check
 from .study.claims import Claim as Claim

@@ -15,8 +15,12 @@ _AFTER_THE_NEURONS = (
     *(f"mlp.{name}" for name in ("down_proj", "c_proj", "dense_4h_to_h", "fc_out", "fc2")),
     *("feed_forward.down_proj", "feed_forward.w2", "fc2"),
 )
+_MLPS = ("mlp", "feed_forward", "block_sparse_moe", "ffn", "fc2")
 # For type checkers and for --help.
-SiteName = Literal["value", "value-group", "query", "key", "head", "attention", "neuron", "mlp", "residual"]
+SiteName = Literal[
+    "value", "value-group", "query", "key", "head", "attention", "neuron", "mlp", "residual",
+    "attention-normed", "mlp-input", "mlp-normed", "output", "feature", "error",
+]  # fmt: skip
 # A head's attention, after any rewrite. It is only read.
 PATTERN = "pattern"
 # What the heads mixed, before any patch of their outputs. It is only read.
@@ -43,7 +47,8 @@ class Site:
     same_as: str | None = None
 
 
-SITES = {
+# These are tried whenever a model is opened.
+USUAL_SITES = {
     "residual": Site(("",), "input", None, 0, "RES"),
     "query": Site((), "input", "heads", 1, "H{}.q"),
     "key": Site((), "input", "heads", 1, "H{}.k"),
@@ -51,9 +56,21 @@ SITES = {
     "value-group": Site((), "input", "kv_heads", 1, "KV{}", same_as="value"),
     "head": Site((), "output", "heads", 2, "H{}"),
     "attention": Site(_MIXERS, "output", None, 3, "ATT"),
-    "neuron": Site(_AFTER_THE_NEURONS, "input", "neurons", 4, "N{}"),
-    "mlp": Site(("mlp", "feed_forward", "block_sparse_moe", "ffn", "fc2"), "output", None, 5, "MLP"),
+    "neuron": Site(_AFTER_THE_NEURONS, "input", "neurons", 6, "N{}"),
+    "mlp": Site(_MLPS, "output", None, 7, "MLP"),
 }
+# A block's output is "normed" where a norm follows it, as in Gemma 2. A dictionary's parts may be at any stage.
+SITES = USUAL_SITES | {
+    "attention-normed": Site(_MIXERS, "output", None, 4, "ATT.out"),
+    "mlp-input": Site((*_MLPS[:-1], "fc1"), "input", None, 5, "MLP.in"),
+    "mlp-normed": Site(_MLPS, "output", None, 8, "MLP.out"),
+    "output": Site(("",), "output", None, 9, "OUT"),
+    "feature": Site((), "output", "features", 0, "F{}"),
+    "error": Site((), "output", None, 0, "ERR"),
+}
+OF_A_DICTIONARY = ("feature", "error")
+# A layer has thousands of these, so they are always screened, and a table has only the leaders.
+MANY = ("neuron", "feature")
 
 
 class Component(NamedTuple):
@@ -75,6 +92,8 @@ class Component(NamedTuple):
         """Say whether a change here can change `other`."""
         own = SITES[self.site]
         its = SITES[other.site]
+        if self.layer == other.layer and {self.site, other.site} & {*OF_A_DICTIONARY}:
+            return self != other
         side_by_side = own.width == its.width == "heads" and self.head != other.head
         return self.layer < other.layer or (self.layer == other.layer and own.stage < its.stage and not side_by_side)
 
@@ -89,7 +108,7 @@ class Component(NamedTuple):
                 return cls(
                     site if is_plain_head else found, *(EVERY if each == "*" else int(each) for each in match.groups())
                 )
-        examples = ", ".join(str(cls(each, 8, 3)) for each in SITES)
+        examples = ", ".join(str(cls(each, 8, 3)) for each in (*USUAL_SITES, "feature"))
         raise CarrylensError(f"Cannot read {name!r} as a part of a model. Write it like one of {examples}.")
 
 
@@ -99,7 +118,7 @@ def has_heads(site: str) -> bool:
 
 def place_name(site: str, layer: int, head: int) -> str:
     """Return `L24H0` for a query head, `L24KV0` for a KV group, and `L24` at a site without heads."""
-    return str(Component(site, layer, head)).partition(".")[0] if has_heads(site) else f"L{layer}"
+    return str(Component(site, layer, head)).partition(".")[0] if has_heads(site) or site == "error" else f"L{layer}"
 
 
 class Head(NamedTuple):

@@ -14,9 +14,8 @@ from transformers import AutoModelForCausalLM
 
 import carrylens
 from carrylens import Edit
-from carrylens.addition import Steps
 from carrylens.addition.algorithm.ladder import Ladder
-from carrylens.addition.algorithm.steps import Zeroing
+from carrylens.addition.algorithm.steps import Steps, Zeroing
 from carrylens.addition.arithmetic.sampling import both_kinds
 from carrylens.addition.opening import SumOpening
 from carrylens.addition.source import SumVariable

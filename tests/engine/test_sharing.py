@@ -39,14 +39,16 @@ def tokens_through(monkeypatch):
 
 
 def test_a_tree_of_prefixes_gives_the_logits_of_whole_texts(engine):
-    prompts = [engine.prompter.prompt(problem) for problem in [*digit_grid(), *digit_grid()[:9]]]
+    prompts = [
+        engine.prompter.prompt(problem) for problem in [*digit_grid().values(), *list(digit_grid().values())[:9]]
+    ]
     whole = engine.forward(torch.tensor([prompt.tokens for prompt in prompts]), Cache()).logits
     assert_close(engine.at_the_end(prompts).logits, whole, atol=1e-4, rtol=0)
 
 
 def test_a_grid_takes_well_under_two_thirds_of_its_tokens(engine_for, tokens_through):
     engine = engine_for(tiny.model("llama"))
-    prompts = [engine.prompter.prompt(problem) for problem in digit_grid()]
+    prompts = [engine.prompter.prompt(problem) for problem in digit_grid().values()]
     seen = tokens_through(0)
     engine.at_the_end(prompts)
     layout = prompts[0].layout

@@ -6,36 +6,47 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from carrylens import Profile
 from carrylens.addition.experiments import neurons
 from carrylens.study.record import Record
 
 X, Y = np.array(list(product(range(10), repeat=2))).T
 SUMS = X + Y
 NEURONS = {
-    "a step at 10": (SUMS >= 10, "decision"),
-    "a step down": (3.0 - (SUMS >= 10), "decision"),
-    "a steep slope at 10": (np.tanh(SUMS - 9.5), "decision"),
-    "the plain sum": (SUMS, "quantity"),
-    "the sum, falling": (-SUMS, "quantity"),
-    "a ramp that starts late": (np.maximum(SUMS - 4, 0), "quantity"),
-    "a step at 7": (SUMS >= 7, "unclear"),
-    "a step at 11": (SUMS >= 11, "unclear"),
-    "one digit": (X >= 5, "unclear"),
-    "the units of the sum": (SUMS % 10, "unclear"),
-    "a constant": (0 * SUMS, "unclear"),
+    "a step at 10": (SUMS >= 10, "step at 10", "has a step at 10"),
+    "a step down": (3.0 - (SUMS >= 10), "step at 10", "has a step"),
+    "a steep slope at 10": (np.tanh(SUMS - 9.5), "step at 10", "has a step"),
+    "the plain sum": (SUMS, "ramp", "is a ramp"),
+    "the sum, falling": (-SUMS, "ramp", "is a ramp"),
+    "a ramp that starts late": (np.maximum(SUMS - 4, 0), "ramp", "is a ramp"),
+    "a step at 7": (SUMS >= 7, "step at 7", "has a step at 7"),
+    "a step at 11": (SUMS >= 11, "step at 11", "has a step at 11"),
+    "one digit": (X >= 5, "x", "follows x alone"),
+    "the other digit": (np.cos(Y), "y", "follows y alone"),
+    "the units of the sum": (SUMS % 10, "period 10", "has a period of 10"),
+    "a wave": (np.cos(2 * np.pi * SUMS / 5), "period 5", "has a period of 5"),
+    "both ends": (abs(SUMS - 9) > 4, "sum", "follows their sum"),
+    "the difference": (abs(X - Y), None, "has no simple shape"),
+    "a constant": (0 * SUMS, None, "has no simple shape"),
 }
+
+
+def profile_of(values):
+    rows = pd.DataFrame({"part": "L0N0", "text": "", "token": "", "x": X, "y": Y, "activity": 1.0 * values})
+    return Profile(rows, ["x", "y"])
 
 
 @pytest.mark.parametrize("noise", [0, 0.3])
 @pytest.mark.parametrize("neuron", NEURONS)
-def test_a_planted_neuron_gets_its_own_kind(neuron, noise):
-    values, kind = NEURONS[neuron]
-    values = values + noise * np.std(values) * np.random.default_rng(0).normal(size=100)
-    assert neurons.shape_of(values, SUMS)[0] == kind
+def test_a_planted_neuron_gets_its_own_description(neuron, noise):
+    values, shape, said = NEURONS[neuron]
+    profile = profile_of(values + noise * np.std(values) * np.random.default_rng(0).normal(size=100))
+    assert profile.shape == shape and profile.sentences[0].startswith(f"L0N0 {said}")
 
 
-def test_a_step_explains_most_of_a_plain_sum_too():
-    assert neurons.shape_of(SUMS, SUMS)[2] == pytest.approx(0.67, abs=0.005)
+def test_a_step_explains_most_of_a_plain_sum_too_and_noise_explains_nothing():
+    assert profile_of(SUMS).explained["step at 10"] == pytest.approx(0.67, abs=0.01)
+    assert profile_of(np.random.default_rng(0).normal(size=100)).explained["sum"] < 0.1
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from carrylens.study.record import Record
 
 SUPPORTED, OPEN, WEAKER = "supported", "not enough data", "holds, but weaker"
 CONTRADICTED, MOOT = "contradicted", "does not apply"
-OF_EVERY_DIGIT = {"roles", "pointer", "misalignment", "mistakes"}
+OF_EVERY_DIGIT = {"roles", "pointer", "misalignment", "mistakes", "adding-neurons", "adding-lookups"}
 
 
 @dataclass
@@ -66,6 +66,8 @@ class World:
     random_swaps_that_work: float = 0.0
     other_digits_written: float = 0.9
     other_digits_written_with_another_sum_s_queries: float = 0.8
+    neuron_swaps_that_work: float = 0.9
+    loss_where_a_neuron_is_silent: float = 0.0
     rise_of_a_twin_s_first_digit: float = 0.5
     first_digits_without_copying_heads: float = 0.9
     short_sums_without_copying_heads: float = 0.8
@@ -173,6 +175,14 @@ class World:
             ),
             "pointer_swaps": self.table(
                 *({"condition": name, "right": self.yes(share)} for name, share in written.items())
+            ),
+            "adding_swaps": self.table(
+                {"swapped": "these neurons", "right": self.yes(self.neuron_swaps_that_work)},
+                {"swapped": "random neurons", "right": False},
+            ),
+            "adding_needs": self.table(
+                {"fires": True, "loss": 0.2 + self.jitter},
+                {"fires": False, "loss": self.loss_where_a_neuron_is_silent - self.jitter},
             ),
         }
 
@@ -349,6 +359,10 @@ CASES = [
     ("pointer", CONTRADICTED, World(other_digits_written=0.2)),
     # The queries hold the digit itself, so another sum's give that sum's digit.
     ("pointer", CONTRADICTED, World(other_digits_written_with_another_sum_s_queries=0)),
+    ("adding-neurons", OPEN, World(neuron_swaps_that_work=0.6)),
+    ("adding-neurons", CONTRADICTED, World(neuron_swaps_that_work=0.3)),
+    ("adding-lookups", WEAKER, World(loss_where_a_neuron_is_silent=0.1)),
+    ("adding-lookups", CONTRADICTED, World(loss_where_a_neuron_is_silent=0.2)),
     # Zeroing the heads helps, but the digit does not follow x through them.
     ("copying", CONTRADICTED, World(rise_of_a_twin_s_first_digit=0)),
     ("copying", OPEN, World(first_digits_without_copying_heads=0.3)),

@@ -12,9 +12,9 @@ import torch
 
 import carrylens
 from carrylens import CarrylensError, Edit, Problem
-from carrylens.addition import Steps
 from carrylens.addition.algorithm.ladder import Ladder, cause_of
 from carrylens.addition.algorithm.roles import Roles
+from carrylens.addition.algorithm.steps import Steps
 from carrylens.addition.arithmetic.sampling import uniform_problems
 from carrylens.addition.opening import SumOpening
 from carrylens.addition.source import Sums

@@ -1,4 +1,3 @@
-from .algorithm.steps import Steps as Steps
 from .arithmetic.mistakes import with_mistakes as with_mistakes
 from .carry_heads import CarryHeads as CarryHeads
 from .carry_heads import TrainedHeads as TrainedHeads
@@ -16,7 +15,6 @@ from .sums.attention import cut as cut
 from .sums.attention import following as following
 from .sums.attention import on_the_digits as on_the_digits
 from .sums.attention import pattern as pattern
-from .sums.attention import staircases as staircases
 from .sums.attention import within_columns as within_columns
 from .sums.digits import ablations as ablations
 from .sums.digits import as_task as as_task

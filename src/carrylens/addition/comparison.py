@@ -18,7 +18,6 @@ from carrylens.report.drawing import (
     colours,
     curves,
     sample_sizes,
-    side_by_side,
     tooltip,
     with_readings,
 )
@@ -101,7 +100,13 @@ def tunings_together(records: Sequence[Record], labels: Sequence[str]) -> Iterat
         for kind, part in table.groupby("kind")
     ]
     caption = f"{sample_sizes(table, 'test problems')} at each point. The paper's Figure 8."
-    yield Figure("together", "Accuracy by depth, for every run", caption, table, side_by_side(*panels))
+    yield Figure(
+        "together",
+        "Accuracy by depth, for every run",
+        caption,
+        table,
+        alt.hconcat(*panels).resolve_scale(color="independent"),
+    )
 
 
 @dataclass(frozen=True)

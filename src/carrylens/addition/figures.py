@@ -21,9 +21,8 @@ from carrylens.report.drawing import (
     dots,
     heatmap,
     sample_sizes,
-    side_by_side,
 )
-from carrylens.sites import has_heads
+from carrylens.sites import MANY, has_heads
 from carrylens.study.heads import Heads
 from carrylens.study.intervals import Estimate, summarise
 
@@ -63,7 +62,7 @@ def behaviour_figure(rows: pd.DataFrame) -> Figure:
         "Figure 2."
     )
     table = pd.concat([probability, accuracy.assign(curve=accuracy["curve"] + ": accuracy")])
-    chart = side_by_side(left, right)
+    chart = alt.hconcat(left, right).resolve_scale(color="independent")
     return Figure("behaviour", "The first digit, by the depth of its carry", caption, table, chart)
 
 
@@ -161,21 +160,21 @@ def lengths_figure(
 
 def map_figure(rows: pd.DataFrame) -> Figure:
     """Return the figure of a trace. Its table has each part's effect, and its mean for each side, exact ones first."""
-    keys = ["layer", "head"]
     site = rows["site"].iloc[0]
+    keys = ["site", "layer", "head"] if site == "feature" else ["layer", "head"]
     sides = rows.pivot_table("effect", keys, "side").reindex(columns=["x", "y"]).add_suffix("_side")
     rest = rows.groupby(keys).agg({"logit_difference": "mean", "exact": "all", "noise": "mean"})
     table = summarise(rows, keys, "effect", Estimate.change).join(sides.join(rest), on=keys)
     table = table.sort_values(["exact", "value"], ascending=False, ignore_index=True)
-    shown = Heads.named(table.assign(site=site))
+    shown = Heads.named(table.assign(site=table.get("site", site)))
     caption = (
         f"Each is one {site} activation, taken from the sum with a carry and put into the sum without. An "
         "effect is the "
         f"rise in the probability of the digit with the carry. {sample_sizes(table, 'pairs')}."
     )
-    if site == "neuron":
+    if site in MANY:
         chart = dots(shown, "part", None, "effect", unit="points", shares=False, rule=0)
-        return Figure("neurons", "The leading neurons", caption, table.rename(columns={"head": "neuron"}), chart)
+        return Figure(f"{site}s", f"The leading {site}s", caption, table.rename(columns={"head": site}), chart)
     caption += " The colour scale is a square root. If some cells are boxed, the others are only estimates."
     chart = heatmap(shown, "layer", "head", "effect", unit="points", about=["part"])
     return Figure(

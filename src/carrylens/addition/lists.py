@@ -6,6 +6,7 @@ from carrylens.addition.carry_heads import CarryHeads, TrainedHeads
 from carrylens.addition.comparison import studies_together, tunings_together
 from carrylens.addition.experiments import (
     ablation,
+    adding,
     again,
     attention,
     behaviour,
@@ -27,7 +28,7 @@ from carrylens.addition.experiments import (
     threshold,
 )
 from carrylens.addition.training.settings import stored_recipe
-from carrylens.experiments import circuit, heads, together
+from carrylens.experiments import circuit, features, heads, profiles, together
 from carrylens.study.manifest import Manifest
 from carrylens.study.record import RunKind
 
@@ -51,6 +52,9 @@ CARRY = RunKind(
         ablation.experiment,
         circuit.experiment,
         neurons.experiment,
+        adding.experiment,
+        features.experiment,
+        profiles.experiment,
         copying.experiment,
         sites.experiment,
         states.experiment,

@@ -15,7 +15,7 @@ from carrylens.addition.arithmetic.notation import MAX_DIGITS, Op
 from carrylens.addition.arithmetic.problem import Pair, Problem
 from carrylens.addition.arithmetic.prompts import Prompter, tokens_in
 from carrylens.addition.arithmetic.sampling import Split, check_depth, stable_hash
-from carrylens.addition.arithmetic.tasks import VariableName, digit_hypothesis, problem_of
+from carrylens.addition.arithmetic.tasks import VariableName, digit_hypothesis, grid_task, problem_of
 from carrylens.addition.carry_heads import TARGET_DEPTH, TrainedHeads
 from carrylens.addition.opening import SumOpening
 from carrylens.addition.repair.plan import Calibration, Plan, check_strength, stored_calibration
@@ -149,6 +149,14 @@ class Sums(Source):
         """Sample test sums of two columns with one carry, which the digit at `place` generates, or with none."""
         return sampling.single_carries(place, count, "test", self.seed, self.group)
 
+    def grid(self, digit: int = 0, column: int = 1, width: int = 2) -> Task:
+        """Return a task on one `digit` of an answer, with every two digits in one `column`. Both count from 0."""
+        return grid_task(self.model._prompter, digit, column, width)
+
+    def grid_sums(self, width: int = 2, first: tuple[int, int] = (3, 2)) -> dict[tuple[int, int], Problem]:
+        """Return a sum for every two digits in the second column."""
+        return sampling.digit_grid(self.group, 1, width, first)
+
     def pairs(self, split: Any, count: int, depth: int = 1, **how: Any) -> list[Pair]:
         """Sample pairs that differ in one digit. `how` may ask for a `control`, or name the answer's `digit`."""
         how = {"digit": self.digit} | how
@@ -179,7 +187,9 @@ class Sums(Source):
 
     def steps(self, sums: Sequence[Problem], digits: int | None = None) -> Steps:
         """Return the steps at which the first so many `digits` of these sums' answers are written, or all."""
-        return addition.Steps.of(cast(Any, self.model._engine), sums, digits)
+        from carrylens.addition.algorithm.steps import Steps
+
+        return Steps.of(cast(Any, self.model._engine), sums, digits)
 
     def roles(self, count: int) -> Roles:
         """Return the sums in which a digit's roles are looked for, and their swaps."""
@@ -226,7 +236,9 @@ class Sums(Source):
 
     def opened(self, opening: Opening, quiet: bool) -> tuple[Self, Opening]:
         """Settle the prompt and the columns, and refuse pairs that do not exist or do not fit the context."""
-        sums = SumOpening(opening.model, opening.tokenizer, opening.prompting, opening.loading)
+        sums = SumOpening(
+            opening.model, opening.tokenizer, opening.prompting, opening.loading, dictionaries=opening.dictionaries
+        )
         sums = sums.with_plans(list(self.plans.values()))
         sums = replace(sums, prompting=sums.found[1].settled(paper=self.preset == "paper"))
         study = replace(self, group=sums.group)

@@ -17,7 +17,7 @@ from carrylens.addition.carry_heads import CarryHeads
 from carrylens.addition.figures import ablation_figures, behaviour_figure, map_figure, staircase_figure
 from carrylens.addition.opening import SumOpening
 from carrylens.addition.repair.plan import check_strength
-from carrylens.api.patching import check_sweep
+from carrylens.api.patching import check_sweep, site_and_dictionaries
 from carrylens.api.results import Result
 from carrylens.api.sum_inputs import (
     ProblemLike,
@@ -29,13 +29,14 @@ from carrylens.api.sum_inputs import (
     some_heads,
 )
 from carrylens.batching import grouped
+from carrylens.engine.dictionaries import Dictionaries, Dictionary
 from carrylens.engine.settings import Loading
 from carrylens.errors import CarrylensError, CarrylensWarning, check_choice, check_size
 from carrylens.methods.editing.edits import Edits, Names, as_components, as_edits
 from carrylens.methods.patching.pairs import Method, pair_in_words, warn_of_idle_freezes
 from carrylens.progress import meter
 from carrylens.prompting import Prompting
-from carrylens.sites import SITES, SiteName
+from carrylens.sites import MANY, USUAL_SITES, SiteName
 from carrylens.storage import PathLike, as_json, input_paths
 from carrylens.study.record import Record
 
@@ -48,7 +49,7 @@ def trace(
     count: int = 32,
     width: int | None = None,
     op: Op = "+",
-    site: SiteName = "value",
+    site: SiteName | Dictionary = "value",
     at: At = "digit",
     method: Method = "screen",
     candidates: int = 12,
@@ -58,6 +59,7 @@ def trace(
     seed: int = 0,
     encoding: str | None = None,
     edits: Edits = (),
+    dictionary: Dictionaries = (),
     tokenizer: Any = None,
     prompting: Prompting | None = None,
     loading: Loading | None = None,
@@ -68,6 +70,7 @@ def trace(
     `heads` are patched exactly, in place of all. `digit` is the one of the answer that is traced, counted from 1. The
     components in `freeze` keep the base's activations. The summary lists the exact values first, largest first.
     """
+    site, dictionaries = site_and_dictionaries(site, dictionary)
     check_sweep(site, method, candidates)
     check_choice(at, get_args(At))
     check_size("count", count)
@@ -79,7 +82,7 @@ def trace(
     if others := [component for component in named if component.site != site]:
         raise CarrylensError(f"{others[0]} is not at the {site} site. Add --site {others[0].site}, or leave it out.")
     warn_of_idle_freezes(site, named, frozen)
-    opening = SumOpening(model, tokenizer, prompting, loading, edits=as_edits(edits))
+    opening = SumOpening(model, tokenizer, prompting, loading, dictionaries=dictionaries, edits=as_edits(edits))
     if pairs is None:
         chosen = sample(group=opening.group)
     else:
@@ -96,8 +99,8 @@ def trace(
         rows = carry_patches(opened, task, map(str, named), progress.advance, frozen=list(map(str, frozen)), **how)
     _warn_if_lost(rows["on_task"].mean())
     figure = map_figure(rows)
-    if site == "neuron":
-        rows = rows.rename(columns={"head": "neuron"})
+    if site in MANY:
+        rows = rows.rename(columns={"head": site})
     return Result(rows, lambda: figure, input_paths(pairs), first_pair)
 
 
@@ -293,7 +296,7 @@ def check(
         device = engine.model.device
         here = provenance(engine)
         sites = []
-        for site in SITES:
+        for site in USUAL_SITES:
             sites.append(agreement(engine, site))
             progress.advance(0.08)
         heads = None

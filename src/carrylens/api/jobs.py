@@ -74,7 +74,7 @@ class Job:
         folder.require(prompting=opening.prompting)
         if not folder.is_new and folder.manifest.asked.metric_scores:
             folder.require(**{request_key(folder.kind): {"metric_scores": study.request().metric_scores}})
-        return Design(study, self.own), opening
+        return Design(replace(study, has_dictionary=bool(opening.found[0].dictionaries)), self.own), opening
 
 
 def command_of(name: str, function: Callable[..., Any], arguments: Mapping[str, Any]) -> Callable[[str], str]:
@@ -100,7 +100,7 @@ def _flags(values: Mapping[str, Any], defaults: Mapping[str, Any]) -> Iterator[s
             yield f"--{flag}" if value else f"--no-{flag}"
         elif name in ("task", "pairs") and not isinstance(value, int):
             yield from (f"--{flag}", name_of(value))
-        elif is_dataclass(value) and name not in _FLAGS:
+        elif is_dataclass(value) and name not in (*_FLAGS, "dictionary"):
             yield from _flags(vars(value), {each.name: each.default for each in fields(value)})
         elif listed := [value] if isinstance(value, str) or not isinstance(value, Iterable) else list(value):
             yield from (f"--{flag}", *(_word(flag, each) for each in listed))
@@ -108,7 +108,7 @@ def _flags(values: Mapping[str, Any], defaults: Mapping[str, Any]) -> Iterator[s
 
 def _word(flag: str, value: object) -> str:
     if isinstance(value, os.PathLike) or (
-        flag in ("plan", "experiment", "hypothesis", "metric", "text", "edges") and isinstance(value, str)
+        flag in ("plan", "experiment", "hypothesis", "metric", "text", "edges", "dictionary") and isinstance(value, str)
     ):
         return Path(value).name
     return str(value) if isinstance(value, str | int | float) else f"YOUR-{flag.upper()}"

@@ -10,6 +10,7 @@ from typing import Any, cast, get_args
 import pandas as pd
 
 from carrylens.api.results import Result
+from carrylens.engine.dictionaries import Dictionaries, Dictionary, as_dictionaries
 from carrylens.engine.settings import Loading
 from carrylens.errors import CarrylensError, CarrylensWarning, check_choice
 from carrylens.methods.editing.edits import Edits, Names, Parts, Place, as_components, as_edits, as_parts
@@ -18,7 +19,7 @@ from carrylens.methods.patching.pairs import Direction, Method, Patching, Where,
 from carrylens.methods.variables.subspace import Subspace, by_part, labelled
 from carrylens.progress import meter, part_of
 from carrylens.report.patches import patch_figure
-from carrylens.sites import SITES, Component, SiteName
+from carrylens.sites import MANY, SITES, Component, SiteName
 from carrylens.storage import input_paths
 from carrylens.tasks.reading import PairsLike, read_task
 from carrylens.tasks.task import OwnMetric
@@ -28,7 +29,8 @@ def patch(
     model: Any,
     pairs: PairsLike,
     *,
-    site: SiteName = "head",
+    site: SiteName | Dictionary = "head",
+    layers: Sequence[int] = (),
     at: str | int | Sequence[int | str] = "all",
     method: Method = "screen",
     metric: str | OwnMetric | None = None,
@@ -44,18 +46,21 @@ def patch(
     spans: Sequence[str] = (),
     bos: bool = False,
     encoding: str | None = None,
+    dictionary: Dictionaries = (),
     tokenizer: Any = None,
     loading: Loading | None = None,
     quiet: bool = False,
 ) -> Result:
     """Give each base's pass the source's activation at one component after another, and measure what that changes.
 
-    Without `components`, they are all those of the `site`. Named ones are always patched exactly: each alone, or all
+    Without `components`, they are all those of the `site`, in these `layers` or in every one. A `dictionary` has the
+    site `feature`, and may itself be given as the site. Named ones are always patched exactly: each alone, or all
     `together`. `by_position` patches each whole layer, or each named component, at one position after another.
     A `path`, such as `L8H6 L9H9.q logits`, is a sender and the receivers through which alone its change is passed on.
     In the `direction` of noise, the source's pass is given the base's activation. `edits` hold in every pass.
     The summary lists the exact values first, largest in size first.
     """
+    site, dictionaries = site_and_dictionaries(site, dictionary)
     check_sweep(site, method, candidates)
     check_choice(direction, get_args(Direction))
     where = as_place(at)
@@ -73,13 +78,16 @@ def patch(
             "A path is a sender and at least one receiver, such as L8H6 L9H9.q, and is patched at all positions. Give "
             "it without --components, --freeze, --at and --by-position."
         )
-    if by_position and site == "neuron" and not named:
-        raise CarrylensError("All the neurons of a layer are its MLP. Use --site mlp, or name some neurons.")
+    if by_position and site in MANY and not named:
+        raise CarrylensError(
+            f"All the {site}s of a layer are a whole site, such as --site mlp. Use that, or name some."
+        )
     task = read_task(pairs, columns=columns, spans=spans, metric=metric, bos=bos, encoding=encoding)
     name = task.metric_name
     warn_of_idle_freezes(site, named, frozen)
     asked = Patching(
         site=site,
+        layers=tuple(layers),
         where=where,
         frozen=frozen,
         method=method,
@@ -95,7 +103,7 @@ def patch(
     from carrylens.methods.patching.table import patch_table
     from carrylens.methods.patching.tokens import TokenizedTask
 
-    source, _ = Opening(model, tokenizer, None, loading).found
+    source, _ = Opening(model, tokenizer, None, loading, dictionaries=dictionaries).found
     tokens = TokenizedTask.of(task, source)
     with open_engine(source) as engine, meter("Patching", quiet) as progress:
         progress.say("\n".join(pair_in_words(tokens.first_pair)))
@@ -123,9 +131,9 @@ def patch(
             CarrylensWarning,
             stacklevel=2,
         )
-    if site == "neuron":
-        rows = rows.rename(columns={"head": "neuron"})
-    figure = patch_figure(rows, name, direction, is_map=not (named or steps or site == "neuron"))
+    if site in MANY:
+        rows = rows.rename(columns={"head": site})
+    figure = patch_figure(rows, name, direction, is_map=not (named or steps or site in MANY))
     return Result(rows.assign(metric=name), lambda: figure, input_paths(pairs), tokens.first_pair)
 
 
@@ -156,6 +164,11 @@ def as_place(at: Any) -> Where:
     if not (place := Place.of(numbers)).is_fixed:
         raise CarrylensError("A patch has the same place in every pair. Give names, or numbers such as range(4, 9).")
     return (*names, *(part for part in place.parts if isinstance(part, int)))
+
+
+def site_and_dictionaries(site: SiteName | Dictionary, given: Dictionaries) -> tuple[SiteName, tuple[Dictionary, ...]]:
+    """Return a call's site and its dictionaries. One that is given as the site stands for its features."""
+    return ("feature", (site,)) if isinstance(site, Dictionary) else (site, as_dictionaries(given))
 
 
 def check_sweep(site: str, method: str, candidates: int) -> None:

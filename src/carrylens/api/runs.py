@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, cast, get_args
 from carrylens.api.jobs import Job, command_of, name_of
 from carrylens.api.patching import as_place
 from carrylens.api.results import Study, Variable
+from carrylens.engine.dictionaries import Dictionaries, as_dictionaries
 from carrylens.engine.settings import Loading
 from carrylens.errors import MOST, CarrylensError, check_choice, check_size
 from carrylens.identity import code_digest
@@ -67,6 +68,7 @@ def run_study(
     plans: Sequence[Any] = (),
     calibration: Any = None,
     experiments: Experiments = (),
+    dictionary: Dictionaries = (),
     tokenizer: Any = None,
     prompting: Prompting | None = None,
     loading: Loading | None = None,
@@ -79,7 +81,8 @@ def run_study(
     `plans` are used instead of calibrating those repairs; a `Calibration` sets the fits that the study makes itself.
     `experiments` are your own, or their files. A folder keeps the parts and experiments that it has, and gains these.
     Without a model, it is the first plan's, or else the default.
-    `ray` is the address of a Ray cluster to spread the work over, or `local` to start one.
+    With a `dictionary`, its features are searched too. `ray` is the address of a Ray cluster to spread the work over,
+    or `local` to start one.
     """
     arguments = dict(locals())
     own = as_experiments(experiments)
@@ -96,7 +99,7 @@ def run_study(
         )
     else:
         study = TaskSource.for_a_study(_read(task, arguments), name_of(task), preset, scope or Scope(), ablation)
-    opening = Opening(model, tokenizer, prompting, loading)
+    opening = Opening(model, tokenizer, prompting, loading, dictionaries=as_dictionaries(dictionary))
     return Job(study, opening, Path(out), command_of("study", run_study, arguments), own, ray, quiet)
 
 
@@ -130,6 +133,7 @@ def variable(
     force: bool = False,
     seed: int = 0,
     experiments: Experiments = (),
+    dictionary: Dictionaries = (),
     tokenizer: Any = None,
     prompting: Prompting | None = None,
     loading: Loading | None = None,
@@ -166,7 +170,7 @@ def variable(
         study = PairsSource.for_pairs(_read(pairs, arguments | {"metric": "probability"}), name_of(pairs), sizes, scope)
     else:
         raise CarrylensError("A hypothesis draws its own pairs. Give either it or the pairs.")
-    opening = Opening(model, tokenizer, prompting, loading)
+    opening = Opening(model, tokenizer, prompting, loading, dictionaries=as_dictionaries(dictionary))
     job = Job(
         study, opening, Path(out), command_of("variable", variable, arguments), as_experiments(experiments), quiet=quiet
     )

@@ -1,12 +1,13 @@
 """A command's flags, which are made from the arguments of its call in the library."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from inspect import Signature, signature
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from cyclopts import Group, Parameter
 
+from carrylens.sites import SiteName
 from carrylens.storage import check_ending, check_not_an_input, input_paths
 from carrylens.study.variable_source import Within
 
@@ -24,11 +25,16 @@ _TEXTS = tuple[str, ...]
 # How the arguments of the library's calls are written as flags, where that differs from their type in Python.
 _AS_FLAGS: dict[str, Any] = {
     **dict.fromkeys(("components", "freeze", "path", "heads", "edges", "nodes"), _TEXTS),
-    **dict.fromkeys(("depths", "test_widths", "seeds"), tuple[int, ...]),
+    **dict.fromkeys(("depths", "test_widths", "seeds", "layers"), tuple[int, ...]),
     **dict.fromkeys(("together", "by_position", "force"), Switch),
     **dict.fromkeys(("pairs", "task"), FileName | None),
     **dict.fromkeys(("plan", "export", "hypothesis"), Path | None),
     "out": Path,
+    "site": SiteName,
+    "dictionary": Annotated[
+        _TEXTS,
+        Parameter(help="Sparse dictionaries: each a folder of SAELens or sparsify, or a hub release as RELEASE:NAME."),
+    ],
     "quiet": Annotated[bool, Parameter(negative=(), help="Show no progress.")],
     "within": Annotated[Within, Parameter(name="--in")],
     "encoding": Encoding,
@@ -82,7 +88,7 @@ def with_flags_of(call: Callable[..., Any], *but: str) -> Callable[[Command], Co
 
 
 def _as_flag(argument: Any) -> Any:
-    kind = _AS_FLAGS.get(argument.name, argument.annotation)
+    kind = _AS_FLAGS.get(argument.name, _TEXTS if argument.annotation == Sequence[str] else argument.annotation)
     if title := _HEADINGS.get(argument.name):
         group = Group(title, sort_key=list(_HEADINGS).index(argument.name))
         kind = Annotated[kind, Parameter(name="*", group=group)]

@@ -27,7 +27,7 @@ app = App(
     suppress_keyboard_interrupt=False,
 )
 _COMMANDS = {
-    "run_commands": ("study", "variable", "report", "patch", "circuit"),
+    "run_commands": ("study", "variable", "report", "patch", "circuit", "profile"),
     "sum_commands": ("check", "trace", "problems", "calibrate", "solve", "explain", "grow", "finetune"),
 }
 _RESUMING = ("study", "variable", "calibrate", "finetune", "grow")

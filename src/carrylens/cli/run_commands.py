@@ -144,7 +144,9 @@ def patch(
     pairs
         A file with the columns base, source, target and foil, or clean, corrupted, answers and wrong_answers.
     site
-        The activation to patch.
+        The activation to patch. With a dictionary, give feature.
+    layers
+        Patch that site in these layers only.
     at
         all, last, changed, one of the spans, or positions such as 3 or -2, counted from 0.
     method
@@ -220,6 +222,8 @@ def circuit(
         For the carry, pairs to find the circuit on, and as many to test it on.
     width
         For the carry, their columns; by default twice the depth.
+    digit
+        For the carry, the digit of the answer, counted from 1.
     seed
         Seeds that sample.
     out
@@ -234,5 +238,40 @@ def circuit(
     found = carrylens.circuit(model, out=out, **flags)
     show.first_pair(found, json, flags.get("quiet", False))
     show.circuit(found, json)
+    if save:
+        found.save(save)
+
+
+@with_flags_of(carrylens.profile)
+def profile(
+    model: str, part: str, *, at: str | None = None, save: Path | None = None, json: Json = False, **flags: Any
+) -> None:
+    """Describe what a head, neuron, feature or subspace responds to, and which tokens it promotes.
+
+    Parameters
+    ----------
+    model
+        A hub id or a folder.
+    part
+        Such as L9H9, L8N3, L4F123 with a dictionary, or the file of a subspace.
+    pairs
+        A file of text pairs, whose sources are read. Without it, the part is read on sums.
+    by
+        One or two columns of that file, against which its activity is shown.
+    at
+        last, peak, a position or a span. By default a neuron or a feature is read at its peak, and the rest at last.
+    digit
+        On sums, the digit of the answer that is being written, counted from 1.
+    column
+        On sums, the column whose two digits take every value; by default that digit's.
+    width
+        The sums' columns; by default one more than that.
+    save
+        Also write the chart (.svg, .png, .pdf) or its table (.csv, .tex).
+    """
+    check_saving(save, flags.get("pairs"))
+    place = int(at) if at and at.removeprefix("-").isdecimal() else at
+    found = carrylens.profile(model, part, at=place, **flags)
+    show.profile(found, json)
     if save:
         found.save(save)

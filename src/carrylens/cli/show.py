@@ -20,10 +20,10 @@ from rich.table import Table
 from rich.text import Text
 
 from carrylens.methods.patching.pairs import pair_in_words
-from carrylens.sites import place_name
+from carrylens.sites import MANY, place_name
 
 if TYPE_CHECKING:
-    from carrylens import Circuit, Explanation, Plan, Problem, Result, Study, Tuning
+    from carrylens import Circuit, Explanation, Plan, Problem, Profile, Result, Study, Tuning
     from carrylens.addition.arithmetic.reader import Reading
     from carrylens.api.analysis import Checkup
     from carrylens.study.running import Forecast
@@ -154,14 +154,14 @@ def first_pair(result: Result | Circuit, json: bool, quiet: bool) -> None:
 def trace(result: Result, method: str, json: bool) -> None:
     table = result.summary.rename(columns={"value": "effect"})
     (site, at) = result.frame.loc[0, ["site", "at"]]
-    part = "neuron" if site == "neuron" else "head"
+    part = site if site in MANY else "head"
     if json:
         effects = records(table.sort_values(["layer", part]))
         print_json({"site": site, "at": at, "method": method, "effects": effects, "first_pair": result._first_pair})
         return
     rows = [
         (
-            place_name(site, row.layer, getattr(row, part)),
+            place_name(getattr(row, "site", site), row.layer, getattr(row, part)),
             f"{row.effect:+.4f}",
             f"[{row.low:+.4f}, {row.high:+.4f}]",
             *("" if isnan(value) else f"{value:+.4f}" for value in (row.x_side, row.y_side, row.logit_difference)),
@@ -179,7 +179,7 @@ def patch(result: Result, settings: dict[str, Any], json: bool) -> None:
     whole = result.frame.groupby("pair")["whole"].first()
     if json:
         ordered = table.sort_values(
-            [name for name in ("layer", "head", "neuron", "position") if name in table], kind="stable"
+            [name for name in ("layer", "head", *MANY, "position") if name in table], kind="stable"
         )
         found = {
             "pairs": len(whole),
@@ -231,6 +231,14 @@ def circuit(found: Circuit, json: bool) -> None:
     print_sentences(["", repr(found), *found.summary["split"]])
     if areas:
         print_sentences([f"Over all sizes, {' and '.join(areas)}."])
+
+
+def profile(found: Profile, json: bool) -> None:
+    if json:
+        figures = {name: getattr(found, name) for name in ("part", "sentences", "shape", "explained")}
+        print_json(figures | {"tokens": records(found.tokens), "texts": records(found.frame)})
+    else:
+        print_sentences(found.sentences)
 
 
 def problems(reading: Reading[Problem], json: bool) -> None:

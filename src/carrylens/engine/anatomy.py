@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from carrylens.engine.features import Attached
 from carrylens.errors import CarrylensError, Unsupported
-from carrylens.sites import SITES, Component
+from carrylens.sites import OF_A_DICTIONARY, SITES, Component
 
+_NORMS = {"attention-normed": "post_attention_layernorm", "mlp-normed": "post_feedforward_layernorm"}
 FAMILIES = "Llama, Mistral, Gemma, Qwen or another family in the manual's table"
 
 
@@ -22,8 +24,8 @@ class Anatomy:
     `of` reads the config, and `survey` corrects and completes that by running the model. `kv_heads_in` lists the layers
     that have heads. `faults` say why a site cannot be used. A pass of `whole_from` tokens or more takes no shortcut: it
     runs every layer on the whole text. A model that `rounds` gives logits that depend on the batch. The patches of the
-    `verified` sites have been compared with plain hooks, and `sizes` has the length of one part's activation wherever
-    that has been asked.
+    `verified` sites have been compared with plain hooks, and a verified dictionary has been tried on texts. The
+    `dictionaries` are by layer, and `sizes` has the length of one part's activation wherever that has been asked.
     """
 
     modules: list[nn.Module]
@@ -40,7 +42,8 @@ class Anatomy:
     trims_last_mlp: bool = False
     rounds: bool = False
     is_hooked: bool = False
-    verified: set[str] = field(default_factory=set)
+    dictionaries: Mapping[int, Attached] = field(default_factory=dict)
+    verified: set[Any] = field(default_factory=set)
     sizes: dict[tuple[str, int], int] = field(default_factory=dict)
 
     @classmethod
@@ -75,6 +78,9 @@ class Anatomy:
 
     def width(self, site: str, layer: int) -> int:
         """Return how many separate parts the site has in that layer."""
+        if site in OF_A_DICTIONARY:
+            features = self.dictionaries[layer].features if layer in self.dictionaries else 0
+            return features if site == "feature" else min(1, features)
         if (count := SITES[site].width) is None:
             return 1
         if count == "neurons":
@@ -90,6 +96,8 @@ class Anatomy:
         return [Component(site, layer, head) for layer in layers for head in range(self.width(site, layer))]
 
     def require(self, site: str) -> None:
+        if site in OF_A_DICTIONARY and not self.dictionaries:
+            raise CarrylensError("Features belong to a sparse dictionary. Give one, with --dictionary or dictionary=.")
         if site in self.faults:
             raise Unsupported(f"This model's {site} site cannot be used: {self.faults[site]}. Choose another site.")
 
@@ -100,6 +108,8 @@ class Anatomy:
         if site == "mlp" and hasattr(own, "experts") and hasattr(own, "post_feedforward_layernorm"):
             # Gemma 4 keeps its experts beside a dense branch, and the two are joined only here.
             return own.get_submodule("post_feedforward_layernorm"), "input"
+        if site in _NORMS and hasattr(own, _NORMS["mlp-normed"]):
+            return own.get_submodule(_NORMS[site]), "output"
         if site == "neuron" and hasattr(own, "experts"):
             raise Unsupported("some of its neurons are in experts")
         for path in SITES[site].modules:

@@ -10,7 +10,7 @@ Query heads share keys and values, so a patch to one head's copy is added as the
 The model's forward pass gets no cache, so it hands over the keys and values of the new tokens only.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Annotated, Any
@@ -22,6 +22,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from carrylens.batching import grouped
 from carrylens.engine.cache import Cache, KeysAndValues
 from carrylens.engine.edits import Edit, Patch, Rewrite, with_tensors
+from carrylens.engine.features import Attached
 from carrylens.errors import CarrylensError
 from carrylens.sites import MIXED, PATTERN
 
@@ -41,6 +42,14 @@ class Pass:
     kept: dict[tuple[str, int], Tensor] = field(default_factory=dict)
     keys_and_values: dict[int, tuple[KeysAndValues, KeysAndValues]] = field(default_factory=dict)
     fired: set[int] = field(default_factory=set)
+    # The dictionaries whose parts are kept or edited, by layer, and what each has read.
+    dictionaries: Mapping[int, Attached] = field(default_factory=dict)
+    _read: Tensor | None = None
+
+    @property
+    def places(self) -> set[tuple[str, int]]:
+        """Return the sites that are kept or patched, each with its layer."""
+        return {*self.keep, *((edit.site, edit.layer) for edit in self.edits if isinstance(edit, Patch))}
 
     def patches(self, site: str, layer: int, tokens: int) -> list[Patch]:
         """Return the patches of a site that a pass of so many tokens meets."""
@@ -61,7 +70,14 @@ class Pass:
         for patch in self.patches(site, layer, activation.shape[1]):
             activation = patch.applied(activation, self.cache.length)
         self.record(site, layer, activation)
-        return activation
+        if (attached := self.dictionaries.get(layer)) is None:
+            return activation
+        if site == attached.reads[0]:
+            self._read = activation
+        if site != attached.writes[0] or self._read is None:
+            return activation
+        has_error = ("error", layer) in self.places
+        return attached.visited(self._read, activation, lambda own, parts: self.visit(own, layer, parts), has_error)
 
     def record(self, site: str, layer: int, activation: Tensor) -> None:
         if (site, layer) in self.keep:

@@ -27,7 +27,7 @@ from carrylens.engine.hooks import Entrances, Stopped, hook_sites, last_of, stop
 from carrylens.engine.identify import fingerprint, identify, row_sums
 from carrylens.errors import CarrylensError
 from carrylens.identity import Identity, code_digest
-from carrylens.sites import EVERY, PATTERN, Component, Head
+from carrylens.sites import EVERY, OF_A_DICTIONARY, PATTERN, Component, Head
 
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
@@ -114,8 +114,8 @@ class Engine:
 
     @cached_property
     def hooks(self) -> str:
-        """Return a digest of the user's hooks, which work that resumes must find unchanged. Empty if there are none."""
-        found = user_hooks(self.model)
+        """Return a digest of the user's hooks and dictionaries, if any, which work that resumes must find unchanged."""
+        found = [*user_hooks(self.model), *(each.dictionary for each in self.anatomy.dictionaries.values())]
         return code_digest(found) if found else ""
 
     def identity_like(self, stored: Identity) -> Identity:
@@ -153,7 +153,8 @@ class Engine:
             self.anatomy.require(component.site)
             if component.layer >= self.layers or component.head >= self.anatomy.width(*component[:2]):
                 hint = f"Its last is {self.anatomy.components(component.site)[-1]}"
-                if component.layer < self.layers and component.layer not in self.anatomy.kv_heads_in:
+                has_no_heads = component.layer < self.layers and component.layer not in self.anatomy.kv_heads_in
+                if has_no_heads and component.site not in OF_A_DICTIONARY:
                     hint = f"That layer mixes tokens without heads; patch it whole, as L{component.layer}ATT"
                 raise CarrylensError(f"{self.name} has no {component}. {hint}.")
 
@@ -189,7 +190,8 @@ class Engine:
         working = 4 * shape.mlp_size + 8 * shape.hidden_size + 4 * shape.heads * tokens
         cached = 2 * shape.kv_heads * shape.head_size
         stored = {"resume": 0, "decode": cached, "record": cached + shape.hidden_size, "gradient": cached + working}
-        return tokens * (self.layers * stored[purpose] + working) * self.model.dtype.itemsize + 3 * 4 * shape.vocabulary
+        in_float32 = 3 * shape.vocabulary + 8 * tokens * sum(each.features for each in shape.dictionaries.values())
+        return tokens * (self.layers * stored[purpose] + working) * self.model.dtype.itemsize + 4 * in_float32
 
     def in_batches(
         self,

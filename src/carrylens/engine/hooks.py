@@ -11,9 +11,8 @@ from torch.utils.hooks import RemovableHandle
 
 from carrylens.engine.anatomy import Anatomy, forward_replaced
 from carrylens.engine.attention import Pass
-from carrylens.engine.edits import Patch
 from carrylens.errors import Unsupported
-from carrylens.sites import SITES
+from carrylens.sites import OF_A_DICTIONARY, SITES
 
 # For a layer, the input of the copies that join the batch there.
 Entrances = Mapping[int, Annotated[Tensor, "rows copies tokens hidden"]]
@@ -25,12 +24,15 @@ _LIBRARIES = ("accelerate", "carrylens", "peft", "torch", "transformers")
 def hook_sites(stack: ExitStack, anatomy: Anatomy, current: Pass, enter: Entrances, last_tokens: int) -> None:
     layers = anatomy.layers
     last = len(anatomy.layers) - 1
-    patched = [(edit.site, edit.layer) for edit in current.edits if isinstance(edit, Patch)]
-    places = {*current.keep, *patched, *(("residual", layer) for layer in enter)}
+    used = {layer for site, layer in current.places if site in OF_A_DICTIONARY}
+    current.dictionaries = {layer: anatomy.dictionaries[layer] for layer in used}
+    ends = (end for each in current.dictionaries.values() for end in (each.reads, each.writes))
+    places = {*current.places, *ends, *(("residual", layer) for layer in enter)}
     places = {(site, layer) for site, layer in places if site in SITES and SITES[site].modules}
     for module in layers[: min(enter, default=0)]:
         stack.enter_context(forward_replaced(module, skip))
-    for site, layer in places:
+    # Two sites may be one activation, which the earlier must then edit first.
+    for site, layer in sorted(places, key=lambda place: (place[1], SITES[place[0]].stage)):
         # The residual one past the last layer is that layer's output.
         module, end = anatomy.module(site, min(layer, last))
         visit = partial(_visit, current, site, layer, anatomy.width(site, layer))

@@ -13,8 +13,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from carrylens.engine.anatomy import Anatomy, borrowed
+from carrylens.engine.attaching import attach
 from carrylens.engine.core import Engine
 from carrylens.engine.devices import Budget, Recordings, free_bytes, rounds
+from carrylens.engine.dictionaries import Dictionary
 from carrylens.engine.hooks import REASON, user_hooks, without_user_hooks
 from carrylens.engine.linear import forgetting_offloaded, quick_linears
 from carrylens.engine.saved import SavedModel, only_cached_commit
@@ -44,6 +46,7 @@ class Source:
     by_name: Loading | None
     anatomy: Anatomy | None = None
     recordings: Recordings | None = None
+    dictionaries: tuple[Dictionary, ...] = ()
 
     @property
     def context(self) -> int | None:
@@ -79,6 +82,7 @@ def open_engine(source: Source) -> Iterator[Engine]:
             with without_user_hooks(model):
                 engine.surveyed = budget.within(lambda: survey(engine))
         engine.anatomy = _as_it_is_now(engine.surveyed, model)
+        attach(engine, source.dictionaries)
         yield engine
 
 

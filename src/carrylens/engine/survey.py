@@ -25,7 +25,7 @@ from carrylens.engine.devices import distance, is_out_of_memory, rounds, toleran
 from carrylens.engine.edits import Patch, Rewrite
 from carrylens.engine.hooks import at_input, at_output
 from carrylens.errors import CarrylensError, Unsupported
-from carrylens.sites import SITES, Component
+from carrylens.sites import SITES, USUAL_SITES, Component
 
 _TOKENS = 8
 # Branches of Gemma 3n and 4 that are neither attention nor an MLP, and belong to no site.
@@ -55,7 +55,7 @@ def survey(engine: Engine) -> Anatomy:
         with _on_the_cpu(model):
             if not agrees(_stock_logits(model, tokens).to(stock.device)):
                 raise CarrylensError(f"{engine.name} gives other logits on MPS than on the CPU. Use --device cpu.")
-    for site in (site for site, row in SITES.items() if row.modules):
+    for site in (site for site, row in USUAL_SITES.items() if row.modules):
         if fault := _failure(partial(_try_site, engine, tokens[:1], site)):
             engine.anatomy = replace(engine.anatomy, faults={**engine.anatomy.faults, site: fault})
     slow = engine.anatomy

@@ -14,6 +14,7 @@ from pandas import DataFrame
 
 from carrylens import (
     Check,
+    Component,
     DoesNotApply,
     Estimate,
     Experiment,
@@ -30,9 +31,9 @@ from carrylens import (
 
 experiment = Experiment("variable", "Variable", "Is each variable there?")
 
-ITSELF = ("the subspace", "the heads", "the neurons")
+ITSELF = ("the subspace", "the heads", "the neurons", "the features")
 NOTHING = "no swap"
-RANDOM = ("a random subspace", "random heads", "random neurons")
+RANDOM = ("a random subspace", "random heads", "random neurons", "random features")
 SHUFFLED = "a fit to shuffled targets"
 WHOLE = "the whole state"
 COPYING = "the source itself"
@@ -45,7 +46,7 @@ REAL = "the real text, for its own answer"
 # Runs of format 3 fitted in all directions, and then tested the fit without those in which texts do not vary.
 NATURAL = "only where texts vary"
 CONTROLS = (NOTHING, COPYING, RIVAL, WHOLE, *RANDOM, SHUFFLED, UNTRAINED)
-_KINDS = ("subspace", "heads", "neurons")
+_KINDS = ("subspace", "heads", "neurons", "features")
 
 # More than this share of the swaps must give their target.
 HOLDS_IT = 0.6
@@ -95,10 +96,10 @@ def _searched_again(study: VariableSource, parts: list[Any], recorded: list[Any]
     finding, tuning, testing = recorded
     if isinstance(parts[0], Subspace):
         return testing.test([finding.fit(parts[0].component, parts[0].rank, tuning, steps, study.seed, study.advance)])
-    return testing.test(finding.choose("neuron", tuning, seed=study.seed, advance=study.advance))
+    return testing.test(finding.choose(Component.parse(parts[0]).site, tuning, seed=study.seed, advance=study.advance))
 
 
-@experiment.table("variable_tests", each=_each_variable("-shuffled", "subspace", "neurons"), cost=2)
+@experiment.table("variable_tests", each=_each_variable("-shuffled", "subspace", "neurons", "features"), cost=2)
 def shuffled_targets(variable: str, study: VariableSource, run: Record, steps: int) -> DataFrame:
     """Fit and test on shuffled targets. On the true ones, a fit that chanced on the real direction would count."""
     tasks = (study.swaps(variable, split).shuffled(study.seed) for split in ("find", "tune", "test"))
@@ -256,6 +257,8 @@ def learnt(run: Record, margin: float = _MARGIN) -> Iterator[Check]:
     for each in Tested.working(run):
         if each.itself == "the heads":
             raise DoesNotApply("Whole heads are swapped, so nothing is fitted that could do the model's work.")
+        if each.itself == "the features":
+            raise DoesNotApply("A dictionary fits only its own model, so none can be searched on random weights.")
         yield each.lead_over(UNTRAINED)
 
 

@@ -133,7 +133,7 @@ def subspace(variable: str, study: VariableSource, variable_ranks: DataFrame, st
 
 
 @experiment.table(
-    each=_each_variable("heads", "neurons"),
+    each=_each_variable("heads", "neurons", "features"),
     cost=6,
     method="With the model frozen, a sigmoid mask nominated {within} to swap. On a second set of pairs, we dropped "
     "parts while the target's mean probability stayed within a point of its best. The rest were swapped whole, and "

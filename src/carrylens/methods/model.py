@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from carrylens.batching import shared_length
+from carrylens.engine.attaching import require_fitting_dictionaries
 from carrylens.engine.core import Engine, Outcome, Run
 from carrylens.engine.devices import stacked
 from carrylens.engine.edits import of_rows
@@ -82,7 +83,7 @@ class Model:
         """Return a model of the same shape, as it would be before any training."""
         with open_engine(self._source) as engine:
             name = f"{engine.name} with random weights"
-            untrained = replace(self._source, name=name, anatomy=None, by_name=None, recordings=None)
+            untrained = replace(self._source, name=name, anatomy=None, by_name=None, recordings=None, dictionaries=())
             made = untrained_twin(engine.model, seed)
         with open_engine(replace(untrained, weights=lambda: made)) as engine:
             return Model(untrained.held(engine), self._prompting)
@@ -100,6 +101,11 @@ class Model:
     def context(self) -> int | None:
         """Return the most tokens that a text may have, if the model says."""
         return self._source.context
+
+    @property
+    def dictionary_layers(self) -> list[int]:
+        """Return the layers that have a dictionary."""
+        return sorted(min(each.ends[0].layer, self.layers - 1) for each in self._source.dictionaries)
 
     @property
     def tokenizer(self) -> Any:
@@ -349,7 +355,12 @@ class Model:
         else:
             encoder = self._encoder(bos)
             encoded = [Text(encoder.encode(text, room), number) for number, text in enumerate(as_texts(texts))]
-        found = self._measured(lambda engine: work(engine, Patcher(engine, encoder, listed, encoded), encoded))
+
+        def checked(engine: Engine) -> Sequence[Any]:
+            require_fitting_dictionaries(engine, [text.tokens for text in encoded])
+            return work(engine, Patcher(engine, encoder, listed, encoded), encoded)
+
+        found = self._measured(checked)
         return found[0] if isinstance(texts, str) else found
 
     def _measured(self, work: Callable[[Engine], Outcome]) -> Outcome:

@@ -35,6 +35,7 @@ _FONT = "Helvetica, Arial, Liberation Sans, sans-serif"
 _THEME = {
     "font": _FONT,
     "view": {"stroke": None},
+    "concat": {"spacing": 30},
     "title": {"fontSize": 13},
     "axis": {
         "labelFontSize": 12,
@@ -207,11 +208,6 @@ def curves(
     return alt.layer(*layers).properties(width=width, height=250)
 
 
-def side_by_side(*panels: Any) -> Any:
-    """Put charts side by side, each with a legend of its own."""
-    return alt.hconcat(*panels, spacing=30).resolve_scale(color="independent")
-
-
 def dots(
     table: pd.DataFrame,
     label: str,
@@ -225,6 +221,7 @@ def dots(
     fixed: dict[str, str] | None = None,
     overlaid: bool = False,
     label_title: str | None = None,
+    width: int = 460,
 ) -> Any:
     """Draw a dot and a bar for each interval, with a row for each label and a panel for each value of `panel`.
 
@@ -258,9 +255,9 @@ def dots(
         return alt.layer(*layers).properties(width=width, height=len(labels) * (20 + 9 * per_label))
 
     if panel is None:
-        return draw(table, 460)
+        return draw(table, width)
     groups = table.groupby(panel, sort=False)
-    panels = [draw(rows, 280 if len(groups) > 1 else 460).properties(title=str(name)) for name, rows in groups]
+    panels = [draw(rows, 280 if len(groups) > 1 else width).properties(title=str(name)) for name, rows in groups]
     return alt.concat(*panels, columns=2, spacing=28)
 
 

@@ -11,6 +11,7 @@ from pandas import DataFrame
 
 from carrylens.errors import NoEvidence
 from carrylens.report.drawing import Figure, dots, heatmap, sample_sizes
+from carrylens.sites import MANY
 from carrylens.study.heads import Heads
 from carrylens.study.intervals import Estimate, summarise
 from carrylens.study.record import Record
@@ -38,7 +39,7 @@ def patch_summary(rows: pd.DataFrame, metric: str) -> pd.DataFrame:
     """Return, for each component, and position if there are any, the mean effect, and its share of the whole change."""
     keys = [name for name in ("component", "position") if name in rows]
     groups = rows.groupby(keys, sort=False)
-    about = groups[[name for name in ("site", "layer", "head", "neuron", "place", "exact") if name in rows]].first()
+    about = groups[[name for name in ("site", "layer", "head", *MANY, "place", "exact") if name in rows]].first()
     if "token" in rows:
         about.insert(len(about.columns) - 1, "token", groups["token"].agg(_tokens_there))
     shares = [signed_share(part["effect"], part["whole"]) for _, part in groups]

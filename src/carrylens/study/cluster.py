@@ -57,7 +57,11 @@ class RemoteModel:
             raise CarrylensError(f"Ray gives each worker its GPU, so {loading.device} cannot be chosen. Use cuda.")
         tokenizer = source.tokenizer if source.is_shared else opening.tokenizer
         by_name = replace(
-            opening, model=source.name, tokenizer=tokenizer, loading=replace(loading, memory=source.memory)
+            opening,
+            model=source.name,
+            tokenizer=tokenizer,
+            loading=replace(loading, memory=source.memory),
+            dictionaries=source.dictionaries,
         )
         return cls(by_name, _code_digest())
 

@@ -219,7 +219,9 @@ def require_same(folder: RunFolder, here: Provenance) -> None:
     if stored.identity and here.identity and (difference := stored.identity.difference(here.identity)):
         raise CarrylensError(f"This is not the model of the run in {folder.path}: {difference}. Choose another --out.")
     if stored.hooks != here.hooks:
-        raise CarrylensError(f"The model's hooks are not those of the run in {folder.path}. Choose another --out.")
+        raise CarrylensError(
+            f"The model's hooks or dictionaries are not those of the run in {folder.path}. Choose another --out."
+        )
     if stored.example_prompt != here.example_prompt:
         raise CarrylensError(
             f"{folder.path} holds a run with the prompt {stored.example_prompt!r}, and the tokenizer now gives "

@@ -133,6 +133,7 @@ class Source(ABC):
     begun: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     about: Mapping[str, Any] = field(default_factory=dict)
     group: int = 1
+    has_dictionary: bool = False
     search: CircuitSearch = field(default_factory=CircuitSearch)
     edits: Sequence[Edit] = ()
     written: frozenset[str] = frozenset()
@@ -190,13 +191,19 @@ class Source(ABC):
     def patch(self, task: Task, parts: Iterable[Names] = (), **how: Any) -> DataFrame:
         """Return a row for each pair and each of the `parts`, or else for each part of the site.
 
-        A part is a name, or several that are patched together. `how` may give the `site`, `direction`, `method` and
-        `candidates`, or ask for each place in turn with `by_place`.
+        A part is a name, or several that are patched together. `how` may give the `site`, its `layers`, the
+        place `where`, the `direction`, `method` and `candidates`, or ask for each place in turn with `by_place`.
         """
         from carrylens.methods.tasks import patch_rows
 
         asked = Patching(groups=tuple(map(as_components, parts)), **how)
         return patch_rows(self.model, task, asked, self.advance).assign(direction=asked.direction)
+
+    def profile(self, task: Task, parts: Sequence[str], at: Any = "last") -> DataFrame:
+        """Return the rows of a `Profile` for each of these parts, on a task's sources."""
+        from carrylens.methods.profiles import profile_rows
+
+        return profile_rows(self.model, task, parts, at)
 
     def circuit(self, finding: Task, testing: Task, **changes: Any) -> DataFrame:
         """Find a circuit on some pairs and run it on others, with these changes to the `search`."""

@@ -30,10 +30,10 @@ if TYPE_CHECKING:
     from carrylens.methods.model import Model
     from carrylens.methods.variables.interchanges import Interchanges
 
-Within = Literal["subspace", "heads", "neurons"]
+Within = Literal["subspace", "heads", "neurons", "features"]
 # The name of the one variable of a file of pairs.
 _UNNAMED = "variable"
-_RECORDED = {"subspace": [], "heads": ["L*H*"], "neurons": ["L*N*"]}
+_RECORDED = {"subspace": [], "heads": ["L*H*"], "neurons": ["L*N*"], "features": ["L*F*"]}
 _PAIRS = {"find": 512, "tune": 128}
 _LEAST_PAIRS = 48
 # A model must get more than this share of a hypothesis's real texts right.

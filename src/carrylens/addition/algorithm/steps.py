@@ -108,6 +108,11 @@ class Steps:
         """Return a random choice of at most so many of the steps."""
         return self.select(self.frame.sample(min(len(self), most), random_state=seed).index)
 
+    def recording(self, parts: Sequence[str]) -> "Steps":
+        """Return the same steps, run again so that these other parts can be read."""
+        held = RecordedTexts.record(self._engine, self._spots, list(map(Component.parse, parts)))
+        return replace(self, _record=lambda: held)
+
     def record(self, part: str) -> Annotated[Tensor, "steps size"]:
         """Return a head's output, such as `L9H9`, its query, `L9H9.q`, or a residual, at each step."""
         return self._held.activations(self._spots, Component.parse(part))

@@ -175,12 +175,19 @@ def uniform_problems(
     return _distinct(draw, count, stream, split, seed, f"{width}-digit problems")
 
 
-def digit_grid(group: int = 1) -> list[Problem]:
-    """Return sums of two columns, with every two digits in the second. In a token of several digits, all are alike."""
+def digit_grid(group: int = 1, column: int = 1, width: int = 2, first: Column = (3, 2)) -> dict[Column, Problem]:
+    """Return a sum for every two digits in one column, counted from 0. Each other column is like the `first`.
+
+    A first column has only the digits that neither shorten nor overflow it. In a token of several digits, all are
+    alike.
+    """
     ones = int("1" * group)
-    return [
-        join_columns([(3 * ones, 2 * ones), (x * ones, y * ones)], "+", group) for x, y in product(range(10), repeat=2)
-    ]
+    grid = {}
+    for x, y in product(range(10), repeat=2):
+        if column or (min(x, y) > 0 and x + y < 10):
+            columns = [(x, y) if at == column else first for at in range(width)]
+            grid[x, y] = join_columns([(own * ones, its * ones) for own, its in columns], "+", group)
+    return grid
 
 
 def single_carries(place: int | None, count: int, split: Split, seed: int, group: int) -> list[Problem]:

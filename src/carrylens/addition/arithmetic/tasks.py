@@ -11,7 +11,7 @@ import pandas as pd
 from carrylens.addition.arithmetic.notation import Op
 from carrylens.addition.arithmetic.problem import Pair, Problem, State, column_state
 from carrylens.addition.arithmetic.prompts import Prompt, Prompter
-from carrylens.addition.arithmetic.sampling import draw_chain, join_columns
+from carrylens.addition.arithmetic.sampling import digit_grid, draw_chain, join_columns
 from carrylens.errors import CarrylensError
 from carrylens.tasks.hypothesis import Hypothesis, Values
 from carrylens.tasks.task import Answers, Task, TextPair
@@ -42,18 +42,26 @@ def carry_task(pairs: Sequence[Pair], prompter: Prompter) -> Task:
     return Task(texts, pd.DataFrame(map(_described, pairs)), complete=prompter.prompting.chat)
 
 
-def problem_task(problems: Sequence[Problem], prompter: Prompter) -> Task:
-    """Return sums as the sources of a task, with the answer's first token as the target.
+def problem_task(problems: Sequence[Problem], prompter: Prompter, digit: int = 0) -> Task:
+    """Return sums as the sources of a task, with one `digit` of the answer, counted from 0, as the target.
 
-    Each base is the same sum with another last digit, and has no answer.
+    The right digits before it follow each sum. Each base is the same sum with another last digit, and has no answer.
     """
     texts = []
     for problem in problems:
         twin = replace(problem, y=problem.y + (1 if problem.y % 10 < 9 else -1))
-        target = _as_answer(prompter, prompter.answer_tokens(problem)[0])
-        places = _places(prompter.prompt(problem), 0)
-        texts.append(TextPair(prompter.text(twin, problem), prompter.text(problem), target, Answers(), places=places))
+        before = prompter.tokens_before(problem, digit)
+        target = _as_answer(prompter, prompter.answer_tokens(problem)[len(before)])
+        base, source = (prompter.text(each, problem) + prompter.decode(before) for each in (twin, problem))
+        texts.append(TextPair(base, source, target, Answers(), places=_places(prompter.prompt(problem), len(before))))
     return Task(texts, pd.DataFrame(each.described for each in problems), "probability", prompter.prompting.chat)
+
+
+def grid_task(prompter: Prompter, digit: int, column: int, width: int) -> Task:
+    """Return that task for every two digits in one column, which are its `x_digit` and `y_digit`."""
+    grid = digit_grid(prompter.group, column, width)
+    task = problem_task(list(grid.values()), prompter, digit)
+    return replace(task, columns=pd.DataFrame(list(grid), columns=["x_digit", "y_digit"]))
 
 
 def _as_answer(prompter: Prompter, token: int) -> Answers:

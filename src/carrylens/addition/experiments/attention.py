@@ -19,6 +19,7 @@ from carrylens import (
     Problem,
     Record,
     addition,
+    attention,
 )
 from carrylens.addition import CarryHeads, Sums
 
@@ -39,7 +40,7 @@ def _sums(study: Sums, staircase_sums: int) -> Iterator[tuple[Any, ...]]:
 )
 def staircase(sums: list[Problem], study: Sums, heads: CarryHeads) -> DataFrame:
     watched = sorted({*heads.best(), *heads.shortlist()}, key=Component.parse)
-    return addition.staircases(study.model, sums, watched)
+    return attention(study.model, watched, width=sums[0].width, count=len(sums), op=study.op, seed=study.seed).frame
 
 
 @experiment.table(each=_sums, cost=0.1)

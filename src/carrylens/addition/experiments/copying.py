@@ -10,6 +10,7 @@ from dataclasses import replace
 from math import ceil
 from typing import Any
 
+import altair as alt
 import pandas as pd
 from pandas import DataFrame
 
@@ -29,7 +30,6 @@ from carrylens import (
     curves,
     dots,
     sample_sizes,
-    side_by_side,
     summarise,
 )
 from carrylens.addition import Sums
@@ -229,7 +229,13 @@ def by_length(copying_answers: DataFrame) -> Figure:
     ]
     table = pd.concat(tables.values())
     caption = f"Free greedy decoding of uniform sums. {sample_sizes(table, 'test sums')} at each length."
-    return Figure("copying-lengths", "First digits and whole answers", caption, table, side_by_side(*panels))
+    return Figure(
+        "copying-lengths",
+        "First digits and whole answers",
+        caption,
+        table,
+        alt.hconcat(*panels).resolve_scale(color="independent"),
+    )
 
 
 @experiment.claim("copying", "A few heads make long sums start with an operand's digit")

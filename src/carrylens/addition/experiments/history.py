@@ -7,6 +7,7 @@ site and rank, since the directions turn during training.
 from collections.abc import Iterator
 from typing import Any, cast
 
+import altair as alt
 import pandas as pd
 from pandas import DataFrame
 
@@ -22,7 +23,6 @@ from carrylens import (
     addition,
     curves,
     sample_sizes,
-    side_by_side,
     summarise,
 )
 from carrylens.addition import Sums, TrainedHeads, TrainedSums
@@ -131,7 +131,13 @@ def circuit_forming(run: Record, heads: TrainedHeads, accuracy_history: DataFram
             "more attention a column gets when it decides. For one that pairs digits, it is the attention from a "
             f"column's second digit to its first. {sample_sizes(attention, 'test problems')}."
         )
-    return Figure("forming", "The circuit forming", caption, pd.concat([accuracy, attention]), side_by_side(*panels))
+    return Figure(
+        "forming",
+        "The circuit forming",
+        caption,
+        pd.concat([accuracy, attention]),
+        alt.hconcat(*panels).resolve_scale(color="independent"),
+    )
 
 
 @experiment.figure

@@ -10,6 +10,7 @@ from itertools import product
 from math import ceil, inf
 from typing import Any
 
+import altair as alt
 import pandas as pd
 from pandas import DataFrame
 
@@ -25,7 +26,6 @@ from carrylens import (
     curves,
     dots,
     sample_sizes,
-    side_by_side,
     summarise,
 )
 from carrylens.addition import Sums, TrainedHeads, TrainedSums
@@ -65,7 +65,9 @@ def over_the_steps(loss: DataFrame, held_out: DataFrame) -> Figure:
     scores = held_out.melt("step", ["first_digit", "whole_answer"], "curve").replace({"curve": {"_": " "}}, regex=True)
     scores = summarise(scores, ["curve", "step"], "value")
     left = curves(loss, "step", "curve", "loss", shares=False, unit=".2~f", width=340)
-    chart = side_by_side(left, curves(scores, "step", "curve", "held-out accuracy", width=340))
+    chart = alt.hconcat(left, curves(scores, "step", "curve", "held-out accuracy", width=340)).resolve_scale(
+        color="independent"
+    )
     caption = (
         f"The loss on answer tokens, in nats, averaged over {size} steps, and each checkpoint's accuracy on problems "
         f"of the training mixture that training never shows. {sample_sizes(scores, 'finding problems')}."
@@ -163,7 +165,9 @@ def by_depth(heads: TrainedHeads) -> Figure:
         "digit does. The paper's Figure 8."
     )
     table = pd.concat([first.assign(measure="first digit"), whole.assign(measure="whole answer")])
-    return Figure("generalisation", "Accuracy by depth", caption, table, side_by_side(*panels))
+    return Figure(
+        "generalisation", "Accuracy by depth", caption, table, alt.hconcat(*panels).resolve_scale(color="independent")
+    )
 
 
 @experiment.figure

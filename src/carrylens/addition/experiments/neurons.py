@@ -8,10 +8,8 @@ whether it decides the carry, or only holds their sum.
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import product
 from typing import Any
 
-import numpy as np
 import pandas as pd
 from pandas import DataFrame
 
@@ -24,7 +22,7 @@ from carrylens import (
     Finding,
     Heads,
     NoEvidence,
-    Problem,
+    Profile,
     Record,
     addition,
     dots,
@@ -46,9 +44,6 @@ _KINDS: dict[str, tuple[Any, int]] = {"carry": ("+", 0), "borrow": ("-", 0), "se
 _CANDIDATES = 6
 _LEADERS = 3
 _RANDOM_DRAWS = 5
-# A line or a step fits if it explains this share of the variance, and so much more than the other does.
-_ENOUGH = 0.5
-_CLEAR_LEAD = 0.1
 _DOES = {
     "decision": "turns them into the carry: it steps where their sum reaches 10",
     "quantity": "follows their sum: it is a ramp, and not a step at 10",
@@ -101,18 +96,9 @@ def neuron_mediation(study: Sums, run: Record, pairs: int) -> DataFrame:
 @experiment.table()
 def neuron_grid(study: Sums, run: Record) -> DataFrame:
     """Read the leaders on sums of two columns, with every two digits in the second."""
-    digits = list(product(range(10), repeat=2))
-    # In a token of several digits, all are alike.
-    sums = [
-        Problem(int("3" * study.group + str(x) * study.group), int("2" * study.group + str(y) * study.group))
-        for x, y in digits
-    ]
-    recorded = study.model.record(addition.as_task(study.model, sums), _leaders(run))
-    return DataFrame(
-        {"neuron": neuron, "x_digit": x, "y_digit": y, "activation": float(activations[at])}
-        for at, (x, y) in enumerate(digits)
-        for neuron, activations in recorded.items()
-    )
+    task = study.grid()
+    recorded = study.model.record(task, _leaders(run))
+    return pd.concat(task.columns.assign(neuron=name, activation=own[:, 0].double()) for name, own in recorded.items())
 
 
 @experiment.table(cost=2)
@@ -136,23 +122,12 @@ def _reliable(run: Record) -> list[str]:
     return found
 
 
-def shape_of(activations: np.ndarray, sums: np.ndarray) -> tuple[str, float, float]:
-    """Return what a neuron holds, and the shares of its variance that a line and a step at 10 explain."""
-
-    def explained(by: np.ndarray) -> float:
-        return float(np.corrcoef(activations, by)[0, 1] ** 2) if np.ptp(activations) and np.any(by != by[0]) else 0.0
-
-    line = explained(sums)
-    step = explained(sums >= 10)
-    best_step = max(explained(sums >= each) for each in np.unique(sums))
-    if step > max(_ENOUGH, line + _CLEAR_LEAD) and step >= best_step:
-        return "decision", line, step
-    return "quantity" if line > max(_ENOUGH, best_step + _CLEAR_LEAD) else "unclear", line, step
-
-
 def _shape(run: Record, neuron: str) -> tuple[str, float, float]:
+    """Return what a neuron holds, and the shares of its variance that a line and a step at 10 explain."""
     rows = run.some("neuron_grid", neuron=neuron)
-    return shape_of(rows["activation"].to_numpy(), rows.eval("x_digit + y_digit").to_numpy())
+    profile = Profile(rows.assign(activity=rows["activation"]), ["x_digit", "y_digit"])
+    kind = {"step at 10": "decision", "ramp": "quantity"}.get(str(profile.shape), "unclear")
+    return kind, profile.explained["ramp"], profile.explained["step at 10"]
 
 
 @experiment.finding

@@ -24,7 +24,7 @@ from carrylens import (
     sample_sizes,
     summarise,
 )
-from carrylens.addition import Steps, Sums
+from carrylens.addition import Sums
 
 experiment = Experiment(
     "pointer", "Pointer", "How do those heads find their column?", needs_skill=True, parts={"algorithm": ""}
@@ -39,13 +39,13 @@ _REWRITTEN = "after another digit"
 _MOVES = 0.5
 
 
-def _elsewhere(steps: Steps, seed: int) -> DataFrame:
+def _elsewhere(steps: DataFrame, seed: int) -> DataFrame:
     """Return, by step, a step of the same sum with another digit to write, and that step's twin in another sum.
 
     That step's column does not come to 9, where the digit before it would tell the carry.
     """
     rng = random.Random(seed)
-    frame = steps.frame.assign(sum=steps.frame.groupby(["x", "y"]).ngroup())
+    frame = steps.assign(sum=steps.groupby(["x", "y"]).ngroup())
     chosen = {}
     for step in frame.itertuples():
         options = frame[(frame["sum"] == step.sum) & (frame["target"] != step.target) & ~frame["passes"]]
@@ -62,7 +62,7 @@ def _elsewhere(steps: Steps, seed: int) -> DataFrame:
 def pointer_swaps(study: Sums, role_parts: DataFrame, role_sums: int) -> DataFrame:
     roles = study.roles(role_sums).with_rows(role_parts)
     steps = roles.steps("test")
-    if not roles.heads("column") or (donors := _elsewhere(steps, study.seed)).empty:
+    if not roles.heads("column") or (donors := _elsewhere(steps.frame, study.seed)).empty:
         raise DoesNotApply("This takes whole heads that fetch the column, in sums of three columns or more.")
 
     def asking(heads: list[str], donor: str) -> list[Edit]:

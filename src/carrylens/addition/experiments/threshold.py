@@ -6,7 +6,6 @@ so it could not show where a step is made.
 """
 
 from collections.abc import Iterator
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,6 @@ from carrylens import (
     Experiment,
     Figure,
     Finding,
-    Problem,
     Record,
     curves,
     dots,
@@ -44,12 +42,6 @@ _OPERANDS = "the deciding column, against the last digit"
 _LAST = "the last digit, against the deciding column"
 
 
-def _sum_of(columns: list[Any], group: int) -> Problem:
-    """Return the sum with these columns. In a token of several digits, all are alike."""
-    x, y = (int("".join(str(digit) * group for digit in side)) for side in zip(*columns, strict=True))
-    return Problem(x, y)
-
-
 def _each_first_column(detail_sums: int) -> list[tuple[Any, ...]]:
     return [(f"{x}-{y}", (x, y)) for x, y in _FIRST_COLUMNS if detail_sums]
 
@@ -61,11 +53,9 @@ def _each_first_column(detail_sums: int) -> list[tuple[Any, ...]]:
 )
 def carry_ramp(first: tuple[int, int], study: Sums, role_parts: DataFrame) -> DataFrame:
     """Return the `level` of what each layer adds from the carry's on, for each two digits in the second column."""
-    width = int(role_parts["width"].iloc[0])
-    digits = list(product(range(10), repeat=2))
-    sums = [_sum_of([first, own, *[(2, 3)] * (width - 2)], study.group) for own in digits]
-    steps = study.steps(sums, digits=1)
-    totals = np.sum(digits, 1)
+    sums = study.grid_sums(int(role_parts["width"].iloc[0]), first)
+    steps = study.steps(list(sums.values()), digits=1)
+    totals = np.sum(list(sums), 1)
     tables = []
     arrival = min(Component.parse(part).layer for part in role_parts.query("role == 'carry'")["part"])
     for layer in range(arrival, study.model.layers):

@@ -157,9 +157,10 @@ def carry_patches(
 
     An `effect` is the change in the probability of the source's digit. `head` is 0 at a site without heads.
     """
+    at = how.pop("where", at)
     asked = Patching(
         site=site,
-        where="changed" if at == "digit" else "last",
+        where={"digit": "changed"}.get(at, at),  # type: ignore[arg-type]
         groups=tuple(as_components(names, site) for names in parts),
         frozen=tuple(map(Component.parse, frozen)),
         candidates=candidates,

@@ -24,7 +24,7 @@ from carrylens.methods.patching.metrics import Answers, Output
 from carrylens.methods.patching.pairs import Row, rows_of
 from carrylens.methods.patching.table import described, directed
 from carrylens.methods.patching.tokens import TokenizedTask
-from carrylens.sites import SITES
+from carrylens.sites import USUAL_SITES
 
 UNTOUCHED = "untouched"
 Conditions = Mapping[str, Sequence[Edit]]
@@ -132,7 +132,7 @@ def hold(engine: Engine, encoder: Encoder, edits: Sequence[Edit]) -> None:
         )
     patcher = Patcher(engine, encoder, detached(edits), [Text(())])
     # The patches of each site are compared with plain hooks on the model as it is, so that comes first.
-    for site in SITES:
+    for site in USUAL_SITES:
         if site not in engine.anatomy.faults:
             require_agreement(engine, engine.anatomy.components(site)[:1])
     least = max(filter(None, reaches), default=1)

@@ -13,7 +13,7 @@ from carrylens.methods.patching.contrast import Setup
 from carrylens.methods.patching.metrics import logit_difference
 from carrylens.methods.patching.pairs import TokenPair
 from carrylens.methods.patching.recording import contrasts
-from carrylens.sites import Component
+from carrylens.sites import OF_A_DICTIONARY, Component
 
 AGREES = "agrees"
 # A gap is made of eight logits, each with its own rounding, and is the largest of three.
@@ -24,7 +24,10 @@ def require_agreement(engine: Engine, components: Iterable[Component]) -> None:
     """Refuse parts that the model lacks, and sites whose patches are wrong on it. Each site is tried only once."""
     components = list(components)
     engine.check_components(components)
-    for site in sorted({component.site for component in components} - engine.anatomy.verified):
+    sites = {component.site for component in components}
+    if sites & {*OF_A_DICTIONARY}:
+        sites |= {site for each in engine.anatomy.dictionaries.values() for site, _ in (each.reads, each.writes)}
+    for site in sorted(sites - {*OF_A_DICTIONARY} - engine.anatomy.verified):
         found = agreement(engine, site)
         if found["status"] != AGREES:
             raise CarrylensError(

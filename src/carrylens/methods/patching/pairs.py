@@ -203,7 +203,8 @@ def pair_in_words(seen: Mapping[str, Sequence[Any]]) -> list[str]:
 
 @dataclass(frozen=True, kw_only=True)
 class Patching:
-    """The `groups` are patched exactly. Without any, the `method` is applied to every component of the `site`.
+    """The `groups` are patched exactly. Without any, the `method` is applied to the `site`, in these `layers` or in
+    all.
 
     With `favour_positive`, a screen patches the highest estimates as well as the largest. `by_position` patches each
     group, or each whole layer, at one position after another, or `by_place` at one named place after another. In the
@@ -212,6 +213,7 @@ class Patching:
     """
 
     site: str = "head"
+    layers: tuple[int, ...] = ()
     where: Where = "all"
     groups: tuple[Group, ...] = ()
     frozen: Group = ()

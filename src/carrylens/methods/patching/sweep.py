@@ -32,13 +32,14 @@ from carrylens.methods.patching.metrics import Output, Scores, divergence, kl, p
 from carrylens.methods.patching.pairs import Group, Method, TokenPair, rows_of
 from carrylens.methods.patching.recording import contrasts
 from carrylens.progress import Advance, ignore, part_of
-from carrylens.sites import Component
+from carrylens.sites import MANY, Component
 
 _KEPT_SHARE = 1 / 8
 # A site that moves less than this share of the whole change has nothing for a screen to miss.
 _LITTLE = 0.2
 # An effect may be spread over thousands of neurons, and patching each of those would take hours.
 _MOST_GROWTH_OF_NEURONS = 8
+_MOST_LISTED = 1000
 
 
 @dataclass(frozen=True)
@@ -80,13 +81,17 @@ def sweep(
     """Patch each component alone. `screen` patches the `candidates` largest estimates; the rest keep theirs.
 
     An estimate counts by its size. With `favour_positive`, as many of the highest are patched as well. While those
-    that were patched leave most of the change unexplained, their number is doubled. Of neurons, only the patched ones
-    are returned.
+    that were patched leave most of the change unexplained, their number is doubled. Of many neurons or features, only
+    the patched ones are returned.
     """
     groups: list[Group] = [(component,) for component in components]
-    leaders_only = components[0].site == "neuron" and len(components) > engine.anatomy.width(*components[0][:2])
+    leaders_only = components[0].site in MANY and len(components) > min(
+        _MOST_LISTED, engine.anatomy.width(*components[0][:2])
+    )
     if leaders_only and method == "exact":
-        raise CarrylensError(f"There are {len(groups):,} neurons, too many to patch one by one. Use --method screen.")
+        raise CarrylensError(
+            f"There are {len(groups):,} {components[0].site}s, too many to patch one by one. Use --method screen."
+        )
     if method == "exact" or candidates >= len(groups):
         return exact_effects(engine, pairs, setup, groups, advance)
     require_agreement(engine, (components[0], *setup.frozen))

@@ -17,7 +17,7 @@ from carrylens.methods.patching.recording import contrasts
 from carrylens.methods.patching.sweep import Effects, exact_effects, sweep
 from carrylens.methods.patching.tokens import TokenizedTask
 from carrylens.progress import Advance, ignore, part_of
-from carrylens.sites import has_heads
+from carrylens.sites import Component, has_heads
 
 
 def patch_table(
@@ -36,7 +36,7 @@ def patch_table(
     setup = Setup((task.metric, *(METRICS[name] for name in asked.also)), asked.where, asked.frozen, standing, bases)
     if asked.by_position or asked.by_place:
         wheres = in_order(pairs) if asked.by_place else _positions(pairs)
-        return _in_turn(engine, task, pairs, setup, asked.groups or _layers(engine, asked.site), wheres, advance)
+        return _in_turn(engine, task, pairs, setup, asked.groups or _layers(engine, asked), wheres, advance)
     known = {name for pair in pairs for name in pair.every_place}
     named = asked.where if isinstance(asked.where, tuple) else ()
     if unknown := [each for each in named if isinstance(each, str) and each not in known]:
@@ -46,8 +46,13 @@ def patch_table(
     if asked.groups:
         effects = exact_effects(engine, reaching, setup, asked.groups, advance)
     else:
-        every = engine.anatomy.components(asked.site)
+        every = [part for part in engine.anatomy.components(asked.site) if part.layer in (asked.layers or [part.layer])]
+        if not every:
+            raise CarrylensError(f"The model has no {asked.site} in layer {asked.layers[0]}. Count its layers from 0.")
         effects = sweep(engine, reaching, setup, every, asked.method, asked.candidates, asked.favour_positive, advance)
+        if asked.site == "feature":
+            errors = [(Component("error", layer),) for layer in sorted({part.layer for part in every})]
+            effects = effects.with_those_of(exact_effects(engine, reaching, setup, errors))
     return _rows(task, reaching, effects, asked.also).assign(left_out=len(pairs) - len(reaching))
 
 
@@ -77,8 +82,9 @@ def _nowhere(pair: TokenPair, where: Where) -> CarrylensError:
     )
 
 
-def _layers(engine: Engine, site: str) -> list[Group]:
-    return [tuple(own) for _, own in groupby(engine.anatomy.components(site), lambda component: component.layer)]
+def _layers(engine: Engine, asked: Patching) -> list[Group]:
+    by_layer = groupby(engine.anatomy.components(asked.site), lambda component: component.layer)
+    return [tuple(own) for layer, own in by_layer if layer in (asked.layers or [layer])]
 
 
 def _positions(pairs: Sequence[TokenPair]) -> range:

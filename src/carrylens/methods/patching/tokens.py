@@ -14,6 +14,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from carrylens.engine.attaching import require_fitting_dictionaries
 from carrylens.engine.core import Engine, Outcome, Tokens
 from carrylens.engine.devices import choose_device, is_out_of_memory
 from carrylens.engine.loading import Source
@@ -88,6 +89,7 @@ class TokenizedTask:
     def checked(self, engine: Engine) -> list[TokenPair]:
         """Return the distinct pairs, unless the model shows that their answers cannot be what the user meant."""
         distinct = self.distinct(engine)
+        require_fitting_dictionaries(engine, [pair.source for pair in distinct])
         if not callable(self.task.metric) and self.task.metric != "kl":
             self._check_ids(engine, distinct)
             self._check_spaces(engine, distinct)

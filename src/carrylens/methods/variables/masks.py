@@ -16,7 +16,7 @@ from carrylens.batching import even_chunks
 from carrylens.engine.core import Engine, Item
 from carrylens.methods.variables.swaps import Move, Moves, Swaps
 from carrylens.progress import Advance, ignore
-from carrylens.sites import EVERY, Component
+from carrylens.sites import EVERY, MANY, Component
 
 # For each layer, how far each of its parts is swapped, in all pairs alike or in each of several draws.
 Shares = Mapping[Component, Annotated[Tensor, "draws parts"]]
@@ -25,7 +25,7 @@ HEAD_COST = 0.02
 _RATE = 0.35
 _LESSONS_IN_A_STEP = 20
 # For each site, what a part costs in the loss, and how many are nominated at most.
-_COSTS = {"head": (HEAD_COST, 32), "neuron": (0.002, 256)}
+_COSTS = {"head": (HEAD_COST, 32), **dict.fromkeys(MANY, (0.002, 256))}
 _FIRST_LOGIT = -1.0
 # A layer whose logits have all fallen below this is left alone, so that later passes can start above it.
 _GIVEN_UP = -3.0
