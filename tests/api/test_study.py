@@ -280,8 +280,8 @@ def test_findings_are_told_even_while_the_next_page_is_not_due(adder, tmp_path, 
 
     monkeypatch.setattr("carrylens.api.jobs._WORK_FOR_A_PAGE", 10**6)
     monkeypatch.setattr(Sums, "calibrator", stop)
-    assert "Found: Hiding the deciding column" in cli("study", adder, "--out", tmp_path, *SMALL, status=130)
-    assert "Hiding the deciding column" not in (tmp_path / "report.html").read_text()
+    assert "Found: When the next column is hidden" in cli("study", adder, "--out", tmp_path, *SMALL, status=130)
+    assert "When the next column is hidden" not in (tmp_path / "report.html").read_text()
 
 
 def test_each_unit_s_seconds_are_kept_and_shown(small_study):

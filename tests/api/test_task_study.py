@@ -53,7 +53,7 @@ def test_no_text_is_found_on_and_tested_on(by_side):
 def test_the_page_opens_with_a_pair_and_says_nothing_of_sums(by_side):
     words = re.sub(r"(?s)<(script|style).*?</\1>|<[^>]*>", " ", by_side.report.read_text())
     assert not re.search(r"(?i)\b(digits?|sums?|carries in|addition)\b", words)
-    assert words.index(by_side.answer.replace("'", "&#39;")) < words.index(
+    assert words.replace("\xa0", " ").index(by_side.answer.replace("'", "&#39;")) < words.index(
         by_side.tables["task_behaviour"]["source"][0]
     )
 

@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import re
@@ -18,7 +19,11 @@ from studies import SMALL
 
 import carrylens
 from carrylens.report.drawing import Figure
-from carrylens.report.export import export, figure_files
+from carrylens.report.export import all_files, export, figure_files
+from carrylens.report.graph import circuit_figure, strongest_path
+from carrylens.report.latex import tabular
+from carrylens.report.page import labels, page_of
+from carrylens.report.write_up import WriteUp
 from carrylens.study.folder import RunFolder
 from carrylens.study.manifest import SpellingFacts
 
@@ -95,12 +100,12 @@ def pages(whole_study, whole_tuning, hostile, tmp_path_factory):
 @pytest.mark.parametrize(("kind", "width"), [("study", 820), ("study", 390), ("tuning", 390), ("comparison", 1280)])
 def test_any_page_fits_links_and_downloads(kind, width, pages, visit):
     page = visit(pages[kind], width, has_touch=width == 390, color_scheme="dark" if kind == "tuning" else "light")
-    claim = page.locator(".claims tr", has=page.get_by_role("link", name="Chart")).last
-    claim.get_by_role("link", name="Chart").first.click()
-    figure = page.locator(":target")
-    expect(figure).to_be_in_viewport()
+    claim = page.locator(".claim:has(a)").last
+    claim.locator("summary").click()
+    claim.get_by_role("link").click()
+    expect(page.locator("figure:target")).to_be_in_viewport()
     expect(page.locator("nav")).to_be_in_viewport()
-    figure.locator(f"a[href='#{claim.get_attribute('id')}']").click()
+    page.go_back()
     expect(claim).to_be_in_viewport()
     assert page.locator(".check svg circle").count() > 1
 
@@ -138,9 +143,14 @@ def test_any_page_fits_links_and_downloads(kind, width, pages, visit):
 
 def test_a_study_opens_with_its_answer_and_a_head_can_be_explored(whole_study, visit):
     page, rows = visit(whole_study.report), whole_study.tables["effects"].query("depth == 1 and op == '+'")
-    assert page.locator(".answer").inner_text().startswith(f"Head {whole_study.top_heads[1][0]} ")
-    assert re.search(r"points \[.*], in 16 test pairs", page.locator(".answer").inner_text())
-    expect(page.locator("#figure-worked-sum")).to_be_in_viewport()
+    assert page.locator(".answer").inner_text().replace("\xa0", " ") == whole_study.answer
+    expect(page.locator("#figure-stepping")).to_be_in_viewport()
+    abstract = page.locator("header")
+    assert abstract.bounding_box()["height"] < 2 * 900 and page.evaluate("document.body.scrollHeight") < 14 * 900
+    assert f"Head {whole_study.top_heads[1][0]} does most" in abstract.inner_text()
+    assert (abstract.locator(".result:has(a)").count(), abstract.locator(".doubt:has(a)").count()) == (3, 1)
+    assert abstract.inner_text().count("is attention head 5 of layer 3") == 1
+    page.evaluate("document.querySelector('#figure-maps').closest('details').open = true")
     assert page.locator(".chart").count() == len(whole_study.charts) > 25
     layer, head = rows.groupby(["layer", "head"])["effect"].mean().nlargest(2).index[1]
     maps, detail = page.locator("#figure-maps"), page.locator("#figure-maps-detail")
@@ -160,14 +170,123 @@ def test_a_study_opens_with_its_answer_and_a_head_can_be_explored(whole_study, v
     downloaded = (
         pd.read_csv(saved.value.path()).query("depth == 1 and side == 'x or y'").set_index(["layer", "head"])["value"]
     )
+    assert set(pd.read_csv(saved.value.path())["of_model"]) == {"adder"}
     assert downloaded.to_dict() == pytest.approx(rows.groupby(["layer", "head"])["effect"].mean().to_dict())
+
+
+def test_every_link_of_a_claim_or_a_finding_leads_to_its_figure(whole_study, visit):
+    page, report = visit(whole_study.report), whole_study._said
+    page.evaluate("dispatchEvent(new Event('beforeprint'))")
+
+    def shown_at(link):
+        link.click()
+        expect(figure := page.locator("figure:target")).to_be_in_viewport()
+        rows = page.evaluate("(id) => stored(document.getElementById(id), 'csv')", figure.get_attribute("id"))
+        return pd.read_csv(io.StringIO(rows)).filter(["value", "effect"]).to_numpy().ravel()
+
+    followed = 0
+    for verdict in (each for each in report.verdicts if each.checks):
+        claim = page.locator(f"#claim-{verdict.name}")
+        assert [each.reading for each in verdict.checks] == [
+            text.strip() for text in claim.locator(".check").all_inner_texts()
+        ]
+        assert all(check.reading in words for check, words in zip(verdict.checks, verdict.evidence, strict=True))
+        for link in claim.locator("a").all():
+            assert pytest.approx(verdict.checks[0].value) in list(shown_at(link))
+            followed += 1
+    for finding in (each for own in report.write_ups.values() for each in own.findings if each.estimate):
+        for link in page.locator(".finding", has_text=finding.sentence).locator("a").all():
+            assert pytest.approx(finding.estimate.value) in list(shown_at(link))
+            followed += 1
+    assert followed > 10
+    titles = page.locator("#claims h3").all_inner_texts()
+    assert len(titles) == 2 and "Stochastic Parrot" in titles[0]
+
+
+def test_a_sum_can_be_stepped_through_by_keyboard_and_prints_its_step(whole_study, visit):
+    figure = visit(whole_study.report, 390).locator("#figure-stepping")
+    steps = next(each for each in whole_study._said.figures if each.name == "stepping").table
+    chosen = steps[steps["sum"] == figure.locator("select").input_value()].set_index("digit")
+    figure.locator("input[type=range]").focus()
+    for digit, key in ((1, "Home"), (2, "ArrowRight")):
+        figure.page.keyboard.press(key)
+        expect(figure.locator("svg")).to_contain_text(f"Digit {digit}: the model writes {chosen['wrote'][digit]}")
+    figure.page.emulate_media(media="print")
+    expect(figure.locator("select")).to_be_visible()
+    assert figure.locator(".mark-symbol.role-mark path").count()
+
+
+CROSSINGS = """(figure) => {
+    const boxes = [...figure.querySelectorAll('.mark-rect.role-mark path')].map((box) => box.getBoundingClientRect());
+    const isInside = ({x, y}, box) => x > box.left + 2 && x < box.right - 2 && y > box.top + 2 && y < box.bottom - 2;
+    const edges = [...figure.querySelectorAll('.mark-line.role-mark path')];
+    const points = edges.flatMap((edge) => Array.from({length: 200}, (_, at) =>
+        edge.getPointAtLength(edge.getTotalLength() * at / 199).matrixTransform(edge.getScreenCTM())));
+    return [edges.length, boxes.length, points.filter((point) => boxes.some((box) => isInside(point, box))).length];
+}"""
+
+
+@pytest.mark.parametrize("width", [1280, 390])
+def test_no_edge_of_a_dense_circuit_crosses_a_box(width, visit, whole_study, tmp_path):
+    parts = ["embed", *(f"L{layer}H{head}" for layer in range(5) for head in range(2)), "logits"]
+    edges = [(one, other) for at, one in enumerate(parts) for other in parts[at + 1 :] if one[:2] != other[:2]][::2]
+    table = pd.DataFrame(edges, columns=["sender", "receiver"]).assign(effect=1.0, tokens="-1")
+    figure = circuit_figure(table.assign(exact=True, helps=True, in_circuit=True), [], "probability", len(edges) + 3)
+    assert f"Of the circuit's {len(edges) + 3} edges, {len(edges)} lie on a path" in figure.caption
+    report = replace(whole_study._said, write_ups={"circuit": WriteUp("Circuit", [], [], {}, lambda: [figure])})
+    (tmp_path / "page.html").write_text(page_of([report]))
+    drawn = visit(tmp_path / "page.html", width).locator("#figure-circuit")
+    assert drawn.evaluate(CROSSINGS) == [min(30, len(edges)), len(parts), 0]
+
+
+def test_the_strongest_path_is_that_whose_weakest_edge_is_the_largest():
+    edges = [("embed", "L0H0.v", 9), ("L0H0", "logits", 1), ("L0H0", "L1H1.q", 3), ("L1H1", "logits", 4)]
+    table = pd.DataFrame(edges, columns=["sender", "receiver", "effect"]).assign(helps=True, in_circuit=True)
+    assert strongest_path(table) == ["embed", "L0H0", "L1H1", "logits"]
+    assert strongest_path(table.assign(helps=table["effect"] != 3)) == ["embed", "L0H0", "logits"]
+
+
+def test_compared_runs_are_named_by_what_differs(whole_study):
+    report = whole_study._said
+    reseeded = replace(report, manifest=replace(report.manifest, study=replace(report.manifest.study, seed=7)))
+    assert labels([report, reseeded]) == ["adder, seed 0", "adder, seed 7"]
+    assert labels([report, replace(report, folder=Path("copy"))]) == ["adder, in whole", "adder, in copy"]
+
+
+def test_the_staircase_s_shares_add_up_and_keep_its_score(whole_study):
+    table = next(each for each in whole_study._said.figures if each.name == "staircase").table
+    assert table.groupby("head")["value"].sum().to_numpy() == pytest.approx(1)
+    rows = whole_study.tables["staircase"].query("op == '+' and offset == 1")
+    for row in table.query("columns_to_the_right == 1").itertuples():
+        assert row.value == pytest.approx(rows[rows["head"] == row.head]["share"].mean())
+
+
+def test_the_methods_cite_only_the_intervals_that_a_run_made(small_study):
+    assert "Fieller" in carrylens.open_study(small_study[0])._said.methods
+    methods = carrylens.open_study(STORED / "circuit-3")._said.methods
+    assert "Fieller" in methods and not re.search("Wilson|Agresti|Newcombe", methods)
+
+
+def test_each_exported_table_compiles_alone_in_a_float_in_one_column(whole_study, tmp_path):
+    report = whole_study._said
+    bare = replace(report, write_ups={name: replace(each, draw=list) for name, each in report.write_ups.items()})
+    tables = [all_files(bare)["verdicts.tex"], *(tabular(each.table, short=True) for each in report.figures)]
+    floats = "".join(rf"\begin{{table}}{table}\caption{{A table}}\end{{table}}\clearpage " for table in tables)
+    (tmp_path / "paper.tex").write_text(
+        r"\documentclass[twocolumn]{article}\usepackage[textwidth=172mm,textheight=230mm,columnsep=4mm]{geometry}"
+        rf"\usepackage{{booktabs}}\begin{{document}}{floats}\end{{document}}"
+    )
+    done = subprocess.run(
+        [program("pdflatex"), "-halt-on-error", "paper"], cwd=tmp_path, capture_output=True, check=True
+    )
+    assert not re.findall(b"Overfull.*|.*too large.*", done.stdout)
 
 
 @pytest.mark.parametrize("stored", ["run-1-with-units", "tuning-1"])
 def test_folders_of_format_1_get_the_new_page(stored, tmp_path, visit):
     page = visit(carrylens.write_report(STORED / stored, out=tmp_path / "page.html"))
     assert page.locator("figure").count() > 1
-    assert page.locator(".answer").inner_text() == carrylens.open_study(STORED / stored).answer
+    assert page.locator(".answer").inner_text().replace("\xa0", " ") == carrylens.open_study(STORED / stored).answer
 
 
 def test_the_page_s_command_is_the_run_s(small_study, whole_tuning, cli, tmp_path):
@@ -184,8 +303,8 @@ def test_an_export_compiles_in_one_and_two_columns_with_nothing_over_the_margin(
         starts = [(tmp_path / f"{name}.{ending}").read_bytes()[:4] for ending in ("svg", "png", "pdf")]
         assert starts == [b"<svg", b"\x89PNG", b"%PDF"]
         assert not re.search(r"True|False|\de-\d|raggedright value", (tmp_path / f"{name}.tex").read_text())
-    rows = len(pd.read_csv(tmp_path / "ablation.csv"))
-    assert (tmp_path / "ablation.tex").read_text().count("tabularnewline") > rows > 20
+    rows = len(pd.read_csv(tmp_path / "confirmation.csv"))
+    assert (tmp_path / "confirmation.tex").read_text().count("tabularnewline") == rows + 1
     assert r"paper~\cite{stochastic-parrot}" in (tmp_path / "figures.tex").read_text()
     assert float(re.search(r'width="([0-9]+)', (tmp_path / "behaviour.svg").read_text())[1]) < 400
     assert "on 12 finding pairs" in (tmp_path / "methods.tex").read_text()

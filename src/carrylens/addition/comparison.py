@@ -155,7 +155,9 @@ def overview(runs: Sequence[RunReport], joint: Sequence[Figure]) -> RunReport:
             f"{design}, {Estimate.proportion(designs == design).percent()}" for design in TrainedHeads.DESIGNS
         )
         findings.append(f"The designs of the {len(listed)} seeds with {group} are: {shares}.")
-    together = WriteUp("Across the runs", list(map(Finding, findings)), [], {}, lambda: figures)
+    doubt = Finding("The runs differ only in their seed and depth, so another recipe may grow other heads.", doubt=1)
+    said = [*(Finding(sentence, figure="heads", weight=1) for sentence in findings), doubt]
+    together = WriteUp("Across the runs", said, [], {}, lambda: figures)
     return _Overview(runs[0].manifest, {"together": together}, runs=runs)
 
 

@@ -155,6 +155,8 @@ def lengths_figure(
         f"{sample_sizes(table, 'test problems')} at each length, the same for every line. The paper's Figure 7."
     )
     chart = curves(table, by, "repair", "whole answers right", log_x=by == "digits", fixed=_SHADES)
+    if by == "digits" and table[by].nunique() == 1:
+        chart = dots(table, "repair", "repair", f"whole answers right, at {table[by].iloc[0]} {by}", fixed=_SHADES)
     return Figure("lengths", "Accuracy by length", caption, table, chart)
 
 
@@ -175,7 +177,7 @@ def map_figure(rows: pd.DataFrame) -> Figure:
     if site in MANY:
         chart = dots(shown, "part", None, "effect", unit="points", shares=False, rule=0)
         return Figure(f"{site}s", f"The leading {site}s", caption, table.rename(columns={"head": site}), chart)
-    caption += " The colour scale is a square root. If some cells are boxed, the others are only estimates."
+    caption += " If some cells are boxed, the others are only estimates."
     chart = heatmap(shown, "layer", "head", "effect", unit="points", about=["part"])
     return Figure(
         "maps", "Where a patch moves the carry", caption, table if has_heads(site) else table.assign(head=None), chart
@@ -219,7 +221,7 @@ def pattern_figure(
             color=alt.Color(
                 "weight:Q",
                 scale=alt.Scale(type="sqrt", range=["#f4f7fa", "#08306b"], zero=True, interpolate="lab"),
-                legend=alt.Legend(title="attention", format=".0%"),
+                legend=alt.Legend(title="attention (square-root scale)", format=".0%"),
             ),
             tooltip=[
                 alt.Tooltip("query_token", title="looking token"),
@@ -239,18 +241,24 @@ def pattern_figure(
     return Figure("pattern", "Where the heads look", caption, table, chart)
 
 
-def staircase_figure(rows: pd.DataFrame) -> Figure:
-    """Return the chart of which columns heads look at, counted from the one being written."""
-    table = summarise(
-        rows.rename(columns={"offset": "columns_to_the_right"}),
-        ["head", "columns_to_the_right"],
-        "share",
-        Estimate.share,
-    )
-    chart = curves(table, "columns_to_the_right", "head", "share of attention to digits", rule=1 / rows["width"].mean())
+def staircase_figure(rows: pd.DataFrame, of_one_digit: bool = False) -> Figure:
+    """Return the chart of which columns heads look at, counted from the one being written.
+
+    A row is a mean over the digits that have a column so far ahead. Here each becomes a share of all the digits that
+    have a next column, so that the shares add up, and 0 stands for the digit's own column with all before it.
+    """
+    keys = ["head", "x", "y"]
+    ahead = rows[rows["offset"] > 0]
+    farthest = ahead.groupby(keys)["offset"].transform("max")
+    ahead = ahead.assign(share=ahead["share"] * (1 if of_one_digit else (farthest + 1 - ahead["offset"]) / farthest))
+    rest = rows[rows["offset"] == 0].join(ahead.groupby(keys)["share"].sum().rename("ahead"), on=keys)
+    shares = pd.concat([rest.assign(share=1 - rest["ahead"].fillna(0)), ahead])
+    by = ["head", "columns_to_the_right"]
+    table = summarise(shares.rename(columns={"offset": by[1]}), by, "share", Estimate.share)
+    chart = curves(table, by[1], "head", "share of attention to digits", rule=1 / rows["width"].mean())
     caption = (
-        "How a head's attention to the operands is spread, counted from the column being written. A peak at 1 is the "
-        f"paper's staircase; the dashed line is an even spread. {sample_sizes(table, 'test problems')}."
+        "How a head's attention to the operands is spread. At 0 are the column being written and all before it. A peak "
+        f"at 1 is the paper's staircase; the dashed line is an even spread. {sample_sizes(table, 'test problems')}."
     )
     return Figure("staircase", "The staircase, scored over many problems", caption, table, chart)
 

@@ -213,7 +213,7 @@ def attention(
 
     with opening.open(problems) as (opened, _):
         rows = staircases(opened, problems, chosen, digit and digit - 1)
-    return Result(rows, partial(staircase_figure, rows.copy()))
+    return Result(rows, partial(staircase_figure, rows.copy(), digit is not None))
 
 
 def _with_a_chain(problems: Sequence[Problem], column: int) -> list[Problem]:

@@ -61,6 +61,8 @@ def write_report(
             "study each of them in the same way."
         )
     reports = list(map(stored_report, paths, records))
+    if len({report.folder for report in reports}) < len(paths):
+        raise CarrylensError("One run is named twice. Give each folder once.")
     joint = list(kind_named(kinds.pop()).joint_figures(records, labels(reports))) if len(paths) > 1 else []
     owner = " ".join(sorted(report.id for report in reports))
     files: Files = {}
@@ -126,7 +128,7 @@ def stored_report(path: Path, record: Record, own: Sequence[Experiment] = ()) ->
         is_finished = set(manifest.experiments[name].tables) <= set(record.tables)
         if name in users - write_ups.keys() and is_finished and (stored := _write_up_path(path, name)).exists():
             write_ups[name] = WriteUp.load(stored)
-    return RunReport(manifest, write_ups)
+    return RunReport(manifest, write_ups, folder=path.resolve())
 
 
 def _write_up_path(folder: Path, name: str) -> Path:

@@ -47,6 +47,7 @@ def losses(run: Record) -> Finding:
         f"with random heads of the same layers {_lost(run, 'mean', 'random').percent()}. Resampling the leaders loses "
         f"{_lost(run, 'resample').percent()}, and zeroing them {_lost(run, 'zero').percent()}.",
         lost,
+        weight=1,
     )
 
 

@@ -11,11 +11,36 @@ from carrylens import CarrylensError, Estimate, Experiment, Figure, Finding, Hea
 
 experiment = Experiment("task-behaviour", "Behaviour", "Does the model do the task?")
 _ANSWERS_SHOWN = 5
+_ON_TOP = "the target is the top answer"
 
 
-@experiment.table(
-    cost=3, method="We give each effect as a share of the metric's change from one text of a pair to the other."
-)
+_SCORES = {
+    "logit-difference": "the target's log-probability minus the foil's, each summed over its tokens",
+    "log-probability": "the target's log-probability, summed over its tokens",
+    "probability": "the probability of any target",
+    "kl": "the next token's divergence from its distribution after the source",
+    "own": "a function of our own",
+}
+
+
+def _how_scored(behaviour: DataFrame) -> str:
+    return (
+        f"The metric was {_SCORES[behaviour['metric'].iloc[0]]}. We checked on {len(behaviour)} finding pairs that the "
+        "model does the task, and give each effect as a share of the metric's change from one text of a pair to the "
+        "other."
+    )
+
+
+def _marked(pair: Any, side: str) -> str:
+    """Return one text of a pair, with each span in brackets after its name."""
+    text = getattr(pair, side)
+    for span in sorted(pair.spans, key=lambda span: -getattr(span, side).start):
+        if own := getattr(span, side):
+            text = f"{text[: own.start]}⟦{span.name}: {text[own.start : own.stop]}⟧{text[own.stop :]}"
+    return text
+
+
+@experiment.table(cost=3, method=_how_scored)
 def behaviour(study: Source, pairs: int) -> DataFrame:
     """Return the metric `in_base` and `in_source`, and the token that the model would write after each."""
     model = study.model
@@ -38,15 +63,14 @@ def behaviour(study: Source, pairs: int) -> DataFrame:
         after_source=sources["next_token"],
         is_unequal=[len(model.tokens(pair.base)) != len(model.tokens(pair.source)) for pair in task.pairs],
         metric=task.metric_name,
+        **{f"marked_{side}": [_marked(pair, side) for pair in task.pairs] for side in ("base", "source")},
     )
 
 
 def _shares(heads: Any, rows: DataFrame) -> dict[str, Estimate]:
     """Return how often the model is right: first by its top answer, and then in the ways that the study asks for."""
     top = rows.get("top", pd.Series()).dropna()
-    return ({"the target is the top answer": Estimate.proportion(top.astype(bool))} if len(top) else {}) | heads.skills(
-        rows
-    )
+    return ({_ON_TOP: Estimate.proportion(top.astype(bool))} if len(top) else {}) | heads.skills(rows)
 
 
 def _skill(heads: Any, rows: DataFrame) -> str:
@@ -57,7 +81,10 @@ def _skill(heads: Any, rows: DataFrame) -> str:
 @experiment.finding
 def skill(heads: Any, behaviour: DataFrame) -> Iterator[str | Finding]:
     if not heads.is_able:
-        yield f"The model does not clearly do this task, so nothing is judged: {_skill(heads, behaviour)}."
+        yield Finding(
+            f"The model does not clearly do this task, so nothing is judged: {_skill(heads, behaviour)}.",
+            figure="task-behaviour",
+        )
         if heads.skills(behaviour)["the source raises the metric"].high < 0.5:
             yield "The metric mostly falls instead. The target should be the source's answer, so check the columns."
         return
@@ -69,11 +96,22 @@ def skill(heads: Any, behaviour: DataFrame) -> Iterator[str | Finding]:
     yield Finding(
         f"The model does this task{where}: {_skill(heads, rows)}. From the base to the source, the {_measure(rows)} "
         f"rises by {change.value:.3g} [{change.low:.3g}, {change.high:.3g}].",
-        change,
-        "task-behaviour",
+        figure="task-behaviour",
+        weight=1,
     )
+    if (top := _shares(heads, rows).get(_ON_TOP)) and top.value < 0.5:
+        yield Finding(
+            f"The target is the top answer in only {top.percent()} of pairs. So these parts shift a preference, and "
+            "the model mostly writes something else.",
+            figure="task-behaviour",
+            doubt=2,
+        )
     if failed := sorted(set(behaviour["group"]) - set(heads.able_groups)):
-        yield f"It does not clearly do it in {' or '.join(failed)}, so no heads are named there."
+        yield Finding(
+            f"The model does not clearly do the task in {' or '.join(failed)}, so no heads are named there.",
+            figure="task-behaviour",
+            doubt=1,
+        )
     if unequal := rows["is_unequal"].sum():
         yield f"In {unequal} of these pairs the texts differ in length. A token without a counterpart is not patched."
 
@@ -86,13 +124,16 @@ def _measure(rows: DataFrame) -> str:
 def one_pair(heads: Any, behaviour: DataFrame) -> Figure:
     first = behaviour[behaviour["group"].isin(heads.studied or heads.groups)].iloc[0]
     shown = DataFrame(
-        {"role": role, "text": first[role], "its answer": first[answer], "the likeliest token": first[f"after_{role}"]}
+        {
+            "role": role,
+            "text": first.get(f"marked_{role}", first[role]),
+            "its answer": first[answer],
+            "the likeliest token": first[f"after_{role}"],
+        }
         | {_measure(behaviour): f"{first[f'in_{role}']:+.3g}"}
         for role, answer in (("source", "target"), ("base", "foil"))
     )
-    caption = (
-        "A hash chose this pair, so it is no better than the others. A part matters if it carries their difference."
-    )
+    caption = "This pair was drawn at random. A part matters if it carries the difference between its two texts."
     return Figure(
         "task-pair", "One of the pairs", caption, shown if first["target"] else shown.drop(columns="its answer")
     )

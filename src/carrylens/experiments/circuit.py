@@ -5,7 +5,7 @@ from typing import Any
 
 from pandas import DataFrame
 
-from carrylens import Check, Circuit, Estimate, Experiment, Figure, Record, Source
+from carrylens import Check, Circuit, Estimate, Experiment, Figure, Finding, Record, Source
 
 experiment = Experiment(
     "circuit",
@@ -44,8 +44,14 @@ def writing_heads(run: Record) -> dict[str, Any]:
 
 
 @experiment.finding
-def what_it_keeps(run: Record, edges: DataFrame) -> Iterator[str]:
-    yield str(Circuit(edges))
+def what_it_keeps(run: Record, edges: DataFrame) -> Iterator[str | Finding]:
+    circuit = Circuit(edges)
+    kept = [circuit.summary[name] for name in ("kept", "kept_low", "kept_high", "pairs")]
+    yield Finding(str(circuit), None if None in kept else Estimate(*kept), "faithfulness", weight=1)
+    if len(path := circuit.strongest_path) > 1:
+        yield Finding(
+            f"Its strongest path, whose weakest edge is the largest, is {' → '.join(path)}.", figure="circuit"
+        )
     writers = writing_heads(run)["writing_heads"]
     if listed := [f"{way} it, {', '.join(heads)}" for way, heads in writers.items() if heads]:
         yield (

@@ -93,7 +93,7 @@ def confirmed(run: Record) -> Iterator[Finding]:
         f"{part} ({_share(run, 'feature', component=part).percent()})" for part in reliable(run, "feature")
     )
     held = f"These features held up on fresh pairs, each with its share of the whole change: {listed}."
-    yield Finding(held if listed else "No feature held up on fresh pairs.", weight=4)
+    yield Finding(held if listed else "No feature held up on fresh pairs.", figure="features", weight=5)
     features, neurons = (_share(run, site, kind="together") for site in _SITES)
     yield Finding(
         f"Together, the leading features move {features.percent()} of the change, and as many neurons of the same "

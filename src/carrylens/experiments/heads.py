@@ -47,12 +47,17 @@ def _searches(study: Source, groups: Sequence[Any], pairs: int, method: str) -> 
             yield *case, *search
 
 
-@experiment.table(
-    each=_searches,
-    cost=9,
-    method="Heads were ranked by activation patching on {pairs} finding pairs, by the {method} method: an exact search "
-    "patches every head, and a screen at least {candidates} that a gradient nominated.",
-)
+def _how_ranked(heads: Heads, method: str, candidates: int) -> str:
+    how = (
+        "Every head was patched"
+        if method == "exact"
+        else f"Attribution patching nominated at least {candidates} heads, and those were patched"
+    )
+    count = heads.searched()["part"].value_counts().max()
+    return f"{how} exactly on {count} finding pairs, and ranked by that effect."
+
+
+@experiment.table(each=_searches, cost=9, method=_how_ranked)
 def effects(
     chosen: list[int], group: Any, direction: str, study: Source, pairs: int, method: str, candidates: int
 ) -> DataFrame:
@@ -157,7 +162,7 @@ def head_map(heads: Heads) -> Figure:
         )
     caption = (
         f"Each cell is one head's {heads.site.replace('head', 'output')}, taken from one text of a pair and put into "
-        f"the other. Red means that it moves {heads.moved}. The colour scale is a square root. "
+        f"the other. Red means that it moves {heads.moved}. "
         f"{sample_sizes(table, 'finding pairs')}."
     )
     if not table["exact"].all():

@@ -67,6 +67,7 @@ def all_at_once(run: Record) -> Finding:
         f"{share.n} test cases.",
         share,
         "variables-together",
+        weight=1,
     )
 
 

@@ -27,49 +27,53 @@ _FOR_A_TASK = {name: f"task-{name}" for name in ("together", "few-heads", "circu
     "confirmation": "task-heads",
 }
 _OF_A_TASK = (
-    behaviour.experiment,
-    places.layers,
-    heads.experiment,
-    heads.blocks,
-    features.experiment,
-    together.experiment,
-    together.sharing,
-    places.experiment,
-    ablation.experiment,
-    circuit.experiment,
-    profiles.experiment,
+    [behaviour.experiment],
+    [places.layers],
+    [heads.experiment, heads.blocks],
+    [features.experiment],
+    [together.experiment, together.sharing],
+    [places.experiment],
+    [ablation.experiment],
+    [circuit.experiment],
+    [profiles.experiment],
+)
+_OF_PAIRS = (
+    "The test pairs are new, but may share templates and words with the finding pairs. So the result holds for pairs "
+    "like these, and no more."
 )
 TASK = RunKind(
-    experiments=[each.renamed(_FOR_A_TASK) for each in _OF_A_TASK],
+    sections=[[each.renamed(_FOR_A_TASK) for each in section] for section in _OF_A_TASK],
     heads=TaskHeads,
-    heading="How {} does this task",
-    opening=("task-pair", "task-heads"),
-    subject="task",
+    heading="How {model} does the task of {task}",
+    opening=("task-pair", "features", "task-heads"),
+    doubt=_OF_PAIRS,
     stored_as={name: f"task_{name}" for name in ("behaviour", "effects", "together")}
     | {"confirmation": "task_tests", "edges": "task_circuit"},
     joint_figures=tasks_together,
 )
 CIRCUIT = RunKind(
-    experiments=[
-        replace(
-            circuit.experiment,
-            needs_skill=False,
-            parts={},
-            claims=(),
-            summary=lambda run: {"circuit": Circuit(run.some("edges")).summary},
-            files=lambda run: Circuit(run.some("edges"))._files(),
-        )
+    sections=[
+        [
+            replace(
+                circuit.experiment,
+                needs_skill=False,
+                parts={},
+                claims=(),
+                summary=lambda run: {"circuit": Circuit(run.some("edges")).summary},
+                files=lambda run: Circuit(run.some("edges"))._files(),
+            )
+        ]
     ],
     heads=TaskHeads,
-    heading="A circuit in {}",
-    opening=("circuit",),
-    subject="task",
+    heading="A circuit in {model}",
+    opening=("circuit", "faithfulness"),
+    doubt="A circuit that is enough need not be the only one, or the one that the model relies on in other texts.",
     stored_as={"edges": "circuit"},
 )
 VARIABLE = RunKind(
-    experiments=[variable_search.experiment, variable.experiment, hypothesis.experiment],
+    sections=[[variable_search.experiment], [variable.experiment], [hypothesis.experiment]],
     heads=TaskHeads,
-    heading="Variables in {}",
+    heading="The variables of {task} in {model}",
     opening=("hypothesis", "one-swap", "variable"),
-    subject="variable",
+    doubt=_OF_PAIRS,
 )

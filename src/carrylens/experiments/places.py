@@ -41,7 +41,7 @@ def layers_by_place(task_layers: DataFrame) -> Figure:
     table = _shares(task_layers).drop(columns="position")
     caption = (
         "Each cell is the state that enters a layer at one place, taken from the source and put into the base. Red "
-        "means that the model then answers as it does after the source. The colour scale is a square root. "
+        "means that the model then answers as it does after the source. "
         f"{sample_sizes(table, 'finding pairs')}."
     )
     if most := task_layers["left_out"].max():
@@ -119,7 +119,7 @@ def attention_maps(task_attention: DataFrame) -> Iterator[Figure]:
     table = table.sort_values("rank", kind="stable")
     caption = (
         "Each head looks from the place where patching it matters most. Attention shows where a head could read, and "
-        f"not that it uses what is there. The colour scale is a square root. {sample_sizes(table, 'test sources')}."
+        f"not that it uses what is there. {sample_sizes(table, 'test sources')}."
     )
     chart = heatmap(table, "place", "looking", _SHARE, y_order=order)
     yield Figure("task-attention", "What the heads attend to", caption, table.drop(columns=["rank", "looking"]), chart)

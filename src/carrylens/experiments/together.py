@@ -69,7 +69,7 @@ def few_heads(run: Record, bar: float = 0.5) -> Iterator[Check]:
 @experiment.finding
 def leaders_together(run: Record, heads: Heads) -> Finding:
     if not heads.reliable():
-        return Finding("The model does this task, but no one head does it reliably.", weight=1)
+        return Finding("The model does this task, but no one head does it reliably.", weight=2)
     moved = Estimate.of_whole(_all_leaders(run))
     patched = heads.few()
     named = " and ".join([head for head in heads.reliable() if head in patched][:2])
@@ -80,7 +80,7 @@ def leaders_together(run: Record, heads: Heads) -> Finding:
     sentence += f"{moved.n} test pairs{led}."
     if len(random := run.rows("together", kind="random")):
         sentence += f" In their place, random heads of the same layers move {Estimate.of_whole(random).value:z.0%}."
-    return Finding(sentence, moved, weight=1)
+    return Finding(sentence, moved, weight=2)
 
 
 @experiment.figure

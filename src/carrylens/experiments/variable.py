@@ -306,7 +306,7 @@ def _verdict_in_words(each: Tested) -> str:
 @experiment.finding
 def what_was_found(run: Record) -> Iterator[str | Finding]:
     tested = Tested.each(run)
-    yield Finding(" ".join(map(_verdict_in_words, tested)), tested[0].accuracy, weight=1)
+    yield Finding(" ".join(map(_verdict_in_words, tested)), tested[0].accuracy, weight=2)
     for each in tested:
         closest = max(each.controls, key=lambda name: each.outcomes(name).mean())
         said = f"For {each.name}, {each.accuracy.value:.0%} of the swaps give their target. "
@@ -315,12 +315,20 @@ def what_was_found(run: Record) -> Iterator[str | Finding]:
             said += f" A real text's own answer is the top one in {real.percent()}."
         if means := each.score(MEANS):
             said += f" With no fit, a difference of means gives {means.value:.0%}."
-        yield Finding(said, each.accuracy)
+        yield Finding(said, each.accuracy, weight=1)
         if each.inputs:
             listed = ", ".join(f"{name} in {share.percent()}" for name, share in each.inputs.items())
-            yield Finding(f"In the same place, a swap of one input alone works for {listed}.", figure="variable-inputs")
+            yield Finding(
+                f"In the same place, a swap of one input alone works for {listed}.",
+                figure="variable-inputs",
+                doubt=2 * (each.holds != "value"),
+            )
         elif each.is_found:
-            yield f"A swap of the tokens that {each.name} comes from would pass too, so that place may hold those."
+            yield Finding(
+                f"Those parts may only pass on the tokens that {each.name} comes from, since a swap of those tokens "
+                "would pass this test too.",
+                doubt=1,
+            )
 
 
 @experiment.finding
@@ -334,7 +342,11 @@ def at_other_widths(variable_widths: DataFrame) -> str:
 def beside_the_controls(run: Record) -> Figure:
     tables = []
     for each in Tested.each(run):
-        roles = dict.fromkeys(each.controls, "should be low") | {each.itself: "the result"}
+        roles = (
+            dict.fromkeys(each.controls, "should be low")
+            | dict.fromkeys((IDLE, REAL), "should be high")
+            | {each.itself: "the result"}
+        )
         table = summarise(each.rows, ["swapped"], "right").assign(variable=each.name)
         table["role"] = table["swapped"].map(roles).fillna("for comparison")
         # The result comes first, and then the control that is closest to it.
@@ -345,7 +357,7 @@ def beside_the_controls(run: Record) -> Figure:
         "it beats them. For the real text, and for swaps that should change nothing, the target is the base's own "
         f"answer. {sample_sizes(table, 'test pairs')}."
     )
-    colours = {"the result": "blue", "should be low": "red", "for comparison": "grey"}
+    colours = {"the result": "blue", "should be low": "red", "should be high": "green", "for comparison": "grey"}
     chart = dots(table, "swapped", "role", "swaps that give their target", panel="variable", fixed=colours)
     return Figure("variable", "Each variable beside its controls", caption, table, chart)
 

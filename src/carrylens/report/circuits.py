@@ -2,24 +2,22 @@
 
 import json
 import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from html import escape
-from math import inf
 from pathlib import Path
 from typing import Any
 
-import altair as alt
 import numpy as np
 import pandas as pd
 
 from carrylens.errors import CarrylensError
-from carrylens.methods.circuits.graph import EMBED, LOGITS, to_mib
+from carrylens.methods.circuits.graph import to_mib
 from carrylens.methods.circuits.settings import MIB_SHARES
-from carrylens.report.drawing import BLUE, GREEN, GREY, RED, Figure, curves, data, dots, sample_sizes
+from carrylens.report.drawing import BLUE, GREEN, GREY, RED, Figure, curves, sample_sizes
 from carrylens.report.export import Files, export, figure_files
+from carrylens.report.graph import circuit_figure, strongest_path
 from carrylens.report.patches import signed_share
 from carrylens.storage import check_not_an_input, write_atomically
 from carrylens.study.intervals import Estimate, summarise
@@ -70,9 +68,19 @@ class Circuit:
     def figures(self) -> tuple[Figure, Figure]:
         """Return the drawing, and the curve of faithfulness by size."""
         first = self._rows.iloc[0]
-        table = _effects(self.patches, self.runs, first.get("measure") == "probability")
-        drawing = circuit_figure(table, json.loads(first.get("prompt", "[]")))
+        drawing = circuit_figure(
+            self._effects, json.loads(first.get("prompt", "[]")), first.get("measure"), self.summary["size"]
+        )
         return drawing, _curve(self.runs, self.faithfulness, self._level)
+
+    @cached_property
+    def _effects(self) -> pd.DataFrame:
+        return _effects(self.patches, self.runs, self._rows.iloc[0].get("measure") == "probability")
+
+    @property
+    def strongest_path(self) -> list[str]:
+        """Return the parts on the route to the logits whose weakest helpful edge is the strongest."""
+        return strongest_path(self._effects)
 
     @property
     def parts(self) -> pd.DataFrame:
@@ -196,87 +204,3 @@ def _curve(runs: pd.DataFrame, table: pd.DataFrame, noun: str) -> Figure:
     if (table["kind"] == "random").any():
         caption += " The control is the same circuit, with each head replaced by another of its layer."
     return Figure("faithfulness", "How much a circuit keeps", caption, table, chart)
-
-
-_DRAWN = 40
-
-
-def circuit_figure(table: pd.DataFrame, tokens: Sequence[str] = ()) -> Figure:
-    """With the last `tokens` of the texts, each part is drawn above the token at which it acts."""
-    if "node" in table:
-        leaders = table[table["exact"]].rename(columns={"effect": "value"}).assign(series="")
-        chart = dots(leaders, "node", "series", "effect", shares=False, rule=0, unit=".3~g")
-        return Figure("circuit", "The leading nodes", "Each is patched exactly.", table.drop(columns="tokens"), chart)
-    shown = table[table["in_circuit"]].head(_DRAWN) if table["in_circuit"].any() else table.head(_DRAWN)
-    edges = pd.DataFrame(_ends(shown, bool(tokens)))
-    places = pd.concat(
-        edges[[end, f"{end}_token"]].set_axis(["part", "token"], axis=1) for end in ("sender", "target")
-    ).drop_duplicates()
-    places["height"] = places["part"].map(_height)
-    levels = sorted(places["height"].unique())
-    places["y"] = places["height"].map(levels.index)
-    crowd = places.groupby(["y", "token"])["part"]
-    places["x"] = places["token"] + (crowd.cumcount() + 0.5) / crowd.transform("size") - 0.5
-    # Parts that stand alone in their layers take turns to each side, so that edges do not hide each other.
-    places["x"] += (places["y"] * 0.618 % 1 - 0.5) / crowd.transform("size") * 0.7
-    columns = sorted(places["token"].unique())
-    places["x"] += places["token"].map(columns.index) - places["token"]
-    for end, suffix in (("sender", ""), ("target", "2")):
-        at = places.set_index(["part", "token"])[["x", "y"]].add_suffix(suffix)
-        edges = edges.join(at, on=[end, f"{end}_token"])
-    for name, end in (("effect out", "sender"), ("effect in", "target")):
-        places[name] = places["part"].map(edges.drop_duplicates("edge").groupby(end)["effect"].sum()).fillna(0.0)
-    labels = json.dumps([tokens[at] for at in columns] if tokens else [])
-    axis = (
-        alt.Axis(values=list(range(len(columns))), labelExpr=f"{labels}[datum.value]", grid=False) if tokens else None
-    )
-    x = alt.X("x:Q", scale=alt.Scale(domain=[-0.6, len(columns) - 0.4], nice=False), axis=axis, title="token")
-    y = alt.Y("y:Q", scale=alt.Scale(domain=[-0.5, len(levels) - 0.5], nice=False), axis=None)
-    signs = alt.Scale(domain=["towards the source", "away from it"], range=[RED, BLUE])
-    lines = (
-        alt.Chart(data(edges))
-        .mark_rule(opacity=0.55, strokeCap="round")
-        .encode(x=x, y=y, x2="x2:Q", y2="y2:Q", color=alt.Color("sign:N", scale=signs, title=None))
-        .encode(strokeWidth=alt.StrokeWidth("size:Q", scale=alt.Scale(range=[0.6, 9]), legend=None))
-        .encode(tooltip=["edge", alt.Tooltip("effect", format="+.3g"), "measured"])
-    )
-    figures = [alt.Tooltip(name, format="+.3g") for name in ("effect in", "effect out")]
-    nodes = alt.Chart(data(places)).encode(x=x, y=y, tooltip=["part", *figures])
-    boxes = nodes.mark_rect(width=50, height=16, cornerRadius=5, opacity=1, stroke=GREY)
-    boxes = boxes.encode(fill=alt.condition("test(/MLP/, datum.part)", alt.value("#fdf0d5"), alt.value("#ffffff")))
-    names = nodes.mark_text(fontSize=11, color="#1c2430").encode(text="part:N")
-    least_width = min(620, int(58 * crowd.size().max() * (len(columns) + 0.2)))
-    chart = alt.layer(lines, boxes, names).properties(
-        width=620, height=max(160, 27 * len(levels)), usermeta={"least_width": least_width}
-    )
-    caption = (
-        f"The {len(shown)} largest edges of the circuit, from the embedding at the bottom to the logits at the top. A "
-        "thicker line has a larger effect: what changes when that receiver alone reads that sender from the source. "
-        "Point at an edge or a part for its figures."
-    )
-    return Figure("circuit", "The circuit", caption, table.drop(columns="tokens"), chart)
-
-
-def _ends(table: pd.DataFrame, by_token: bool) -> list[dict[str, Any]]:
-    """A key or a value is read at one token, by a head that writes at the token of its strongest edge."""
-    tokens = [[int(at) for at in text.split()] or [-1] if by_token else [0] for text in table["tokens"]]
-    writes = {sender: own[-1] for sender, own in reversed(list(zip(table["sender"], tokens, strict=True)))}
-    return [
-        {"edge": f"{row.sender} → {row.receiver}", "effect": row.effect, "size": abs(row.effect)}
-        | {"sign": "towards the source" if row.helps else "away from it"}
-        | {"measured": "exactly" if row.exact else "by gradients", "sender": row.sender, "sender_token": at}
-        | {"target": (target := row.receiver.partition(".")[0])}
-        | {
-            "target_token": max(at, writes.get(target, -1 if by_token else 0))
-            if row.receiver[-2:] in (".k", ".v")
-            else at
-        }
-        for row, own in zip(table.itertuples(), tokens, strict=True)
-        for at in own
-    ]
-
-
-def _height(part: str) -> float:
-    if part in (EMBED, LOGITS):
-        return -1 if part == EMBED else inf
-    return int(re.findall("[0-9]+", part)[0]) + (0.5 if part.endswith("MLP") else 0)

@@ -17,6 +17,7 @@ from carrylens.storage import check_name
 from carrylens.study.intervals import Estimate, summarise
 
 WIDTH = 680
+_NAMES_ACROSS = 16
 # Altair refuses to write a chart of a longer data frame, but not one that holds its data already.
 _MOST_ROWS_FOR_ALTAIR = 5000
 # A unit, like a number's format: hundredths of probability.
@@ -89,6 +90,11 @@ class Figure:
             return alt.Chart.from_dict(self.spec)
         return self.chart.properties(config=_THEME)
 
+    def holds(self, value: float | None) -> bool:
+        """Say whether this is one of the estimates that the figure shows."""
+        shown = self.table.filter(["value", "effect"]).select_dtypes("number")
+        return value is not None and bool(np.isclose(shown, value, rtol=1e-9, atol=1e-12).any())
+
     def as_html(self) -> str:
         """Return the figure for a notebook."""
         return f"<h4>{escape(self.title)}</h4>{vl_convert.vegalite_to_svg(self.spec)}<p>{escape(self.caption)}</p>"
@@ -119,12 +125,15 @@ def data(table: pd.DataFrame) -> pd.DataFrame:
     return table.replace([np.inf, -np.inf], np.nan).round(5)
 
 
-def colours(table: pd.DataFrame, column: str, fixed: dict[str, str] | None = None, width: int = WIDTH) -> alt.Color:
+def colours(
+    table: pd.DataFrame, column: str, fixed: dict[str, str] | None = None, width: int = WIDTH, least: int = 2
+) -> alt.Color:
+    """Give each series a colour, and if there are at `least` so many, a legend."""
     names = list(table[column].unique())
     shades = [(fixed or {}).get(name, PALETTE[index % len(PALETTE)]) for index, name in enumerate(names)]
     shades = [_BY_NAME.get(shade, shade) for shade in shades]
     across = max(1, min(4, width // (30 + 6 * max(len(str(name)) for name in names))))
-    legend = alt.Legend(columns=across, title=None) if len(names) > 1 else None
+    legend = alt.Legend(columns=across, title=None) if len(names) >= least else None
     return alt.Color(f"{column}:N", scale=alt.Scale(domain=names, range=shades), legend=legend)
 
 
@@ -189,7 +198,7 @@ def curves(
     base = alt.Chart(with_readings(table, unit).assign(aside=aside)).encode(
         x=alt.X(f"{x}:Q", scale=scale, axis=axis, title=x.replace("_", " "))
     )
-    base = base.encode(color=colours(table, series, fixed, width))
+    base = base.encode(color=colours(table, series, fixed, width, least=1 if isinstance(names[0], str) else 2))
     y_scale = alt.Scale(domain=[0, 1], clamp=True) if shares else alt.Scale()
     y = alt.Y("value:Q", title=title, scale=y_scale, axis=alt.Axis(**_ticks(unit)))
     bars = base.mark_rule(opacity=0.5, strokeWidth=1.5, xOffset=moved)
@@ -205,7 +214,7 @@ def curves(
         layers.append(_rule().encode(y=alt.datum(rule)))
     if edge is not None and edge < ticks[-1]:
         layers.append(_rule().encode(x=alt.datum(edge)))
-    return alt.layer(*layers).properties(width=width, height=250)
+    return alt.layer(*layers).properties(width=width, height=200)
 
 
 def dots(
@@ -241,18 +250,20 @@ def dots(
 
     def draw(rows: pd.DataFrame, width: int) -> Any:
         labels = list(rows[label].unique())
-        y = alt.Y(f"{label}:N", sort=labels, title=None, axis=alt.Axis(ticks=False, domain=False, labelPadding=8))
+        # Lines part the labels, so that a dot is not taken for a neighbour's.
+        axis = alt.Axis(ticks=False, domain=False, labelPadding=8, grid=per_label > 1, tickBand="extent")
+        y = alt.Y(f"{label}:N", sort=labels, title=None, axis=axis)
         base = alt.Chart(with_readings(rows, unit)).encode(y=y, color=colours(table, series, fixed))
         if per_label > 1:
             base = base.encode(yOffset=alt.YOffset(f"{series}:N", sort=list(table[series].unique())))
+        bars = base.mark_rule(strokeWidth=2, opacity=0.2 if overlaid else 0.55)
+        has_intervals = np.isfinite(rows["low"].astype(float)).any()
         layers = [
-            base.mark_rule(strokeWidth=2, opacity=0.2 if overlaid else 0.55).encode(
-                x=alt.X("low:Q", title=title), x2="high:Q"
-            ),
+            *([bars.encode(x=alt.X("low:Q", title=title), x2="high:Q")] if has_intervals else []),
             base.mark_circle(size=55, opacity=0.7 if overlaid else 1).encode(x=x, tooltip=tips),
             *([] if rule is None else [_rule().encode(x=alt.datum(rule))]),
         ]
-        return alt.layer(*layers).properties(width=width, height=len(labels) * (20 + 9 * per_label))
+        return alt.layer(*layers).properties(width=width, height=len(labels) * (18 + 9 * per_label))
 
     if panel is None:
         return draw(table, width)
@@ -279,6 +290,10 @@ def heatmap(
     pointed at. If the table has the column `exact` and only some cells are, those are boxed.
     """
 
+    if not pd.api.types.is_numeric_dtype(table[x]) and table[x].nunique() > max(_NAMES_ACROSS, table[y].nunique()):
+        # So many names would overprint side by side.
+        x, y, y_order = y, x, ()
+
     def along(column: str, order: Sequence[Any] = (), angle: int = 0) -> dict[str, Any]:
         if pd.api.types.is_numeric_dtype(table[column]):
             return {
@@ -292,7 +307,10 @@ def heatmap(
     scale = alt.Scale(type="sqrt", domain=[-reach, 0, reach], range=[BLUE, "#f7f7f7", "#b2182b"], interpolate="lab")
     if table["value"].min() >= 0:
         scale = alt.Scale(type="sqrt", domain=[0, reach], range=["#f7f7f7", "#b2182b"], interpolate="lab")
-    legend = alt.Legend(title=_titled(title, unit), gradientLength=240, tickCount=5, labelSeparation=8, **_ticks(unit))
+    key_title = f"{_titled(title, unit)} (square-root scale)"
+    legend = alt.Legend(
+        title=key_title, titleLimit=400, gradientLength=240, tickCount=5, labelSeparation=8, **_ticks(unit)
+    )
     named = list(dict.fromkeys(filter(None, [*about, panel, y, x])))
     shown = with_readings(table.reindex(columns=[*named, "value", "low", "high", "n"]), unit).drop(
         columns=["low", "high"]
@@ -317,7 +335,9 @@ def heatmap(
         chart = chart.encode(stroke=alt.Stroke("how:N", scale=boxes, legend=key), order="exact:O")
     most_width, most_height = (340, 240) if panel else (640, 480)
     width = min(most_width, max(160, 24 * table[x].nunique()))
-    chart = chart.properties(width=width, height=min(most_height, max(30, 20 * table[y].nunique())))
+    height = max(30, 20 * table[y].nunique())
+    least_height = 0 if pd.api.types.is_numeric_dtype(table[y]) else 14 * table[y].nunique()
+    chart = chart.properties(width=width, height=max(least_height, min(most_height, height)))
     if panel is None:
         return chart
     prefix = f"{panel} " if pd.api.types.is_numeric_dtype(table[panel]) else ""
@@ -330,5 +350,4 @@ def _map_axis(overlap: Any, angle: int) -> alt.Axis:
 
 
 def _rule() -> Any:
-    # The page keeps data by column, so a row without any would vanish there.
     return alt.Chart(alt.InlineData(values=[{"rule": 1}])).mark_rule(color=GREY, strokeDash=[4, 4])

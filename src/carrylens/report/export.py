@@ -12,7 +12,7 @@ from carrylens.report.characters import escaped
 from carrylens.report.drawing import Figure
 from carrylens.report.latex import floating, references, tabular
 from carrylens.report.write_up import RunReport
-from carrylens.storage import CHARTS, TABLES, check_ending, write_atomically
+from carrylens.storage import CHARTS, check_ending, write_atomically
 
 Spec = dict[str, Any]
 # Breaks a label into lines of about so many letters.
@@ -71,7 +71,7 @@ def fitted(spec: Spec, width: float) -> tuple[Spec, float]:
 
 # Contents by file name.
 Files = dict[str, bytes | str]
-_CHARTS = {
+_CHARTS: dict[str, Any] = {
     ".svg": vl_convert.vegalite_to_svg,
     ".png": lambda spec: vl_convert.vegalite_to_png(spec, scale=2),
     ".pdf": vl_convert.vegalite_to_pdf,
@@ -86,15 +86,21 @@ _TALLEST = 2.2
 def all_files(run: RunReport, column_width: float | None = None) -> Files:
     table = pd.DataFrame(asdict(verdict) | {"evidence": " ".join(verdict.evidence)} for verdict in run.verdicts)
     table = table.drop(columns=["figure", "checks"], errors="ignore")
-    caption = "Each check's figure has its 95% interval in brackets."
-    verdicts = Figure("verdicts", "Verdicts", caption, table.reindex(columns=["claim", "verdict", "evidence"]))
-    files: Files = {"verdicts.csv": as_csv(table), "verdicts.tex": tabular(verdicts.table)}
+    judged = [each for each in run.verdicts if each.verdict != "not measured"]
+    brief = [(each.claim, each.verdict, each.checks[0].reading if each.checks else "") for each in judged]
+    caption = "The figure is that of each claim's first check, with its 95% interval."
+    verdicts = Figure("verdicts", "Verdicts", caption, pd.DataFrame(brief, columns=["claim", "verdict", "figure"]))
+    files: Files = {"verdicts.csv": as_csv(table, run.model_name), "verdicts.tex": tabular(verdicts.table, short=True)}
     floats = [floating(verdicts, False)]
     for figure in run.figures:
         figure, is_wide = laid_out(figure, column_width)
-        files |= figure_files(figure)
+        files |= figure_files(figure, run.model_name)
         floats.append(floating(figure, is_wide))
-    source = r", which implements the methods of~\cite{stochastic-parrot}" if run.kind.subject == "sums" else ""
+    source = (
+        r", which implements the methods of~\cite{stochastic-parrot}"
+        if any(each.paper for each in run.verdicts)
+        else ""
+    )
     cited = rf"We used carrylens~\cite{{carrylens}}{source}."
     files["figures.tex"] = "\n".join(floats)
     files["methods.tex"] = f"{cited}\n{escaped(run.methods)}\n"
@@ -102,10 +108,14 @@ def all_files(run: RunReport, column_width: float | None = None) -> Files:
     return files
 
 
-def figure_files(figure: Figure) -> Files:
-    """Return the figure in each of its formats."""
-    suffixes = TABLES if figure.chart is None else TABLES + CHARTS
-    return {figure.name + suffix: _content(figure, suffix, short=True) for suffix in suffixes}
+def figure_files(figure: Figure, model: str = "") -> Files:
+    """Return the figure in each of its formats. Its table in LaTeX is cut to what fits a float."""
+    charts = {figure.name + suffix: _CHARTS[suffix](figure.spec) for suffix in CHARTS if figure.chart is not None}
+    tables = {
+        f"{figure.name}.csv": as_csv(figure.table, model),
+        f"{figure.name}.tex": tabular(figure.table, short=True),
+    }
+    return tables | charts
 
 
 def laid_out(figure: Figure, column_width: float | None) -> tuple[Figure, bool]:
@@ -121,19 +131,18 @@ def laid_out(figure: Figure, column_width: float | None) -> tuple[Figure, bool]:
 
 
 def export(figure: Figure, path: Path) -> None:
-    """The path's ending chooses the format."""
-    write_atomically(path, _content(figure, check_ending(path, figure.chart is not None), short=False))
-
-
-def as_csv(table: pd.DataFrame) -> str:
-    return table.map(_as_text).rename(columns=_as_text).to_csv(index=False)
-
-
-def _content(figure: Figure, suffix: str, short: bool) -> bytes | str:
-    """Return the content of a figure's file. `short` cuts a table in LaTeX to what fits a page."""
+    """Write the chart or its whole table, in the format that the path's ending names."""
+    suffix = check_ending(path, figure.chart is not None)
     if suffix in CHARTS:
-        return _CHARTS[suffix](figure.spec)  # type: ignore[operator]
-    return as_csv(figure.table) if suffix == ".csv" else tabular(figure.table, short)
+        write_atomically(path, _CHARTS[suffix](figure.spec))
+    else:
+        write_atomically(path, as_csv(figure.table) if suffix == ".csv" else tabular(figure.table))
+
+
+def as_csv(table: pd.DataFrame, model: str = "") -> str:
+    """Return a table's text. A last column names the `model`, since a file travels without its page."""
+    named = table.assign(of_model=model) if model else table
+    return named.map(_as_text).rename(columns=_as_text).to_csv(index=False)
 
 
 def _as_text(cell: object) -> object:

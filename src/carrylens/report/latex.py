@@ -13,9 +13,8 @@ from carrylens.report.drawing import Figure
 
 PAPER = "Is Transformer a Stochastic Parrot? A Case Study in Simple Arithmetic Task"
 _MOST_ROWS = 20
-_MOST_ROWS_OF_ANY = 300
-# Of the smallest usual type, on one page.
-_LINES = 46
+# Of the smallest usual type, in a float that leaves room for its caption.
+_LINES = 66
 _HEADINGS = {"n": "N", "u": "map, across", "v": "map, up"}
 # Letters of the smallest usual type that fit across one column of a two-column page.
 _LETTERS_ACROSS = 56
@@ -25,8 +24,8 @@ def _value_column(table: pd.DataFrame) -> str | None:
     return next((name for name in ("value", "effect", "weight", "attention", "activation") if name in table), None)
 
 
-def _short(table: pd.DataFrame) -> tuple[pd.DataFrame, str]:
-    """Return the table as text, with a sentence on what was left out. Only a map or a list of raw values loses rows."""
+def _short(table: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
+    """Return the table as text that fits one column, and what it shows if that is not all of it."""
     rows = table.reset_index(drop=True)
     value = _value_column(table)
     notes = []
@@ -35,15 +34,11 @@ def _short(table: pd.DataFrame) -> tuple[pd.DataFrame, str]:
         sizes = pd.to_numeric(rows[value], errors="coerce").abs().fillna(0)
         rows = rows.loc[sizes.nlargest(_MOST_ROWS).index.sort_values()]
         notes.append(f"the {_MOST_ROWS} largest of {len(table):,} rows")
-    elif len(rows) > _MOST_ROWS_OF_ANY:
-        rows = rows[:_MOST_ROWS]
-        notes.append(f"the first {_MOST_ROWS} of {len(table):,} rows")
-    texts = _as_texts(rows)
-    room = _LETTERS_ACROSS if value else 2 * _LETTERS_ACROSS
-    count = max(2, int((_letters(texts)[0].cumsum() <= room).sum()))
+    texts = _as_texts(rows[:_LINES])
+    count = max(2, int((_letters(texts)[0].cumsum() <= _LETTERS_ACROSS).sum()))
     if count < len(texts.columns):
         notes.append(f"the first {count} of {len(texts.columns)} columns")
-    return texts.iloc[:, :count], f"This shows {' and '.join(notes)}." if notes else ""
+    return texts.iloc[:, :count], notes
 
 
 def _as_texts(table: pd.DataFrame) -> pd.DataFrame:
@@ -82,61 +77,54 @@ def _letters(table: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
 def tabular(table: pd.DataFrame, short: bool = False) -> str:
     """Return a table in LaTeX. It fills the line, and needs only booktabs.
 
-    A `short` one says in its last row what it leaves out.
+    A tabular cannot break, so a long table becomes several. A `short` one fits a float in one column instead, and says
+    in its last row what it leaves out.
     """
-    return "\n".join(_pieces(table, short))
-
-
-def _pieces(table: pd.DataFrame, short: bool) -> list[str]:
-    """A tabular cannot break, so a table that is longer than a page becomes several."""
-    table, note = _short(table) if short else (_as_texts(table), "")
-    needs, likes = _letters(table)
-    room = 2 * _LETTERS_ACROSS if is_wide(table) else _LETTERS_ACROSS
-    widths = needs + (likes - needs) * min(1, max(0, room - needs.sum()) / max(1, (likes - needs).sum()))
-    columns = "".join(rf"p{{\dimexpr {share:.3f}\linewidth-2\tabcolsep}}" for share in 0.995 * widths / widths.sum())
-    opening = rf"\noindent{{\scriptsize\setlength{{\tabcolsep}}{{2pt}}\begin{{tabular}}{{{columns}}}"
+    texts, notes = _short(table) if short else (_as_texts(table), [])
+    needs, likes = _letters(texts)
+    widths = needs + (likes - needs) * min(1, max(0, _LETTERS_ACROSS - needs.sum()) / max(1, (likes - needs).sum()))
+    shares = 0.995 * widths / widths.sum()
+    columns = "".join(rf"p{{\dimexpr {share:.3f}\linewidth-2\tabcolsep}}" for share in shares)
+    letters = (shares * max(_LETTERS_ACROSS, needs.sum()) - 2).clip(1).astype(int)
     pages: list[list[str]] = [[]]
     used = 0
-    for cells in table.itertuples(index=False):
-        lines = max(len(wrap(cell, max(1, int(width) - 2))) for cell, width in zip(cells, widths, strict=True))
+    for cells in texts.itertuples(index=False):
+        lines = max(1, *(len(wrap(cell, room)) for cell, room in zip(cells, letters, strict=True)))
         if pages[-1] and used + lines > _LINES:
             pages.append([])
             used = 0
         pages[-1].append(_row(cells))
-        used += max(1, lines)
-    pages[-1] += [r"\midrule", rf"\multicolumn{{{len(widths)}}}{{p{{0.9\linewidth}}}}{{{note}}} \\"] if note else []
-    head = [opening, r"\toprule", _row(table.columns), r"\midrule"]
-    return ["\n".join([*head, *rows, r"\bottomrule", r"\end{tabular}}", ""]) for rows in pages]
+        used += lines
+    if short and len(pages[0]) < len(table) and (len(pages) > 1 or len(texts) == _LINES):
+        pages = pages[:1]
+        notes.append(f"only the first {len(pages[0])} rows")
+    if notes:
+        note = f"This shows {' and '.join(notes)}."
+        pages[0] += [r"\midrule", rf"\multicolumn{{{len(widths)}}}{{p{{0.9\linewidth}}}}{{{note}}} \\"]
+    opening = rf"\noindent{{\scriptsize\setlength{{\tabcolsep}}{{2pt}}\begin{{tabular}}{{{columns}}}"
+    head = [opening, r"\toprule", _row(texts.columns), r"\midrule"]
+    return "\n".join("\n".join([*head, *rows, r"\bottomrule", r"\end{tabular}}", ""]) for rows in pages)
 
 
 def _row(cells: Iterable[str]) -> str:
     return " & ".join(rf"\raggedright {escaped(cell)}" for cell in cells) + r" \tabularnewline"
 
 
-def is_wide(texts: pd.DataFrame) -> bool:
-    needs, likes = _letters(texts)
-    return bool(needs.sum() > _LETTERS_ACROSS or likes.sum() > 2 * _LETTERS_ACROSS)
-
-
 def floating(figure: Figure, wide_chart: bool) -> str:
     """Return the chart, or the table of a figure that has none, with its caption and a label."""
     if figure.chart is None:
-        kind = "table*" if is_wide(_short(figure.table)[0]) else "table"
-        bodies = _pieces(figure.table, short=True)
+        kind = "table"
+        body = tabular(figure.table, short=True)
     else:
-        size = r"width=\linewidth,height=0.7\textheight,keepaspectratio"
         kind = "figure*" if wide_chart else "figure"
-        bodies = [rf"\includegraphics[{size}]{{{figure.name}.pdf}}"]
-    title = figure.title.rstrip("?")
+        body = rf"\includegraphics[width=\linewidth,height=0.7\textheight,keepaspectratio]{{{figure.name}.pdf}}"
     # A paper has nothing to click, and is not itself the paper that a caption speaks of.
-    caption = escaped(re.sub(r"(?:Click|Point at) [^.]*\. ?", "", f"{title}. {figure.caption}"))
-    caption = re.sub(r"\b([Tt])he paper\b", r"\1he paper~\\cite{stochastic-parrot}", caption)
-    captions = [rf"\caption{{{caption}}}\label{{carrylens:{figure.name}}}"]
-    captions += [rf"\caption{{{escaped(title)}, continued.}}"] * (len(bodies) - 1)
-    return "".join(
-        "\n".join([rf"\begin{{{kind}}}[tp]", r"\centering", body, own, rf"\end{{{kind}}}", ""])
-        for body, own in zip(bodies, captions, strict=True)
+    caption = escaped(
+        re.sub(r"(?:Click|Point at|Choose) [^.]*\. ?", "", f"{figure.title.rstrip('?')}. {figure.caption}")
     )
+    caption = re.sub(r"\b([Tt])he paper\b", r"\1he paper~\\cite{stochastic-parrot}", caption)
+    label = rf"\caption{{{caption}}}\label{{carrylens:{figure.name}}}"
+    return "\n".join([rf"\begin{{{kind}}}[tp]", r"\centering", body, label, rf"\end{{{kind}}}", ""])
 
 
 def references() -> str:

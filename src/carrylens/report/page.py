@@ -1,10 +1,16 @@
-"""The report: one HTML file that holds its own scripts and data, for one run or for several together."""
+"""The report: one HTML file that holds its own scripts and data, for one run or for several together.
 
+It opens with an abstract, which is made from the findings that weigh most. Each section then shows one finding and its
+chart, and folds the rest. A link leads only to a chart whose table holds the figure that it is about.
+"""
+
+import gzip
+import json
 import re
-from collections.abc import Sequence
+from base64 import b64encode
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import vl_convert
@@ -13,83 +19,114 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from carrylens.report.drawing import Figure
 from carrylens.report.export import as_csv, stacked
 from carrylens.report.latex import PAPER
-from carrylens.report.write_up import RunReport
+from carrylens.report.words import WORDS, Glossary
+from carrylens.report.write_up import RunReport, WriteUp
 from carrylens.study.claims import Finding, Judged, Verdict
 
+_RESULTS = 3
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Shown:
-    """A figure on the page, with the `label` of its run if there are several, and the `claims` that rest on it."""
+    """A figure on the page, with the `label` of its run if there are several."""
 
     figure: Figure
     anchor: str
-    label: str = ""
-    claims: Sequence[Verdict] = ()
     model: str = ""
+    label: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class Said:
+    """A finding on the page, with the anchor of its `section`, and the `chart` that shows it, if any does."""
+
+    finding: Finding
+    section: str
+    chart: Shown | None = None
 
 
 @dataclass(frozen=True)
 class Section:
-    """One experiment's part of a page.
+    """What a few experiments on one question say and draw. The first of each is open, and the rest are folded."""
 
-    Its `main` figures are open, and the rest are `folded`.
-    """
+    anchor: str
+    heading: WriteUp
+    said: list[Said]
+    figures: list[Shown]
 
-    name: str
-    title: str
-    question: str
-    findings: list[Finding]
-    verdicts: list[Verdict]
-    main: list[Shown]
-    folded: list[Shown]
+
+class RunOnThePage:
+    """One run's findings and figures, and the links between them. With a `label`, it is one run of several."""
+
+    def __init__(self, run: RunReport, label: str = "", suffix: str = "") -> None:
+        self.run = run
+        self.label = label
+        self.suffix = suffix
+        self.shown = {
+            each.name: Shown(each, f"figure-{each.name}{suffix}", run.model_name, label) for each in run.figures
+        }
+        self.said = {
+            name: [
+                Said(each, f"section-{names[0]}", self._chart_of(each, name)) for each in run.write_ups[name].findings
+            ]
+            for names in run.sections
+            for name in names
+        }
+        every = [each for own in self.said.values() for each in own]
+        weighty = sorted((each for each in every if each.finding.weight), key=lambda each: -each.finding.weight)
+        self.answer = next((each for each in every if each.finding.sentence == run.answer), None)
+        self.results = [each for each in weighty if each is not self.answer][:_RESULTS]
+        doubts = (each for each in every if each.finding.doubt and each not in self.results)
+        self.doubt = max(doubts, key=lambda each: each.finding.doubt, default=Said(Finding(run.kind.doubt), "run"))
+        self.opening = [self.shown[name] for name in run.kind.opening if name in self.shown][:2]
+
+    def sections(self) -> Iterator[Section]:
+        """Yield the sections. Each leads with a finding and a chart that the abstract has not shown, if it has any."""
+        in_the_abstract = [self.answer, *self.results, self.doubt]
+        for names in self.run.sections:
+            said = [each for name in names for each in self.said[name]]
+            said.sort(key=lambda each: (each.chart in (None, *self.opening), each in in_the_abstract))
+            figures = [self.shown[figure.name] for name in names for figure in self.run.write_ups[name].figures]
+            figures = [each for each in figures if each not in self.opening]
+            figures.sort(key=lambda each: not said or each is not said[0].chart)
+            if said or figures:
+                yield Section(f"section-{names[0]}", self.run.write_ups[names[0]], said, figures)
+
+    def chart_of(self, verdict: Verdict) -> Shown | None:
+        """Return a chart that holds the figure of a claim's first check."""
+        experiment = next(name for name, each in self.run.write_ups.items() if verdict in each.verdicts)
+        return self._holding(verdict.checks[0].value, verdict.figure, experiment) if verdict.checks else None
+
+    def _chart_of(self, finding: Finding, experiment: str) -> Shown | None:
+        if finding.estimate is None:
+            return self.shown.get(finding.figure)
+        return self._holding(finding.estimate.value, finding.figure, experiment)
+
+    def _holding(self, value: float | None, named: str, experiment: str) -> Shown | None:
+        names = [named, *(figure.name for figure in self.run.write_ups[experiment].figures)]
+        charts = (self.shown[name] for name in names if name in self.shown)
+        return next((each for each in charts if each.figure.holds(value)), None)
 
 
 def page_of(runs: Sequence[RunReport], joint: Sequence[Figure] = ()) -> str:
-    """`joint` are charts that the runs share. With several runs, each one's own figures are folded away."""
+    """Return the page. `joint` are charts that several runs share, beside which each run's own are folded away."""
     names = labels(runs)
-    is_one = len(runs) == 1
-    shown, links = zip(
-        *(_shown(run, number, "" if is_one else names[number]) for number, run in enumerate(runs)), strict=True
-    )
-    opening = [shown[0].pop(name) for name in runs[0].kind.opening if name in shown[0]] if is_one else []
-    titles = {name: each for run in runs for name, each in run.write_ups.items()}
-    details = {
-        name: own.pop(f"{name}-detail")
-        for own in (shown if is_one else ())
-        for name in list(own)
-        if f"{name}-detail" in own
-    }
-    sections = []
-    for name, first in titles.items():
-        drawn = [
-            [own[figure.name] for figure in run.write_ups[name].figures if figure.name in own]
-            for run, own in zip(runs, shown, strict=True)
-            if name in run.write_ups
-        ]
-        order = list(dict.fromkeys(each.figure.name for listed in drawn for each in listed))
-        figures = sorted((each for listed in drawn for each in listed), key=lambda each: order.index(each.figure.name))
-        main = [*figures[:1], *(details[each] for each in order[:1] if each in details)] if is_one else []
-        said = (first.findings, first.verdicts) if is_one else ([], [])
-        if figures or said[0]:
-            sections.append(
-                Section(
-                    name, first.title, first.question or first.title, *said, main, figures[1:] if is_one else figures
-                )
-            )
+    if len(runs) == 1:
+        pages = [RunOnThePage(runs[0])]
+    else:
+        pages = [RunOnThePage(run, names[at], f"-{at + 1}") for at, run in enumerate(runs)]
     environment = Environment(
         loader=PackageLoader("carrylens.report", "assets"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "sort_keys": True}
     environment.filters |= {"unbroken": _unbroken, "as_csv": as_csv, "layouts": _layouts, "on_a_line": _on_a_line}
-    environment.filters |= {"chart_among": _chart_among, "as_class": lambda words: re.sub(r"\W+", "-", words)}
+    environment.filters |= {"packed": _packed, "as_class": lambda words: re.sub(r"\W+", "-", words)}
+    environment.filters |= {"new_words": Glossary(WORDS | dict(runs[0].kind.words)).first_used_in}
     return environment.get_template("page.html").render(
-        runs=runs,
+        pages=pages,
         labels=names,
-        opening=opening or [Shown(figure, f"figure-{figure.name}") for figure in joint],
-        tally=runs[0].tally,
-        claims=_by_claim([run.verdicts for run in runs]),
-        links=links,
-        sections=sections,
+        sections=list(pages[0].sections()) if len(runs) == 1 else [],
+        joint=[Shown(figure, f"figure-{figure.name}") for figure in joint],
+        claims=_by_claim(pages),
         paper=PAPER,
         vega=_vega(),
     )
@@ -101,58 +138,45 @@ def _vega() -> str:
 
 
 def labels(runs: Sequence[RunReport]) -> list[str]:
-    """Return a short name for each run, numbered where two would be the same."""
-    names = [f"{Path(run.manifest.model.name).name}, {run.variant}" for run in runs]
-    return [f"{name} ({index})" if names.count(name) > 1 else name for index, name in enumerate(names, 1)]
+    """Name each run by its model, and then by as many of its facts as it takes to tell the runs apart."""
+    names = [run.model_name for run in runs]
+    for facts in zip(*(run.facts for run in runs), strict=True):
+        longer = [f"{name}, {fact}" for name, fact in zip(names, facts, strict=True)]
+        if len(set(longer)) > len(set(names)):
+            names = longer
+    return names
 
 
-def _shown(run: RunReport, number: int, label: str) -> tuple[dict[str, Shown], dict[str, str]]:
-    """Return a run's figures by name, and the anchor to which each of its claims and experiments leads."""
-    suffix = f"-{number + 1}" if label else ""
-    anchors = {figure.name: f"figure-{figure.name}{suffix}" for figure in run.figures}
-    links = {f"to {name}": anchor for name, anchor in anchors.items()}
-    claims = {name: list[Verdict]() for name in anchors}
-    for name, write_up in run.write_ups.items():
-        first = next((figure.name for figure in write_up.figures), "")
-        for key, wanted in [(f"of {name}", first), *((each.name, each.figure) for each in write_up.verdicts)]:
-            if (target := wanted if wanted in anchors else first) in anchors:
-                links[key] = anchors[target]
-                claims[target] += [each for each in write_up.verdicts if each.name == key]
-    model = Path(run.manifest.model.name).name
-    return {each.name: Shown(each, anchors[each.name], label, claims[each.name], model) for each in run.figures}, links
-
-
-def _chart_among(finding: Finding, links: dict[str, str], experiment: str) -> str | None:
-    return links.get(f"to {finding.figure}") or links.get(f"of {experiment}")
-
-
-def _by_claim(of_each_run: Sequence[Sequence[Verdict]]) -> list[list[Verdict | None]]:
-    by_name = [{each.name: each for each in listed} for listed in of_each_run]
-    names = dict.fromkeys(name for run in sorted(by_name, key=len, reverse=True) for name in run)
-    return [[run.get(name) for run in by_name] for name in names]
+def _by_claim(pages: Sequence[RunOnThePage]) -> list[list[tuple[RunOnThePage, Verdict]]]:
+    """Return each claim's verdict in each run that has it."""
+    claims: dict[str, list[tuple[RunOnThePage, Verdict]]] = {}
+    for page in pages:
+        for verdict in page.run.verdicts:
+            claims.setdefault(verdict.name, []).append((page, verdict))
+    return list(claims.values())
 
 
 def _layouts(figure: Figure) -> dict[str, Any]:
-    """Return the chart for a wide place and for a narrow one.
-
-    They share their data, kept by column to halve its size.
-    """
+    """Return the chart for a wide place and for a narrow one, and the data that they share."""
     wide = {key: part for key, part in figure.spec.items() if key != "datasets"}
-    columns = {
-        name: {key: [row.get(key) for row in rows] for key in set().union(*rows)}
-        for name, rows in figure.spec.get("datasets", {}).items()
-    }
-    return {"wide": wide, "narrow": stacked(wide), "columns": columns}
+    return {"wide": wide, "narrow": stacked(wide), "datasets": figure.spec.get("datasets", {})}
+
+
+def _packed(data: Any) -> str:
+    """Return data as compressed JSON, in letters that can end no tag."""
+    return b64encode(gzip.compress(json.dumps(data, sort_keys=True).encode(), 6, mtime=0)).decode()
 
 
 def _on_a_line(check: Judged) -> dict[str, float]:
-    """Return where the value, the interval's ends and the bar lie, in percent of a line that holds them all."""
-    marks = {name: getattr(check, name) for name in ("value", "low", "high", "bar")}
-    known = [0.0, *(mark for mark in marks.values() if mark is not None)]
-    least = min(known)
-    span = max(known) - min(known) or 1
-    places = {name: round(8 + 84 * (mark - least) / span, 1) for name, mark in marks.items() if mark is not None}
-    return {"low": 0, "high": 100, "value": places["bar"]} | places
+    """Return where a check's value and its interval's ends lie, in percent of a line whose middle is its bar.
+
+    The side that the claim needs is the right one, so that all checks read alike.
+    """
+    marks = {name: mark for name in ("value", "low", "high") if (mark := getattr(check, name)) is not None}
+    reach = max(abs(mark - check.bar) for mark in (0, *marks.values())) or 1
+    step = (44 if check.above else -44) / reach
+    places = {name: round(50 + step * (mark - check.bar), 1) for name, mark in marks.items()}
+    return {"low": 0, "high": 100, "value": 50} | places
 
 
 def _unbroken(sentence: str) -> str:

@@ -3,8 +3,7 @@
 import json
 from collections import ChainMap, Counter
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from carrylens.report.drawing import Figure
 from carrylens.storage import read_versioned, validated, write_atomically
 from carrylens.study.claims import OUTCOMES, Claim, Finding, Verdict
 from carrylens.study.experiment import Experiment
-from carrylens.study.intervals import METHODS
+from carrylens.study.intervals import methods_used
 from carrylens.study.manifest import FORMAT, Manifest
 from carrylens.study.record import Record, RunKind, kind_named
 
@@ -35,11 +34,12 @@ class WriteUp:
     draw: Callable[[], list[Figure]]
     question: str = ""
     methods: str = ""
+    intervals: set[str] = field(default_factory=set)
 
     @cached_property
     def figures(self) -> list[Figure]:
         # Altair would check every part of a chart against its schema, which takes most of a page's time.
-        with debug_mode(False):
+        with debug_mode(False), methods_used(self.intervals):
             return self.draw()
 
     @classmethod
@@ -57,24 +57,19 @@ class WriteUp:
             return [replace(each, name=names.get(each.name, each.name)) for each in listed("figures", Figure, "Figure")]
 
         is_due = run.heads.is_able if experiment.needs_skill else True
-        findings = _as_findings(listed("findings", str | Finding, "str or a Finding") if is_due else [])
-        sizes = {
-            name: ", ".join(map(str, size)) if isinstance(size, list) else size
-            for name, size in run.manifest.sizes.items()
-        }
-        methods = []
-        for each in experiment._measurements:
-            # A run of an earlier release may lack a size.
-            with suppress(KeyError):
-                methods += [each.method.format(**sizes)] if len(run.rows(each.table)) else []
+        with methods_used(intervals := set[str]()):
+            findings = _as_findings(listed("findings", str | Finding, "str or a Finding") if is_due else [])
+            verdicts = [verdict_on(experiment, claim, run) for claim in experiment.claims]
+        methods = dict.fromkeys(each.in_words(run) for each in experiment._measurements)
         return cls(
             experiment.title,
             [replace(each, figure=names.get(each.figure, each.figure)) for each in findings],
-            [verdict_on(experiment, claim, run) for claim in experiment.claims],
+            verdicts,
             dict(ChainMap(*reversed(experiment.results("summary", run)))),
             figures,
             experiment.question,
             " ".join(filter(None, methods)),
+            intervals,
         )
 
     def save(self, path: Path) -> None:
@@ -89,6 +84,7 @@ class WriteUp:
             "question": self.question,
             "methods": self.methods,
             "summary": self.summary,
+            "intervals": sorted(self.intervals),
         }
         # JSON has no place for the endless interval of a single value.
         said["findings"] = [asdict(replace(each, estimate=None)) for each in self.findings]
@@ -103,9 +99,8 @@ class WriteUp:
         stored = validated(read_versioned(path, _KIND, FORMAT), _StoredWriteUp, path, fix)
         figures = [Figure(**vars(each) | {"table": pd.DataFrame(**vars(each.table))}) for each in stored.figures]
         findings = _as_findings(stored.findings)
-        return cls(
-            stored.title, findings, stored.verdicts, stored.summary, lambda: figures, stored.question, stored.methods
-        )
+        about = stored.question, stored.methods, stored.intervals
+        return cls(stored.title, findings, stored.verdicts, stored.summary, lambda: figures, *about)
 
 
 def _as_findings(given: Sequence[str | Finding]) -> list[Finding]:
@@ -153,6 +148,7 @@ class _StoredWriteUp:
     figures: list[_StoredFigure]
     methods: str = ""
     question: str = ""
+    intervals: set[str] = field(default_factory=set)
 
 
 @dataclass(frozen=True)
@@ -162,6 +158,7 @@ class RunReport:
     manifest: Manifest
     write_ups: dict[str, WriteUp]
     to_come: Sequence[str] = ()
+    folder: Path = Path()
 
     @property
     def kind(self) -> RunKind:
@@ -169,7 +166,42 @@ class RunReport:
 
     @property
     def heading(self) -> str:
-        return self.kind.heading.format(self.manifest.model.name)
+        return self.kind.heading.format(model=self.manifest.model.name, task=self.manifest.asked.name or "this task")
+
+    @property
+    def model_name(self) -> str:
+        return Path(self.manifest.model.name).name
+
+    @property
+    def setting(self) -> str:
+        """Say what was studied, for the top of the page."""
+        model = self.manifest.model
+        prompt = self.manifest.example_prompt
+        asked = f", and is given sums such as “{prompt[-80:]}”" if prompt else ""
+        return f"The model has {model.layers} layers of {model.heads} attention heads{asked}."
+
+    @property
+    def facts(self) -> list[str]:
+        """Return what could tell this run from another of its model, with the most telling first."""
+        manifest = self.manifest
+        asked = manifest.asked
+        return [
+            *((self.variant,) if manifest.training else (asked.name, f"{asked.preset} preset", f"seed {asked.seed}")),
+            f"revision {(manifest.model.revision or 'unknown')[:8]}",
+            manifest.model.dtype,
+            f"“{manifest.example_prompt[-40:]}”",
+            f"in {self.folder.name}",
+            f"of {self.folder.parent.name}",
+        ]
+
+    @property
+    def sections(self) -> list[list[str]]:
+        """Return the names of the write-ups, by section. One of a user's own experiments has a section to itself."""
+        sections = [[each.name for each in own if each.name in self.write_ups] for own in self.kind.sections]
+        listed = {name for own in sections for name in own}
+        sections += [[name] for name in self.write_ups if name not in listed]
+        with_content = {name for name, each in self.write_ups.items() if each.findings or each.figures}
+        return list(filter(None, ([name for name in own if name in with_content] for own in sections)))
 
     @property
     def variant(self) -> str:
@@ -214,14 +246,18 @@ class RunReport:
         model = manifest.model
         revision = f", revision {model.revision[:12]}" if model.revision else ""
         spelling = f", with numbers {manifest.spelling.rule}" if manifest.spelling else ""
+        # Drawing the figures makes intervals too.
+        _ = self.figures
+        intervals = ", ".join(sorted(set().union(*(each.intervals for each in self.write_ups.values()))))
         sentences = [
             f"The model was {model.name}{revision}, with {model.layers} layers of {model.heads} heads, in "
             f"{model.dtype}.",
             manifest.example_prompt and f"A prompt was “{manifest.example_prompt}”{spelling}.",
-            *manifest.asked.make_up[:1],
+            manifest.asked.name and f"We studied {manifest.asked.name}.",
+            *(sentence for sentence in manifest.asked.make_up if sentence.startswith("The sets")),
             self.kind.details(manifest).get("Training"),
             *(each.methods for each in self.write_ups.values()),
-            METHODS,
+            intervals and f"Intervals are 95%, and are not corrected across figures: {intervals}.",
             None if manifest.training else f"The seed was {manifest.asked.seed}.",
         ]
         return " ".join(filter(None, sentences))

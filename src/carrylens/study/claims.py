@@ -25,14 +25,16 @@ _HOPELESS = 10
 class Finding:
     """One thing that a run found, as a `sentence` and as the `estimate` that it rests on.
 
-    The page links it to the `figure` of that name, or else to its experiment's first. The finding with the greatest
-    `weight` is the run's answer, and opens the page.
+    The page links it to a chart that holds its estimate: the `figure` of that name, or else one of its experiment's.
+    The finding with the greatest `weight` is the run's answer, and the next three follow it in the abstract. So does
+    the one with the greatest `doubt`, as a warning.
     """
 
     sentence: str
     estimate: Estimate | None = None
     figure: str = ""
     weight: int = 0
+    doubt: int = 0
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ class Check:
 
 @dataclass(frozen=True)
 class Judged:
-    """One check's figures. An end of its interval is None if there is none."""
+    """One check's figures, and their `reading` in its own unit. An end of its interval is None if there is none."""
 
     value: float | None
     low: float | None
@@ -85,6 +87,7 @@ class Judged:
     bar: float
     above: bool
     outcome: Outcome
+    reading: str = ""
 
 
 @dataclass(frozen=True)
@@ -108,7 +111,7 @@ class Claim:
     """A statement, and the `checks` by which a run judges it.
 
     `paper` is what the claim's source reports, if anything. With no checks, there is not enough data.
-    The page links it to the `figure` of that name, or else to its experiment's first. The `rule` says in words what its
+    The page links it to the `figure` of that name if that shows its first check. The `rule` says in words what its
     checks ask. It is measured only in a run that has its `part`, which is by default its experiment's first.
     """
 
@@ -155,29 +158,29 @@ def _shortfall(check: Check) -> str:
 
 def _judged(check: Check) -> Judged:
     value, low, high = (float(each) if isfinite(each) else None for each in check.estimate[:3])
-    return Judged(value, low, high, float(check.bar), check.above, check.outcome)
+    return Judged(value, low, high, float(check.bar), check.above, check.outcome, _reading(check))
+
+
+def _reading(check: Check) -> str:
+    estimate = check.estimate
+    if check.unit is not None:
+        return f"{estimate.value:+.3g} {check.unit} [{estimate.low:+.3g}, {estimate.high:+.3g}]"
+    if not check.is_share:
+        return estimate.points()
+    return f"{estimate.value:.0%}" if _is_exact(check) else estimate.percent()
+
+
+def _is_exact(check: Check) -> bool:
+    return check.is_share and check.estimate.n < 2 and check.estimate.low == check.estimate.high
 
 
 def _sentence(check: Check) -> str:
-    estimate = check.estimate
-    size = f", N = {check.estimate.n}"
-    bar: Callable[[float], str]
-    if check.unit is not None:
-        figure = f"{estimate.value:+.3g} {check.unit} [{estimate.low:+.3g}, {estimate.high:+.3g}]{size}"
-        bar = "{:.3g}".format
-    elif check.is_share:
-        figure = (
-            f"{estimate.value:.0%}" if estimate.n < 2 and estimate.low == estimate.high else estimate.percent() + size
-        )
-        bar = "{:.0%}".format
-    else:
-        figure = estimate.points() + size
-        bar = _in_points
-    sentence = f"{check.what}: {figure}; the claim needs {'more' if check.above else 'less'} than {bar(check.bar)}"
+    def written(bar: float) -> str:
+        return f"{bar:.3g}" if check.unit is not None else f"{bar:.0%}" if check.is_share else f"{bar * 100:.3g}"
+
+    size = "" if _is_exact(check) else f", N = {check.estimate.n}"
+    side = "more" if check.above else "less"
+    sentence = f"{check.what}: {_reading(check)}{size}; the claim needs {side} than {written(check.bar)}"
     if check.worthwhile == check.bar or check.outcome == "supported":
         return f"{sentence}."
-    return f"{sentence}, and the least worthwhile effect is {bar(check.worthwhile)}."
-
-
-def _in_points(share: float) -> str:
-    return f"{share * 100:.3g}"
+    return f"{sentence}, and the least worthwhile effect is {written(check.worthwhile)}."

@@ -30,6 +30,7 @@ from carrylens.study.units import Unit, Work
 from carrylens.user_code import names_in, needed_by
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Method = str | Callable[..., Any]
 _EVIDENCE: dict[str, Callable[[Record], Any]] = {
     "run": lambda run: run,
     "heads": lambda run: run.heads,
@@ -75,7 +76,19 @@ class Measurement:
     key: str
     cost: float
     part: str
-    method: str
+    method: Method
+
+    def in_words(self, run: Record) -> str:
+        """Return its sentence in a run's methods, which is empty if the run did not measure it."""
+        sizes = {
+            name: ", ".join(map(str, size)) if isinstance(size, list) else size
+            for name, size in run.manifest.sizes.items()
+        }
+        # A run of an earlier release may lack a size.
+        with suppress(KeyError, NoEvidence):
+            run.some(self.table)
+            return self.method.format(**sizes) if isinstance(self.method, str) else " ".join(_results(self.method, run))
+        return ""
 
     def units(self, sizes: Mapping[str, Any], study: Source) -> Iterator[Unit]:
         """Yield a unit for each case, which reads the tables that the function's parameters name."""
@@ -159,13 +172,14 @@ class Experiment:
         key: str = "all",
         cost: float = 1,
         part: str = "",
-        method: str = "",
+        method: Method = "",
     ) -> Callable[[Function], Function]:
         """Declare a function that returns rows of the table of that `name`, or else of its own name.
 
         It is one unit of work with that `key`, unless `each` yields cases: a key, and then the first arguments of one
         call. `cost` is about how many passes a call makes over its sample. It runs only in a study with its `part`.
-        `method` is its sentence in the exported methods, and may name sizes in braces.
+        `method` is its sentence in the exported methods. That may name sizes in braces, or be a function like a
+        finding's.
         """
 
         def declare(function: Function) -> Function:

@@ -5,8 +5,9 @@ An interval that is one of several `comparisons` is widened by Bonferroni's rule
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from math import hypot, inf, sqrt
 from statistics import NormalDist
 from typing import Any, NamedTuple
@@ -17,10 +18,22 @@ from scipy import stats
 
 from carrylens.errors import NoEvidence
 
-METHODS = (
-    "Intervals are 95%: Wilson's for proportions, Student's for means, Agresti and Min's for paired gains, Newcombe's "
-    "for differences between samples, and Fieller's for ratios. They are not corrected across figures."
-)
+_used: ContextVar[set[str] | None] = ContextVar("used", default=None)
+
+
+@contextmanager
+def methods_used(names: set[str]) -> Iterator[None]:
+    """Add to `names` each kind of interval that is made meanwhile, so that a run's methods cite no other."""
+    before = _used.set(names)
+    try:
+        yield
+    finally:
+        _used.reset(before)
+
+
+def _cite(method: str) -> None:
+    if (names := _used.get()) is not None:
+        names.add(method)
 
 
 class Estimate(NamedTuple):
@@ -37,6 +50,7 @@ class Estimate(NamedTuple):
 
         Outcomes between 0 and 1, such as means over random draws, make it conservative.
         """
+        _cite("Wilson's for proportions")
         n = len(outcomes)
         share = float(np.mean(outcomes))
         z = _normal_reach(comparisons)
@@ -47,6 +61,7 @@ class Estimate(NamedTuple):
     @classmethod
     def mean(cls, values: Any, comparisons: int = 1) -> Estimate:
         """Return a mean with Student's interval. A single value has none."""
+        _cite("Student's for means")
         n = len(values)
         centre = float(np.mean(values))
         half = inf if n < 2 else float(_student_reach(n, comparisons) * np.std(values, ddof=1) / sqrt(n))
@@ -65,6 +80,7 @@ class Estimate(NamedTuple):
     @classmethod
     def paired(cls, after: Any, before: Any) -> Estimate:
         """Return the gain in a yes-or-no outcome on the same problems, with Agresti and Min's interval."""
+        _cite("Agresti and Min's for paired gains")
         change = np.asarray(after, dtype=float) - np.asarray(before, dtype=float)
         n = len(change)
         centre = change.sum() / (n + 2)
@@ -81,6 +97,7 @@ class Estimate(NamedTuple):
         whole = np.asarray(whole, dtype=float)
         if not cls.mean(whole, comparisons).low > 0:
             raise NoEvidence(f"{what} is not clearly above zero, so no share of it can be taken.")
+        _cite("Fieller's for ratios")
         n = len(part)
         value = float(part.mean() / whole.mean())
         # The interval holds each r for which Student's interval of `part - r * whole` includes zero.
@@ -101,6 +118,7 @@ class Estimate(NamedTuple):
 
     def minus(self, other: Estimate) -> Estimate:
         """Return the difference from the figure of an independent sample, by Newcombe's method."""
+        _cite("Newcombe's for differences between samples")
         value = self.value - other.value
         below = hypot(self.value - self.low, other.high - other.value)
         above = hypot(self.high - self.value, other.value - other.low)

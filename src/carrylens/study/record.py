@@ -32,24 +32,30 @@ _KINDS = {
 
 @dataclass(frozen=True, kw_only=True)
 class RunKind:
-    """One kind of run: its `experiments` in their order, and what its page says around them.
+    """One kind of run: its experiments in the `sections` of its page, and what that page says around them.
 
     `heads` reads its search for heads. The tables of shared experiments may be `stored_as` other names. The units that
-    a reader needs `first` are named by patterns, in stages. `heading` has a place for the model's name, and the page
-    opens with the figures named in `opening`. `joint_figures` draws several runs, with their labels, in the same
+    a reader needs `first` are named by patterns, in stages. `heading` has places for the `model` and the `task`. The
+    page opens with the first two figures of `opening` that it has, and with the `doubt` unless a finding has one. It
+    explains these `words` beside the usual ones. `joint_figures` draws several runs, with their labels, in the same
     charts. `label` tells runs of one model apart, and `details` describes what only this kind of run has.
     """
 
-    experiments: Sequence[Experiment]
+    sections: Sequence[Sequence[Experiment]]
     heads: type[Heads]
     heading: str
     opening: tuple[str, ...]
-    subject: str
+    doubt: str
+    words: Mapping[str, str] = field(default_factory=dict)
     stored_as: Mapping[str, str] = field(default_factory=dict)
     first: Sequence[Sequence[str]] = ()
     joint_figures: Callable[[Sequence[Record], Sequence[str]], Iterable[Figure]] = lambda records, labels: ()
     label: Callable[[Manifest], str] = lambda manifest: manifest.label
     details: Callable[[Manifest], dict[str, str]] = lambda manifest: {}
+
+    @property
+    def experiments(self) -> list[Experiment]:
+        return [each for section in self.sections for each in section]
 
     def table(self, name: str) -> str:
         """Return the name under which this kind of run stores a table."""

@@ -63,21 +63,24 @@ def _change(run: Record, method: str, depth: int = 1) -> Estimate:
 @experiment.finding
 def what_is_lost(run: Record, lead: str) -> Iterator[str | Finding]:
     edited = run.some("ablation", depth=1, method="zero")["heads"].iloc[0].replace(" ", " and ")
-    controls = f"with random heads CC1 is at {_right(run, 'random').value:.0%}"
+    noun = "carry" if run.where["op"] == "+" else "borrow"
+    controls = f"Hiding it from random heads leaves {_right(run, 'random').value:.0%}"
     # Random heads hardly look at that column, so zeroing their weight there could hardly matter.
     with suppress(NoEvidence):
-        controls += f", and with other heads that look at that column as much, at {_right(run, 'matched').percent()}"
+        controls += f", and from other heads that look there as much, {_right(run, 'matched').percent()}"
     yield Finding(
-        f"Hiding the deciding column from {edited} takes CC1's first digit from {_right(run, 'baseline').value:.0%} to "
-        f"{_right(run, 'zero').percent()} and OC1's from {_right(run, 'baseline', kind='OC').value:.0%} to "
-        f"{_right(run, 'zero', kind='OC').percent()}; {controls}. In {_right(run, 'zero', column='flipped').percent()} "
-        "of CC1 problems the digit is then exactly the one without its "
-        f"{'carry' if run.where['op'] == '+' else 'borrow'}.",
+        f"When the next column is hidden from {edited}, first digits that need a {noun} go from "
+        f"{_right(run, 'baseline').value:.0%} right to {_right(run, 'zero').percent()}. {controls}. If those heads are "
+        f"given that column's mean instead, it is {_right(run, 'mean').percent()}.",
         _right(run, "zero"),
+        weight=3,
     )
-    yield (
-        f"With the mean value in that column instead, CC1 is at {_right(run, 'mean').percent()}, and with another "
-        f"problem's at {_right(run, 'resample').percent()}."
+    yield Finding(
+        f"First digits that need no {noun} go from {_right(run, 'baseline', kind='OC').value:.0%} to "
+        f"{_right(run, 'zero', kind='OC').percent()}. Of the others, {_right(run, 'zero', column='flipped').percent()} "
+        f"become exactly the digit without its {noun}. With another problem's column, "
+        f"{_right(run, 'resample').percent()} are right.",
+        _right(run, "zero", kind="OC"),
     )
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import pandas as pd
 from pandas import DataFrame
 
-from carrylens import Check, Estimate, Experiment, Figure, NoEvidence, Record, Unit
+from carrylens import Check, Estimate, Experiment, Figure, Finding, NoEvidence, Record, Unit
 from carrylens.addition import CarryHeads, Sums
 
 _SEEDS = [f"seed {letter}" for letter in "ABCD"]
@@ -142,16 +142,23 @@ robustness = Experiment(
 
 
 @robustness.finding
-def leads_again(run: Record, lead: str) -> Iterator[str]:
+def leads_again(run: Record, lead: str) -> Iterator[str | Finding]:
     run.some("varied_behaviour")
     found: dict[str, Any] = {name: variant.heads for name, variant in run.variants().items()}
     seeds, prompts = (sum(found[name].reliable()[:1] == [lead] for name in names) for names in (_SEEDS, _TEMPLATES))
-    yield (
+    yield Finding(
         f"{lead} leads again in {seeds} of {len(_SEEDS)} other seeds, and under {prompts} of {len(_TEMPLATES)} "
-        "other prompts."
+        "other prompts.",
+        figure="robustness",
+        doubt=2,
     )
     if lost := [f"{name} ({found[name].skill.percent()})" for name in _TEMPLATES if not found[name].is_able]:
-        yield f"First digits are not clearly above the 50% of ignoring the carry with {' or '.join(lost)}."
+        yield Finding(
+            f"The result depends on the prompt. With {' or '.join(lost)}, the share of first digits that are right is "
+            "not clearly above the 50% of ignoring the carry.",
+            figure="robustness",
+            doubt=4,
+        )
     paper, redirect = (gain_over_seeds(run, repair) for repair in ("paper", "redirect"))
     yield (
         f"With heads chosen anew in each of {paper.n} seeds, the paper's repair changes "

@@ -56,7 +56,7 @@ def _at_one_width(study: Sums, fixed_problems: int) -> Iterator[tuple[Any, ...]]
 @experiment.table(
     "behaviour",
     each=_at_each_depth,
-    method="Heads were found, strengths were tuned and results were measured on three disjoint sets of problems. "
+    method="No result was measured on a problem that had played a part in a search or a fit. "
     "First digits were scored at depths {behaviour_depths}, on as many sums with a carry as without.",
 )
 def first_digits(sums: list[Problem], study: Sums) -> DataFrame:
@@ -66,13 +66,14 @@ def first_digits(sums: list[Problem], study: Sums) -> DataFrame:
 @experiment.finding
 def accuracy(run: Record, heads: CarryHeads, behaviour: DataFrame) -> Iterator[str | Finding]:
     if not heads.is_able:
-        yield Finding("This model cannot add reliably with this prompt, so there is no carry to trace.", weight=1)
+        yield Finding("This model cannot add reliably with this prompt, so there is no carry to trace.", weight=9)
         yield (
             "On the easiest problems, where the carry comes from the next column, its first digit is right in "
             f"{heads.skill.percent()} of {heads.skill.n}; ignoring the carry would give 50%. No carry heads are "
             "reported, since the best of hundreds of heads would be noise. Try --shots 3, or another model."
         )
-    yield from run.manifest.prompting.doubts(behaviour.query("depth == 1")["p_digits"].mean())
+    for sentence in run.manifest.prompting.doubts(behaviour.query("depth == 1")["p_digits"].mean()):
+        yield Finding(sentence, doubt=3)
     heads.require_able()
     right = {depth: Estimate.proportion(own) for depth, own in behaviour.groupby("depth")["first_digit"]}
     sentence = f"The first digit is right in {right[1].percent()} of sums whose carry is decided in the next column"

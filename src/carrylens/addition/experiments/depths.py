@@ -30,11 +30,11 @@ def rivals(study: Sums, heads: CarryHeads, pairs: int) -> DataFrame:
 def leading_head(heads: CarryHeads) -> Finding:
     effect = heads.effect(heads.lead())
     return Finding(
-        f"Head {heads.lead()} does most to bring the carry from the next column to the first digit. That head alone "
-        f"moves the carry by {effect.points()}, in {effect.n} test pairs.",
+        f"Head {heads.lead()} does most to bring the carry from the next column to the first digit. Patching it alone "
+        f"raises the chance of the digit with the carry by {effect.points()}, in {effect.n} test pairs.",
         effect,
         "confirmation",
-        weight=2,
+        weight=4,
     )
 
 

@@ -95,10 +95,21 @@ def stays_above(table: DataFrame, curve: str, bar: float) -> int | None:
     return None if steps.empty else int(steps.min())
 
 
+def _effects(heads: TrainedHeads, history: DataFrame) -> DataFrame:
+    rows = Heads.named(history if heads.roles else history.query("role != 'target'"))
+    curve = rows["part"] + ", " + rows["role"].replace({"target": "deep chains"})
+    return summarise(rows.assign(curve=curve), ["curve", "step"], "effect", Estimate.change)
+
+
+def _half_formed(table: DataFrame, curve: str) -> int | None:
+    return stays_above(table, curve, table[table["curve"] == curve]["value"].iloc[-1] / 2)
+
+
 @experiment.finding
-def when(run: Record, heads: TrainedHeads, accuracy_history: DataFrame) -> Iterator[str]:
-    heads.require_targets()
+def when(run: Record, heads: TrainedHeads, accuracy_history: DataFrame, history: DataFrame) -> Iterator[Finding]:
+    heads.require_able()
     attention = _attention(run, heads, "target", "detection")
+    effects = _effects(heads, history)
     events = {
         f"first digits at depth {depth} stay above {_LEARNT:.0%}": stays_above(
             _accuracy(accuracy_history), f"depth {depth}", _LEARNT
@@ -108,11 +119,13 @@ def when(run: Record, heads: TrainedHeads, accuracy_history: DataFrame) -> Itera
     for head in heads.targets:
         events[f"{head} follows the deciding column"] = stays_above(attention, f"Target {head}", heads.FOLLOWS)
     for head in heads.detectors:
-        curve = f"Detection {head}"
-        last = attention[attention["curve"] == curve]["value"].iloc[-1]
-        events[f"{head} has half of its final attention within columns"] = stays_above(attention, curve, last / 2)
+        events[f"{head} has half of its final attention within columns"] = _half_formed(attention, f"Detection {head}")
+    for depth, head in heads.by_depth(heads.recipe.max_depth).items():
+        if (curve := f"{head}, depth {depth}") in set(effects["curve"]):
+            events[f"{head} has half of its final effect at depth {depth}"] = _half_formed(effects, curve)
     if dated := sorted((step, what) for what, step in events.items() if step is not None):
-        yield f"Among the checkpoints, {'; '.join(f'from step {step:,} on, {what}' for step, what in dated)}."
+        listed = "; ".join(f"from step {step:,} on, {what}" for step, what in dated)
+        yield Finding(f"Among the checkpoints, {listed}.", figure="forming", weight=5)
 
 
 @experiment.figure
@@ -143,9 +156,7 @@ def circuit_forming(run: Record, heads: TrainedHeads, accuracy_history: DataFram
 @experiment.figure
 def effects_forming(heads: TrainedHeads, history: DataFrame) -> Figure:
     heads.require_able()
-    rows = Heads.named(history if heads.roles else history.query("role != 'target'"))
-    curve = rows["part"] + ", " + rows["role"].replace({"target": "deep chains"})
-    table = summarise(rows.assign(curve=curve), ["curve", "step"], "effect", Estimate.change)
+    table = _effects(heads, history)
     caption = f"The tuned model's leading heads, patched in each checkpoint. {sample_sizes(table, 'fresh test pairs')}."
     chart = curves(table, "step", "curve", "effect", unit="points", shares=False, rule=0)
     return Figure("history", "The heads' effects over the steps", caption, table, chart)
@@ -174,7 +185,8 @@ def when_roles_form(variable_history: DataFrame) -> Finding:
     steps = {curve: stays_above(table, curve, _HELD) for curve in table["curve"].unique()}
     dated = (f"of {curve} {'never do' if step is None else f'from step {step:,} on'}" for curve, step in steps.items())
     return Finding(
-        f"Among the checkpoints, over {_HELD:.0%} of swaps keep working: those {', and those '.join(dated)}."
+        f"Among the checkpoints, over {_HELD:.0%} of swaps keep working: those {', and those '.join(dated)}.",
+        figure="variables-forming",
     )
 
 

@@ -44,13 +44,13 @@ _ALL_THREE = "pointer + carry + uncopy"
 # Each condition that is shown, with its name on the page. The last two are controls.
 _RUNGS = {
     "nothing": "untouched",
-    "carry": "the true carry",
+    "carry": "given the carry",
     "pointer": "heads pointed",
-    "pointer + carry": "pointed, with the carry",
-    _ALL_THREE: "pointed, with the carry, and uncopied",
+    "pointer + carry": "pointed, given the carry",
+    _ALL_THREE: "and also uncopied",
     "pointer + carry + top": "the top rung",
-    "wrong pointer + carry + uncopy": "control: pointed one column off",
-    "decoys + carry + uncopy": "control: other heads pointed",
+    "wrong pointer + carry + uncopy": "control: one column off",
+    "decoys + carry + uncopy": "control: other heads",
 }
 _SHORT = 5
 _TUNED_ON = 12
@@ -161,6 +161,10 @@ def _scores(ladder: DataFrame) -> DataFrame:
     return pd.concat([digits, summarise(sums.reset_index(), by, "whole").assign(measure="whole answers")])
 
 
+def _main_width(ladder: DataFrame) -> int:
+    return min(ladder["width"], key=lambda own: abs(own - _TUNED_ON))
+
+
 def _wrong(run: Record, width: int) -> DataFrame:
     """Return the wrong digits at one width, with a column for each condition that says whether it mends them."""
     rows = run.some("ladder", width=width)
@@ -232,7 +236,7 @@ def commonest_mistake(run: Record, ladder: DataFrame) -> Check:
 
 @experiment.finding
 def as_faults_are_taken_away(run: Record, ladder: DataFrame) -> Iterator[Finding]:
-    width = min(ladder["width"], key=lambda own: abs(own - _TUNED_ON))
+    width = _main_width(ladder)
     scores = _scores(ladder).query(f"width == {width}").set_index(["measure", "condition"])[list(Estimate._fields)]
     digits, whole = (
         {name: Estimate(*row) for name, row in own.T.items()} for own in map(scores.xs, ("digits", "whole answers"))
@@ -241,26 +245,28 @@ def as_faults_are_taken_away(run: Record, ladder: DataFrame) -> Iterator[Finding
     counts = edited["remedy"].value_counts()
     zeroed = f", and {counts['uncopy']} heads zeroed for the first digit," if "uncopy" in counts else ","
     yield Finding(
-        f"In {width}-column sums the model gets {digits['nothing'].value:.0%} of digits right. Pointing "
+        f"In sums of {width} columns the model gets {digits['nothing'].value:.0%} of digits right. Pointing "
         f"{counts.get('pointer', 0)} heads at the right columns makes that {digits['pointer'].value:.0%}. With the "
         f"true carry as well{zeroed} it is {digits[_ALL_THREE].percent()}, and {whole[_ALL_THREE].percent()} of whole "
         "answers.",
         digits[_ALL_THREE],
-        weight=5 if digits[_ALL_THREE].low > digits["nothing"].high else 0,
+        weight=6 if digits[_ALL_THREE].low > digits["nothing"].high else 0,
     )
     off, decoys = (digits[name].value for name in list(_RUNGS)[-2:])
     yield Finding(
-        f"Those remedies edit {edited['head'].nunique()} heads. They are told each digit's column and its true carry, "
+        f"The three remedies edit {edited['head'].nunique()} heads. They are told each digit's column and its true "
+        "carry, "
         f"in sums without an overflow. Pointed one column off, the heads give {off:.0%} of digits, and pointing the "
-        f"other heads that look most at those columns gives {decoys:.0%}."
+        f"other heads that look most at those columns gives {decoys:.0%}.",
+        figure="ladder",
     )
     wrong = _wrong(run, width)
     needing, unexplained = (
         _share_of(wrong, own) for own in (_needs_the_pointer(wrong), wrong["cause"] == "unexplained")
     )
     yield Finding(
-        f"Of the {len(wrong)} wrong digits there, {needing.percent()} cannot be mended without pointing the heads, and "
-        f"{unexplained.percent()} are unexplained.",
+        f"Of the {len(wrong)} wrong digits in sums of {width} columns, {needing.percent()} cannot be mended without "
+        f"pointing the heads, and {unexplained.percent()} are unexplained.",
         needing,
         "causes",
     )
@@ -280,26 +286,34 @@ def decoded_freely(ladder_answers: DataFrame, top_rung: DataFrame) -> Finding:
 
 
 @experiment.figure
-def rungs(ladder: DataFrame) -> Figure:
+def rungs(ladder: DataFrame) -> Iterator[Figure]:
     table = _scores(ladder).sort_values("width", kind="stable", ascending=False)
     table = table.assign(condition=table["condition"].map(_RUNGS), sums=table["width"].map("{} columns".format))
+    main = table[table["width"] == _main_width(ladder)]
     caption = (
-        "Pointed heads are told the digit's column. The true carry is told whether one comes. Uncopying is told "
-        "nothing, and zeroes a few heads for the first digit. The controls also have the carry and uncopying. A whole "
-        f"answer has every digit right. {sample_sizes(table, 'test sums')} without an overflow at each width."
+        "Pointed heads are told the digit's column, and the carry's heads whether a carry comes. Uncopying zeroes a "
+        "few heads that spoil the first digit. The two controls also have the carry and uncopying. "
+        f"{sample_sizes(main, 'test sums')} without an overflow."
     )
-    chart = dots(table, "condition", "sums", "right", panel="measure")
-    return Figure("ladder", "The ladder: taking the faults away", caption, table.drop(columns="sums"), chart)
+    chart = dots(main, "condition", "measure", "share that is right", width=300)
+    title = f"Taking the faults away, in sums of {main['sums'].iloc[0]}"
+    yield Figure("ladder", title, caption, main.drop(columns="sums"), chart)
+    caption = f"The same remedies, at each width. {sample_sizes(table, 'test sums')}."
+    chart = dots(table, "condition", "sums", "share that is right", panel="measure")
+    yield Figure("ladder-widths", "The ladder at each width", caption, table.drop(columns="sums"), chart)
 
 
 @experiment.figure
-def causes(ladder: DataFrame) -> Figure:
+def causes(run: Record, ladder: DataFrame) -> Figure:
     rows = ladder.query("condition == 'nothing' and not right")
     if rows.empty:
         raise DoesNotApply("No digit is wrong.")
     kinds = rows["cause"].replace(regex={".* and .*": "several at once", "^[a-z]+( or [a-z]+)+$": "any one of several"})
     every = pd.concat(rows.assign(cause=kind, it=kinds == kind) for kind in kinds.value_counts().index)
     table = summarise(every.sort_values("width", kind="stable"), ["cause", "width"], "it")
+    for width in table["width"].unique():
+        wrong = _wrong(run, width)
+        table.loc[len(table)] = ["in all: the pointer is needed", width, *_share_of(wrong, _needs_the_pointer(wrong))]
     caption = (
         "A cause is the least that mends a wrong digit: pointing the heads, the true carry, or uncopying. Some digits "
         f"need several of those, and for some any one of several will do. {sample_sizes(table, 'wrong digits')}."

@@ -116,7 +116,7 @@ def whole_answers(heads: TrainedHeads) -> Finding:
     else:
         changes = (f"at {n} digits from {earlier[n].value:.0%} to {own.percent()}" for n, own in right.items())
         sentence = f"On uniform sums, whose chains may be deeper, whole answers go {', and '.join(changes)}."
-    return Finding(sentence, overall, "sums")
+    return Finding(sentence, overall, "sums", weight=3)
 
 
 def _seen_and_unseen(heads: TrainedHeads) -> tuple[DataFrame, DataFrame]:
@@ -126,7 +126,7 @@ def _seen_and_unseen(heads: TrainedHeads) -> tuple[DataFrame, DataFrame]:
 
 
 @experiment.finding
-def first_digits(heads: TrainedHeads) -> str:
+def first_digits(heads: TrainedHeads) -> str | Finding:
     seen, unseen = _seen_and_unseen(heads)
     cells = {
         f"{kind}{at}": Estimate.proportion(own) for (kind, at), own in seen.groupby(["kind", "depth"])["first_digit"]
@@ -139,9 +139,8 @@ def first_digits(heads: TrainedHeads) -> str:
     )
     if unseen.empty:
         return sentence
-    return (
-        f"{sentence} Beyond them it is {Estimate.proportion(unseen['first_digit']).percent()}, where a guess gets 50%."
-    )
+    beyond = Estimate.proportion(unseen["first_digit"])
+    return Finding(f"{sentence} Beyond them it is {beyond.percent()}, where a guess gets 50%.", beyond, weight=4)
 
 
 @experiment.figure

@@ -147,7 +147,7 @@ def how_it_carries(run: Record, heads: CarryHeads, lead: str, neuron_mediation: 
     return Finding(
         f"{sentence} That head alone moves the carry by {effect.points()}, in {effect.n} test pairs.{holding}",
         effect,
-        weight=3,
+        weight=2,
     )
 
 

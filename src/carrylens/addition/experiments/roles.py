@@ -135,25 +135,30 @@ def how_a_digit_is_made(heads: Heads) -> Iterator[Finding]:
     column, carry, both = (_share(run, role) for role in (*_ROLES, "both"))
     width = run.some("role_parts")["width"].iloc[0]
     swaps = (
-        f"Swapping those between {width}-column sums gives the predicted digit in {column.percent()} of cases for the "
-        f"column, {carry.percent()} for the carry, and {both.percent()} for both."
+        f"Swapping in their outputs from other sums of {width} columns changes the digit as the arithmetic predicts in "
+        f"{both.percent()} of cases."
     )
     if not all(check.outcome == "supported" for check in are_apart(heads)):
         yield Finding(f"No parts were clearly found that fetch a digit's column and its carry apart. {swaps}", both)
         return
     yield Finding(
-        f"Each digit of a sum is made from two things: {_counted(run, 'column')} for its column's digits, and "
-        f"{_counted(run, 'carry')} for its carry. {swaps}",
+        f"To write a digit of a sum, the model uses {_counted(run, 'column')} to fetch that column's two digits, and "
+        f"{_counted(run, 'carry')} to fetch its carry. {swaps}",
         both,
-        weight=6,
+        weight=7,
     )
-    listed = " ".join(f"For {_WORDS[role]}: {', '.join(_parts(run, role))}." for role in _ROLES)
-    if run.some("role_parts")["rank"].any():
-        listed += " Whole heads did not separate the roles, so a subspace was fitted, which is weaker evidence."
+    listed = " ".join(
+        f"Swaps of {_WORDS[role]} alone, through {', '.join(_parts(run, role))}, work in {share.percent()}."
+        for role, share in zip(_ROLES, (column, carry), strict=True)
+    )
     if len(unseen := run.rows("role_tests", role="column", swapped=_ITSELF, held_out=True)):
         share = Estimate.proportion(unseen["right"]).percent()
-        listed += f" With pairs of digits that the search never saw, the column's swaps work in {share}."
-    yield Finding(listed)
+        listed += f" With two digits that the search never saw together, the column's work in {share}."
+    yield Finding(listed, column)
+    if run.some("role_parts")["rank"].any():
+        yield Finding(
+            "Whole heads did not separate the roles, so a subspace was fitted, which is weaker evidence.", doubt=1
+        )
 
 
 @experiment.finding

@@ -172,7 +172,7 @@ def design(heads: TrainedHeads, lead: str) -> Iterator[str | Finding]:
             f"After training, head {heads.targets[0]} looks up the column that decides a carry, wherever it is. A "
             f"column that decides gets {follows.points()} more of its attention, in {follows.n} test sums.{needs}",
             follows,
-            weight=2,
+            weight=8,
         )
     elif _design(heads) == _BY_DEPTH:
         weakest = min(heads.effect(head, depth) for depth, head in leaders.items())
@@ -181,7 +181,7 @@ def design(heads: TrainedHeads, lead: str) -> Iterator[str | Finding]:
             f"carry by {weakest.points()}, in {weakest.n} test pairs.",
             weakest,
             "design",
-            weight=2,
+            weight=8,
         )
     else:
         effect = heads.effect(lead)
@@ -190,7 +190,7 @@ def design(heads: TrainedHeads, lead: str) -> Iterator[str | Finding]:
             "pairs. No head was confirmed that finds the deciding column of a deep chain.",
             effect,
             "confirmation",
-            weight=2,
+            weight=8,
         )
     yield f"Its design is: {_design(heads)}. The leading reliable heads are {serving}."
 

@@ -1,8 +1,11 @@
 const HEADING = 28;
 const main = document.querySelector("main");
 const views = new Map();
-const stored = (figure, kind) => JSON.parse(figure.querySelector(`script.${kind}`).textContent);
-const mapValues = (object, change) => Object.fromEntries(Object.entries(object).map(([key, part]) => [key, change(part)]));
+
+async function stored(figure, kind) {
+  const bytes = Uint8Array.from(atob(figure.querySelector(`script.${kind}`).textContent), (letter) => letter.charCodeAt(0));
+  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
+}
 
 // Only the plots' widths change, so that text keeps its size.
 function scaled(spec, factor) {
@@ -17,9 +20,8 @@ function scaled(spec, factor) {
 
 async function draw(chart) {
   const figure = chart.closest("figure");
-  const { wide, narrow, columns } = stored(figure, "layouts");
-  const datasets = mapValues(columns, (own) => (Object.values(own)[0] ?? []).map((_, row) => mapValues(own, (cells) => cells[row])));
-  const room = Math.max(main.clientWidth, wide.usermeta?.least_width ?? 0);
+  const { wide, narrow, datasets } = await stored(figure, "layouts");
+  const room = Math.max(figure.closest("details") ? main.clientWidth : figure.clientWidth, wide.usermeta?.least_width ?? 0);
   let spec = room < 700 ? narrow : wide;
   for (let tries = 0; tries < 4; tries++) {
     views.get(figure)?.finalize();
@@ -43,6 +45,7 @@ function tapped(figure, { tooltip, datum }) {
   if (!detail) return;
   if ([...detail.querySelectorAll("option")].some((option) => option.value === choice)) {
     views.get(detail).signal("chosen", choice).runAsync();
+    unfold(detail);
     detail.scrollIntoView({ block: "nearest" });
   } else {
     output.textContent += ". Attention was recorded for the leading heads only.";
@@ -57,14 +60,16 @@ function markScrolling() {
   }
 }
 
-// One chart at a time, from the top, so that the first screen does not wait for the rest.
+// One chart at a time, and the open ones first, so that the first screen does not wait for the rest.
 let drawing = Promise.resolve();
 let drawnAt = 0;
 function drawAll() {
   // A page that is hidden, or is being captured, has next to no width for a moment.
   if (main.clientWidth === drawnAt || main.clientWidth < 100) return;
   const width = (drawnAt = main.clientWidth);
-  for (const chart of document.querySelectorAll(".chart")) {
+  const charts = [...document.querySelectorAll(".chart")];
+  const isFolded = (chart) => Number(!!chart.closest("details:not([open])"));
+  for (const chart of charts.sort((one, other) => isFolded(one) - isFolded(other))) {
     chart.classList.remove("drawn");
     const pause = () => new Promise((resume) => setTimeout(resume));
     drawing = drawing.then(() => width === drawnAt && draw(chart).catch(console.error)).then(pause);
@@ -107,24 +112,27 @@ async function save(figure, kind) {
   link.download = `${figure.dataset.name}.${kind}`;
   link.href =
     kind === "csv"
-      ? URL.createObjectURL(new Blob([stored(figure, "csv")], { type: "text/csv" }))
+      ? URL.createObjectURL(new Blob([await stored(figure, "csv")], { type: "text/csv" }))
       : await headed(figure, kind);
   link.click();
 }
 
-function unfoldTarget() {
-  const target = document.getElementById(location.hash.slice(1));
-  if (target?.closest("details")) {
-    target.closest("details").open = true;
-    target.scrollIntoView();
-  }
+function unfold(target) {
+  const fold = target?.closest("details");
+  if (fold) fold.open = true;
 }
 
-main.addEventListener("click", ({ target }) => target.dataset?.save && save(target.closest("figure"), target.dataset.save));
+// A target is unfolded before the browser goes there, so that going back still finds the reader's place.
+main.addEventListener("click", ({ target }) => {
+  if (target.dataset?.save) save(target.closest("figure"), target.dataset.save);
+  if (!target.hash) return;
+  const before = target.getBoundingClientRect().top;
+  unfold(document.getElementById(target.hash.slice(1)));
+  scrollBy(0, target.getBoundingClientRect().top - before);
+});
 main.addEventListener("toggle", markScrolling, true);
-addEventListener("hashchange", unfoldTarget);
 addEventListener("resize", drawAll);
 addEventListener("beforeprint", () => document.querySelectorAll("details").forEach((each) => (each.open = true)));
-unfoldTarget();
+unfold(document.getElementById(location.hash.slice(1)));
 markScrolling();
 drawAll();
