@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from html import escape
+from math import ceil
 from typing import Any
 
 import altair as alt
@@ -263,7 +264,9 @@ def dots(
             base.mark_circle(size=55, opacity=0.7 if overlaid else 1).encode(x=x, tooltip=tips),
             *([] if rule is None else [_rule().encode(x=alt.datum(rule))]),
         ]
-        return alt.layer(*layers).properties(width=width, height=len(labels) * (18 + 9 * per_label))
+        # In a narrow place, a label is broken into lines of about 14 letters.
+        lines = ceil(max(len(str(each)) for each in labels) / 14)
+        return alt.layer(*layers).properties(width=width, height=len(labels) * max(18 + 9 * per_label, 12 * lines))
 
     if panel is None:
         return draw(table, width)
