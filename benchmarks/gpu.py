@@ -1,6 +1,7 @@
 """Try a GPU on a model of Mistral-7B's shape with random weights, so that nothing is downloaded.
 
-Each step prints its time, and its peak memory beside carrylens's estimate. One forecasts the paper's preset.
+Each step prints its time, and its peak memory beside carrylens's estimate. One forecasts the paper's preset. All are
+run in bfloat16 and then in float32, each with as many of the model's layers as the device holds.
 """
 
 import argparse
@@ -25,7 +26,7 @@ from carrylens.addition.training.adder import adder_tokenizer
 from carrylens.addition.training.job import Needs, Processes
 from carrylens.addition.training.mixture import answer_logits, pack_problems, step_problems
 from carrylens.addition.training.trainer import choose_trained
-from carrylens.engine.devices import GIB, free_bytes, placement, release_memory
+from carrylens.engine.devices import GIB, choose_device, free_bytes, release_memory
 from carrylens.sites import Head
 from carrylens.study.running import memory_needed
 from carrylens.study.units import Work
@@ -41,8 +42,11 @@ SHAPES = {
 }
 # Of the largest effect. A random model's probabilities are so small that any absolute bound would pass.
 TOLERANCE = 1e-3
+# Of the free memory. The rest is for batches, and for the moments of the layers that are trained.
+WEIGHTS_SHARE = 0.62
 PAIRS = 4
 STEPS = 3
+PRECISIONS = ("bfloat16", "float32")
 
 
 def config_of(name, layers=0):
@@ -50,13 +54,16 @@ def config_of(name, layers=0):
     return AutoConfig.for_model(family, num_hidden_layers=layers or depth, **dict(zip(FIELDS, sizes, strict=True)))
 
 
-def random_model(config, device):
-    """In the precision that carrylens would load it in."""
-    with torch.device("meta"):
-        count = AutoModelForCausalLM.from_config(config).num_parameters()
-    dtype, place = placement(count, carrylens.Loading(device=device))
+def random_model(name, device, dtype=torch.float32, most_layers=0):
+    place = choose_device(device)
+    for layers in range(most_layers or SHAPES[name][1], 0, -1):
+        config = config_of(name, layers)
+        with torch.device("meta"):
+            count = AutoModelForCausalLM.from_config(config).num_parameters()
+        if count * dtype.itemsize < WEIGHTS_SHARE * free_bytes(place):
+            break
     torch.manual_seed(0)
-    with torch.device(place):
+    with place:
         return AutoModelForCausalLM.from_config(config, dtype=dtype).eval().requires_grad_(False)
 
 
@@ -107,6 +114,20 @@ class Trial:
         rows = answers(self.model, uniform_problems(20, PAIRS, "test"), {"guided": plan}, stop_early=True)
         return f"{STEPS} steps of the guided fit, and {len(rows)} sums of 20 digits"
 
+    def record(self):
+        texts = [self.model.prompt(problem) for problem in uniform_problems(12, 16 * PAIRS, "test")]
+        edits = [carrylens.Edit.scale(f"L{number % self.model.layers}N{number // 2}", 0.5) for number in range(100)]
+        found = self.model.record(texts, "L*RES", at="all", edits=edits)
+        return f"{len(found)} residuals of {len(texts)} texts, with {len(edits)} neurons edited"
+
+    def study(self):
+        """A random model cannot add, so the study is forced, and its search for a variable has every control."""
+        scope = carrylens.Scope(depths=(1,), pairs=PAIRS, problems=PAIRS, lengths=(3,), sums=PAIRS, force=True)
+        with TemporaryDirectory() as folder:
+            whole = carrylens.run_study(self.model, out=Path(folder) / "study", scope=scope, quiet=True)
+            carrylens.variable(self.model, out=Path(folder) / "variable", count=16, steps=STEPS, rank=1, quiet=True)
+        return f"a study with {len(whole.tables)} tables, and a search for a variable"
+
     def forecast(self):
         with TemporaryDirectory() as folder:
             found = carrylens.forecast_study(self.model, out=Path(folder) / "run", preset=self.preset)
@@ -114,7 +135,9 @@ class Trial:
 
     def training(self):
         """The paper's recipe on the last eighth of the layers, since no one GPU holds Adam's moments for them all."""
-        stock, device = self.stock.float().train(), self.stock.device
+        if self.stock.dtype != torch.float32:
+            return "left out, since training keeps its weights in float32"
+        stock, device = self.stock.train(), self.stock.device
         recipe = carrylens.Training(trained_layers=max(1, self.model.layers // 8), steps=STEPS).recipe("paper")
         room = free_bytes(device) + stock.get_memory_footprint() if torch.cuda.is_available() else float("inf")
         needs = Needs.of(stock.config, self.prompter, recipe, Processes.launched(), room)
@@ -136,7 +159,7 @@ class Trial:
 
 
 # Training changes the weights, so it comes last.
-WORK = ("parity", "map", "circuit", "variable", "repair", "forecast", "training")
+WORK = ("parity", "map", "circuit", "variable", "repair", "record", "study", "forecast", "training")
 
 
 def run(stock, work=WORK, preset="paper"):
@@ -154,19 +177,23 @@ def run(stock, work=WORK, preset="paper"):
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="Mistral-7B")
-    parser.add_argument("--layers", type=int, default=0, help="by default, as many as the model has")
+    parser.add_argument("--layers", type=int, default=0, help="by default, as many as fit")
     parser.add_argument("--device", default="cuda")
+    parser.add_argument("--dtypes", nargs="+", choices=PRECISIONS, default=PRECISIONS)
     parser.add_argument("--only", nargs="+", choices=WORK, default=WORK)
     parser.add_argument("--preset", default="paper", help="the study to forecast")
     asked = parser.parse_args(arguments)
     # Random weights cannot add, as carrylens would say at every step.
     warnings.simplefilter("ignore", carrylens.CarrylensWarning)
-    try:
-        stock = random_model(config_of(asked.shape, asked.layers), asked.device)
-    except carrylens.CarrylensError as error:
-        parser.exit(2, f"{error}\n")
-    print(f"{asked.shape}, {stock.config.num_hidden_layers} layers, {stock.dtype} on {stock.device}", flush=True)
-    run(stock, asked.only, asked.preset)
+    for dtype in asked.dtypes:
+        release_memory()
+        try:
+            stock = random_model(asked.shape, asked.device, getattr(torch, dtype), asked.layers)
+        except carrylens.CarrylensError as error:
+            parser.exit(2, f"{error}\n")
+        print(f"{asked.shape}, {stock.config.num_hidden_layers} layers, {dtype} on {stock.device}", flush=True)
+        run(stock, asked.only, asked.preset)
+        del stock
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """Pretend GPUs. Every tensor stays on the CPU, and carries a label to which CUDA's rules are applied."""
 
+import weakref
+
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -26,11 +28,29 @@ def as_device(wanted):
 
 
 class Pretend(TorchFunctionMode):
-    """`transfers` counts copies between the CPU and a GPU."""
+    """`transfers` counts copies between the CPU and a GPU, and `peak` is the most bytes that results held on a GPU."""
 
     transfers = 0
+    held = 0
+    peak = 0
 
     def __torch_function__(self, function, _types, args=(), kwargs=None):
+        result = self._call(function, args, kwargs)
+        if isinstance(result, Tensor) and place(result) != CPU and result._base is None:
+            self._count(result.untyped_storage())
+        return result
+
+    def _count(self, storage):
+        if not hasattr(storage, "is_counted"):
+            storage.is_counted = True
+            self.held += storage.nbytes()
+            self.peak = max(self.peak, self.held)
+            weakref.finalize(storage, self._release, storage.nbytes())
+
+    def _release(self, size):
+        self.held -= size
+
+    def _call(self, function, args, kwargs):
         kwargs, name = dict(kwargs or {}), getattr(getattr(function, "__self__", None), "__name__", "")
         if name in ("device", "is_cpu") and function.__name__ == "__get__":
             return place(args[0]) if name == "device" else place(args[0]) == CPU

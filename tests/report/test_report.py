@@ -149,7 +149,7 @@ def test_a_study_opens_with_its_answer_and_a_head_can_be_explored(whole_study, v
     assert abstract.bounding_box()["height"] < 2 * 900 and page.evaluate("document.body.scrollHeight") < 14 * 900
     assert f"Head {whole_study.top_heads[1][0]} does most" in abstract.inner_text()
     assert (abstract.locator(".result:has(a)").count(), abstract.locator(".doubt:has(a)").count()) == (3, 1)
-    assert abstract.inner_text().count("is attention head 5 of layer 3") == 1
+    assert abstract.inner_text().count("A head is named by its layer") == 1
     page.evaluate("document.querySelector('#figure-maps').closest('details').open = true")
     assert page.locator(".chart").count() == len(whole_study.charts) > 25
     layer, head = rows.groupby(["layer", "head"])["effect"].mean().nlargest(2).index[1]

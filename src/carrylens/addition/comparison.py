@@ -78,8 +78,10 @@ def _leading_heads(rows: pd.DataFrame, shades: dict[str, str]) -> Figure:
     )
     caption = "Each run's leading heads, patched at depth 1. A faint dot is a head that is not reliable. "
     caption += f"{sample_sizes(table, 'fresh test pairs')}."
+    names = base.transform_filter("datum.low > 0.05").mark_text(align="left", dx=16, fontSize=11)
+    chart = bars + dots + names.encode(y="value:Q", text="head:N")
     return Figure(
-        "together-heads", "Where the carry heads sit", caption, table, (bars + dots).properties(width=680, height=250)
+        "together-heads", "Where the carry heads sit", caption, table, chart.properties(width=680, height=250)
     )
 
 

@@ -37,8 +37,8 @@ from carrylens.study.record import RunKind
 _WORDS = {
     r"\bcolumn": "A column is two digits that stand above each other. Its carry comes from those to its right.",
     r"[Pp]oint(ing|ed)\b": "To point a head is to give all its attention to one column.",
-    r"\b[CO]C\d*\b": "A sum is CC if its first digit gets a carry, and OC if it does not. CC2 is a CC sum of depth 2.",
-    r"\b[Dd]epths?\b|decid": "The deciding column is the first to the right that does not come to 9, and the depth is "
+    r"\b[CO]C\d*\b": "As in the paper, a sum is CC if its first digit gets a carry, and OC if it does not.",
+    r"\b[Dd]epths?\b|decid": "The deciding column is the first to the right whose sum is not 9, and the depth is "
     "how far away it is: 1 in 44 + 28, and 2 in 356 + 247.",
     r"\b(Target|Detection) ": "A Target head finds the deciding column. A Detection head pairs a column's digits.",
 }
@@ -69,8 +69,8 @@ CARRY = RunKind(
     heads=CarryHeads,
     heading="How {model} adds numbers",
     opening=("stepping", "ladder", "worked-sum", "behaviour"),
-    doubt="Only one wording of the prompt was tried, and another may need other heads, or fail. To try three more, "
-    "and other seeds, give --add robustness.",
+    doubt="Only one wording of the prompt was tried, and another may need other heads, or fail. The number of heads "
+    "also varies with the random sample. To try other prompts and samples, add the part “robustness”.",
     words=_WORDS,
     # Each stage is enough for a true page: the leading head, the proof, and then what the other experiments read.
     first=(("behaviour/add-1", "effects/add-1-*", "confirmation/add-1", "worked/1"), ("ablation/add-1-*",)),

@@ -113,6 +113,11 @@ class Engine:
         return identify(self.model, self.tokenizer)
 
     @cached_property
+    def recent_identity(self) -> Identity:
+        """Return the identity that a short call checks, without hashing weights that seem unchanged."""
+        return identify(self.model, self.tokenizer, trusts_samples=True)
+
+    @cached_property
     def hooks(self) -> str:
         """Return a digest of the user's hooks and dictionaries, if any, which work that resumes must find unchanged."""
         found = [*user_hooks(self.model), *(each.dictionary for each in self.anatomy.dictionaries.values())]

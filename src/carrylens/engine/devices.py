@@ -19,6 +19,12 @@ GIB = 2**30
 # Weights fit if this multiple of them does, which leaves room for a batch.
 _ROOM = 1.2
 _CGROUP = Path("/sys/fs/cgroup")
+_OWN_GROUPS = Path("/proc/self/cgroup")
+# For cgroup v2 and v1: the files of the limit and of the use, and the start of a count that includes groups below.
+_GROUP_FILES = {
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
 # As shares of the logits' standard deviation over the vocabulary.
 _IN_FLOAT32 = 1e-3
 _WHEN_ROUNDED = 0.1
@@ -58,13 +64,37 @@ def free_bytes(device: torch.device) -> int:
 
 
 def _free_in_the_container() -> int:
-    """A container sees its host's memory, and is killed at its own limit. Files that it has read can be dropped."""
+    """A container or a Slurm job sees its host's memory, and is killed at the limit of its group or of one above it."""
+    free = maxsize
+    for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if controllers in _GROUP_FILES:
+            own = Path(group.lstrip("/"))
+            folders = (_CGROUP / controllers / each for each in (own, *own.parents))
+            free = min(free, *(_free_in(folder, *_GROUP_FILES[controllers]) for folder in folders))
+    return free
+
+
+def _free_in(group: Path, limit: str, used: str, prefix: str) -> int:
+    """Return what is left of a group's limit, if it has one. The files that it has read can be dropped."""
     try:
-        limit, used = (int((_CGROUP / name).read_text()) for name in ("memory.max", "memory.current"))
-        kinds = dict(map(str.split, (_CGROUP / "memory.stat").read_text().splitlines()))
-    except (OSError, ValueError):
+        kinds = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
+        files = int(kinds[f"{prefix}active_file"]) + int(kinds[f"{prefix}inactive_file"])
+        return int((group / limit).read_text()) - int((group / used).read_text()) + files
+    except (OSError, ValueError, KeyError):
         return maxsize
-    return limit - used + int(kinds["active_file"]) + int(kinds["inactive_file"])
+
+
+def bytes_held(tensors: Iterable[Tensor]) -> int:
+    """Return the memory that these tensors keep alive. A view keeps all of its storage."""
+    storages = (each.untyped_storage() for each in tensors)
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def require_finite_gradients(tensors: Iterable[Tensor]) -> None:
+    """Refuse gradients that have overflowed, which would turn a search into noise without any error."""
+    if not all(each.grad is None or each.grad.isfinite().all() for each in tensors):
+        raise CarrylensError("A gradient is not finite, as happens in float16. Use --dtype bfloat16 or float32.")
 
 
 def release_memory() -> None:
@@ -146,8 +176,7 @@ class Recordings:
 
     def put(self, key: Hashable, recording: Any, tensors: Iterable[Tensor], room: int) -> None:
         """`room` is in bytes. What was used longest ago makes way."""
-        # Keys and values are views of the cache's own tensors.
-        size = sum({id(each._base if each._is_view() else each): each.nbytes for each in tensors}.values())
+        size = bytes_held(tensors)
         self._kept.pop(key, None)
         if size > room:
             return
@@ -163,11 +192,12 @@ class Recordings:
 class Budget:
     """The memory that batches may take.
 
-    `size` is in bytes. The engine notes the rows of each pass in `last_rows`.
+    `size` is in bytes, and `is_usual` unless the user chose it. The engine notes the rows of each pass in `last_rows`.
     """
 
     size: int
     on_cpu: bool = False
+    is_usual: bool = False
     most_rows: int = maxsize
     last_rows: int = 1
     recordings: Recordings = field(default_factory=Recordings)
@@ -177,12 +207,17 @@ class Budget:
         """A batch passes through each of the model's devices, so the fullest decides."""
         on_cpu = all(device.type == "cpu" for device in devices)
         usual = min(min(map(free_bytes, devices)) // 2, GIB if on_cpu else maxsize)
-        return cls(usual if gib is None else int(gib * GIB), on_cpu)
+        return cls(usual if gib is None else int(gib * GIB), on_cpu, gib is None)
 
     @property
     def room(self) -> int:
         """Return the bytes that recordings may take beside a batch."""
         return self.size // (2 if self.recordings.are_shared else 16)
+
+    def can_hold(self, size: int) -> bool:
+        """Say whether recordings of so many bytes may stay for a whole search."""
+        # A CPU's usual budget is small for the sake of speed alone.
+        return size <= (free_bytes(torch.device("cpu")) // 2 if self.is_usual and self.on_cpu else self.size // 2)
 
     def rows(self, row_size: int, tokens: int, purpose: Purpose) -> int:
         enough = min(_CPU_ROWS, _CPU_TOKENS.get(purpose, maxsize) // tokens)

@@ -19,7 +19,8 @@ class Patch:
     serves all of that head's query heads, as one with a row for each text serves all copies of that text. A site
     without heads counts as having one. With an `origin`, the step is `source - origin`, whatever the activation has
     become. A `source` that is a function is given the activation. With a `basis`, only the step's share
-    in those directions is taken.
+    in those directions is taken. `among` multiplies the weight, so that one neuron of thousands needs no weight for
+    each row, token and neuron. The step is made in float32, since bfloat16 would round a small remainder away.
 
     A key or value patch changes the copy that each query head reads. It may be that of a cached token: only the
     pass's own tokens then read the patched copy. It changes what is computed for the tokens in `scope` alone.
@@ -33,6 +34,7 @@ class Patch:
     origin: Annotated[Tensor, "rows tokens heads size"] | None = None
     scope: range = range(maxsize)
     basis: Annotated[Tensor, "1 size rank"] | None = None
+    among: Annotated[Tensor, "1 1 heads"] | None = None
 
     @property
     def stop(self) -> int:
@@ -56,7 +58,7 @@ class Patch:
         if self.site not in ("key", "value"):
             first = max(first, self.scope.start)
             stop = min(stop, self.scope.stop)
-        old = activation[:, first - start : stop - start]
+        old = activation[:, first - start : stop - start].float()
 
         def fitted(part: Tensor) -> Tensor:
             part = part if part.shape[1] == 1 else part[:, first - self.position : stop - self.position]
@@ -69,7 +71,8 @@ class Patch:
         step = source - (old if self.origin is None else fitted(self.origin))
         if self.basis is not None:
             step = step @ self.basis[0].to(old) @ self.basis[0].to(old).T
-        new = old + fitted(self.weight)[..., None] * step
+        weight = fitted(self.weight) if self.among is None else fitted(self.weight) * fitted(self.among)
+        new = (old + weight[..., None] * step).to(activation.dtype)
         return new if new.shape == activation.shape else activation.slice_scatter(new, 1, first - start, stop - start)
 
 

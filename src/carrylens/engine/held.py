@@ -4,6 +4,9 @@ Only the layers from the edit on, and the tokens from there on, are run again. A
 run by itself, so all the digits of an answer cost one pass. Texts that are resumed at their last token share a pass
 whatever their lengths: the batch is edited as if they were all as long as its longest.
 
+Keys and values take far more memory than the parts that are read. Where the budget does not hold them all, the later
+texts keep only those parts, on the CPU, and are run again for each batch.
+
 The loop is the engine's own, because a model's generation config may hold penalties that change greedy decoding too.
 """
 
@@ -17,7 +20,7 @@ from torch import Tensor
 from carrylens.batching import even_chunks, grouped, shared_length
 from carrylens.engine.cache import Cache
 from carrylens.engine.core import Engine, Run, Tokens
-from carrylens.engine.devices import Purpose
+from carrylens.engine.devices import Purpose, bytes_held, stacked
 from carrylens.engine.edits import Edit, Patch
 from carrylens.sites import EVERY, Component
 
@@ -37,14 +40,15 @@ class Spot(NamedTuple):
 class RecordedTexts:
     """Texts that were run once, and can be resumed at any of their tokens.
 
-    `homes` has each text's run and row. `likely` has the tokens that the model nearly wrote after it, or after
-    the longest text that starts with it.
+    `homes` has each text's run and row, and `hosts` the longest text that starts with it, which was run in its place.
+    `likely` has the tokens that the model nearly wrote after that. A run that is too large to hold has no cache.
     """
 
     runs: Sequence[Run]
     homes: Mapping[Tokens, tuple[int, int]]
     parts: Sequence[Component]
     likely: Mapping[Tokens, list[int]]
+    hosts: Mapping[Tokens, Tokens]
 
     @classmethod
     def record(
@@ -52,7 +56,7 @@ class RecordedTexts:
     ) -> "RecordedTexts":
         """Record texts so that the `parts` can be read and edited. Those of an `earlier` recording are kept."""
         if earlier is None or any(part.activation not in earlier.runs[-1].kept for part in parts):
-            earlier = cls((), {}, parts, {})
+            earlier = cls((), {}, parts, {}, {})
         missing = [spot for spot in spots if not earlier._has(spot)]
         hosts = _hosts(engine, {spot.text for spot in missing})
         earliest: dict[Tokens, int] = {}
@@ -69,25 +73,31 @@ class RecordedTexts:
         for (length, first), alike in grouped(texts, lambda text: (len(text), earliest[text])).items():
             own = [texts[index] for index in alike]
             # Only texts of one run can share a later pass, so a run is as large as memory allows.
-            size = engine.row_size(length - min(first, shared_length(own)), "record")
-            for chunk in even_chunks(
-                own, min(engine.rows_that_fit(length - first), engine.budget.rows(size, 1, "record"))
-            ):
+            size = 2 * engine.row_size(length - min(first, shared_length(own)), "record")
+            rows = min(engine.rows_that_fit(length - first), engine.budget.rows(size, 1, "record"))
+            for chunk in even_chunks(own, rows):
                 run = engine.forward(*engine.split_prefix(chunk, first), keep=keep)
                 homes |= {text: (len(runs), row) for row, text in enumerate(chunk)}
-                likely |= zip(
-                    chunk, run.logits[:, 0].topk(min(_LIKELY, run.logits.shape[-1])).indices.tolist(), strict=True
-                )
+                likeliest = run.logits[:, 0].topk(min(_LIKELY, run.logits.shape[-1])).indices
+                likely |= zip(chunk, likeliest.tolist(), strict=True)
                 runs.append(_from(run, first))
+                del run
+                if not engine.budget.can_hold(bytes_held(_held_by(runs))):
+                    kept = {place: found.cpu() for place, found in runs[-1].kept.items()}
+                    runs[-1] = replace(runs[-1], cache=Cache(), kept=kept)
         homes = {**earlier.homes, **{text: homes[host] for text, host in hosts.items()}}
-        return cls(runs, homes, earlier.parts, {**earlier.likely, **{text: likely[hosts[text]] for text in hosts}})
+        likely = {**earlier.likely, **{text: likely[host] for text, host in hosts.items()}}
+        return cls(runs, homes, earlier.parts, likely, {**earlier.hosts, **hosts})
+
+    def tensors(self) -> Iterator[Tensor]:
+        return _held_by(self.runs)
 
     def _has(self, spot: Spot) -> bool:
         return spot.text in self.homes and spot.position >= self.runs[self.homes[spot.text][0]].start
 
     def length_of(self, text: Tokens) -> int:
         """Return the length of the recorded text that starts with this one."""
-        return self.runs[self.homes[text][0]].cache.length
+        return len(self.hosts[text])
 
     def activations(self, spots: Sequence[Spot], part: Component) -> Vectors:
         """A part with a star has those of its layer side by side."""
@@ -97,7 +107,7 @@ class RecordedTexts:
             run = self.runs[number]
             found = run.kept[part.activation][row, position - run.start]
             rows.append(found.flatten() if part.head == EVERY else found[part.head])
-        return torch.stack(rows).float().cpu()
+        return stacked(rows, 0).float()
 
     def alike(self, engine: Engine, spots: Sequence[Spot], indices: Sequence[int] | None = None) -> list[list[int]]:
         """Return sets of indices, each of spots that can share a pass."""
@@ -118,22 +128,30 @@ class RecordedTexts:
     ) -> Iterator[list[int]]:
         for own in self.alike(engine, spots, indices):
             text, position = spots[own[0]]
-            # Each row gets a copy of its text's keys and values.
-            room = engine.budget.rows(engine.row_size(max(len(spots[at].text) for at in own), "decode"), 1, purpose)
+            # Each row gets a copy of its text's keys and values, within the half of the budget that is not held.
+            size = engine.row_size(self.length_of(text), "decode") + engine.row_size(len(text) - position, purpose)
+            room = engine.budget.rows(2 * size, 1, purpose)
             yield from even_chunks(own, min(room, engine.rows_that_fit(len(text) - position, purpose)))
 
     def resumed(self, engine: Engine, spots: Sequence[Spot], edits: Sequence[Edit] = ()) -> Logits:
         """Return the logits of one batch under these edits."""
         highest = min(engine.layers - 1, max(part.layer for part in self.parts))
         lowest = min((edit.layer for edit in edits), default=highest)
-        batch = self.as_a_run(spots, lowest, engine.to_resume_at([lowest]))
+        batch = self.as_a_run(engine, spots, lowest, engine.to_resume_at([lowest]))
         return engine.resume(batch, {lowest: 1}, batch.start, edits)[:, 0]
 
-    def as_a_run(self, spots: Sequence[Spot], layer: int = 0, kept: Sequence[tuple[str, int]] = ()) -> Run:
+    def as_a_run(
+        self, engine: Engine, spots: Sequence[Spot], layer: int = 0, kept: Sequence[tuple[str, int]] = ()
+    ) -> Run:
         """Return one batch as a pass over its tokens from the spots on, with its cache from that `layer` up."""
         text, position = max(spots, key=lambda spot: spot.position)
         run = self.runs[self.homes[text][0]]
         rows = [self.homes[spot.text][1] for spot in spots]
+        # If the copies below run out of memory, it is this batch that must be halved.
+        engine.budget.last_rows = len(spots)
+        if not run.cache.segments:
+            run = engine.forward(*engine.split_prefix([self.hosts[spot.text] for spot in spots], run.start), keep=kept)
+            rows = list(range(len(spots)))
         lags = torch.tensor(lags_of(spots))[:, None]
         fed = torch.tensor(rows)[:, None], torch.arange(position, len(text)) - run.start - lags
         cache = replace(run.cache.from_layer(layer).before(len(text)).select(rows), lags=lags if lags.any() else None)
@@ -167,6 +185,13 @@ def _hosts(engine: Engine, texts: set[Tokens]) -> dict[Tokens, Tokens]:
             longer = text
         hosts[text] = longer
     return hosts
+
+
+def _held_by(runs: Sequence[Run]) -> Iterator[Tensor]:
+    """Yield the tensors that these runs keep on the model's device."""
+    for run in (run for run in runs if run.cache.segments):
+        yield from run.kept.values()
+        yield from (tensor for segment in run.cache.segments for tensor in segment.tensors())
 
 
 def _from(run: Run, position: int) -> Run:

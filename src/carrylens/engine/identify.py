@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
+from weakref import WeakKeyDictionary
 
 import torch
 from accelerate.utils import align_module_device
@@ -20,15 +21,22 @@ _IDLE = re.compile(
 )
 _TEXT = "Calculate: 1234567 + 890 = 1235457\nWhat's  é-3?"
 _WEIGHTS_AT_ONCE = 2**20
+_HASHED: WeakKeyDictionary[nn.Module, tuple[Any, dict[str, str]]] = WeakKeyDictionary()
 _WHOLE_NUMBERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def identify(model: Any, tokenizer: Any) -> Identity:
-    exact = xxh3_64()
-    rounded = xxh3_64()
-    for part in _parts(model):
-        exact.update(_bytes(part))
-        rounded.update(_bytes(_rounded(part)))
+def identify(model: Any, tokenizer: Any, trusts_samples: bool = False) -> Identity:
+    """Return a model's identity.
+
+    Hashing a large model takes seconds. A call that `trusts_samples` therefore takes the last hashes again, unless
+    torch has counted a change to some weight, or a sample of the weights has changed.
+    """
+    stamp = (
+        [(each.data_ptr(), each._version) for each in model.parameters() if not each.is_inference()],
+        fingerprint(model),
+    )
+    if not (trusts_samples and model in _HASHED and _HASHED[model][0] == stamp):
+        _HASHED[model] = stamp, _hashes(model)
     adapters = [
         [module.disable_adapters, module.active_adapters, module.merged_adapters, getattr(module, "scaling", None)]
         for module in model.modules()
@@ -37,11 +45,20 @@ def identify(model: Any, tokenizer: Any) -> Identity:
     vocabulary = tokenizer.get_vocab()
     known_text = "".join(character for character in _TEXT if tokenizer.unk_token or character in vocabulary)
     return Identity(
-        weights={f"{HASH} {_precision(model)}": exact.hexdigest(), f"{HASH} rounded": rounded.hexdigest()},
+        weights=_HASHED[model][1],
         settings=dict(_flattened(json.loads(model.config.to_json_string(use_diff=False)))),
         tokenizer=_digest([sorted(vocabulary.items()), tokenizer.encode(known_text)]),
         adapters=_digest(adapters),
     )
+
+
+def _hashes(model: Any) -> dict[str, str]:
+    exact = xxh3_64()
+    rounded = xxh3_64()
+    for part in _parts(model):
+        exact.update(_bytes(part))
+        rounded.update(_bytes(_rounded(part)))
+    return {f"{HASH} {_precision(model)}": exact.hexdigest(), f"{HASH} rounded": rounded.hexdigest()}
 
 
 def fingerprint(model: nn.Module) -> str:

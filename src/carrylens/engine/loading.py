@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import partial
 from threading import RLock
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from transformers import AutoModelForCausalLM
+from accelerate import dispatch_model, infer_auto_device_map
 
 from carrylens.engine.anatomy import Anatomy, borrowed
 from carrylens.engine.attaching import attach
@@ -132,9 +133,22 @@ def _by_name(name: str, tokenizer: Any, loading: Loading) -> Source:
 
 
 def untrained_twin(model: Any, seed: int) -> Any:
-    if model.get_memory_footprint() > free_bytes(model.device):
+    """Return a model of the same shape with random weights. The layers that its GPU has no room for stay on the CPU."""
+    stock = model.get_base_model() if hasattr(model, "get_base_model") else model
+    config = deepcopy(stock.config)
+    # A quantised model's twin has plain weights.
+    vars(config).pop("quantization_config", None)
+    build = partial(type(stock)._from_config, config, dtype=stock.dtype)
+    with torch.device("meta"):
+        size = build().get_memory_footprint()
+    if size > free_bytes(torch.device("cpu")):
         raise Unsupported("The memory does not hold a second copy of the model, with random weights.")
     with torch.random.fork_rng([]):
-        torch.manual_seed(seed)
-        made = AutoModelForCausalLM.from_config(deepcopy(model.config), dtype=model.dtype)
-    return made.to(model.device)
+        # `torch.manual_seed` would reseed the user's GPUs too.
+        torch.default_generator.manual_seed(seed)
+        made = build()
+    room = free_bytes(model.device) // 2
+    if model.device.type != "cuda" or size < room:
+        return made.to(model.device)
+    limits = {model.device.index: room, "cpu": size}
+    return dispatch_model(made, infer_auto_device_map(made, limits, made._no_split_modules), model.device)

@@ -94,8 +94,8 @@ def skill(heads: Any, behaviour: DataFrame) -> Iterator[str | Finding]:
         "" if len(rows) == len(behaviour) else f" in the groups {', '.join(heads.studied)}, and only those are studied"
     )
     yield Finding(
-        f"The model does this task{where}: {_skill(heads, rows)}. From the base to the source, the {_measure(rows)} "
-        f"rises by {change.value:.3g} [{change.low:.3g}, {change.high:.3g}].",
+        f"The model does this task{where}: {_skill(heads, rows)}. From the base to the source, the metric, which is "
+        f"the {_measure(rows)}, rises by {change.value:.3g} [{change.low:.3g}, {change.high:.3g}].",
         figure="task-behaviour",
         weight=1,
     )
@@ -133,7 +133,7 @@ def one_pair(heads: Any, behaviour: DataFrame) -> Figure:
         | {_measure(behaviour): f"{first[f'in_{role}']:+.3g}"}
         for role, answer in (("source", "target"), ("base", "foil"))
     )
-    caption = "This pair was drawn at random. A part matters if it carries the difference between its two texts."
+    caption = "This pair was drawn at random. Any ⟦marks⟧ show its spans, and are no part of the texts."
     return Figure(
         "task-pair", "One of the pairs", caption, shown if first["target"] else shown.drop(columns="its answer")
     )

@@ -309,10 +309,12 @@ def what_was_found(run: Record) -> Iterator[str | Finding]:
     yield Finding(" ".join(map(_verdict_in_words, tested)), tested[0].accuracy, weight=2)
     for each in tested:
         closest = max(each.controls, key=lambda name: each.outcomes(name).mean())
-        said = f"For {each.name}, {each.accuracy.value:.0%} of the swaps give their target. "
-        said += f"The control that comes closest is {closest}, with {each.outcomes(closest).mean():.0%}."
+        said = (
+            f"For “{each.name}”, {each.accuracy.value:.0%} of the swaps give the answer that the hypothesis predicts. "
+        )
+        said += f"The best control, {closest}, gets {each.outcomes(closest).mean():.0%}."
         if real := each.real_text:
-            said += f" A real text's own answer is the top one in {real.percent()}."
+            said += f" Untouched, the model answers {real.percent()} of the texts right."
         if means := each.score(MEANS):
             said += f" With no fit, a difference of means gives {means.value:.0%}."
         yield Finding(said, each.accuracy, weight=1)
@@ -325,8 +327,8 @@ def what_was_found(run: Record) -> Iterator[str | Finding]:
             )
         elif each.is_found:
             yield Finding(
-                f"Those parts may only pass on the tokens that {each.name} comes from, since a swap of those tokens "
-                "would pass this test too.",
+                f"Those parts may only pass on the tokens from which “{each.name}” is worked out, since a swap of "
+                "those tokens would pass this test too.",
                 doubt=1,
             )
 

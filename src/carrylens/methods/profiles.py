@@ -125,7 +125,7 @@ def _direct_effects(
 
 def _looks(engine: Engine, held: RecordedTexts, spots: Sequence[Spot], head: Head, effects: Tensor) -> pd.DataFrame:
     """Return the token beside the first that a head looks at most, with its weight, and the head's effect on it."""
-    batch = held.as_a_run(spots)
+    batch = held.as_a_run(engine, spots)
     keep = [(PATTERN, head.layer)]
     run = engine.forward(batch.tokens, batch.cache.before(batch.start), keep=keep, last_tokens=0)
     rows = []

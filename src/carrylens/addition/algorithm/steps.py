@@ -83,8 +83,7 @@ class Steps:
             if (held := engine.budget.recordings.get(spots)) is None:
                 parts = [*engine.in_each_layer(_RECORDED), Component("residual", engine.layers)]
                 held = RecordedTexts.record(engine, spots, parts)
-                tensors = (tensor for run in held.runs for tensor in run.tensors())
-                engine.budget.recordings.put(spots, held, tensors, engine.budget.room)
+                engine.budget.recordings.put(spots, held, held.tensors(), engine.budget.room)
             return held
 
         return cls(pd.DataFrame(rows), engine, record, prompts, texts)
@@ -155,7 +154,7 @@ class Steps:
         looks = torch.zeros(len(self), len(watched), len(SIDES), self.frame["width"].max())
         written = torch.zeros(len(self), dtype=torch.long)
         for batch in self._held.batches(self._engine, self._spots, "record"):
-            recorded = self._held.as_a_run([self._spots[at] for at in batch])
+            recorded = self._held.as_a_run(self._engine, [self._spots[at] for at in batch])
             tokens = recorded.tokens if after is None else torch.tensor([[self._last(at, after[at])] for at in batch])
             positions = torch.arange(recorded.start + 1)
             is_moved = positions >= min(self._spots[at].position for at in batch)

@@ -64,14 +64,14 @@ def _change(run: Record, method: str, depth: int = 1) -> Estimate:
 def what_is_lost(run: Record, lead: str) -> Iterator[str | Finding]:
     edited = run.some("ablation", depth=1, method="zero")["heads"].iloc[0].replace(" ", " and ")
     noun = "carry" if run.where["op"] == "+" else "borrow"
-    controls = f"Hiding it from random heads leaves {_right(run, 'random').value:.0%}"
+    controls = f"If it is hidden from random heads instead, {_right(run, 'random').value:.0%} stay right"
     # Random heads hardly look at that column, so zeroing their weight there could hardly matter.
     with suppress(NoEvidence):
-        controls += f", and from other heads that look there as much, {_right(run, 'matched').percent()}"
+        controls += f", and if from other heads that attend to it, {_right(run, 'matched').value:.0%}"
     yield Finding(
         f"When the next column is hidden from {edited}, first digits that need a {noun} go from "
-        f"{_right(run, 'baseline').value:.0%} right to {_right(run, 'zero').percent()}. {controls}. If those heads are "
-        f"given that column's mean instead, it is {_right(run, 'mean').percent()}.",
+        f"{_right(run, 'baseline').value:.0%} right to {_right(run, 'zero').percent()}, or to "
+        f"{_right(run, 'mean').percent()} if it is replaced by its mean. {controls}.",
         _right(run, "zero"),
         weight=3,
     )

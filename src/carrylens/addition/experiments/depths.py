@@ -30,8 +30,9 @@ def rivals(study: Sums, heads: CarryHeads, pairs: int) -> DataFrame:
 def leading_head(heads: CarryHeads) -> Finding:
     effect = heads.effect(heads.lead())
     return Finding(
-        f"Head {heads.lead()} does most to bring the carry from the next column to the first digit. Patching it alone "
-        f"raises the chance of the digit with the carry by {effect.points()}, in {effect.n} test pairs.",
+        f"Head {heads.lead()} does most to bring the carry from the next column to the first digit. Patching it from "
+        "a sum with a carry "
+        f"into one without raises the chance of the higher digit by {effect.points()}, in {effect.n} test pairs.",
         effect,
         "confirmation",
         weight=4,

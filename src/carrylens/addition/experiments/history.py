@@ -111,7 +111,7 @@ def when(run: Record, heads: TrainedHeads, accuracy_history: DataFrame, history:
     attention = _attention(run, heads, "target", "detection")
     effects = _effects(heads, history)
     events = {
-        f"first digits at depth {depth} stay above {_LEARNT:.0%}": stays_above(
+        f"first digits at depth {depth} are over {_LEARNT:.0%} right": stays_above(
             _accuracy(accuracy_history), f"depth {depth}", _LEARNT
         )
         for depth in (1, heads.recipe.max_depth)
@@ -122,9 +122,12 @@ def when(run: Record, heads: TrainedHeads, accuracy_history: DataFrame, history:
         events[f"{head} has half of its final attention within columns"] = _half_formed(attention, f"Detection {head}")
     for depth, head in heads.by_depth(heads.recipe.max_depth).items():
         if (curve := f"{head}, depth {depth}") in set(effects["curve"]):
-            events[f"{head} has half of its final effect at depth {depth}"] = _half_formed(effects, curve)
+            events[f"{head} has over half of its final effect at depth {depth}"] = _half_formed(effects, curve)
+    last = accuracy_history["step"].max()
     if dated := sorted((step, what) for what, step in events.items() if step is not None):
-        listed = "; ".join(f"from step {step:,} on, {what}" for step, what in dated)
+        listed = "; ".join(
+            f"{'only at the last' if step == last else f'from step {step:,} on'}, {what}" for step, what in dated
+        )
         yield Finding(f"Among the checkpoints, {listed}.", figure="forming", weight=5)
 
 
@@ -146,7 +149,7 @@ def circuit_forming(run: Record, heads: TrainedHeads, accuracy_history: DataFram
         )
     return Figure(
         "forming",
-        "The circuit forming",
+        "Accuracy and attention during training",
         caption,
         pd.concat([accuracy, attention]),
         alt.hconcat(*panels).resolve_scale(color="independent"),
@@ -195,7 +198,7 @@ def roles_forming(variable_history: DataFrame) -> Figure:
     table = _curves(variable_history)
     caption = (
         "A swap gives a role's parts the outputs that they have in another sum, and works if the digit changes as the "
-        "arithmetic predicts. Heads are the last model's, and a subspace is fitted anew in each checkpoint. "
+        "arithmetic predicts. A role counts as formed above the dashed line. "
         f"{sample_sizes(table, 'test swaps')}."
     )
     chart = curves(table, "step", "curve", "swaps that work", rule=_HELD)

@@ -47,7 +47,7 @@ _RUNGS = {
     "carry": "given the carry",
     "pointer": "heads pointed",
     "pointer + carry": "pointed, given the carry",
-    _ALL_THREE: "and also uncopied",
+    _ALL_THREE: "with uncopying too",
     "pointer + carry + top": "the top rung",
     "wrong pointer + carry + uncopy": "control: one column off",
     "decoys + carry + uncopy": "control: other heads",
@@ -291,8 +291,8 @@ def rungs(ladder: DataFrame) -> Iterator[Figure]:
     table = table.assign(condition=table["condition"].map(_RUNGS), sums=table["width"].map("{} columns".format))
     main = table[table["width"] == _main_width(ladder)]
     caption = (
-        "Pointed heads are told the digit's column, and the carry's heads whether a carry comes. Uncopying zeroes a "
-        "few heads that spoil the first digit. The two controls also have the carry and uncopying. "
+        "Each remedy tells the model something that it must otherwise work out. Uncopying zeroes a few heads that "
+        "spoil the first digit. Both controls keep the other two remedies, and point wrongly. "
         f"{sample_sizes(main, 'test sums')} without an overflow."
     )
     chart = dots(main, "condition", "measure", "share that is right", width=300)

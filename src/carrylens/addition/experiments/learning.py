@@ -69,8 +69,8 @@ def over_the_steps(loss: DataFrame, held_out: DataFrame) -> Figure:
         color="independent"
     )
     caption = (
-        f"The loss on answer tokens, in nats, averaged over {size} steps, and each checkpoint's accuracy on problems "
-        f"of the training mixture that training never shows. {sample_sizes(scores, 'finding problems')}."
+        f"The loss on answer tokens, in nats, averaged over {size} steps, and each checkpoint's accuracy on held-out "
+        f"problems of the kind that it is trained on. {sample_sizes(scores, 'problems')}."
     )
     return Figure("training", "Loss and held-out accuracy", caption, pd.concat([loss, scores]), chart)
 
@@ -135,12 +135,14 @@ def first_digits(heads: TrainedHeads) -> str | Finding:
     sentence = (
         f"At {len(seen['x'].iloc[0])} digits the first digit is right in "
         f"{Estimate.proportion(seen['first_digit']).percent()} "
-        f"of problems of the trained depths; the lowest is {worst}, at {cells[worst].percent()}."
+        "of problems of the trained depths."
     )
+    if cells[worst].value < 1:
+        sentence += f" The lowest is {worst}, at {cells[worst].percent()}."
     if unseen.empty:
         return sentence
     beyond = Estimate.proportion(unseen["first_digit"])
-    return Finding(f"{sentence} Beyond them it is {beyond.percent()}, where a guess gets 50%.", beyond, weight=4)
+    return Finding(f"{sentence} At greater depths it is {beyond.percent()}, where a guess gets 50%.", beyond, weight=4)
 
 
 @experiment.figure

@@ -133,27 +133,26 @@ def _counted(run: Record, role: str) -> str:
 def how_a_digit_is_made(heads: Heads) -> Iterator[Finding]:
     run = heads.run
     column, carry, both = (_share(run, role) for role in (*_ROLES, "both"))
-    width = run.some("role_parts")["width"].iloc[0]
     swaps = (
-        f"Swapping in their outputs from other sums of {width} columns changes the digit as the arithmetic predicts in "
-        f"{both.percent()} of cases."
+        f"Swapping both between sums makes the model write the digit that the arithmetic predicts in {both.percent()} "
+        "of cases."
     )
     if not all(check.outcome == "supported" for check in are_apart(heads)):
         yield Finding(f"No parts were clearly found that fetch a digit's column and its carry apart. {swaps}", both)
         return
     yield Finding(
-        f"To write a digit of a sum, the model uses {_counted(run, 'column')} to fetch that column's two digits, and "
-        f"{_counted(run, 'carry')} to fetch its carry. {swaps}",
+        f"To write a digit of a sum, the model fetches its column's two digits and its carry separately. The search "
+        f"found {_counted(run, 'column')} for the column, and {_counted(run, 'carry')} for the carry. {swaps}",
         both,
         weight=7,
     )
     listed = " ".join(
-        f"Swaps of {_WORDS[role]} alone, through {', '.join(_parts(run, role))}, work in {share.percent()}."
-        for role, share in zip(_ROLES, (column, carry), strict=True)
+        f"Swaps of {_WORDS[role]} alone ({', '.join(_parts(run, role))}) work in {share.percent()} of cases."
+        for role, share in (("carry", carry), ("column", column))
     )
     if len(unseen := run.rows("role_tests", role="column", swapped=_ITSELF, held_out=True)):
         share = Estimate.proportion(unseen["right"]).percent()
-        listed += f" With two digits that the search never saw together, the column's work in {share}."
+        listed += f" For columns that the search never saw, they work in {share}."
     yield Finding(listed, column)
     if run.some("role_parts")["rank"].any():
         yield Finding(

@@ -13,9 +13,9 @@ experiment = Experiment("stepping", "Steps")
 _WIDTH = 12
 _SUMS = 4
 _LEAST_WEIGHT = 0.03
-_LINES = {"x": "", "y": "+", "target": "right", "wrote": "model"}
+_LINES = {"x": "", "y": "+", "target": "sum", "wrote": "model"}
 _ROLES = {"column": "the column's heads look here", "carry": "the carry's heads look here"}
-_REMEDIES = {"pointer": "pointing the heads", "carry": "the true carry", "uncopy": "zeroing the copying heads"}
+_REMEDIES = {"pointer": "pointing the heads", "carry": "giving the carry", "uncopy": "zeroing the copying heads"}
 _INK = "#1c2430"
 
 

@@ -186,7 +186,8 @@ def design(heads: TrainedHeads, lead: str) -> Iterator[str | Finding]:
     else:
         effect = heads.effect(lead)
         yield Finding(
-            f"After training, head {lead} moves the carry of the next column by {effect.points()}, in {effect.n} test "
+            f"After training, head {lead} brings the next column's carry: its patch raises the chance of the higher "
+            f"digit by {effect.points()}, in {effect.n} test "
             "pairs. No head was confirmed that finds the deciding column of a deep chain.",
             effect,
             "confirmation",

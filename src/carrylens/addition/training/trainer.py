@@ -255,6 +255,8 @@ def _arguments(recipe: Recipe, needs: "Needs", device: torch.device, checkpoints
         train_sampling_strategy="sequential",
         remove_unused_columns=False,
         dataloader_pin_memory=False,
+        # Otherwise FSDP keeps each pass's whole gradient on every GPU, until the step's last pass.
+        accelerator_config={"gradient_accumulation_kwargs": {"sync_each_batch": is_sharded()}},
         ddp_find_unused_parameters=False,
         save_strategy="no",
         logging_steps=1,

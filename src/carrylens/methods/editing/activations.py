@@ -56,7 +56,7 @@ def as_tensor(given: Any, part: Component, size: int) -> Tensor:
 
 def require_fitting(engine: Engine, subspace: Subspace) -> None:
     """Refuse a subspace of another model, or one whose basis is not as wide as its part."""
-    subspace.require_model(engine.name, engine.identity)
+    subspace.require_model(engine.name, engine.recent_identity)
     engine.check_components([subspace.part])
     if len(subspace.basis) != (size := size_of(engine, subspace.part)):
         raise CarrylensError(

@@ -209,7 +209,7 @@ class Edit:
 
     @classmethod
     def apply(cls, components: Parts, function: Callable[[Any], Any], *, at: At = "all") -> "Edit":
-        """Put in `function(activation)`. It gets `[rows tokens size]`, and must treat each token by itself."""
+        """Put in `function(activation)`. It gets `[rows tokens size]` on the CPU, and must treat each token alone."""
         if not callable(function):
             raise CarrylensError("Edit.apply takes a function of a tensor. For a fixed value, use Edit.replace.")
         return cls._of("apply", components, at, function)

@@ -106,8 +106,8 @@ class Patcher:
 
     def _patch(self, edit: Edit, part: Component, texts: Sequence[Text], places: Sequence[list[int]]) -> Patch:
         first = min(min(own) for own in places if own)
-        chosen = marked(places)[:, first:]
-        weight = chosen[..., None] * heads_among([part], self._engine.anatomy.width(*part[:2]))
+        weight = marked(places)[:, first:, None]
+        among = heads_among([part], self._engine.anatomy.width(*part[:2]))[None, None]
         source: Any = _NOTHING
         if edit._kind == "scale":
             weight = weight * (1 - edit._given)
@@ -116,7 +116,9 @@ class Patcher:
         else:
             source = self._by_head(spread_out(self._values(edit, part, texts, places), places, first), part)
         origin = _NOTHING if edit._kind == "add" else None
-        patch = Patch(*part.activation, first, source, weight, origin, basis=basis_of(edit._subspaces.get(part)))
+        patch = Patch(
+            *part.activation, first, source, weight, origin, basis=basis_of(edit._subspaces.get(part)), among=among
+        )
         length = len(texts[0].tokens)
         return replace(patch, scope=range(length - 1, length)) if edit._is_for_last_token else patch
 
@@ -124,8 +126,8 @@ class Patcher:
         return values.unflatten(2, (self._engine.anatomy.width(*part[:2]) if part.head == EVERY else 1, -1))
 
     def _applied(self, edit: Edit, part: Component, activation: Tensor) -> Tensor:
-        # A copy, since the function may work in place.
-        given = part_of(self._engine, activation, part).to(torch.float32, copy=True)
+        # A copy, since the function may work in place, and on the CPU, like the tensors that it may have from `record`.
+        given = part_of(self._engine, activation, part).to("cpu", torch.float32, copy=True)
         if (basis := basis_of(edit._subspaces.get(part))) is not None:
             given = given @ basis[0].to(given)
         shape = given.shape

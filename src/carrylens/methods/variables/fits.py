@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from carrylens.engine.core import Engine
+from carrylens.engine.devices import require_finite_gradients
 from carrylens.engine.held import Vectors
 from carrylens.methods.variables.swaps import Move, Moves, Swaps
 from carrylens.progress import Advance, ignore
@@ -72,6 +73,7 @@ def first_guesses(
     moves = {part: adding(own) for part, own in zeros.items()}
     for margins in swaps.margins(engine, lambda: moves, "gradient", lessons):
         margins.backward(torch.ones_like(margins))
+    require_finite_gradients(zeros.values())
     return {part: _leading_directions(cast(Tensor, zeros[part].grad), differences[part], rank) for part in parts}
 
 
@@ -148,6 +150,7 @@ def fitted(
         for _ in range(min(_STEPS_BETWEEN_SCORES, steps - done)):
             optimizer.zero_grad()
             finding.backward(engine, lambda: within(spanned(free)), _LESSONS_IN_A_STEP, rng)
+            require_finite_gradients(free.values())
             optimizer.step()
             advance(1 / steps)
         score, reached = scored(free)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from carrylens.batching import even_chunks
 from carrylens.engine.core import Engine, Item
+from carrylens.engine.devices import require_finite_gradients
 from carrylens.methods.variables.swaps import Move, Moves, Swaps
 from carrylens.progress import Advance, ignore
 from carrylens.sites import EVERY, MANY, Component
@@ -83,6 +84,7 @@ def nominated(
         backward(shares)
         with torch.enable_grad():
             (cost * torch.cat(list(shares().values()), 1).sum()).backward()
+        require_finite_gradients(optimizer.param_groups[0]["params"])
         optimizer.step()
         advance(1 / steps)
     found = {
