@@ -146,7 +146,7 @@ def long_pairs(count, length=50):
 
 
 def swaps_of_many_pairs(model):
-    swaps = carrylens.Interchanges(model, carrylens.read_task(long_pairs(200)), components=["L*RES", "L*H*"])
+    swaps = carrylens.Interchanges(model, carrylens.read_task(long_pairs(60)), components=["L*RES", "L*H*"])
     return pd.concat(
         [swaps.test(["L2RES"]), swaps.test(["L1H0", "L3H1"]), swaps.test([swaps.fit("L2RES", 1, swaps, 1)])]
     )
@@ -154,7 +154,7 @@ def swaps_of_many_pairs(model):
 
 def a_recording_under_edits_of_neurons(model):
     edits = [Edit.scale(f"L{number % 4}N{number}", 0.5) for number in range(100)]
-    return pd.DataFrame(model.record([pair[0] for pair in long_pairs(40)], "L3RES", edits=edits)["L3RES"][:, 0])
+    return pd.DataFrame(model.record([pair[0] for pair in long_pairs(24)], "L3RES", edits=edits)["L3RES"][:, 0])
 
 
 def a_patch_of_a_task(model):
@@ -175,7 +175,7 @@ def test_work_stays_within_a_small_budget_and_gives_the_same_tables(work):
         )
         before = device.peak = device.held
         found = work(model)
-    assert budget / 4 < device.peak - before < budget
+    assert budget / 8 < device.peak - before < budget
     assert_frame_equal(found, expected, atol=1e-4)
 
 

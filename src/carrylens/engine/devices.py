@@ -150,6 +150,8 @@ def _multiplies_coarsely(device: torch.device) -> bool:
 
 Outcome = TypeVar("Outcome")
 Purpose = Literal["record", "resume", "decode", "gradient"]
+# The share of a budget that one pass may take. A search holds the recordings of bases and of sources beside it.
+_SHARES: dict[Purpose, float] = {"record": 0.25, "resume": 0.4, "gradient": 0.4, "decode": 1.0}
 # On a CPU, a pass over more tokens than these gains no speed, and its activations leave the cache.
 _CPU_TOKENS: dict[Purpose, int] = {"record": 640, "resume": 640, "gradient": 128}
 # Each row has logits of its own. A decoding step has a token or two for each, however long the rows are.
@@ -214,14 +216,19 @@ class Budget:
         """Return the bytes that recordings may take beside a batch."""
         return self.size // (2 if self.recordings.are_shared else 16)
 
+    @property
+    def _is_for_speed(self) -> bool:
+        """A CPU's usual budget is far below what is free, since larger batches would only be slower."""
+        return self.is_usual and self.on_cpu
+
     def can_hold(self, size: int) -> bool:
         """Say whether recordings of so many bytes may stay for a whole search."""
-        # A CPU's usual budget is small for the sake of speed alone.
-        return size <= (free_bytes(torch.device("cpu")) // 2 if self.is_usual and self.on_cpu else self.size // 2)
+        return size <= (free_bytes(torch.device("cpu")) // 2 if self._is_for_speed else self.size // 2)
 
     def rows(self, row_size: int, tokens: int, purpose: Purpose) -> int:
         enough = min(_CPU_ROWS, _CPU_TOKENS.get(purpose, maxsize) // tokens)
-        return max(1, min(self.most_rows, self.size // row_size, enough if self.on_cpu else maxsize))
+        room = self.size if self._is_for_speed else int(self.size * _SHARES[purpose])
+        return max(1, min(self.most_rows, room // row_size, enough if self.on_cpu else maxsize))
 
     def within(self, work: Callable[[], Outcome]) -> Outcome:
         """Do `work`, and do it again with half of the rows for as long as it runs out of memory."""

@@ -73,7 +73,7 @@ class RecordedTexts:
         for (length, first), alike in grouped(texts, lambda text: (len(text), earliest[text])).items():
             own = [texts[index] for index in alike]
             # Only texts of one run can share a later pass, so a run is as large as memory allows.
-            size = 2 * engine.row_size(length - min(first, shared_length(own)), "record")
+            size = engine.row_size(length - min(first, shared_length(own)), "record")
             rows = min(engine.rows_that_fit(length - first), engine.budget.rows(size, 1, "record"))
             for chunk in even_chunks(own, rows):
                 run = engine.forward(*engine.split_prefix(chunk, first), keep=keep)
@@ -128,9 +128,9 @@ class RecordedTexts:
     ) -> Iterator[list[int]]:
         for own in self.alike(engine, spots, indices):
             text, position = spots[own[0]]
-            # Each row gets a copy of its text's keys and values, within the half of the budget that is not held.
+            # Each row gets a copy of its text's keys and values.
             size = engine.row_size(self.length_of(text), "decode") + engine.row_size(len(text) - position, purpose)
-            room = engine.budget.rows(2 * size, 1, purpose)
+            room = engine.budget.rows(size, 1, purpose)
             yield from even_chunks(own, min(room, engine.rows_that_fit(len(text) - position, purpose)))
 
     def resumed(self, engine: Engine, spots: Sequence[Spot], edits: Sequence[Edit] = ()) -> Logits:
