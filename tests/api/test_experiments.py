@@ -130,14 +130,10 @@ def test_a_stored_folder_of_format_2_opens_with_its_own_experiment(tmp_path, cli
     assert 'data-name="three"' in (tmp_path / "page.html").read_text()
 
 
-def test_taking_an_experiment_off_the_list_removes_it(adder, tmp_path):
-    ablation = next(each for each in CARRY.experiments if each.name == "ablation")
-    place = CARRY.experiments.index(ablation)
-    CARRY.experiments.remove(ablation)
-    try:
-        found = least_study(adder, tmp_path)
-    finally:
-        CARRY.experiments.insert(place, ablation)
+def test_taking_an_experiment_off_the_list_removes_it(adder, tmp_path, monkeypatch):
+    sections = [[each for each in section if each.name != "ablation"] for section in CARRY.sections]
+    monkeypatch.setitem(vars(CARRY), "sections", sections)
+    found = least_study(adder, tmp_path)
     assert "ablation" not in {*found.tables, *found.charts, *found.to_json()}
     assert {"staircase", "modular"} & set(found.verdicts["name"]) == {"staircase"}
 

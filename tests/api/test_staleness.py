@@ -92,5 +92,5 @@ def test_a_study_is_not_resumed_under_another_hook(tmp_path):
     model, scope = tiny.model(), carrylens.Scope(depths=(1,), problems=2)
     carrylens.run_study(model, tokenizer=tiny.tokenizer(), out=tmp_path, scope=scope)
     model.model.layers[1].mlp.register_forward_hook(lambda _module, _inputs, output: 0 * output)
-    with pytest.raises(CarrylensError, match="hooks are not those"):
+    with pytest.raises(CarrylensError, match="hooks or dictionaries are not those"):
         carrylens.run_study(model, tokenizer=tiny.tokenizer(), out=tmp_path, scope=scope)

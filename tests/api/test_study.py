@@ -39,7 +39,7 @@ def test_the_json_that_scripts_rely_on(small_study):
     accuracy = {(row["depth"], row["method"], row["kind"]): row["first_digit"] for row in printed["ablation"]}
     assert accuracy[1, "baseline", "CC"] > 0.8
     assert {"zero", "random", "reweight", "mean", "resample"} <= {method for _, method, _ in accuracy}
-    assert len({row["claim"] for row in printed["verdicts"]}) == 24
+    assert len({row["claim"] for row in printed["verdicts"]}) == 29
     manifest = json.loads((folder / "manifest.json").read_text())
     assert (manifest["format"], manifest["study"]["seed"], manifest["model"]["revision"]) == (FORMAT, 0, None)
     assert {"torch", "transformers"} <= manifest["versions"].keys()
@@ -51,9 +51,8 @@ def test_heads_are_found_and_measured_on_different_problems(whole_study):
         if "base" in table and name != "edges":
             problems = {Problem.parse(text) for text in {*table["base"], *table["source"]}}
         elif "x" in table and name != "pattern":
-            problems = {
-                Problem(int(x), int(y), op) for x, op, y in set(zip(table["x"], table["op"], table["y"], strict=True))
-            }
+            rows = table.assign(op=table.get("op", "+"))[["x", "y", "op"]].drop_duplicates()
+            problems = {Problem(int(x), int(y), op) for x, y, op in rows.to_numpy()}
         else:
             continue
         assert {split_of(problem) for problem in problems} == {sets.get(name, "test")}, name
@@ -269,7 +268,7 @@ def test_the_leading_head_is_on_the_screen_and_a_true_page_before_the_rest(
     assert f"on fresh pairs, each with its effect: {head}" in said
     assert {path.stem for path in unit_times(tmp_path)} == {"add-1", "add-1-0", "1"}
     assert f"Head {head} does most" in page and "not finished" in page
-    assert re.search("Still to come: behaviour, heads, .*attention, ablation, repair", page)
+    assert re.search("Still to come: behaviour, heads, .*attention, ablation, .*repair", page)
     assert 'id="claims"' not in page and "at depth 2" not in page
     assert "not finished" not in (small_study[0] / "report.html").read_text()
 

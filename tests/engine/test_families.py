@@ -18,7 +18,7 @@ from carrylens.engine.cache import Cache
 from carrylens.engine.edits import Rewrite
 from carrylens.methods.model import Model
 from carrylens.methods.patching.agreement import agreement
-from carrylens.sites import PATTERN, SITES
+from carrylens.sites import PATTERN, USUAL_SITES
 
 TEXTS = ("When Tom met Ann, he gave", "When Tom met Sue, he save")
 MANUAL = Path(__file__).parents[2] / "docs" / "run-a-large-model.md"
@@ -48,7 +48,7 @@ def has_edges(model):
 @pytest.mark.parametrize("name", families.FAMILIES)
 def test_each_site_equals_plain_hooks_or_is_refused_as_the_manual_says(name, engine_for):
     engine = engine_for(families.model(name))
-    rows = {site: agreement(engine, site) for site in SITES}
+    rows = {site: agreement(engine, site) for site in USUAL_SITES}
     for row in (row for row in rows.values() if "gap" in row):
         assert row["gap"] < 1e-4 < row["effect"], row
     cells = [all("gap" in rows[site] for site in sites) for sites in COLUMNS.values()]
@@ -75,7 +75,9 @@ def test_the_slow_way_gives_a_whole_study_s_tables_of_the_fast_way(adder, tmp_pa
     )
     assert list(ours) == list(theirs)
     for name in ours:
-        assert_frame_equal(ours[name], theirs[name], atol=1e-4, obj=name)
+        # A ladder's plan has its means as text, to the last digit.
+        own, other = (each[name].drop(columns=["plan"] * (name == "lower_rungs")) for each in (ours, theirs))
+        assert_frame_equal(own, other, atol=1e-4, obj=name)
 
 
 @pytest.mark.parametrize("name", ["Qwen3.5", "Gemma 4", "Phi-3 with LongRoPE"])

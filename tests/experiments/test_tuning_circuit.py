@@ -34,7 +34,7 @@ def surveyed(model):
         opened,
         engine,
     ):
-        for unit in Design(SETTINGS).units():
+        for unit in (unit for unit in Design(SETTINGS).units() if not unit.table.startswith(("role_", "variable_"))):
             rows, _ = do(engine, Work(opened), unit, Record(None, tables, TUNING), ignore)
             tables[unit.table] = pd.concat([tables.get(unit.table), rows], ignore_index=True)
     return Record(None, tables, TUNING)

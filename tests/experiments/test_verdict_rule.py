@@ -1,5 +1,6 @@
 """The one rule that turns a check into a verdict, and which claims a tally counts."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -68,6 +69,6 @@ def test_a_claim_that_was_not_measured_names_its_flag_and_is_in_no_tally(cli, tm
     assert "--add sites" in unmeasured["mlps"]
     assert "--add probes" in unmeasured["gradual"]
     assert "--depths 1 2 4" in unmeasured["reweighting"]
-    assert all("give --" in sentence for sentence in unmeasured)
+    assert all(re.search("give --|its command again", sentence) for sentence in unmeasured)
     cli("report", folder, "--out", tmp_path / "page.html")
     assert f">{len(verdicts) - len(unmeasured)} claims:" in (tmp_path / "page.html").read_text()

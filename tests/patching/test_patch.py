@@ -12,7 +12,7 @@ import torch
 
 import carrylens
 from carrylens import CarrylensError, CarrylensWarning
-from carrylens.sites import SITES, Component, Site
+from carrylens.sites import USUAL_SITES, Component, Site
 
 PAIRS = [
     ("Tom met Ann so", "Sam met Ann to", "x", "y"),
@@ -49,7 +49,7 @@ def patch(stock, pairs=PAIRS, **options):
 
 
 @pytest.mark.parametrize("at", ["all", "last", "changed", [3, -2]])
-@pytest.mark.parametrize("site", [site for site in SITES if site not in ("value-group", "neuron")])
+@pytest.mark.parametrize("site", [site for site in USUAL_SITES if site not in ("value-group", "neuron")])
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
 def test_every_site_and_place_equals_the_slow_patch(family, site, at):
     rows = patch(stock := tiny.model(family), site=site, at=at).frame
@@ -62,7 +62,7 @@ def test_every_site_and_place_equals_the_slow_patch(family, site, at):
 
 
 def test_a_new_site_is_one_row_of_the_table(monkeypatch):
-    monkeypatch.setitem(SITES, "hidden", Site(("mlp.down_proj",), "input", "mlp_size", 4, "N{}"))
+    monkeypatch.setitem(USUAL_SITES, "hidden", Site(("mlp.down_proj",), "input", "mlp_size", 4, "N{}"))
     stock, (base, source, target, foil) = tiny.model(), map(encode, PAIRS[0])
     found = patch(stock, PAIRS[:1], components="L2N5").summary["value"][0]
 

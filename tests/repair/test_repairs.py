@@ -243,7 +243,7 @@ def test_calibrate_solve_and_explain_from_the_command_line(repair, adder, random
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 4}, "Upgrade carrylens"),
+        ({"format": 5}, "Upgrade carrylens"),
         ({"kind": "other"}, "not a carrylens plan"),
         ({"repair": "guided"}, "damaged"),
         ({"strength": float("nan")}, "damaged"),

@@ -125,7 +125,7 @@ def test_any_page_fits_links_and_downloads(kind, width, pages, visit):
         kind != "tuning"
     )
 
-    figure = page.locator("figure:has(.mark-symbol.role-mark)").first
+    figure = page.locator("figure:has(.mark-symbol.role-mark):not(#figure-stepping)").first
     dot = figure.locator(".mark-symbol.role-mark path").first
     dot.tap(force=True) if width == 390 else dot.click(force=True)
     expect(figure.locator("output")).to_contain_text(re.compile(r"\[.*\]; N: [0-9]+"))

@@ -20,6 +20,8 @@ from carrylens.study.manifest import FORMAT, carry_over
 
 STORED = Path(__file__).parents[1] / "stored"
 MODEL = STORED / "tuning-1"
+# The starts of the names of tables that no earlier release had.
+NEW = ("role_", "pointer_", "lower_rungs", "ladder", "adding_", "profiles")
 RUNS = sorted(path.parent.name for path in STORED.glob("*/manifest.json"))
 SIZES = {"depths": (1,), "pairs": 4, "problems": 2, "lengths": (2,)}
 
@@ -87,7 +89,11 @@ def test_a_folder_of_format_2_sets_its_further_looks_aside_and_keeps_its_ablatio
     before = unit_times(out)
     scope = carrylens.Scope(depths=(1, 4), pairs=8, problems=8, lengths=(2,), sums=4, skip=("states", "repairs"))
     assert carrylens.run_study(MODEL, out=out, scope=scope).manifest["format"] == FORMAT
-    assert {table for table, _ in measured_again(out, before)} == {"sites", "sites_confirmation", "together"}
+    assert {table for table, _ in measured_again(out, before) if not table.startswith(NEW)} == {
+        "sites",
+        "sites_confirmation",
+        "together",
+    }
     assert list(out.glob("as-stored/units/further_*/*")) and not list(out.glob("units/further_*/*"))
 
 
@@ -98,7 +104,7 @@ def test_a_folder_of_format_3_goes_on_and_keeps_its_page_and_its_subspaces(tmp_p
     before = unit_times(out)
     scope = carrylens.Scope(depths=(1, 2), pairs=8, problems=4, lengths=(3,), sums=8, skip=("algorithm", "states"))
     carrylens.run_study(STORED.parent / "adders" / "eight-digits", out=out, scope=scope)
-    assert measured_again(out, before) == {("together", "all")}
+    assert {unit for unit in measured_again(out, before) if not unit[0].startswith(NEW)} == {("together", "all")}
     assert (out / "as-stored" / "report.html").read_text() == "The earlier page"
     assert carrylens.open_study(out / "as-stored").tables.keys() == carrylens.open_study(stored).tables.keys()
     assert carrylens.Subspace.load(out / "variables" / "carry.safetensors").rank == 1

@@ -63,7 +63,7 @@ def test_the_planted_roles_are_found_at_every_digit_and_open_the_page(studied):
     assert swaps["right"].all() and set(swaps["role"]) == {"column", "carry", "both", "x", "y"}
     assert set(swaps["digit"]) == {1, 2, 3, 4, 5} and swaps["held_out"].any()
     assert study.tables["role_tests"].query("swapped != 'its parts'")["right"].mean() < 0.1
-    assert study.answer.startswith("Each digit of a sum is made from two things: 2 heads")
+    assert "The search found 2 heads for the column, and head L0H2 for the carry" in study.answer
     assert "are fetched by different heads" in said(study, "The two digits")
 
 

@@ -241,23 +241,27 @@ def pattern_figure(
     return Figure("pattern", "Where the heads look", caption, table, chart)
 
 
-def staircase_figure(rows: pd.DataFrame, of_one_digit: bool = False) -> Figure:
-    """Return the chart of which columns heads look at, counted from the one being written.
+def _of_the_same_digits(rows: pd.DataFrame) -> pd.DataFrame:
+    """Return shares that add up: each of all the digits that have a next column, with 0 for the columns up to there.
 
-    A row is a mean over the digits that have a column so far ahead. Here each becomes a share of all the digits that
-    have a next column, so that the shares add up, and 0 stands for the digit's own column with all before it.
+    A row as measured is a mean over only those digits that have a column so far ahead.
     """
     keys = ["head", "x", "y"]
     ahead = rows[rows["offset"] > 0]
     farthest = ahead.groupby(keys)["offset"].transform("max")
-    ahead = ahead.assign(share=ahead["share"] * (1 if of_one_digit else (farthest + 1 - ahead["offset"]) / farthest))
+    ahead = ahead.assign(share=ahead["share"] * (farthest + 1 - ahead["offset"]) / farthest)
     rest = rows[rows["offset"] == 0].join(ahead.groupby(keys)["share"].sum().rename("ahead"), on=keys)
-    shares = pd.concat([rest.assign(share=1 - rest["ahead"].fillna(0)), ahead])
-    by = ["head", "columns_to_the_right"]
-    table = summarise(shares.rename(columns={"offset": by[1]}), by, "share", Estimate.share)
-    chart = curves(table, by[1], "head", "share of attention to digits", rule=1 / rows["width"].mean())
+    return pd.concat([rest.assign(share=1 - rest["ahead"].fillna(0)), ahead])
+
+
+def staircase_figure(rows: pd.DataFrame, of_one_digit: bool = False) -> Figure:
+    """Return the chart of which columns heads look at, counted from the one being written."""
+    shares = (rows if of_one_digit else _of_the_same_digits(rows)).rename(columns={"offset": "columns_to_the_right"})
+    table = summarise(shares, ["head", "columns_to_the_right"], "share", Estimate.share)
+    chart = curves(table, "columns_to_the_right", "head", "share of attention to digits", rule=1 / rows["width"].mean())
     caption = (
-        "How a head's attention to the operands is spread. At 0 are the column being written and all before it. A peak "
+        "How a head's attention to the operands is spread. At 0 is the column being "
+        f"written{'' if of_one_digit else ', with all before it'}. A peak "
         f"at 1 is the paper's staircase; the dashed line is an even spread. {sample_sizes(table, 'test problems')}."
     )
     return Figure("staircase", "The staircase, scored over many problems", caption, table, chart)

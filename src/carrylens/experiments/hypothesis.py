@@ -25,7 +25,7 @@ experiment = Experiment(
     "hypothesis",
     "Together",
     "Do the variables work together?",
-    sizes=lambda study: {"reads": study.sizes.get("reads", {})},
+    sizes=lambda study: {name: size for name, size in study.sizes.items() if name == "reads"},
 )
 _ALL = "all variables"
 _ANSWER = "answer"

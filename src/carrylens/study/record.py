@@ -110,7 +110,7 @@ class Record:
             if unit.startswith(f"{table}/"):
                 raise NoEvidence(reason)
         which = "".join(f" for {column} {value}" for column, value in wanted.items())
-        fix = f" To measure that, give {flags}." if flags else ""
+        fix = f" To measure that, give {flags}." if flags else " If an earlier release made it, run its command again."
         raise NotMeasured(f"This run has no rows of the table {table}{which}.{fix}")
 
     def of(self, **where: Any) -> Record:

@@ -237,7 +237,9 @@ def commonest_mistake(run: Record, ladder: DataFrame) -> Check:
 @experiment.finding
 def as_faults_are_taken_away(run: Record, ladder: DataFrame) -> Iterator[Finding]:
     width = _main_width(ladder)
-    scores = _scores(ladder).query(f"width == {width}").set_index(["measure", "condition"])[list(Estimate._fields)]
+    scores = (
+        _scores(ladder).query(f"width == {width}").set_index(["measure", "condition"])[["value", "low", "high", "n"]]
+    )
     digits, whole = (
         {name: Estimate(*row) for name, row in own.T.items()} for own in map(scores.xs, ("digits", "whole answers"))
     )
