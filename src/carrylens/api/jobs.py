@@ -142,28 +142,28 @@ class EarlyPage:
         # A folder that gains a part keeps its finished page until the new one is whole.
         if end == self._told or agenda.folder.manifest.tables:
             return
-        self._told = end
-        report = self._report(agenda, end)
-        for sentence in report.findings:
+        for sentence in self._report(agenda, self._told, end).findings:
             if sentence not in self._said:
                 agenda.progress.say(f"Found: {sentence}")
-        self._said.update(report.findings)
+                self._said.add(sentence)
+        self._told = end
         if (started := time.monotonic()) < (self._next_page or 0):
             return
         page = agenda.folder.path / PAGE
-        agenda.folder.write_files({PAGE: page_of([report])})
+        agenda.folder.write_files({PAGE: page_of([self._report(agenda, 0, end)])})
         if self._next_page is None:
             agenda.progress.say(f"{page} shows what is found so far, and grows as the study goes on.")
         self._next_page = time.monotonic() + _WORK_FOR_A_PAGE * (time.monotonic() - started)
 
-    def _report(self, agenda: Agenda, end: int) -> RunReport:
+    def _report(self, agenda: Agenda, start: int, end: int) -> RunReport:
+        """Return what is said by the experiments that have a unit from `start` up to `end`."""
         design = self._design
         owners = [design.owners[unit.name] for unit in design.units()]
         record = Record(agenda.folder.manifest, agenda.tables_before(end))
         begun = [
             replace(each, claims=())
             for each in design.experiments
-            if each.name in owners[:end] and each not in design.own
+            if each.name in owners[start:end] and each not in design.own
         ]
         write_ups = {each.name: WriteUp.of(each, record) for each in begun}
         to_come = [each.title for each in design.experiments if each.name in owners[end:]]
