@@ -206,3 +206,27 @@ def test_a_wrong_file_is_refused_before_any_work(text, message, adder, tmp_path,
         (tmp_path / "own.py").write_text(text)
     assert message in cli("study", adder, "--out", tmp_path / "run", "--experiment", tmp_path / "own.py", status=2)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_user_s_links_and_methods_are_the_same_once_they_are_stored(adder, tmp_path):
+    experiment = carrylens.Experiment("linked", "Linked")
+
+    @experiment.table(method=r"We used \emph{our} {pairs} pairs.")
+    def own_rows(pairs):
+        return pd.DataFrame({"kind": "one", "score": [0.2, 0.5, 0.9]})
+
+    @experiment.finding
+    def said(own_rows):
+        yield carrylens.Finding("It is in the chart.", carrylens.Estimate.mean(own_rows["score"]))
+        yield carrylens.Finding("It is in no chart.", carrylens.Estimate.proportion([True] * 9), "own")
+
+    @experiment.figure
+    def drawn(own_rows):
+        return carrylens.Figure.of_means("own", "Own", "", own_rows, by="kind", column="score")
+
+    study = least_study(adder, tmp_path / "run", experiment)
+    for page in (study.report, carrylens.write_report(study.folder, out=tmp_path / "again.html")):
+        assert re.findall(r'(It is in \w+ chart)\.\s*<a href="#figure-own">', page.read_text()) == [
+            "It is in the chart"
+        ]
+    assert r"We used \emph{our} 2 pairs." in carrylens.open_study(study.folder)._said.methods

@@ -63,3 +63,14 @@ def test_the_opening_sentence_says_only_what_the_shape_shows(neuron, said, whole
     planted["neuron"] = planted["neuron"].str.replace("L0", "L1")
     record = Record(None, tables | late | {"neuron_grid": planted, "neuron_mediation": through_the_neurons})
     assert said in neurons.experiment.results("findings", record)[0].sentence
+
+
+@pytest.mark.parametrize("total", [8, 9, 10])
+def test_a_lookup_for_one_total_has_no_period(total):
+    rows = pd.DataFrame([(x, y) for x in range(10) for y in range(10)], columns=["x", "y"])
+    assert Profile(rows.assign(activity=1.0 * (rows["x"] + rows["y"] == total)), ["x", "y"]).shape == "sum"
+
+
+def test_a_ramp_in_the_first_column_s_few_sums_has_no_period():
+    rows = pd.DataFrame([(x, y) for x in range(1, 9) for y in range(1, 10 - x)], columns=["x", "y"])
+    assert Profile(rows.assign(activity=1.0 * rows["x"] + rows["y"]), ["x", "y"]).shape == "ramp"

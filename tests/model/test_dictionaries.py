@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+import pandas as pd
 import planted
 import pytest
 import tiny
@@ -219,7 +220,7 @@ def test_a_planted_feature_is_found_by_a_study_and_by_a_hypothesis(tmp_path):
     ]
     scope = carrylens.Scope(pairs=16, skip=("circuit",))
     study = carrylens.run_study(model, task=pairs, scope=scope, out=tmp_path / "study", quiet=True)
-    assert study.to_json()["top_features"] == ["L1F7"] and "L1F7 (100%" in study.answer
+    assert study.to_json()["top_features"] == ["L1F7"] and any("L1F7 (100%" in each for each in study.findings)
     shares = study.tables["feature_tests"].groupby(["of", "kind"])["effect"].mean()["feature"]
     assert shares[["random", "error"]].abs().max() < 1e-4 and "profile-l1f7" in study.charts
     with pytest.raises(CarrylensError, match="dictionaries are not"):
@@ -299,3 +300,14 @@ def test_a_name_mover_promotes_the_name_that_it_looks_at_and_a_negative_one_supp
         profile = carrylens.profile(model, head, task, by="template")
         assert f"It {does} the token that it looks at" in repr(profile)
         assert (profile.frame["looks_at"] == [pair.targets.texts[0] for pair in task.pairs]).mean() > 0.7
+
+
+@pytest.mark.parametrize("name", ["token", "part", "weight", "value", "n", "sum"])
+def test_a_profile_keeps_a_user_s_column_of_any_name(name, adder, tmp_path):
+    rows = [(f"{x}1+22=", f"{x}8+2{y}=", "3", "4", x) for x in range(1, 7) for y in range(3, 9)]
+    profiles = [
+        carrylens.profile(adder, "L1H1", pd.DataFrame(rows, columns=["base", "source", "target", "foil", own]), by=own)
+        for own in (name, "plain")
+    ]
+    assert list(profiles[0].explained.values()) == list(profiles[1].explained.values()) != [0]
+    profiles[0].save(tmp_path / "profile.csv")

@@ -40,7 +40,8 @@ def profile(
 
     On the sources of your `pairs`, its activity is shown `by` one or two of their columns. It is read `at` a place: by
     default the last token, or for a neuron or a feature its `peak`. Without pairs, it is read while one `digit` of a
-    sum is written, for every two digits in one `column`. Both count from 1, and the column is by default the digit's.
+    sum is written, for every two digits that one `column` can have. Both count from 1, and the column is by default
+    the digit's. The first column never overflows, so it has fewer pairs than the others.
     """
     wholes, subspaces = as_parts(part)  # type: ignore[arg-type]
     parts: list[str | Subspace] = [*map(str, wholes), *subspaces]
@@ -55,12 +56,12 @@ def profile(
     else:
         task = read_task(pairs, columns=columns, spans=spans, metric="kl", bos=bos, encoding=encoding)
         by = _known(task, [by] if isinstance(by, str) else by)
-    from carrylens.methods.profiles import PEAK, profile_rows
+    from carrylens.methods.profiles import PEAK, column_name, profile_rows
 
     is_sparse = pairs is not None and wholes and wholes[0].site in MANY
     with opening.open() as (opened, _):
         rows = profile_rows(opened, task, parts, (PEAK if is_sparse else "last") if at is None else at)
-    return Profile(rows, by, input_paths(pairs, part))
+    return Profile(rows, list(map(column_name, by)), input_paths(pairs, part))
 
 
 def _known(task: Task, names: Sequence[str]) -> list[str]:

@@ -23,12 +23,11 @@ _SCORES = {
 }
 
 
-def _how_scored(behaviour: DataFrame) -> str:
-    return (
-        f"The metric was {_SCORES[behaviour['metric'].iloc[0]]}. We checked on {len(behaviour)} finding pairs that the "
-        "model does the task, and give each effect as a share of the metric's change from one text of a pair to the "
-        "other."
-    )
+def _how_scored(heads: Heads, behaviour: DataFrame) -> Iterator[str]:
+    yield f"The metric was {_SCORES[behaviour['metric'].iloc[0]]}."
+    yield f"We tested on {len(behaviour)} finding pairs whether the model does the task."
+    if heads.is_able:
+        yield "We give each effect as a share of the metric's change from one text of a pair to the other."
 
 
 def _marked(pair: Any, side: str) -> str:

@@ -93,13 +93,15 @@ def confirmed(run: Record) -> Iterator[Finding]:
         f"{part} ({_share(run, 'feature', component=part).percent()})" for part in reliable(run, "feature")
     )
     held = f"These features held up on fresh pairs, each with its share of the whole change: {listed}."
-    yield Finding(held if listed else "No feature held up on fresh pairs.", figure="features", weight=5)
+    yield Finding(held if listed else "No feature held up on fresh pairs.", figure="features")
     features, neurons = (_share(run, site, kind="together") for site in _SITES)
     yield Finding(
         f"Together, the leading features move {features.percent()} of the change, and as many neurons of the same "
         f"layer {neurons.percent()}. The dictionary's error, which no feature holds, moves "
         f"{_share(run, 'feature', kind='error').percent()}.",
         features,
+        # Features lead a page only if they beat the fair baseline.
+        weight=5 if features.low > max(0, neurons.high) else 1,
     )
     yield Finding(f"Random features that fire on these texts move {_share(run, 'feature', kind='random').percent()}.")
 

@@ -27,6 +27,10 @@ PEAK = "peak"
 _TOKENS_LISTED = 8
 # A neuron's or a feature's effect is averaged over so many of the texts that drive it most.
 _DRIVING = 8
+_OWN_COLUMNS = (
+    *("part", "text", "token", "activity", "share_of_variance", "logit", "weight", "looks_at", "its_logit"),
+    *("on_the_first", "value", "low", "high", "n", "sum", "ramp"),
+)
 _BLOCK_OF = {"head": "attention", "neuron": "mlp", "mlp-input": "mlp"}
 
 
@@ -54,11 +58,16 @@ def profile_rows(model: Model, task: Task, parts: Sequence[str | Subspace], at: 
         blocks = [block for component in components for block in _later_blocks(engine, component)]
         held = RecordedTexts.record(engine, spots, list(dict.fromkeys([*components, *blocks])))
         known = task.select(list(ends))
-        about = known.columns.assign(text=[pair.source for pair in known.pairs])
+        about = known.columns.rename(columns=column_name).assign(text=[pair.source for pair in known.pairs])
         about["token"] = [_piece(engine, spot.text[-1]) for spot in spots]
         return pd.concat(_of_one_part(engine, held, spots, part, about) for part in parts)
 
     return model._on(task, [Edit.zero(part, at="last") for part in parts], False, 0, work)
+
+
+def column_name(name: Any) -> Any:
+    """Return what a profile calls a column of the user's, which must not be mistaken for one of its own."""
+    return f"your_{name}" if name in _OWN_COLUMNS else name
 
 
 def _component(part: str | Subspace) -> Component:

@@ -91,10 +91,13 @@ class Figure:
             return alt.Chart.from_dict(self.spec)
         return self.chart.properties(config=_THEME)
 
-    def holds(self, value: float | None) -> bool:
+    def holds(self, value: float | None, low: float | None, high: float | None) -> bool:
         """Say whether this is one of the estimates that the figure shows."""
-        shown = self.table.filter(["value", "effect"]).select_dtypes("number")
-        return value is not None and bool(np.isclose(shown, value, rtol=1e-9, atol=1e-12).any())
+        # Unrelated figures are often all or nothing, so those must agree in their intervals too.
+        wanted = {"value": value} | ({"low": low, "high": high} if value in (0, 1) else {})
+        shown = self.table.rename(columns={} if "value" in self.table else {"effect": "value"})
+        shown = shown.reindex(columns=list(wanted)).apply(pd.to_numeric, errors="coerce")
+        return bool(np.isclose(shown, np.array(list(wanted.values()), float), rtol=1e-9, atol=1e-12).all(1).any())
 
     def as_html(self) -> str:
         """Return the figure for a notebook."""

@@ -67,6 +67,9 @@ def circuit_figure(table: DataFrame, tokens: Sequence[str], measure: str | None,
         f"a larger effect, which is the {unit} when that receiver alone reads that sender from the source. Point at an "
         "edge for its figures."
     )
+    if connected.empty:
+        caption += " These are the whole model's, since the circuit has no path to the logits."
+        return Figure("circuit", "The model's largest edges", caption, listed, _drawing(edges, unit))
     if len(connected) < size:
         caption += (
             f" Of the circuit's {size:,} edges, {len(connected):,} lie on a path from the embedding to the logits, and "

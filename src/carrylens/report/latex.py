@@ -120,7 +120,9 @@ def floating(figure: Figure, wide_chart: bool) -> str:
         body = rf"\includegraphics[width=\linewidth,height=0.7\textheight,keepaspectratio]{{{figure.name}.pdf}}"
     # A paper has nothing to click, and is not itself the paper that a caption speaks of.
     caption = escaped(
-        re.sub(r"(?:Click|Point at|Choose) [^.]*\. ?", "", f"{figure.title.rstrip('?')}. {figure.caption}")
+        re.sub(
+            r"(?:Click a|Point at an|Choose a test sum)\b[^.]*\. ?", "", f"{figure.title.rstrip('?')}. {figure.caption}"
+        )
     )
     caption = re.sub(r"\b([Tt])he paper\b", r"\1he paper~\\cite{stochastic-parrot}", caption)
     label = rf"\caption{{{caption}}}\label{{carrylens:{figure.name}}}"

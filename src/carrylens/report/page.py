@@ -22,6 +22,7 @@ from carrylens.report.latex import PAPER
 from carrylens.report.words import WORDS, Glossary
 from carrylens.report.write_up import RunReport, WriteUp
 from carrylens.study.claims import Finding, Judged, Verdict
+from carrylens.study.intervals import Estimate
 
 _RESULTS = 3
 
@@ -95,17 +96,17 @@ class RunOnThePage:
     def chart_of(self, verdict: Verdict) -> Shown | None:
         """Return a chart that holds the figure of a claim's first check."""
         experiment = next(name for name, each in self.run.write_ups.items() if verdict in each.verdicts)
-        return self._holding(verdict.checks[0].value, verdict.figure, experiment) if verdict.checks else None
+        return self._holding(verdict.checks[0], verdict.figure, experiment) if verdict.checks else None
 
     def _chart_of(self, finding: Finding, experiment: str) -> Shown | None:
         if finding.estimate is None:
             return self.shown.get(finding.figure)
-        return self._holding(finding.estimate.value, finding.figure, experiment)
+        return self._holding(finding.estimate, finding.figure, experiment)
 
-    def _holding(self, value: float | None, named: str, experiment: str) -> Shown | None:
+    def _holding(self, estimate: Estimate | Judged, named: str, experiment: str) -> Shown | None:
         names = [named, *(figure.name for figure in self.run.write_ups[experiment].figures)]
         charts = (self.shown[name] for name in names if name in self.shown)
-        return next((each for each in charts if each.figure.holds(value)), None)
+        return next((each for each in charts if each.figure.holds(estimate.value, estimate.low, estimate.high)), None)
 
 
 def page_of(runs: Sequence[RunReport], joint: Sequence[Figure] = ()) -> str:

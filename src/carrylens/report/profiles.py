@@ -64,7 +64,9 @@ class Profile:
         if len(self.by) < 2 or not all(map(is_integer_dtype, groupings.values())):
             return {name: self._share_of(own) for name, own in groupings.items()}
         sums = self.frame[list(self.by)].sum(axis="columns").astype(int)
-        groupings |= {"sum": sums, **{f"period {each}": sums % each for each in range(2, _LONGEST_PERIOD + 1)}}
+        # A period must come round nearly twice, or it would only be the sum by another name.
+        periods = range(2, min(_LONGEST_PERIOD, (sums.nunique() + 1) // 2) + 1)
+        groupings |= {"sum": sums, **{f"period {each}": sums % each for each in periods}}
         groupings |= {f"step at {each}": sums >= each for each in sorted(set(sums))[1:]}
         ramp = self.frame["activity"].corr(sums) ** 2 if self.frame["activity"].std() and sums.std() else 0.0
         return {name: self._share_of(own) for name, own in groupings.items()} | {"ramp": float(ramp)}
@@ -78,8 +80,8 @@ class Profile:
         if shares.get("sum", 0) < _ENOUGH:
             return None
         step = max((name for name in shares if name.startswith("step at")), key=shares.__getitem__)
-        periods = {name: share for name, share in shares.items() if name.startswith("period")}
-        if (best := max(periods.values())) > _ALONE * shares["sum"]:
+        periods = {name: share for name, share in shares.items() if name.startswith("period") and self._recurs(name)}
+        if (best := max(periods.values(), default=0)) > _ALONE * shares["sum"]:
             # A period's multiples explain as much as it does.
             return next(name for name in periods if periods[name] > best - _CLEAR_LEAD / 2)
         ahead, behind = sorted((step, "ramp"), key=shares.__getitem__, reverse=True)
@@ -118,6 +120,12 @@ class Profile:
 
     def _repr_html_(self) -> str:
         return self.figure().as_html()
+
+    def _recurs(self, period: str) -> bool:
+        """Say whether the mean activity at a sum comes again one period later. A peak at a single sum does not."""
+        means = self.frame["activity"].groupby(self.frame[list(self.by)].sum(axis="columns").astype(int)).mean()
+        now, later = means.align(means.set_axis(means.index - int(period.removeprefix("period "))), "inner")
+        return bool(now.std() > 0 and later.std() > 0 and now.corr(later) > _ENOUGH)
 
     def _share_of(self, groups: pd.Series) -> float:
         """Return the share that the groups' means explain, less what so many groups would explain by chance."""
@@ -172,7 +180,8 @@ class Profile:
         yield f"{self.part} is driven most at {listed}."
         if "looks_at" in frame:
             effect = Estimate.mean(frame["its_logit"])
-            does = "promotes" if effect.low > _MOVES else "suppresses" if effect.high < -_MOVES else "hardly moves"
+            does = "promotes" if effect.low > _MOVES else "suppresses" if effect.high < -_MOVES else ""
+            does = does or ("hardly moves" if max(-effect.low, effect.high) < _MOVES else "may or may not move")
             commonest = ", ".join(map(repr, frame["looks_at"].value_counts().index[:_TEXTS_LISTED]))
             yield (
                 f"It gives the first token {frame['on_the_first'].mean():.0%} of its attention, and "

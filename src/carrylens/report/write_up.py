@@ -5,6 +5,7 @@ from collections import ChainMap, Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
+from math import isfinite
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from carrylens.report.drawing import Figure
 from carrylens.storage import read_versioned, validated, write_atomically
 from carrylens.study.claims import OUTCOMES, Claim, Finding, Verdict
 from carrylens.study.experiment import Experiment
-from carrylens.study.intervals import methods_used
+from carrylens.study.intervals import Estimate, methods_used
 from carrylens.study.manifest import FORMAT, Manifest
 from carrylens.study.record import Record, RunKind, kind_named
 
@@ -86,8 +87,7 @@ class WriteUp:
             "summary": self.summary,
             "intervals": sorted(self.intervals),
         }
-        # JSON has no place for the endless interval of a single value.
-        said["findings"] = [asdict(replace(each, estimate=None)) for each in self.findings]
+        said["findings"] = [asdict(replace(each, estimate=_storable(each.estimate))) for each in self.findings]
         verdicts = list(map(asdict, self.verdicts))
         write_atomically(
             path, json.dumps({"kind": _KIND, "format": FORMAT, **said, "verdicts": verdicts, "figures": figures})
@@ -101,6 +101,13 @@ class WriteUp:
         findings = _as_findings(stored.findings)
         about = stored.question, stored.methods, stored.intervals
         return cls(stored.title, findings, stored.verdicts, stored.summary, lambda: figures, *about)
+
+
+def _storable(estimate: Estimate | None) -> Estimate | None:
+    """JSON has no place for the endless interval of a single value."""
+    if estimate is None or not all(map(isfinite, estimate)):
+        return None
+    return Estimate(float(estimate.value), float(estimate.low), float(estimate.high), int(estimate.n))
 
 
 def _as_findings(given: Sequence[str | Finding]) -> list[Finding]:

@@ -12,6 +12,7 @@ what the run does not have is passed over.
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
@@ -24,6 +25,7 @@ from typing import Any, TypeVar
 from carrylens.errors import CarrylensError, NoEvidence
 from carrylens.storage import check_name
 from carrylens.study.claims import Claim
+from carrylens.study.manifest import FORMAT
 from carrylens.study.record import Record
 from carrylens.study.source import Source
 from carrylens.study.units import Unit, Work
@@ -37,6 +39,7 @@ _EVIDENCE: dict[str, Callable[[Record], Any]] = {
     "lead": lambda run: run.heads.lead(),
 }
 PROVIDED = (*_EVIDENCE, "study", "model")
+_IN_BRACES = re.compile(r"\{(\w+)}")
 # Patching every head takes about so many times as long as screening them.
 _EXACT_COST = 20
 
@@ -84,10 +87,13 @@ class Measurement:
             name: ", ".join(map(str, size)) if isinstance(size, list) else size
             for name, size in run.manifest.sizes.items()
         }
-        # A run of an earlier release may lack a size.
-        with suppress(KeyError, NoEvidence):
+        with suppress(NoEvidence):
             run.some(self.table)
-            return self.method.format(**sizes) if isinstance(self.method, str) else " ".join(_results(self.method, run))
+            if callable(self.method):
+                return " ".join(_results(self.method, run))
+            # A run of an earlier release may lack a size. Any other braces, such as LaTeX's, are the author's own.
+            if run.manifest.format == FORMAT or set(_IN_BRACES.findall(self.method)) <= sizes.keys():
+                return _IN_BRACES.sub(lambda found: str(sizes.get(found[1], found[0])), self.method)
         return ""
 
     def units(self, sizes: Mapping[str, Any], study: Source) -> Iterator[Unit]:
