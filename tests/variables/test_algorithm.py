@@ -98,7 +98,7 @@ def test_each_planted_fault_gets_its_own_cause_and_no_other(studied, fault):
 def test_a_head_is_called_copying_only_if_the_digit_follows_x_through_it(studied):
     study = studied("copying")
     assert study.to_json()["roles"]["copy"] == study.to_json()["copying_heads"] == ["L2H1"]
-    assert "copies x's first digit: L2H1." in said(study, "Given their outputs")
+    assert "copying x's first digit for L2H1." in said(study, "Given their outputs")
     with SumOpening(opened("copying")).open() as (_, engine):
         sums, twins = ([Problem(x, 212121)] for x in (312345, 712345))
         given = Steps.of(engine, twins, digits=1)

@@ -40,7 +40,7 @@ def _layers(study: Sums, role_parts: DataFrame) -> list[str]:
     return [f"L{layer}N*" for layer in range(first, study.model.layers)]
 
 
-@experiment.table(cost=12, method="A mask chose the neurons whose swap gives a digit the column of another sum.")
+@experiment.table(cost=16, method="A mask chose the neurons whose swap gives a digit the column of another sum.")
 def adding_neurons(study: Sums, role_parts: DataFrame, role_sums: int) -> DataFrame:
     roles = study.roles(role_sums).with_rows(role_parts)
     finding, tuning = (roles.swaps("column", split, _layers(study, role_parts)) for split in ("find", "tune"))

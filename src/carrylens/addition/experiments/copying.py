@@ -173,13 +173,13 @@ def what_each_head_does(run: Record, copying_follows: DataFrame) -> Finding:
     names: dict[str, list[str]] = {}
     for head in heads:
         copies = _following(run, head).low > _COPIES
-        does = "copies x's first digit" if copies else "moves the carry" if head in carrying else "has no known role"
+        does = "copying x's first digit" if copies else "moving the carry" if head in carrying else "neither"
         names.setdefault(does, []).append(head)
-    listed = "; ".join(f"{does}: {', '.join(own)}" for does, own in names.items())
+    listed = "; ".join(f"{does} for {', '.join(own)}" for does, own in names.items())
     together = _following(run, _ALL)
     return Finding(
         f"Given their outputs from a sum with another first digit in x, those heads raise that digit's probability by "
-        f"{together.points()}. By what each does alone, {listed}.",
+        f"{together.points()}. Tested alone for copying and for moving the carry, the result is {listed}.",
         together,
         "copying-follows",
     )

@@ -76,7 +76,7 @@ def lower_rungs(study: Sums, heads: Heads, role_parts: DataFrame, role_sums: int
 
 @experiment.table(
     each=lambda top_rung_sums: [("all",)] if top_rung_sums else [],
-    cost=12,
+    cost=20,
     method="For the top rung, masks on {top_rung_sums} uniform sums chose heads to zero for the first token, for the "
     "digit after an overflow, for other digits and for the end.",
 )

@@ -80,7 +80,7 @@ def role_tests(study: Sums, role_parts: DataFrame, role_sums: int) -> DataFrame:
 
 @experiment.table(
     each=lambda detail_sums: zip(_SIDES, _SIDES, strict=True) if detail_sums else (),
-    cost=4,
+    cost=12,
     method="After each later layer, we fitted a subspace of the state to swap one operand's digit alone.",
 )
 def role_layers(side: str, study: Sums, role_parts: DataFrame, role_sums: int) -> DataFrame:
@@ -180,7 +180,13 @@ def _by_layer(run: Record) -> DataFrame:
 def where_they_are_added(heads: Heads) -> Finding:
     table = _by_layer(heads.run)
     if (apart := table.query(f"value > {_APART}")).empty:
-        return Finding("After no layer can an operand's digit be swapped alone in the state.", figure="role-layers")
+        best = table.loc[table["value"].idxmax()]
+        return Finding(
+            f"A subspace of the state swaps one operand's digit alone in at most {best['value']:.0%} of cases, after "
+            f"layer {best['layer']}. So the digits are mixed by the end of the layer that fetches them, or "
+            "the fit is too weak to part them.",
+            figure="role-layers",
+        )
     if (layer := apart["layer"].max()) == table["layer"].max():
         return Finding("An operand's digit can still be swapped alone before the last layer.", figure="role-layers")
     before, after = (table.query(f"layer == {at}")["value"].max() for at in (layer, layer + 1))

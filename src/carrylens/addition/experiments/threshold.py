@@ -130,7 +130,7 @@ def ramp_to_step(carry_ramp: DataFrame) -> Finding:
 @experiment.finding
 def across_a_nine(run: Record) -> Finding:
     ahead, last = (Estimate.proportion(run.some("behind_nines", source=each)["follows"]) for each in (_AHEAD, _LAST))
-    looks = "looks" if ahead.low > 0.5 else "does not clearly look"
+    looks = "looks at least somewhat" if ahead.low > 0.5 else "does not clearly look"
     if last.low > 0.5:
         conflict = "it reads the carry off that digit"
     else:
