@@ -155,7 +155,7 @@ _SHARES: dict[Purpose, float] = {"record": 0.25, "resume": 0.4, "gradient": 0.4,
 # On a CPU, a pass over more tokens than these gains no speed, and its activations leave the cache.
 _CPU_TOKENS: dict[Purpose, int] = {"record": 640, "resume": 640, "gradient": 128}
 # Each row has logits of its own. A decoding step has a token or two for each, however long the rows are.
-_CPU_ROWS = 128
+_CPU_ROWS = 256
 # Only CUDA's allocator has an exception of its own.
 _SIGNS = ("out of memory", "can't allocate memory", "not enough memory")
 
