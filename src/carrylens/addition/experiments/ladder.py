@@ -165,6 +165,10 @@ def _main_width(ladder: DataFrame) -> int:
     return min(ladder["width"], key=lambda own: abs(own - _TUNED_ON))
 
 
+def _heads(count: int) -> str:
+    return "one head" if count == 1 else f"{count} heads"
+
+
 def _wrong(run: Record, width: int) -> DataFrame:
     """Return the wrong digits at one width, with a column for each condition that says whether it mends them."""
     rows = run.some("ladder", width=width)
@@ -245,10 +249,10 @@ def as_faults_are_taken_away(run: Record, ladder: DataFrame) -> Iterator[Finding
     )
     edited = run.some("ladder_heads").query("remedy in ('pointer', 'carry', 'uncopy')")
     counts = edited["remedy"].value_counts()
-    zeroed = f", and {counts['uncopy']} heads zeroed for the first digit," if "uncopy" in counts else ","
+    zeroed = f", and {_heads(counts['uncopy'])} zeroed for the first digit," if "uncopy" in counts else ","
     yield Finding(
         f"In sums of {width} columns the model gets {digits['nothing'].value:.0%} of digits right. Pointing "
-        f"{counts.get('pointer', 0)} heads at the right columns makes that {digits['pointer'].value:.0%}. With the "
+        f"{_heads(counts.get('pointer', 0))} at the right columns makes that {digits['pointer'].value:.0%}. With the "
         f"true carry as well{zeroed} it is {digits[_ALL_THREE].percent()}, and {whole[_ALL_THREE].percent()} of whole "
         "answers.",
         digits[_ALL_THREE],
