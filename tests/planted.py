@@ -5,6 +5,7 @@ one that kills or generates; L0H0 looks at the same digits and writes nothing. I
 marked column and reads its carry, while L1H0 and L1H3 fetch the first column.
 """
 
+import math
 import random
 
 import pandas as pd
@@ -102,6 +103,7 @@ def adder(fault=""):
 
     L0H0 and L0H1 fetch the column's digits, and L0H2 the next column's sum. The MLP of layer 1 turns that into a carry
     and adds all three, and that of layer 2 drops the ten. It may have the fault `pointer`, `carry` or `copying`.
+    With `shares`, its pointer slips too, and L0H0 weighs a column's digits unequally.
     """
     shape = {"hidden_size": 4 * SIZE, "num_hidden_layers": 3, "n_inner": 4, "activation_function": "relu"}
     model = tiny.model("gpt2", **shape, scale_attn_weights=False, tie_word_embeddings=False).requires_grad_(False)
@@ -122,13 +124,17 @@ def adder(fault=""):
         body.wpe.weight[2 + 2 * WIDTH + column, STEP[column]] = 1
     for column in range(WIDTH):
         body.wpe.weight[1 + column, X[column]] = body.wpe.weight[2 + WIDTH + column, Y[column]] = 1
-        has_slipped = fault == "pointer" and column == WIDTH - 1
+        has_slipped = fault in ("pointer", "shares") and column == WIDTH - 1
         following = [X[column + 1], Y[column + 1]] if column + 1 < WIDTH else [START]
         for head, keys in enumerate([[X[column]], [Y[column - has_slipped]], following]):
             looks(low, head, STEP[column], dict.fromkeys(keys, 30), slot=column)
+        if fault == "shares":
+            looks(low, 0, STEP[column], {X[column]: 30, Y[column]: 30 + math.log(2 / 3)}, slot=column)
     for head, target in enumerate((X_DIGIT, Y_DIGIT, NEXT)):
         copies(low, head, DIGIT, target)
     low.attn.c_proj.weight[2 * SIZE] *= 2
+    if fault == "shares":
+        low.attn.c_proj.weight[[0, SIZE]] *= torch.tensor([[5 / 3], [1 / 3]])
 
     def step(mlp, feature, threshold, height):
         mlp.c_fc.weight[feature, :2] = 1

@@ -12,6 +12,7 @@ import torch
 
 import carrylens
 from carrylens import CarrylensError, Edit, Problem
+from carrylens.addition.algorithm import rungs
 from carrylens.addition.algorithm.ladder import Ladder, cause_of
 from carrylens.addition.algorithm.roles import Roles
 from carrylens.addition.algorithm.steps import Steps
@@ -93,6 +94,17 @@ def test_each_planted_fault_gets_its_own_cause_and_no_other(studied, fault):
     rungs = {rung["given"]: rung for rung in studied(fault).to_json()["ladder"]["6"]}
     assert rungs["pointer + carry + uncopy"]["whole"] == 1 > rungs["nothing"]["whole"]
     assert rungs["wrong pointer + carry + uncopy"]["digits"] < 0.3
+
+
+@pytest.mark.parametrize("fault", ["pointer", "shares"])
+def test_a_head_that_weighs_a_column_s_digits_unequally_keeps_its_shares_when_pointed(fault):
+    with SumOpening(opened(fault)).open() as (model, engine):
+        roles = Roles(model, 6, 16, 0, {"column": ["L0H0", "L0H1"], "carry": ["L0H2"]})
+        ladder = rungs.lower(roles, 6, 16)
+        rows = Steps.of(engine, uniform_problems(6, 16, "test", overflow=False)).climb(ladder)
+    right = rows.groupby("condition")["right"].mean()
+    assert ladder.keeps_shares == (fault == "shares")
+    assert right["pointer + carry"] == 1 > right["carry"] and right["wrong pointer + carry + uncopy"] < 0.3
 
 
 def test_a_head_is_called_copying_only_if_the_digit_follows_x_through_it(studied):

@@ -1,5 +1,6 @@
 """The experiments of a study of the carry and of a tuning, in their order, and what their pages say around them."""
 
+import re
 from dataclasses import replace
 
 from carrylens.addition.carry_heads import CarryHeads, TrainedHeads
@@ -35,13 +36,22 @@ from carrylens.study.record import RunKind
 
 (_FEW_HEADS,) = together.experiment.claims
 _WORDS = {
-    r"\bcolumn": "A column is two digits that stand above each other. Its carry comes from those to its right.",
+    r"\bcolumn": "A column is two digits, or tokens of digits, that stand above each other. Its carry comes from "
+    "those to its right.",
     r"[Pp]oint(ing|ed)\b": "To point a head is to give all its attention to one column.",
     r"\b[CO]C\d*\b": "As in the paper, a sum is CC if its first digit gets a carry, and OC if it does not.",
     r"\b[Dd]epths?\b|decid": "The deciding column is the first to the right whose sum is not 9, and the depth is "
     "how far away it is: 1 in 44 + 28, and 2 in 356 + 247.",
     r"\b(Target|Detection) ": "A Target head finds the deciding column. A Detection head pairs a column's digits.",
 }
+
+
+def _in_tokens(manifest: Manifest, text: str) -> str:
+    """Say "token" for "digit" if the model writes several digits at once. A length, such as "12 digits", stays."""
+    has_long_tokens = manifest.spelling and re.search(r"token of \d digits", manifest.spelling.rule)
+    return re.sub(r"(?<!-)(?<!\d )\bdigit", "token", text) if has_long_tokens else text
+
+
 CARRY = RunKind(
     sections=[
         [roles.experiment, pointer.experiment, threshold.experiment],
@@ -72,6 +82,7 @@ CARRY = RunKind(
     doubt="Only one wording of the prompt was tried, and another may need other heads, or fail. The number of heads "
     "also varies with the random sample. To try other prompts and samples, add the part “robustness”.",
     words=_WORDS,
+    reworded=_in_tokens,
     # Each stage is enough for a true page: the leading head, the proof, and then what the other experiments read.
     first=(("behaviour/add-1", "effects/add-1-*", "confirmation/add-1", "worked/1"), ("ablation/add-1-*",)),
     joint_figures=studies_together,
@@ -102,6 +113,7 @@ TRAINING = RunKind(
     opening=("tally", "design", "circuit-digits", "forming", "variables-forming"),
     doubt="This is one training run, and another seed may grow other heads.",
     words=_WORDS,
+    reworded=_in_tokens,
     joint_figures=tunings_together,
     label=lambda manifest: f"depth {stored_recipe(manifest).max_depth}, seed {stored_recipe(manifest).seed}",
     details=_training,

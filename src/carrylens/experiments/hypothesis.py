@@ -80,9 +80,9 @@ def beside_single_swaps(variables_together: DataFrame) -> Figure:
 
 
 @experiment.figure
-def diagram(reads: dict[str, list[str]]) -> Figure:
+def diagram(run: Record) -> Figure:
     """Each name stands one row below the lowest that it reads."""
-    if not reads:
+    if not (reads := run.manifest.sizes.get("reads")):
         raise NoEvidence("A file of pairs has no hypothesis to draw.")
     rows: dict[str, int] = {}
     for name, sources in reads.items():

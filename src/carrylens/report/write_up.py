@@ -4,7 +4,7 @@ import json
 from collections import ChainMap, Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from math import isfinite
 from pathlib import Path
 from typing import Any
@@ -47,6 +47,7 @@ class WriteUp:
     def of(cls, experiment: Experiment, run: Record) -> "WriteUp":
         """Write an experiment up. It has no findings on a model that it was only forced to measure."""
         names = experiment._renames
+        reworded = partial(run.kind.reworded, run.manifest)
 
         def listed(role: str, kinds: Any, noun: str) -> list[Any]:
             found = experiment.results(role, run)
@@ -55,7 +56,15 @@ class WriteUp:
             return found
 
         def figures() -> list[Figure]:
-            return [replace(each, name=names.get(each.name, each.name)) for each in listed("figures", Figure, "Figure")]
+            return [
+                replace(
+                    each,
+                    name=names.get(each.name, each.name),
+                    title=reworded(each.title),
+                    caption=reworded(each.caption),
+                )
+                for each in listed("figures", Figure, "Figure")
+            ]
 
         is_due = run.heads.is_able if experiment.needs_skill else True
         with methods_used(intervals := set[str]()):
@@ -64,12 +73,15 @@ class WriteUp:
         methods = dict.fromkeys(each.in_words(run) for each in experiment._measurements)
         return cls(
             experiment.title,
-            [replace(each, figure=names.get(each.figure, each.figure)) for each in findings],
+            [
+                replace(each, sentence=reworded(each.sentence), figure=names.get(each.figure, each.figure))
+                for each in findings
+            ],
             verdicts,
             dict(ChainMap(*reversed(experiment.results("summary", run)))),
             figures,
-            experiment.question,
-            " ".join(filter(None, methods)),
+            reworded(experiment.question),
+            reworded(" ".join(filter(None, methods))),
             intervals,
         )
 

@@ -38,7 +38,8 @@ class RunKind:
     a reader needs `first` are named by patterns, in stages. `heading` has places for the `model` and the `task`. The
     page opens with the first two figures of `opening` that it has, and with the `doubt` unless a finding has one. It
     explains these `words` beside the usual ones. `joint_figures` draws several runs, with their labels, in the same
-    charts. `label` tells runs of one model apart, and `details` describes what only this kind of run has.
+    charts. `label` tells runs of one model apart, and `details` describes what only this kind of run has. `reworded`
+    fits a sentence or a caption to the run's model.
     """
 
     sections: Sequence[Sequence[Experiment]]
@@ -52,6 +53,7 @@ class RunKind:
     joint_figures: Callable[[Sequence[Record], Sequence[str]], Iterable[Figure]] = lambda records, labels: ()
     label: Callable[[Manifest], str] = lambda manifest: manifest.label
     details: Callable[[Manifest], dict[str, str]] = lambda manifest: {}
+    reworded: Callable[[Manifest, str], str] = lambda manifest, text: text
 
     @property
     def experiments(self) -> list[Experiment]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import combinations, product
 from math import isfinite
+from typing import Any
 
 from carrylens.addition.arithmetic.problem import OVERFLOW, SIDES
 from carrylens.addition.arithmetic.prompts import Prompt
@@ -27,6 +28,8 @@ _CARRIES = ("no carry", "carry")
 _FAULTS = {"pointer": "pointer", "carry": "carry", "uncopy": "copying"}
 _REMEDIES = [some for count in range(len(_FAULTS) + 1) for some in combinations(_FAULTS, count)]
 _POINTED_AT = [ahead + digits for ahead, digits in product(("", "next "), (*SIDES, "column"))]
+# Beside weights that are scaled by this, all others vanish.
+_OVERWHELMING = 1e20
 
 
 def places_of_step(prompt: Prompt, written: int, position: int) -> dict[str, list[int]]:
@@ -54,7 +57,7 @@ class Ladder:
     `pointers` has the place that each head is made to look at. `carries` has each carry head's mean output without a
     carry, and with one. The `copying` heads are zeroed for the first digit. The top rung zeroes other heads in their
     place, which `zeroed` has by step. The `decoys` are a control: heads without a role that look at a pointer's place
-    as much.
+    as much. A pointed head gives a column's two digits equal weights, unless it `keeps_shares` of its own.
     """
 
     pointers: dict[str, str]
@@ -62,6 +65,7 @@ class Ladder:
     copying: list[str] = field(default_factory=list)
     zeroed: dict[str, list[str]] = field(default_factory=dict)
     decoys: dict[str, str] = field(default_factory=dict)
+    keeps_shares: bool = False
 
     def __post_init__(self) -> None:
         if unknown := {*self.pointers.values(), *self.decoys.values()} - {*_POINTED_AT}:
@@ -91,17 +95,17 @@ class Ladder:
     def _remedies(self) -> dict[str, list[Edit]]:
         means = ((head, *each) for head, own in self.carries.items() for each in zip(own, _CARRIES, strict=True))
         return {
-            "pointer": _pointing(self.pointers),
+            "pointer": self._pointing(self.pointers),
             "carry": [Edit.replace(head, mean, at=place) for head, mean, place in means],
             "uncopy": [Edit.zero(head, at=FIRST) for head in self.copying],
             "top": [Edit.zero(head, at=step) for step, heads in self.zeroed.items() for head in heads],
-            "wrong pointer": _pointing(self.pointers, "wrong "),
-            "decoys": _pointing(self.decoys),
+            "wrong pointer": self._pointing(self.pointers, "wrong "),
+            "decoys": self._pointing(self.decoys),
         }
 
-
-def _pointing(places: Mapping[str, str], label: str = "") -> list[Edit]:
-    return [Edit.attention(head, label + place, only=True) for head, place in places.items()]
+    def _pointing(self, places: Mapping[str, str], label: str = "") -> list[Edit]:
+        how: dict[str, Any] = {"scale": _OVERWHELMING, "renormalise": True} if self.keeps_shares else {"only": True}
+        return [Edit.attention(head, label + place, **how) for head, place in places.items()]
 
 
 def cause_of(mending: Collection[str]) -> str:

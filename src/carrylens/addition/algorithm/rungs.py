@@ -45,10 +45,13 @@ def lower(roles: Roles, digits: int, count: int) -> Ladder:
     long = Steps.of(roles.engine, roles.sums("tune", _width(roles, digits), count))
     later = long.select("digit > 1").some(_STEPS_TO_PRUNE_ON, roles.seed)
 
+    # A head may choose between a column's digits by their values, and equal weights would then undo its work.
+    keeps_shares = later.chance(Ladder(places).edits("pointer")) < later.chance([])
+
     def only(heads: Sequence[str]) -> Ladder:
         """A carry head that is given its mean needs no pointer, but keeps one for the rung without the carry."""
         pointers = {head: place for head, place in places.items() if head in heads}
-        return Ladder(pointers, {head: own for head, own in means.items() if head in heads})
+        return Ladder(pointers, {head: own for head, own in means.items() if head in heads}, keeps_shares=keeps_shares)
 
     def chance(others: Sequence[str]) -> float:
         return later.chance(only([*leaders, *others]).edits("pointer", "carry"))
