@@ -1,6 +1,7 @@
 """Each family against plain hooks, and the slow way of running against the fast one."""
 
 import re
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -66,7 +67,9 @@ def test_the_manual_lists_no_family_that_is_not_tested():
     assert lacking_by_family().keys() == families.FAMILIES.keys()
 
 
-def test_the_slow_way_gives_a_whole_study_s_tables_of_the_fast_way(adder, tmp_path):
+def test_the_slow_way_gives_a_whole_study_s_tables_of_the_fast_way(adder, tmp_path, monkeypatch):
+    # A mask weighs the tokens that are likely after the texts that were run, and the slow way runs more texts.
+    monkeypatch.setattr("carrylens.addition.algorithm.steps.only_logits_of", lambda *_: nullcontext())
     fast = carrylens.open_model(adder, prompting=carrylens.Prompting(template=tiny.ADDER_TEMPLATE))
     slow = Model(replace(fast._source, anatomy=replace(fast._source.anatomy, whole_from=2)), fast._prompting)
     scope = carrylens.Scope(**LEAST | {"pairs": 4, "sums": 6, "lengths": (2, 4)}, skip=("circuit", "states"))

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import carrylens
 from carrylens import CarrylensError, Edit
+from carrylens.engine.core import Engine
 
 ROWS = [
     ("The [cat] near us", "The [guinea pig] near us", "x", "y"),
@@ -269,3 +270,19 @@ def test_a_repeated_pair_keeps_its_row_and_counts_again_only_if_its_edit_differs
 @pytest.mark.parametrize("at", [{1, 2}, iter([1, 2]), torch.tensor([1, 2]), slice(1, 3)])
 def test_any_collection_of_positions_is_recorded_whole(model, at):
     assert model.record("Text", "L1RES", at=at)["L1RES"].shape[:2] == (1, 2)
+
+
+def test_conditions_share_a_pass_and_each_gives_what_it_gives_alone(model, monkeypatch):
+    conditions = {
+        "hidden": Edit.attention("L1H0", to="subject", renormalise=True),
+        "pointed": Edit.attention("L1H2", to="subject", only=True),
+        "read": Edit.zero("L1H1.v", at="subject").for_last_token(),
+        "centred": Edit.apply("L1MLP", lambda x: x - x.mean(0), at="last"),
+    }
+    alone = pd.concat(model.measure(TASK, {name: edit}).frame for name, edit in conditions.items())
+    resumed, resume = [], Engine.resume
+    monkeypatch.setattr(Engine, "resume", lambda *given: resumed.append(given[2]) or resume(*given))
+    together = model.measure(TASK, conditions).frame
+    own, expected = (rows.groupby(["condition", "pair"])["metric"].mean() for rows in (together, alone))
+    assert own.tolist() == pytest.approx(expected.tolist(), abs=1e-5) and own.groupby("condition").sum().nunique() == 5
+    assert resumed and all(copies == {1: 4} for copies in resumed)

@@ -21,7 +21,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from carrylens.batching import grouped
 from carrylens.engine.cache import Cache, KeysAndValues
-from carrylens.engine.edits import Edit, Patch, Rewrite, with_tensors
+from carrylens.engine.edits import Edit, Patch, Rewrite, rows_of_copy, with_part, with_tensors
 from carrylens.engine.features import Attached
 from carrylens.errors import CarrylensError
 from carrylens.sites import MIXED, PATTERN
@@ -205,7 +205,12 @@ def _rewritten(
     edit: Rewrite,
     start: int,
 ) -> Annotated[Tensor, "rows heads tokens keys"]:
-    where = (..., slice(edit.first - start, edit.position + 1 - start), slice(edit.position + 1))
+    where = (
+        rows_of_copy(edit),
+        slice(None),
+        slice(edit.first - start, edit.position + 1 - start),
+        slice(edit.position + 1),
+    )
     part = before = pattern[where]
     # A text's row serves all copies of that text.
     edit = with_tensors(edit, lambda own: own.repeat_interleave(len(part) // len(own), 0) if len(own) > 1 else own)
@@ -214,15 +219,11 @@ def _rewritten(
     if edit.add is not None:
         part = part + edit.add.to(part)
     if edit.renormalise:
-        total = part.sum(-1, keepdim=True) + sink[:, :, where[1]].sum(-1, keepdim=True)
+        total = part.sum(-1, keepdim=True) + sink[where[:3]].sum(-1, keepdim=True)
         # The other rows may hold an earlier edit, which is not to be renormalised.
         is_edited = (part != before).any(-1, keepdim=True)
         part = part / total.clamp_min(torch.finfo(part.dtype).tiny).where(is_edited, 1)
-    if part.shape == pattern.shape:
-        return part
-    pattern = pattern.clone()
-    pattern[where] = part
-    return pattern
+    return with_part(pattern, where, part)
 
 
 def mask(

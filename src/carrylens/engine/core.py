@@ -11,8 +11,9 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, 
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import groupby, islice
 from sys import maxsize
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -73,6 +74,14 @@ class Run:
 
     def with_standing(self, edits: Sequence[Edit], position: int, entered: int | None = None) -> list[Edit]:
         return with_standing(self.standing, edits, range(position, self.cache.length), entered)
+
+
+class Condition(NamedTuple):
+    """Some `edits` that change nothing below a `layer`, or before a `position`."""
+
+    layer: int
+    position: int
+    edits: Sequence[Edit]
 
 
 class Engine:
@@ -247,6 +256,8 @@ class Engine:
         suffix = slice(position - run.start, None)
         tokens = run.tokens[:, suffix].repeat_interleave(copies[min(copies)], 0)
         cache = run.cache.before(position)
+        if cache.lags is not None:
+            cache = replace(cache, lags=cache.lags.repeat_interleave(copies[min(copies)], 0))
         if self.runs_whole(run.cache.length):
             return self.forward(tokens, cache, run.with_standing(edits, position), last_tokens=last_tokens).logits
         enter = {
@@ -254,6 +265,23 @@ class Engine:
         }
         edits = run.with_standing(edits, position, min(copies))
         return self.forward(tokens, cache, edits, enter=enter, last_tokens=last_tokens).logits
+
+    def resume_each(
+        self, run: Run, conditions: Iterable[Condition], last_tokens: int = 1
+    ) -> Iterator[Annotated[Tensor, "rows last_tokens vocabulary"]]:
+        """Yield the logits of `run` under each condition. As many as fit share a pass, each in a copy of the rows."""
+
+        def start_of(condition: Condition) -> tuple[int, int]:
+            """A CPU pays for every layer that a copy runs, and a GPU mostly for each pass."""
+            return condition.position, condition.layer if self.budget.on_cpu else 0
+
+        for (position, _), alike in groupby(conditions, start_of):
+            most = max(1, self.rows_that_fit(run.cache.length - position, "resume") // len(run.tokens))
+            while chunk := list(islice(alike, most)):
+                edits = [replace(edit, copy=(at, len(chunk))) for at, each in enumerate(chunk) for edit in each.edits]
+                lowest = min(each.layer for each in chunk)
+                logits = self.resume(run, {lowest: len(chunk)}, position, edits, last_tokens)
+                yield from logits.unflatten(0, (-1, len(chunk))).unbind(1)
 
     def forward(
         self,

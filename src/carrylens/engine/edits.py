@@ -1,4 +1,8 @@
-"""The two kinds of edit, as data. Positions are absolute, and gradients pass through every tensor here."""
+"""The two kinds of edit, as data. Positions are absolute, and gradients pass through every tensor here.
+
+In a pass with several copies of each text, an edit's `copy` gives the number of the one that it changes, and how many
+there are.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -35,6 +39,7 @@ class Patch:
     scope: range = range(maxsize)
     basis: Annotated[Tensor, "1 size rank"] | None = None
     among: Annotated[Tensor, "1 1 heads"] | None = None
+    copy: tuple[int, int] = (0, 1)
 
     @property
     def stop(self) -> int:
@@ -58,7 +63,8 @@ class Patch:
         if self.site not in ("key", "value"):
             first = max(first, self.scope.start)
             stop = min(stop, self.scope.stop)
-        old = activation[:, first - start : stop - start].float()
+        where = rows_of_copy(self), slice(first - start, stop - start)
+        old = activation[where].float()
 
         def fitted(part: Tensor) -> Tensor:
             part = part if part.shape[1] == 1 else part[:, first - self.position : stop - self.position]
@@ -73,7 +79,7 @@ class Patch:
             step = step @ self.basis[0].to(old) @ self.basis[0].to(old).T
         weight = fitted(self.weight) if self.among is None else fitted(self.weight) * fitted(self.among)
         new = (old + weight[..., None] * step).to(activation.dtype)
-        return new if new.shape == activation.shape else activation.slice_scatter(new, 1, first - start, stop - start)
+        return with_part(activation, where, new)
 
 
 @dataclass(frozen=True)
@@ -88,6 +94,7 @@ class Rewrite:
     scale: Annotated[Tensor, "rows heads queries keys"] | None = None
     add: Annotated[Tensor, "rows heads queries keys"] | None = None
     renormalise: bool = False
+    copy: tuple[int, int] = (0, 1)
     site: ClassVar[str] = PATTERN
 
     @property
@@ -109,6 +116,19 @@ class Rewrite:
 
 Edit = Patch | Rewrite
 AnyEdit = TypeVar("AnyEdit", bound=Edit)
+
+
+def rows_of_copy(edit: Edit) -> slice:
+    return slice(edit.copy[0], None, edit.copy[1])
+
+
+def with_part(whole: Tensor, where: tuple[slice, ...], part: Tensor) -> Tensor:
+    """Return the tensor with that part replaced, out of place."""
+    if part.shape == whole.shape:
+        return part
+    changed = whole.clone()
+    changed[where] = part
+    return changed
 
 
 def with_standing(standing: Iterable[Edit], edits: Sequence[Edit], tokens: range, entered: int | None) -> list[Edit]:

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from carrylens.batching import even_chunks, grouped, shared_length
 from carrylens.engine.cache import Cache
-from carrylens.engine.core import Engine, Run, Tokens
+from carrylens.engine.core import Condition, Engine, Run, Tokens
 from carrylens.engine.devices import Purpose, bytes_held, stacked
 from carrylens.engine.edits import Edit, Patch
 from carrylens.sites import EVERY, Component
@@ -135,10 +135,17 @@ class RecordedTexts:
 
     def resumed(self, engine: Engine, spots: Sequence[Spot], edits: Sequence[Edit] = ()) -> Logits:
         """Return the logits of one batch under these edits."""
+        return next(self.resumed_under_each(engine, spots, [edits]))
+
+    def resumed_under_each(
+        self, engine: Engine, spots: Sequence[Spot], conditions: Sequence[Sequence[Edit]]
+    ) -> Iterator[Logits]:
+        """Yield the logits of one batch under each list of edits."""
         highest = min(engine.layers - 1, max(part.layer for part in self.parts))
-        lowest = min((edit.layer for edit in edits), default=highest)
-        batch = self.as_a_run(engine, spots, lowest, engine.to_resume_at([lowest]))
-        return engine.resume(batch, {lowest: 1}, batch.start, edits)[:, 0]
+        layers = [min((edit.layer for edit in edits), default=highest) for edits in conditions]
+        batch = self.as_a_run(engine, spots, min(layers), engine.to_resume_at(set(layers)))
+        placed = (Condition(layer, batch.start, edits) for layer, edits in zip(layers, conditions, strict=True))
+        return (logits[:, 0] for logits in engine.resume_each(batch, placed))
 
     def as_a_run(
         self, engine: Engine, spots: Sequence[Spot], layer: int = 0, kept: Sequence[tuple[str, int]] = ()

@@ -129,9 +129,10 @@ class Steps:
             patches = {edit: patcher.patches(texts, 0, [edit]) for edit in patcher.edits}
             # Conditions that differ only in edits of other steps share a pass.
             acting = [tuple(edit for edit in edits if patches[edit]) for edits in conditions.values()]
+            distinct = {edits: [patch for edit in edits for patch in patches[edit]] for edits in acting}
+            resumed = self._held.resumed_under_each(self._engine, self._spots_of(batch), list(distinct.values()))
             outcomes = {}
-            for edits in dict.fromkeys(acting):
-                logits = self._resumed(batch, [patch for edit in edits for patch in patches[edit]])
+            for edits, logits in zip(distinct, resumed, strict=True):
                 is_right = self._is_right(logits, [tokens[at] for at in batch])
                 top = logits.argmax(1, keepdim=True)
                 chance = (logits.softmax(1) * is_right).sum(1, keepdim=True)
@@ -154,7 +155,7 @@ class Steps:
         looks = torch.zeros(len(self), len(watched), len(SIDES), self.frame["width"].max())
         written = torch.zeros(len(self), dtype=torch.long)
         for batch in self._held.batches(self._engine, self._spots, "record"):
-            recorded = self._held.as_a_run(self._engine, [self._spots[at] for at in batch])
+            recorded = self._held.as_a_run(self._engine, self._spots_of(batch))
             tokens = recorded.tokens if after is None else torch.tensor([[self._last(at, after[at])] for at in batch])
             positions = torch.arange(recorded.start + 1)
             is_moved = positions >= min(self._spots[at].position for at in batch)
@@ -199,7 +200,7 @@ class Steps:
                     position = len(texts[0].tokens) - 1
                     zeros = torch.zeros(1, 1, 1, 1)
                     zeroing = [Patch(*part.activation, position, zeros, own[None]) for part, own in shares().items()]
-                    logits = self._resumed(batch, [*patcher.patches(texts), *zeroing])
+                    logits = self._held.resumed(engine, self._spots_of(batch), [*patcher.patches(texts), *zeroing])
                     wrong = ~self._is_right(logits, [tokens[at] for at in batch])
                     losses = logits.logsumexp(1) - logits.masked_fill(wrong, -torch.inf).logsumexp(1)
                     (losses.sum() / len(drawn) * masks.HEAD_COST / search.price).backward()
@@ -235,8 +236,8 @@ class Steps:
     def _patcher(self, edits: Sequence[Edit]) -> Patcher:
         return Patcher(self._engine, Encoder(self._engine.tokenizer, None), list(dict.fromkeys(edits)), self._texts)
 
-    def _resumed(self, batch: list[int], patches: Sequence[Any]) -> Logits:
-        return self._held.resumed(self._engine, [self._spots[at] for at in batch], patches)
+    def _spots_of(self, batch: list[int]) -> list[Spot]:
+        return [self._spots[at] for at in batch]
 
     def _tokens(self, digits: Sequence[int]) -> list[int | None]:
         """Return the token of each step's digit. An answer's end has none of its own."""

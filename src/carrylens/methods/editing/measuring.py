@@ -12,7 +12,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from carrylens.engine.core import Engine, Run, Tokens
+from carrylens.engine.core import Condition, Engine, Run, Tokens
 from carrylens.engine.edits import Edit as EngineEdit
 from carrylens.engine.texts import Encoder
 from carrylens.errors import CarrylensError
@@ -55,13 +55,12 @@ def under(
     tokens, cache = engine.split_prefix(whole, patcher.first_changed(texts, every_edit(conditions)))
     run = engine.forward(tokens, cache, keep=entrances, last_tokens=further + 1)
 
-    def logits(edits: Sequence[Edit]) -> Tensor:
-        if not (patches := patcher.patches(texts, further, edits)):
-            return run.logits
-        position = patcher.first_changed(texts, edits)
-        return engine.resume(run, {patcher.lowest_layer(edits): 1}, position, patches, further + 1)
+    def condition(edits: Sequence[Edit]) -> Condition:
+        patches = patcher.patches(texts, further, edits)
+        return Condition(patcher.lowest_layer(edits), patcher.first_changed(texts, edits), patches)
 
-    return run, map(logits, conditions.values())
+    resumed = engine.resume_each(run, map(condition, filter(None, conditions.values())), further + 1)
+    return run, (next(resumed) if edits else run.logits for edits in conditions.values())
 
 
 def measure(engine: Engine, task: TokenizedTask, conditions: Conditions, of_bases: bool = False) -> pd.DataFrame:
