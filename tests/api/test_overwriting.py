@@ -29,6 +29,7 @@ def contents(folder):
 
 
 def test_no_command_changes_a_user_s_files_of_the_same_names(random_model, tmp_path, cli, monkeypatch):
+    monkeypatch.setattr("carrylens.report.write_up.RunReport.figures", [])
     monkeypatch.chdir(tmp_path)
     for name in OWN_NAMES:
         Path(name).parent.mkdir(exist_ok=True)

@@ -306,3 +306,10 @@ def test_a_folder_keeps_its_sizes_when_its_preset_changes(adder, tmp_path, cli, 
     cli("study", *flags)
     assert unit_times(tmp_path) == before
     assert carrylens.open_study(tmp_path).manifest["experiments"]["attention"]["sizes"] == {"staircase_sums": 5}
+
+
+def test_a_large_sample_is_cut_into_few_units_that_no_smaller_unit_passes_for():
+    study = Sums.for_a_study("paper", carrylens.Scope(), None, [])
+    small, large = (dict(study.in_units("add", study.uniform(20, count))) for count in (200, 2000))
+    assert len(small) < len(large) == 8 and not small.keys() & large.keys()
+    assert [each for own in large.values() for each in own] == study.uniform(20, 2000)

@@ -50,6 +50,8 @@ _PARTS_OF = {
 # A part, and those that cannot do without it.
 _BUILT_ON = {"algorithm": ("wrong-digits",), "states": ("probes",), "repairs": ("chains", *_FITTING)}
 _TOKENS_IN_A_UNIT = 6000
+# A batch is never larger than its unit, so a large sample is cut into so many, which fill a GPU.
+_MOST_UNITS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -226,7 +228,11 @@ class Sums(Source):
         return replace(self, scope=replace(self.scope, seed=stable_hash(f"{purpose} {self.seed}") % 2**32))
 
     def in_units(self, key: str, items: Sequence[Any], most: int = 0) -> Iterator[tuple[str, list[Any]]]:
-        return super().in_units(key, items, most or max(1, _TOKENS_IN_A_UNIT // tokens_in(items[0])))
+        usual = most or max(1, _TOKENS_IN_A_UNIT // tokens_in(items[0]))
+        if most or len(items) <= _MOST_UNITS * usual:
+            return super().in_units(key, items, usual)
+        # A folder of an earlier release has smaller units, which must not pass for these.
+        return super().in_units(f"{key}-large", items, ceil(len(items) / _MOST_UNITS))
 
     def size_of(self, case: Sequence[Any]) -> tuple[float, Any]:
         for sample in case:
