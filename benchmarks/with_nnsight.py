@@ -110,3 +110,68 @@ def cached(stock, tokenizer):
         return step
 
     return start
+
+
+class LastTokens:
+    """Texts whose last token is run again with some heads' outputs replaced, tuned as `Tuned` is.
+
+    A text that starts another is not run by itself, and all texts of one length share a pass, whatever their edits.
+    """
+
+    @torch.no_grad()
+    def __init__(self, model, texts, layers):
+        self.model, self.rows, hosts = model, {}, []
+        for text in sorted(set(texts), reverse=True):
+            if not hosts or hosts[-1][: len(text)] != text:
+                hosts.append(text)
+            self.rows[text] = len(hosts) - 1
+        tokens = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, hosts)), batch_first=True)
+        with model.trace(input_ids=tokens, attention_mask=torch.ones_like(tokens), logits_to_keep=1):
+            found = nnsight.save({})
+            for layer in sorted(layers):
+                found[layer] = model.model.layers[layer].input, model.model.layers[layer].self_attn.o_proj.input
+            output = nnsight.save(model.output)
+        self.found, self.cache = found, output.past_key_values.layers
+        self.size = self.cache[0].values.shape[-1]
+
+    def output(self, text, head):
+        return self.found[head.layer][1][self.rows[text], len(text) - 1].view(-1, self.size)[head.head]
+
+    def pointed(self, text, head, keys):
+        values = self.cache[head.layer].values[self.rows[text]]
+        heads = self.found[head.layer][1].shape[-1] // self.size
+        return values[head.head * len(values) // heads, keys].mean(0)
+
+    @torch.no_grad()
+    def written(self, cases):
+        """The next token of each case, which is a text and the outputs that some heads are given."""
+        batches, found = {}, [0] * len(cases)
+        for number, (text, given) in enumerate(cases):
+            lowest = min((head.layer for head in given), default=max(self.found))
+            batches.setdefault((len(text) - 1, lowest), []).append(number)
+        for (position, lowest), numbers in batches.items():
+            tokens = self._resumed([cases[number] for number in numbers], position, lowest)
+            for number, token in zip(numbers, tokens, strict=True):
+                found[number] = token
+        return found
+
+    def _resumed(self, cases, position, lowest):
+        rows, cache = torch.tensor([self.rows[text] for text, _ in cases]), DynamicCache()
+        for index, stored in enumerate(self.cache):
+            kept = rows if index >= lowest else rows[:1]
+            cache.update(stored.keys[kept, :, :position], stored.values[kept, :, :position], index)
+        hidden, size, model = self.found[lowest][0][rows, position, None], self.size, self.model
+        outputs = {}
+        for row, (_, given) in enumerate(cases):
+            for head, output in given.items():
+                outputs.setdefault(head.layer, torch.full((len(cases), self.found[lowest][1].shape[-1]), torch.nan))
+                outputs[head.layer][row, head.head * size : (head.head + 1) * size] = output
+        texts = torch.tensor([text for text, _ in cases])
+        with model.trace(input_ids=texts[:, -1:], attention_mask=torch.ones_like(texts), past_key_values=cache):
+            for index in range(lowest):
+                model.model.layers[index].skip(hidden)
+            for layer, given in sorted(outputs.items()):
+                own = model.model.layers[layer].self_attn.o_proj.input
+                own[:, 0] = own[:, 0].where(given.isnan(), given)
+            logits = model.output.logits.save()
+        return logits[:, 0].argmax(1).tolist()
