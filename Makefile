@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN = .venv/bin
-BENCHMARKS ?= graphs maps texts edges habits screening decoding scaling identifying training variable_heads features
+BENCHMARKS ?= graphs maps texts edges habits screening decoding scaling identifying training variable_heads features conditions
 
 .PHONY: study test lint reference benchmark benchmark-gpu
 

@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from carrylens.methods.circuits.graph import Graph, Ranking, read_mib, to_mib
+from carrylens.methods.circuits.graph import Graph, Ranking, packed, read_mib, to_mib
 
 SIZES = [2**power for power in range(4, 20)] * 3
 
@@ -22,7 +22,7 @@ def main():
     circuit = graph.connected(circuits[10])
     marks["pruning"] = time.perf_counter()
     with TemporaryDirectory() as folder:
-        (path := Path(folder) / "graph.json").write_bytes(to_mib(graph, scores, circuit))
+        (path := Path(folder) / "graph.json").write_bytes(to_mib(packed(graph, scores, circuit)))
         marks["saving"] = time.perf_counter()
         file = read_mib(path)
         assert np.array_equal(file.ranking(graph), scores) and np.array_equal(graph.named(file.edges), circuit)

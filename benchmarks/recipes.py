@@ -37,7 +37,16 @@ RECIPES = {
 def trained(name, prompter, recipe, steps):
     model, watch = load(name)[0], Stopwatch()
     with TemporaryDirectory() as folder:
-        train(model, prompter, recipe, steps, model.device, Checkpoints(Path(folder)), watch, load)
+        train(
+            model,
+            prompter,
+            recipe,
+            Needs(steps, tokens=0, memory=0, disk=0),
+            model.device,
+            Checkpoints(Path(folder)),
+            watch,
+            load,
+        )
     return model.eval(), watch.ends
 
 

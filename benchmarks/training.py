@@ -21,6 +21,7 @@ from transformers import AutoTokenizer
 from carrylens import Prompting, Training
 from carrylens.addition.arithmetic.prompts import Prompter
 from carrylens.addition.training.checkpoints import Checkpoints
+from carrylens.addition.training.job import Needs
 from carrylens.addition.training.mixture import mixed_problem, pack_problems, solved, step_problems
 from carrylens.addition.training.trainer import train
 from carrylens.engine.linear import quick_linears
@@ -72,7 +73,16 @@ def rate(tokens, ends):
 def finetune_rate(name, prompter, recipe, steps):
     model, watch = load(name)[0], Stopwatch()
     with TemporaryDirectory() as folder:
-        train(model, prompter, recipe, steps, model.device, Checkpoints(Path(folder)), watch, load)
+        train(
+            model,
+            prompter,
+            recipe,
+            Needs(steps, tokens=0, memory=0, disk=0),
+            model.device,
+            Checkpoints(Path(folder)),
+            watch,
+            load,
+        )
     problems = (step_problems(recipe, steps, step) for step in range(steps))
     sizes = [sum(len(solved(prompter, problem)[0]) for problem in each) for each in problems]
     return rate(sizes, watch.ends)

@@ -47,7 +47,7 @@ _WORDS = {
 
 
 def _in_tokens(manifest: Manifest, text: str) -> str:
-    """Say "token" for "digit" if the model writes several digits at once. A length, such as "12 digits", stays."""
+    """Say "token" for "digit" if the model writes several digits at once. A count, such as "12 digits", stays."""
     has_long_tokens = manifest.spelling and re.search(r"token of \d digits", manifest.spelling.rule)
     return re.sub(r"(?<!-)(?<!\d )\bdigit", "token", text) if has_long_tokens else text
 

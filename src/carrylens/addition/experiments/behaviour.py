@@ -175,7 +175,7 @@ def first_tokens(carry: str, sums: list[Problem], study: Sums) -> DataFrame:
 def inside_and_across(tokens: DataFrame) -> str:
     right = {carry: Estimate.proportion(own).percent() for carry, own in tokens.groupby("carry")["first_digit"]}
     return (
-        f"A column here is a token of {len(tokens['x'].iloc[0]) // 2} digits, and a first digit is a first token. It "
+        f"A column here is a token of {len(tokens['x'].iloc[0]) // 2} digits. The answer's first token "
         f"is right in {right[_INSIDE]} of sums with a carry inside it, {right[_ACROSS]} with one from the next "
         f"token, and {right['none']} with none. No sampled sum overflows, since that could shift every token."
     )
