@@ -126,4 +126,5 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_manual_stays_short():
-    assert sum(len(re.sub(r"(?s)```.*?```", "", page.read_text()).split()) for page in PAGES) <= 15_000
+    written = (page.read_text() for page in PAGES if page.name != "reference.md")
+    assert sum(len(re.sub(r"(?s)```.*?```", "", text).split()) for text in written) <= 13_000

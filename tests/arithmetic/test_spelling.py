@@ -75,7 +75,8 @@ def test_a_whole_study_with_llama_3_s_tokenizer(llama_3, tmp_path):
     assert {"effects", "staircase", "ablation", "states", "tokens", "neuron_grid"} <= tables.keys()
     page = found.report.read_text()
     assert "a column is a token of 3 digits" in page
-    assert "The first token is right" in " ".join(found.findings) and "first digit" not in " ".join(found.findings)
+    said = " ".join(found.findings)
+    assert "its first token is right" in said and "first digit" not in said and "is on digits" in said
     assert "guided and blind repairs need an answer of one token for each digit" in page
 
 

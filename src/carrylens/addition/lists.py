@@ -47,9 +47,9 @@ _WORDS = {
 
 
 def _in_tokens(manifest: Manifest, text: str) -> str:
-    """Say "token" for "digit" if the model writes several digits at once. A count, such as "12 digits", stays."""
+    """Call a digit of the answer a token, if the model writes several digits at once."""
     has_long_tokens = manifest.spelling and re.search(r"token of \d digits", manifest.spelling.rule)
-    return re.sub(r"(?<!-)(?<!\d )\bdigit", "token", text) if has_long_tokens else text
+    return re.sub(r"([Ff]irst|wrong|higher|each|the|% of) digit", r"\1 token", text) if has_long_tokens else text
 
 
 CARRY = RunKind(
