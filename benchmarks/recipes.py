@@ -6,22 +6,18 @@ never touches the test problems.
 
 import argparse
 import time
-from pathlib import Path
 from statistics import mean, median
-from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
 from harness import SMALL, apart, load, measure
-from training import Stopwatch
+from training import trained
 
 from carrylens import Analysis, Prompting, Training
 from carrylens.addition.arithmetic.prompts import Prompter
 from carrylens.addition.arithmetic.sampling import both_kinds, uniform_problems
-from carrylens.addition.training.checkpoints import Checkpoints
 from carrylens.addition.training.job import Needs, Processes
 from carrylens.addition.training.mixture import judge
-from carrylens.addition.training.trainer import train
 from carrylens.batching import even_chunks
 
 DEPTH, DIGITS = 4, 6
@@ -32,22 +28,6 @@ RECIPES = {
     "laptop": {},
     "muon": {"learning_rate": 5e-4, "batch": 32, "optimizer": "muon"},
 }
-
-
-def trained(name, prompter, recipe, steps):
-    model, watch = load(name)[0], Stopwatch()
-    with TemporaryDirectory() as folder:
-        train(
-            model,
-            prompter,
-            recipe,
-            Needs(steps, tokens=0, memory=0, disk=0),
-            model.device,
-            Checkpoints(Path(folder)),
-            watch,
-            load,
-        )
-    return model.eval(), watch.ends
 
 
 def prose_loss(model, tokenizer):

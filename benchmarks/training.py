@@ -70,22 +70,20 @@ def rate(tokens, ends):
     return sum(tokens[WARM_UP:]) / (ends[-1] - ends[WARM_UP - 1])
 
 
-def finetune_rate(name, prompter, recipe, steps):
+def trained(name, prompter, recipe, steps):
+    """The model after so many steps of `finetune`, and the time at which each ended."""
     model, watch = load(name)[0], Stopwatch()
+    needs = Needs(steps, tokens=0, memory=0, disk=0)
     with TemporaryDirectory() as folder:
-        train(
-            model,
-            prompter,
-            recipe,
-            Needs(steps, tokens=0, memory=0, disk=0),
-            model.device,
-            Checkpoints(Path(folder)),
-            watch,
-            load,
-        )
+        train(model, prompter, recipe, needs, model.device, Checkpoints(Path(folder)), watch, load)
+    return model.eval(), watch.ends
+
+
+def finetune_rate(name, prompter, recipe, steps):
+    _, ends = trained(name, prompter, recipe, steps)
     problems = (step_problems(recipe, steps, step) for step in range(steps))
     sizes = [sum(len(solved(prompter, problem)[0]) for problem in each) for each in problems]
-    return rate(sizes, watch.ends)
+    return rate(sizes, ends)
 
 
 def bare_rate(name, prompter, recipe, steps, products=nullcontext):

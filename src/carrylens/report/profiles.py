@@ -63,7 +63,7 @@ class Profile:
         groupings = {name: self.frame[name] for name in self.by}
         if len(self.by) < 2 or not all(map(is_integer_dtype, groupings.values())):
             return {name: self._share_of(own) for name, own in groupings.items()}
-        sums = self.frame[list(self.by)].sum(axis="columns").astype(int)
+        sums = self._sums
         # A period must come round nearly twice, or it would only be the sum by another name.
         periods = range(2, min(_LONGEST_PERIOD, (sums.nunique() + 1) // 2) + 1)
         groupings |= {"sum": sums, **{f"period {each}": sums % each for each in periods}}
@@ -121,9 +121,13 @@ class Profile:
     def _repr_html_(self) -> str:
         return self.figure().as_html()
 
+    @property
+    def _sums(self) -> pd.Series:
+        return self.frame[list(self.by)].sum(axis="columns").astype(int)
+
     def _recurs(self, period: str) -> bool:
         """Say whether the mean activity at a sum comes again one period later. A peak at a single sum does not."""
-        means = self.frame["activity"].groupby(self.frame[list(self.by)].sum(axis="columns").astype(int)).mean()
+        means = self.frame["activity"].groupby(self._sums).mean()
         now, later = means.align(means.set_axis(means.index - int(period.removeprefix("period "))), "inner")
         return bool(now.std() > 0 and later.std() > 0 and now.corr(later) > _ENOUGH)
 

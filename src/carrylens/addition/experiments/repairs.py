@@ -240,10 +240,9 @@ def kinds_of_mistake(run: Record) -> Figure:
     table = summarise(pd.concat(kinds), ["mistake", "digits"], "it")
     caption = (
         "The untouched model's mistakes, judged from their text at the first wrong numeral. A missing or an extra "
-        "carry "
-        "is the numeral with its carry the other way. Copying is three numerals in a row of an operand itself, and a "
-        "misalignment three that a shifted operand would give, so a slip of one column goes unseen. A wrong length "
-        "stops early or runs on, and no number is other text. Grey is how often a rule seems to explain another "
+        "carry is the numeral with its carry the other way. Copying is three numerals in a row of an operand itself, "
+        "and a misalignment three that a shifted operand would give, so a slip of one column goes unseen. A wrong "
+        "length stops early or runs on, and no number is other text. Grey is how often a rule seems to explain another "
         f"problem's wrong answer. {sample_sizes(table, 'wrong answers to test problems')} at each length. The paper's "
         "Figure 18."
     )

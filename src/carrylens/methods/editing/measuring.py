@@ -6,6 +6,7 @@ A batch is run once. Each condition then resumes that pass at the first token an
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import tee
 from typing import Annotated, Any
 
 import pandas as pd
@@ -59,8 +60,10 @@ def under(
         patches = patcher.patches(texts, further, edits)
         return Condition(patcher.lowest_layer(edits), patcher.first_changed(texts, edits), patches)
 
-    resumed = engine.resume_each(run, map(condition, filter(None, conditions.values())), further + 1)
-    return run, (next(resumed) if edits else run.logits for edits in conditions.values())
+    # A condition that changes no token of these texts needs no pass.
+    to_run, in_order = tee(map(condition, conditions.values()))
+    resumed = engine.resume_each(run, (each for each in to_run if each.edits), further + 1)
+    return run, (next(resumed) if each.edits else run.logits for each in in_order)
 
 
 def measure(engine: Engine, task: TokenizedTask, conditions: Conditions, of_bases: bool = False) -> pd.DataFrame:
