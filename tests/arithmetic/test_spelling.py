@@ -67,7 +67,9 @@ def test_a_whole_study_with_llama_3_s_tokenizer(llama_3, tmp_path):
     sizes = {"depths": (1, 2), "pairs": 2, "problems": 2, "lengths": (3, 5), "sums": 2, "force": True}
     slow = ("confounds", "robustness")
     scope = carrylens.Scope(**sizes, add=tuple(part for part in PARTS if part not in slow))
-    found = carrylens.run_study(small(llama_3), tokenizer=llama_3, out=tmp_path, scope=scope)
+    own = carrylens.Experiment("own", "Own", findings=lambda run: ["I count each digit."])
+    found = carrylens.run_study(small(llama_3), tokenizer=llama_3, out=tmp_path, scope=scope, experiments=own)
+    assert "I count each digit." in found.findings
     tables = found.tables
     assert set(tables["behaviour"].query("depth == 2")["x"].str.len()) == {12}
     assert set(tables["answers"]["length"]) == {3, 6}

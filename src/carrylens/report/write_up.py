@@ -4,7 +4,7 @@ import json
 from collections import ChainMap, Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from math import isfinite
 from pathlib import Path
 from typing import Any
@@ -47,7 +47,10 @@ class WriteUp:
     def of(cls, experiment: Experiment, run: Record) -> "WriteUp":
         """Write an experiment up. It has no findings on a model that it was only forced to measure."""
         names = experiment._renames
-        reworded = partial(run.kind.reworded, run.manifest)
+        is_built_in = any(each.name == experiment.name for each in run.kind.experiments)
+
+        def reworded(text: str) -> str:
+            return run.kind.reworded(run.manifest, text) if is_built_in else text
 
         def listed(role: str, kinds: Any, noun: str) -> list[Any]:
             found = experiment.results(role, run)
