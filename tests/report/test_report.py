@@ -18,6 +18,7 @@ from scipy import stats
 from studies import SMALL
 
 import carrylens
+from carrylens.addition.experiments.stepping import a_sum_by_steps
 from carrylens.report.drawing import Figure
 from carrylens.report.export import all_files, export, figure_files
 from carrylens.report.graph import circuit_figure, strongest_path
@@ -371,3 +372,12 @@ def test_results_draw_themselves(adder, tmp_path):
         assert (row.low, row.high) == pytest.approx(tuple(stats.ttest_1samp(effects, 0).confidence_interval()))
     results[0].save(tmp_path / "map.csv")
     assert len(pd.read_csv(tmp_path / "map.csv")) == 2
+
+
+@pytest.mark.parametrize(("x", "y", "shown"), [(821094, 138972, ["821", "094"]), (80, 19, ["8", "0"])])
+def test_a_sum_that_is_stepped_through_keeps_its_tokens_leading_zeros(x, y, shown):
+    sum_ = {"x": str(x), "y": str(y), "width": 2, "digit": [1, 2], "x_digit": list(map(int, shown))}
+    rows = pd.DataFrame(sum_).assign(y_digit=1, target=6, wrote="6", right=True, cause="", condition="nothing")
+    looks = rows[["x", "y", "digit"]].assign(looks_at=0, side="x", role="column", weight=1.0)
+    drawn = a_sum_by_steps(rows, looks).spec["datasets"].values()
+    assert [cell["value"] for cells in drawn for cell in cells if "value" in cell and cell["line"] == "x"] == shown

@@ -24,6 +24,10 @@ def _chosen(ladder: DataFrame, ladder_looks: DataFrame) -> DataFrame:
     watched = ladder_looks[["x", "y"]].drop_duplicates()
     steps = ladder.query("condition == 'nothing'").merge(watched)
     steps["sum"] = steps["x"] + " + " + steps["y"]
+    # A token of several digits is written with its leading zeros.
+    digits_in_a_column = len(ladder["x"].iloc[0]) // ladder["width"].iloc[0]
+    for name in ("x_digit", "y_digit", "target"):
+        steps[name] = steps[name].astype(str).str.zfill(digits_in_a_column)
     is_right = steps.groupby("sum", sort=False)["right"].all()
     width = min(steps["width"], key=lambda own: abs(own - _WIDTH))
     sums = [*steps.loc[steps["width"] == width, "sum"].unique()[: _SUMS - 1], *is_right.index[is_right][:1]]
