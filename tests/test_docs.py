@@ -126,5 +126,6 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_manual_stays_short():
-    written = (page.read_text() for page in PAGES if page.name != "reference.md")
-    assert sum(len(re.sub(r"(?s)```.*?```", "", text).split()) for text in written) <= 13_000
+    words = {page.name: len(re.sub(r"(?s)```.*?```", "", page.read_text()).split()) for page in PAGES}
+    assert sum(words.values()) <= 15_000
+    assert sum(words.values()) - words["reference.md"] <= 13_000

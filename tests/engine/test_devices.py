@@ -58,7 +58,8 @@ def test_the_pretence_refuses_what_cuda_would():
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_study_a_fit_patches_and_decoding_on_two_gpus(adder, tmp_path):
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_study_a_fit_patches_and_decoding(count, adder, tmp_path):
     def results(stock, out):
         model = carrylens.open_model(stock, tokenizer=tiny.tokenizer(), prompting=PROMPTING)
         scope = carrylens.Scope(
@@ -77,7 +78,7 @@ def test_a_study_a_fit_patches_and_decoding_on_two_gpus(adder, tmp_path):
         return tables | {"patches": patches}, model.generate("12+34=", edits=Edit.mean("L1H0", ["1+1="]), max_tokens=3)
 
     expected = results(AutoModelForCausalLM.from_pretrained(adder), "cpu")
-    stock = on_gpus(AutoModelForCausalLM.from_pretrained(adder), 2)
+    stock = on_gpus(AutoModelForCausalLM.from_pretrained(adder), count)
     with Pretend():
         found = results(stock, "gpu")
     assert found[1] == expected[1]
