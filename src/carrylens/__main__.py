@@ -1,5 +1,5 @@
 import sys
 
-from carrylens.cli.main import main
+from carrylens.cli.main import run
 
-sys.exit(main())
+sys.exit(run())

@@ -1,6 +1,8 @@
 """The `carrylens` command: its entry point, its settings file, and how errors and Ctrl-C reach the user."""
 
+import atexit
 import errno
+import gc
 import os
 import re
 import sys
@@ -35,6 +37,14 @@ _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")
 for module, names in _COMMANDS.items():
     for name in names:
         app.command(f"carrylens.cli.{module}:{name}", name=name)
+
+
+def run() -> int:
+    """Run the command as a process of its own."""
+    # Importing torch makes a million objects. Walking them in frequent full collections, and at exit, takes seconds.
+    gc.set_threshold(*gc.get_threshold()[:2], 100)
+    atexit.register(gc.freeze)
+    return main()
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
