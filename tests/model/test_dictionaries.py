@@ -12,6 +12,9 @@ from pretend import Pretend
 
 import carrylens
 from carrylens import CarrylensError, Dictionary, Edit
+from carrylens.experiments import features
+from carrylens.study.manifest import TASK
+from carrylens.study.record import Record
 
 pytestmark = pytest.mark.xdist_group("dictionaries")
 ROOT = Path(__file__).parents[2]
@@ -236,6 +239,21 @@ def test_a_planted_feature_is_found_by_a_study_and_by_a_hypothesis(tmp_path):
     )  # fmt: skip
     found = carrylens.variable(model, hypothesis=carry, within="features", steps=15, count=48, out=tmp_path / "carry")
     assert found.found and found.parts == {"carry": ["L1F7"]}
+
+
+@pytest.mark.parametrize(("neurons_move", "features_lead"), [(0.2, True), (0.8, False)])
+def test_features_lead_a_page_only_if_they_beat_the_neurons(neurons_move, features_lead):
+    shares = {("feature", "together"): 0.8, ("neuron", "together"): neurons_move, ("feature", "error"): 0.1}
+    tests = pd.DataFrame(
+        {"of": site, "kind": kind, "component": kind, "pair": pair, "effect": share + pair % 2 / 20, "whole": 1.0}
+        for (site, kind), share in shares.items()
+        for pair in range(20)
+    )
+    effects = pd.DataFrame([{"site": "feature", "layer": 1, "head": 7, "effect": 0.8, "exact": True}])
+    run = Record(None, {"feature_tests": tests, "feature_effects": effects}, TASK)
+    _, together = features.experiment.results("findings", run)
+    assert together.estimate.value == pytest.approx(0.825)
+    assert (together.weight > 2) == features_lead
 
 
 def test_the_carry_s_study_and_trace_take_a_dictionary(adder, tmp_path):
