@@ -5,8 +5,10 @@ loop runs once, first, and the others must write its texts before they are timed
 """
 
 import argparse
+from collections import defaultdict
 from functools import partial
 from importlib import import_module
+from types import SimpleNamespace
 
 import plain
 import torch
@@ -15,10 +17,10 @@ from harness import MEDIUM, SMALL, apart, load, measure
 from carrylens.addition.arithmetic.mistakes import is_finished, written_digits
 from carrylens.addition.arithmetic.prompts import Prompter
 from carrylens.addition.arithmetic.sampling import uniform_problems
-from carrylens.addition.repair.apply import Treatment, paper_steering, solve
+from carrylens.addition.repair.apply import Treatment, solve
 from carrylens.addition.repair.calibration import Calibrator
 from carrylens.addition.repair.plan import Calibration
-from carrylens.addition.sums.decoding import Step, most_digits
+from carrylens.addition.sums.decoding import most_digits
 from carrylens.addition.sums.engine import open_sums
 from carrylens.engine.linear import quick_linears
 
@@ -35,9 +37,27 @@ def with_carrylens(engine, plan, problems):
     return [each.text for each in solve(engine, problems, {"paper": Treatment(plan)})["paper"]]
 
 
+def algorithm_1(plan, prompts, digits_written, heads, position):
+    """The paper's edits of one step, as a scale and an addition for each layer's last row of attention."""
+    shape = (len(prompts), heads, 1, position + 1)
+    edits = defaultdict(lambda: SimpleNamespace(scale=torch.ones(shape), add=torch.zeros(shape)))
+    for row, (prompt, written) in enumerate(zip(prompts, digits_written, strict=True)):
+        problem = prompt.problem
+        for column in problem.answer_columns[:-1][written : written + 1]:
+            if problem.carries_into(column):
+                deciding = problem.deciding(column)
+                depth = max(each for each in plan.carry_heads if each <= deciding - column)
+                for layer, head in plan.carry_heads[depth]:
+                    edits[layer].add[row, head, 0, prompt.layout.column(deciding)] = plan.strength
+            else:
+                for layer, head in plan.carry_heads[1]:
+                    edits[layer].scale[row, head, 0, prompt.layout.column(column + 1)] = 0
+    return dict(edits)
+
+
 def by_hand(start, prompter, heads, plan, problems):
     prompts = [prompter.prompt(problem) for problem in problems]
-    step, steering = start(prompts), paper_steering(plan, prompts, heads)
+    step = start(prompts)
     written, texts = [[] for _ in prompts], [""] * len(prompts)
     while rows := [
         row
@@ -45,8 +65,8 @@ def by_hand(start, prompter, heads, plan, problems):
         if not is_finished(text) and len(written[row]) < most_digits(problems[row].answer)
     ]:
         position = len(prompts[rows[0]].tokens) + len(written[rows[0]]) - 1
-        edits = steering.edits(Step(position, rows, [len(written_digits(texts[row])) for row in rows]))
-        logits = step(rows, written, {edit.layer: edit for edit in edits})
+        digits = [len(written_digits(texts[row])) for row in rows]
+        logits = step(rows, written, algorithm_1(plan, [prompts[row] for row in rows], digits, heads, position))
         for row, token in zip(rows, logits[:, -1].argmax(-1).tolist(), strict=True):
             written[row].append(token)
             texts[row] = prompter.decode(written[row])

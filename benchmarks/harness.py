@@ -14,7 +14,7 @@ from statistics import median
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from carrylens.addition.source import SumVariable
+from carrylens.addition.variable_source import SumVariable
 from carrylens.study.units import Work
 from carrylens.study.variable_source import variable_sizes
 

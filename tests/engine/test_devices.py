@@ -21,8 +21,8 @@ from carrylens.addition.algorithm.ladder import Ladder
 from carrylens.addition.algorithm.steps import Steps, Zeroing
 from carrylens.addition.arithmetic.sampling import both_kinds
 from carrylens.addition.opening import SumOpening
-from carrylens.addition.source import SumVariable
 from carrylens.addition.sums.digits import dependence
+from carrylens.addition.variable_source import SumVariable
 from carrylens.engine import devices, identify
 from carrylens.engine.edits import tensors_of
 from carrylens.engine.saved import SavedModel
@@ -183,7 +183,7 @@ def test_an_edit_of_one_neuron_takes_no_tensor_for_every_token_and_neuron(engine
     engine = engine_for(tiny.model(intermediate_size=512))
     texts = [Text(tuple(range(3, 40)), number) for number in range(8)]
     edit = Edit.zero("L0N3", at=[[number, 30] for number in range(8)])
-    (patch,) = Patcher(engine, None, [edit], texts).patches(texts)
+    (patch,) = Patcher(engine, [edit], texts).patches(texts)
     assert devices.bytes_held(tensors_of(patch).values()) < 4 * 2 * (512 + 8 * 37)
 
 

@@ -11,8 +11,7 @@ from carrylens.addition.arithmetic.sampling import uniform_problems
 from carrylens.addition.sums.decoding import decode, prefill
 from carrylens.addition.sums.digits import first_digits
 from carrylens.engine.cache import Cache
-from carrylens.engine.edits import Nudge, Patch, Rewrite, last_row_rewrites
-from carrylens.sites import Head
+from carrylens.engine.edits import Patch, Rewrite
 
 CLOSE = {"atol": 5e-5, "rtol": 1e-4}
 
@@ -57,7 +56,9 @@ def test_adding_to_a_weight_moves_the_head_by_that_much_of_the_value(engine):
     prompts = prompts_of(engine, 1)
     key, last, keep = prompts[0].layout.y[0], prompts[0].layout.length - 1, [("head", 1), ("value", 1)]
     plain = engine.run(prompts, keep=keep)
-    edited = engine.run(prompts, last_row_rewrites([Nudge(0, [Head(1, 3)], [key], 0.6)], 1, 4, last), keep)
+    added = torch.zeros(1, 4, 1, last + 1)
+    added[0, 3, 0, key] = 0.6
+    edited = engine.run(prompts, [Rewrite(1, last, add=added)], keep)
     expected = torch.zeros_like(plain.kept["head", 1])
     expected[0, -1, 3] = 0.6 * plain.kept["value", 1][0, key - plain.start, -1]
     assert_close(edited.kept["head", 1] - plain.kept["head", 1], expected, **CLOSE)

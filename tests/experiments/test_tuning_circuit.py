@@ -13,8 +13,8 @@ from carrylens import Loading, Prompting, Scope
 from carrylens.addition.experiments import cuts, targets
 from carrylens.addition.lists import TRAINING
 from carrylens.addition.opening import SumOpening
-from carrylens.addition.source import TrainedSums
 from carrylens.addition.training.settings import StoredRecipe, Training
+from carrylens.addition.training.source import TrainedSums
 from carrylens.progress import ignore
 from carrylens.study.design import Design
 from carrylens.study.manifest import TUNING

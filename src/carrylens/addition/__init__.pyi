@@ -10,7 +10,6 @@ from .figures import pattern_figure as pattern_figure
 from .figures import staircase_figure as staircase_figure
 from .figures import sum_picture as sum_picture
 from .source import Sums as Sums
-from .source import TrainedSums as TrainedSums
 from .sums.attention import cut as cut
 from .sums.attention import following as following
 from .sums.attention import on_the_digits as on_the_digits
@@ -19,3 +18,4 @@ from .sums.attention import within_columns as within_columns
 from .sums.digits import ablations as ablations
 from .sums.digits import as_task as as_task
 from .sums.digits import first_digits as first_digits
+from .training.source import TrainedSums as TrainedSums

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import ceil
-from typing import TYPE_CHECKING, Any, ClassVar, Self, cast, get_args
+from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 from pandas import DataFrame
 
@@ -13,13 +13,12 @@ from carrylens import addition
 from carrylens.addition.arithmetic import sampling
 from carrylens.addition.arithmetic.notation import MAX_DIGITS, Op
 from carrylens.addition.arithmetic.problem import Pair, Problem
-from carrylens.addition.arithmetic.prompts import Prompter, tokens_in
+from carrylens.addition.arithmetic.prompts import tokens_in
 from carrylens.addition.arithmetic.sampling import Split, check_depth, stable_hash
-from carrylens.addition.arithmetic.tasks import VariableName, digit_hypothesis, grid_task, problem_of
-from carrylens.addition.carry_heads import TARGET_DEPTH, TrainedHeads
+from carrylens.addition.arithmetic.tasks import grid_task
 from carrylens.addition.opening import SumOpening
 from carrylens.addition.repair.plan import Calibration, Plan, check_strength, stored_calibration
-from carrylens.errors import CarrylensError, NoEvidence, check_choice, check_size
+from carrylens.errors import CarrylensError, NoEvidence
 from carrylens.methods.circuits.settings import CircuitSearch
 from carrylens.methods.editing.edits import Names
 from carrylens.methods.opening import Opening
@@ -28,11 +27,8 @@ from carrylens.sites import as_heads
 from carrylens.storage import validated
 from carrylens.study.folder import RunFolder
 from carrylens.study.heads import Heads
-from carrylens.study.manifest import CIRCUIT, STUDY, TUNING, Request
+from carrylens.study.manifest import CIRCUIT, STUDY, Request
 from carrylens.study.source import PARTS, Scope, Source, check_preset
-from carrylens.study.variable_source import HypothesisSource, text_counts
-from carrylens.tasks.counterfactuals import Counterfactuals
-from carrylens.tasks.hypothesis import Hypothesis, Values
 from carrylens.tasks.task import Task
 
 if TYPE_CHECKING:
@@ -305,106 +301,3 @@ def _by_repair(plans: Sequence[Plan]) -> dict[str, Plan]:
     if "blind" in given:
         given.setdefault("guided", given["blind"].without_questions())
     return given
-
-
-@dataclass(frozen=True, kw_only=True)
-class SumVariable(HypothesisSource, Sums):  # type: ignore[misc]
-    """The swaps of addition's own hypothesis. Its sizes have the answer's `digits`, and depths as `groups`."""
-
-    width: int
-
-    @classmethod
-    def of(
-        cls,
-        name: Any,
-        digit: int,
-        depths: list[int],
-        width: int | None,
-        widths: Sequence[int],
-        sizes: dict[str, Any],
-        seed: int,
-    ) -> SumVariable:
-        """Return the source of a search on sums of one `width`, whose parts are also tested at further `widths`."""
-        check_choice(name, get_args(VariableName))
-        check_size("digit", digit)
-        check_depth(min(depths, default=0))
-        width = width or check_depth(depths[-1]) + digit - 1
-        for each in (width, *widths):
-            check_depth(depths[-1], each)
-            if each < digit + depths[-1]:
-                raise CarrylensError(
-                    f"Digit {digit} of {each} has no carry of depth {depths[-1]}. Give an earlier digit, or wider sums."
-                )
-        digest = f"{name} {width} {depths} {sizes['count']}" + (f" {digit}" if digit > 1 else "")
-        fixed = sizes | {
-            "variables": [name],
-            "digits": [digit],
-            "groups": depths,
-            "widths": list(dict.fromkeys(widths)),
-        }
-        # A model that cannot add is not refused, since that too is a finding about its variables.
-        scope = Scope(seed=seed, force=True)
-        about = {"name": f"{name} at digit {digit}", "digest": digest}
-        return cls(op="-" if name == "borrow" else "+", width=width, scope=scope, fixed=fixed, about=about)
-
-    def opened(self, opening: Opening, quiet: bool) -> tuple[Self, Opening]:
-        study, sums = Sums.opened(self, opening, quiet)
-        reads = study._hypothesis(cast(SumOpening, sums).prompter).reads
-        return replace(study, fixed={**study.fixed, "reads": reads}), sums
-
-    def first_pairs(self) -> list[Pair]:
-        return []
-
-    def _hypothesis(self, prompter: Prompter) -> Hypothesis:
-        return digit_hypothesis(prompter, self.op, self.width, self.sizes["digits"], self.sizes["groups"])
-
-    @property
-    def _counterfactuals(self) -> Counterfactuals:
-        def belongs(values: Values, split: str) -> bool:
-            return sampling.split_of(problem_of(values, self.op, self.group)) == split
-
-        if (key := ("counterfactuals", self.width)) not in self.memo:
-            prompter = self.model._prompter
-            drawn = Counterfactuals.of(self._hypothesis(prompter), text_counts(self.sizes["count"]), self.seed, belongs)
-            self.memo[key] = replace(drawn, complete=prompter.prompting.chat)
-        return self.memo[key]
-
-
-@dataclass(frozen=True, kw_only=True)
-class TrainedSums(Sums):
-    """The sums that every model of a tuning is given. While an earlier one is measured, `tuned` has the last's heads.
-
-    Its seed is not the training's, so that runs of several seeds meet the same problems.
-    """
-
-    ALWAYS = ("trained_depth", "width", "problems", "pairs", "seed")
-
-    kind_name: str = TUNING
-    width: int
-    passages: Sequence[str] = ()
-    tuned: TrainedHeads | None = None
-
-    @property
-    def deep(self) -> range:
-        """Return where the circuit is looked for: the trained depths beyond 2, or depth 3 if there are none."""
-        return range(TARGET_DEPTH, min(max(TARGET_DEPTH, self.sizes["trained_depth"]) + 1, self.width))
-
-    def deep_pairs(self) -> Task:
-        """Return test pairs of those depths."""
-        return self.draw("test", 2 * self._at_each_depth, self.deep)
-
-    def twinned(self, split: Split) -> tuple[list[Problem], list[Problem]]:
-        """Return deep problems, and for each one of the same kind and another depth."""
-        count = self._at_each_depth * (2 if split == "test" else 1)
-        by_depth = {depth: self.problems(depth, count, split) for depth in range(1, self.deep[-1] + 1)}
-        couples = []
-        for depth in self.deep:
-            others = [other for other in by_depth if other != depth]
-            couples += [(own, by_depth[others[i // 2 % len(others)]][i]) for i, own in enumerate(by_depth[depth])]
-        return [own for own, _ in couples], [twin for _, twin in couples]
-
-    @property
-    def _at_each_depth(self) -> int:
-        if not self.deep:
-            raise NoEvidence(f"These sums are too narrow for a chain of depth {TARGET_DEPTH}.")
-        return ceil(self.sizes["pairs"] / len(self.deep))

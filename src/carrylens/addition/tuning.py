@@ -11,9 +11,9 @@ import pandas as pd
 
 from carrylens.addition.carry_heads import TrainedHeads
 from carrylens.addition.opening import SumOpening
-from carrylens.addition.source import TrainedSums
 from carrylens.addition.sums.engine import SumEngine
 from carrylens.addition.training.job import Job
+from carrylens.addition.training.source import TrainedSums
 from carrylens.engine.devices import release_memory
 from carrylens.engine.loading import find_source, open_engine
 from carrylens.engine.settings import Loading

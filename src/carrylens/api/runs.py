@@ -154,7 +154,7 @@ def variable(
     scope = Scope(seed=seed, force=force)
     study: Source
     if pairs is None and hypothesis is None:
-        from carrylens.addition.source import SumVariable
+        from carrylens.addition.variable_source import SumVariable
 
         _require_no_pairs(arguments)
         study = SumVariable.of(name or "carry", digit, sorted(set(depths)), width, test_widths, sizes, seed)

@@ -8,7 +8,6 @@ from typing import Any, cast
 
 from carrylens.addition.comparison import overview, tunings_together
 from carrylens.addition.opening import SumOpening
-from carrylens.addition.source import TrainedSums
 from carrylens.addition.training.settings import (
     GROW,
     Analysis,
@@ -19,6 +18,7 @@ from carrylens.addition.training.settings import (
     TrainingPreset,
     stored_recipe,
 )
+from carrylens.addition.training.source import TrainedSums
 from carrylens.api.jobs import command_of
 from carrylens.api.results import Tuning
 from carrylens.api.stored import PAGE, finish, open_study, stored_report

@@ -12,7 +12,7 @@ from typing import Annotated, ClassVar, TypeVar
 import torch
 from torch import Tensor
 
-from carrylens.sites import PATTERN, Head
+from carrylens.sites import PATTERN
 
 
 @dataclass(frozen=True)
@@ -165,31 +165,3 @@ def uploaded(edits: Sequence[Edit], device: torch.device) -> Sequence[Edit]:
         with_tensors(edit, lambda part: pieces[id(part)].view(part.shape) if id(part) in pieces else part)
         for edit in edits
     ]
-
-
-@dataclass(frozen=True)
-class Nudge:
-    """A change to one row of a batch: add `weight` to what `heads` give to `keys`, or zero those if it is None."""
-
-    row: int
-    heads: Sequence[Head]
-    keys: Sequence[int]
-    weight: float | None
-
-
-def last_row_rewrites(
-    nudges: Iterable[Nudge], rows: int, heads: int, position: int, renormalise: bool = False
-) -> list[Rewrite]:
-    """Zero ablation and re-weighting (the paper's eq. 6) of the query at `position`, as one rewrite a layer."""
-    shape = (rows, heads, 1, position + 1)
-    layers: dict[int, tuple[Tensor, Tensor]] = {}
-    for nudge in nudges:
-        for layer, head in nudge.heads:
-            if layer not in layers:
-                layers[layer] = torch.ones(shape), torch.zeros(shape)
-            scale, add = layers[layer]
-            if nudge.weight is None:
-                scale[nudge.row, head, 0, list(nudge.keys)] = 0
-            else:
-                add[nudge.row, head, 0, list(nudge.keys)] += nudge.weight
-    return [Rewrite(layer, position, scale, add, renormalise) for layer, (scale, add) in layers.items()]

@@ -21,7 +21,7 @@ from carrylens.batching import even_chunks, grouped, shared_length
 from carrylens.engine.cache import Cache
 from carrylens.engine.core import Condition, Engine, Run, Tokens
 from carrylens.engine.devices import Purpose, bytes_held, stacked
-from carrylens.engine.edits import Edit, Patch
+from carrylens.engine.edits import Edit
 from carrylens.sites import EVERY, Component
 
 Vectors = Annotated[Tensor, "spots width"]
@@ -169,10 +169,6 @@ def lags_of(spots: Sequence[Spot]) -> list[int]:
     """Return how far each spot of a batch stands before the position at which the batch is edited."""
     latest = max(spot.position for spot in spots)
     return [latest - spot.position for spot in spots]
-
-
-def zeroing(engine: Engine, part: Component, position: int) -> Patch:
-    return Patch(*part.activation, position, torch.zeros(1, 1, 1, 1), only(engine, part))
 
 
 def only(engine: Engine, part: Component) -> Annotated[Tensor, "1 1 heads"]:

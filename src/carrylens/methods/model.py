@@ -358,7 +358,7 @@ class Model:
 
         def checked(engine: Engine) -> Sequence[Any]:
             require_fitting_dictionaries(engine, [text.tokens for text in encoded])
-            return work(engine, Patcher(engine, encoder, listed, encoded), encoded)
+            return work(engine, Patcher(engine, listed, encoded, encoder), encoded)
 
         found = self._measured(checked)
         return found[0] if isinstance(texts, str) else found

@@ -93,7 +93,7 @@ def _of_one_part(
     rows = about.assign(activity=activity.numpy(), share_of_variance=share)
     is_driving = activity.abs() >= activity.abs().sort(descending=True).values[:_DRIVING][-1]
     counted = is_driving if component.site in MANY else torch.ones_like(is_driving)
-    patcher = Patcher(engine, Encoder(engine.tokenizer, None), [Edit.zero(part, at="last")], [Text(())])
+    patcher = Patcher(engine, [Edit.zero(part, at="last")], [Text(())])
     total = torch.zeros(engine.anatomy.vocabulary)
     for batch in held.batches(engine, spots, "resume", counted.nonzero()[:, 0].tolist()):
         own = [spots[at] for at in batch]

@@ -22,7 +22,6 @@ from carrylens.addition.sums.engine import SumEngine
 from carrylens.engine.edits import Patch
 from carrylens.engine.held import Logits, RecordedTexts, Spot
 from carrylens.engine.linear import only_logits_of
-from carrylens.engine.texts import Encoder
 from carrylens.errors import Unsupported
 from carrylens.methods.editing.edits import Edit, Text
 from carrylens.methods.editing.measuring import Conditions, every_edit
@@ -234,7 +233,7 @@ class Steps:
         return [Text(longest, at, places_of_step(self._prompts[at], digits[at] - 1, len(longest) - 1)) for at in batch]
 
     def _patcher(self, edits: Sequence[Edit]) -> Patcher:
-        return Patcher(self._engine, Encoder(self._engine.tokenizer, None), list(dict.fromkeys(edits)), self._texts)
+        return Patcher(self._engine, list(dict.fromkeys(edits)), self._texts)
 
     def _spots_of(self, batch: list[int]) -> list[Spot]:
         return [self._spots[at] for at in batch]

@@ -5,46 +5,61 @@ the top heads for depth m. Otherwise zero the next column on the depth-1 heads. 
 """
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import pandas as pd
 
-from carrylens.addition.algorithm.ladder import Ladder, places_of_step
+from carrylens.addition.algorithm.ladder import FIRST, places_of_step
 from carrylens.addition.arithmetic.mistakes import EVIDENCE, find_mistake, shuffled_kinds
 from carrylens.addition.arithmetic.problem import Problem
-from carrylens.addition.arithmetic.prompts import Layout, Prompt
+from carrylens.addition.arithmetic.prompts import Prompt
 from carrylens.addition.arithmetic.sampling import stable_hash, uniform_problems
 from carrylens.addition.repair.plan import CONTROLS, Control, Plan
 from carrylens.addition.repair.pointers import Aim, Ask, Pointing, answer_aims, blind_aims, digit_positions
 from carrylens.addition.sums.decoding import Decoded, Prefill, Steering, Step, decode, prefill
 from carrylens.addition.sums.engine import SumEngine, on_sums
 from carrylens.batching import even_chunks
-from carrylens.engine.edits import Nudge, Rewrite, last_row_rewrites
-from carrylens.engine.held import zeroing
-from carrylens.engine.texts import Encoder
 from carrylens.errors import CarrylensError
-from carrylens.methods.editing.edits import Text
+from carrylens.methods.editing.edits import Edit, Text
 from carrylens.methods.editing.patches import Patcher
 from carrylens.progress import Advance, ignore
-from carrylens.sites import Component
+
+_UNCARRIED = "the column of no carry"
+# From a row, the columns that it has written and the writing token's position, to the places of that step.
+Places = Callable[[int, int, int], dict[str, list[int]]]
 
 
-def paper_steering(plan: Plan, prompts: Sequence[Prompt], heads: int, shuffle: bool = False) -> Steering:
-    """Return the steering of the paper's repair. With `shuffle`, the control: each problem is told the carries of
-    another, random one.
+def _at_each_step(engine: SumEngine, edits: Sequence[Edit], places: Places, start: Prompt) -> Steering:
+    """Return the steering that makes these edits at each step's own places. They are gone by the next step."""
+
+    def texts(step: Step) -> list[Text]:
+        due = zip(step.rows, step.written, strict=True)
+        tokens = (0,) * (step.position + 1)
+        return [Text(tokens, row, places(row, written, step.position)) for row, written in due]
+
+    patcher = Patcher(engine, edits, texts(Step(start.layout.length - 1, [0], [0])))
+    return Steering(lambda step: patcher.patches(texts(step)), persist=False)
+
+
+def _paper_steering(engine: SumEngine, plan: Plan, prompts: Sequence[Prompt], shuffle: bool = False) -> Steering:
+    """Return the steering of the paper's repair.
+
+    With `shuffle` it is the control, in which each problem is told the carries of another, random one.
     """
     carries = [_carries(prompt.problem, shuffle) for prompt in prompts]
+    edits = {_UNCARRIED: Edit.attention(map(str, plan.carry_heads[1]), _UNCARRIED)}
+    for depth, heads in plan.carry_heads.items():
+        edits[f"depth {depth}"] = Edit.attention(map(str, heads), f"depth {depth}", scale=1, add=plan.strength)
 
-    def edits(step: Step) -> list[Rewrite]:
-        nudges = [
-            _nudge(plan, index, prompts[row].problem, prompts[row].layout, written, carries[row][written])
-            for index, (row, written) in enumerate(zip(step.rows, step.written, strict=True))
-            if written < len(carries[row])
-        ]
-        return last_row_rewrites(nudges, len(step.rows), heads, step.position)
+    def places(row: int, written: int, _position: int) -> dict[str, list[int]]:
+        found: dict[str, list[int]] = {name: [] for name in edits}
+        if written < len(carries[row]):
+            name, column = _edited_column(plan, prompts[row].problem, written, carries[row][written])
+            found[name] = prompts[row].layout.column(column)
+        return found
 
-    return Steering(edits, persist=False)
+    return _at_each_step(engine, list(edits.values()), places, prompts[0])
 
 
 def fallbacks(plan: Plan, problem: Problem) -> int:
@@ -62,15 +77,15 @@ def _carries(problem: Problem, shuffle: bool) -> list[bool]:
     return [source.carries_into(column) for column in problem.answer_columns[:-1]]
 
 
-def _nudge(plan: Plan, row: int, problem: Problem, layout: Layout, written: int, carry: bool) -> Nudge:
+def _edited_column(plan: Plan, problem: Problem, written: int, carry: bool) -> tuple[str, int]:
+    """Return the name of the place that the paper's repair edits at one step, and its column."""
     column = problem.answer_columns[written]
     deciding = problem.deciding(column)
     if deciding is None:
         deciding = column + 1
     if carry:
-        depth = max(traced for traced in plan.carry_heads if traced <= deciding - column)
-        return Nudge(row, plan.carry_heads[depth], layout.column(deciding), plan.strength)
-    return Nudge(row, plan.carry_heads[1], layout.column(deciding if plan.ablate == "deciding" else column + 1), None)
+        return f"depth {max(traced for traced in plan.carry_heads if traced <= deciding - column)}", deciding
+    return _UNCARRIED, deciding if plan.ablate == "deciding" else column + 1
 
 
 @dataclass(frozen=True)
@@ -149,37 +164,28 @@ def solve(
 
 def _steering(engine: SumEngine, start: Prefill, treatment: Treatment) -> Steering:
     plan = treatment.plan
-    layout = start.prompts[0].layout
+    prompts = start.prompts
+    layout = prompts[0].layout
     if plan is None:
         return Steering()
     if plan.zeroed:
         # Only for the first token: the later digits of short sums need these heads.
-        edits = [zeroing(engine, Component("head", *head), layout.length - 1) for head in plan.zeroed]
-        return Steering(lambda step: edits if step.position == layout.length - 1 else (), persist=False)
-    for prompt in start.prompts:
+        zeroing = Edit.zero(map(str, plan.zeroed), at=FIRST)
+        return _at_each_step(
+            engine, [zeroing], lambda _row, _written, at: {FIRST: [at] if at < layout.length else []}, prompts[0]
+        )
+    for prompt in prompts:
         # It raises unless each token of the answer is a column, which every repair counts on.
         engine.prompter.answer_places(prompt.problem)
     if plan.ladder:
-        return _ladder_steering(engine, plan.ladder, start.prompts)
+        edits = plan.ladder.edits("pointer", "carry", "top")
+        return _at_each_step(engine, edits, lambda row, *step: places_of_step(prompts[row], *step), prompts[0])
     if plan.repair == "paper":
-        return paper_steering(plan, start.prompts, engine.heads, shuffle=treatment.control == "shuffled carries")
+        return _paper_steering(engine, plan, prompts, shuffle=treatment.control == "shuffled carries")
     pointing = Pointing.of(plan, engine)
     if plan.repair == "blind":
         return pointing.steering(layout, blind_aims(len(start.prompts), layout.width, _asker(engine, start, pointing)))
     return pointing.steering(layout, [told_aims(prompt.problem, treatment.control) for prompt in start.prompts])
-
-
-def _ladder_steering(engine: SumEngine, ladder: Ladder, prompts: Sequence[Prompt]) -> Steering:
-    """Each step gets the top rung's edits at its own places, and they are gone by the next."""
-
-    def texts(step: Step) -> list[Text]:
-        due = zip(step.rows, step.written, strict=True)
-        tokens = (0,) * (step.position + 1)
-        return [Text(tokens, row, places_of_step(prompts[row], written, step.position)) for row, written in due]
-
-    first = Step(prompts[0].layout.length - 1, list(range(len(prompts))), [0] * len(prompts))
-    patcher = Patcher(engine, Encoder(engine.tokenizer, None), ladder.edits("pointer", "carry", "top"), texts(first))
-    return Steering(lambda step: patcher.patches(texts(step)), persist=False)
 
 
 def _asker(engine: SumEngine, start: Prefill, pointing: Pointing) -> Ask:

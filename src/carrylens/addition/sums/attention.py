@@ -1,5 +1,6 @@
 """Reading heads' attention on a sum's digits."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
@@ -9,13 +10,16 @@ import torch
 from torch import Tensor
 
 from carrylens.addition.arithmetic.problem import SIDES, Problem, split_digits
-from carrylens.addition.arithmetic.prompts import Layout, Prompt
+from carrylens.addition.arithmetic.prompts import DECIDING, Layout, Prompt
 from carrylens.addition.sums.decoding import rest_is_right
 from carrylens.addition.sums.engine import SumEngine, on_sums
 from carrylens.engine.core import Outcome
 from carrylens.engine.devices import stacked
-from carrylens.engine.edits import Edit, Nudge, Rewrite, last_row_rewrites
+from carrylens.engine.edits import Edit, Rewrite
 from carrylens.sites import PATTERN, Head, as_heads
+
+# The heads that lose their attention within each column, and those that lose the last token's to the deciding one.
+Cut = tuple[Sequence[str], Sequence[str]]
 
 
 def patterns_of(heads: Sequence[Head]) -> list[tuple[str, int]]:
@@ -60,7 +64,7 @@ def pattern(engine: SumEngine, problem: Problem, names: Sequence[Any], cut: Sequ
     lose their attention within each column.
     """
     heads = as_heads(names)
-    edits = cut_edges(engine.prompter.prompt(problem).layout, [as_heads(cut)], engine.heads) if cut else []
+    edits = _cuts(engine, [engine.prompter.prompt(problem)], [(cut, ())]) if cut else []
     ((prompt, patterns),) = _with_answers(engine, [problem], heads, lambda *both: both, edits)
     start = prompt.layout.start
     answer = engine.prompter.answer_tokens(problem)
@@ -176,18 +180,19 @@ def following(
     )
 
 
-def cut_edges(layout: Layout, by_row: Sequence[Sequence[Head]], heads: int) -> list[Edit]:
-    """Zero, in each row's heads, the weight from every column's second digit to its first."""
+def _cuts(engine: SumEngine, prompts: Sequence[Prompt], cuts: Sequence[Cut]) -> list[Edit]:
+    """Return the edits that make a cut in each of some prompts of one layout."""
+    layout = prompts[0].layout
     keys, queries = _edges(layout)
-    first = int(queries.min())
-    last = int(queries.max())
-    scales: dict[int, Tensor] = {}
-    for row, cut in enumerate(by_row):
-        for layer, head in cut:
-            if layer not in scales:
-                scales[layer] = torch.ones(len(by_row), heads, last + 1 - first, last + 1)
-            scales[layer][row, head, queries - first, keys] = 0
-    return [Rewrite(layer, last, scale) for layer, scale in scales.items()]
+    scales: dict[int, Tensor] = defaultdict(
+        lambda: torch.ones(len(cuts), engine.heads, layout.length - layout.start, layout.length)
+    )
+    for row, (pairing, deciding) in enumerate(cuts):
+        for layer, head in as_heads(pairing):
+            scales[layer][row, head, queries - layout.start, keys] = 0
+        for layer, head in as_heads(deciding):
+            scales[layer][row, head, -1, prompts[row].places[DECIDING]] = 0
+    return [Rewrite(layer, layout.length - 1, scale) for layer, scale in scales.items()]
 
 
 def _edges(layout: Layout) -> Annotated[Tensor, "key_and_query columns"]:
@@ -215,7 +220,7 @@ def within_columns(engine: SumEngine, problems: Sequence[Problem]) -> Annotated[
 def cut(
     engine: SumEngine,
     problems: Sequence[Problem],
-    cuts: Sequence[tuple[Sequence[str], Sequence[str]]],
+    cuts: Sequence[Cut],
     watched: Sequence[str],
     whole_answers: bool = False,
 ) -> pd.DataFrame:
@@ -228,12 +233,7 @@ def cut(
         own = [prompts[index] for index in batch]
         layout = own[0].layout
         depths = [prompt.problem.deciding(0) for prompt in own]
-        nudges = [
-            Nudge(row, as_heads(cuts[index][1]), layout.column(depths[row]), None) for row, index in enumerate(batch)
-        ]
-        edits = cut_edges(layout, [as_heads(cuts[index][0]) for index in batch], engine.heads)
-        edits += last_row_rewrites(nudges, len(batch), engine.heads, layout.length - 1)
-        run = engine.run(own, edits, patterns_of(heads))
+        run = engine.run(own, _cuts(engine, own, [cuts[index] for index in batch]), patterns_of(heads))
         weights = by_column(run.last_rows(heads), layout)[range(len(batch)), :, torch.tensor(depths)]
         rows = pd.DataFrame(engine.judged(own, run.logits[:, 0])).assign(target_attention=weights.mean(1).tolist())
         if whole_answers:

@@ -17,7 +17,6 @@ from carrylens.addition.sums.decoding import rest_is_right
 from carrylens.addition.sums.engine import SumEngine, on_sums
 from carrylens.engine.core import Tokens
 from carrylens.engine.devices import Purpose
-from carrylens.engine.texts import Encoder
 from carrylens.methods.editing.activations import activation_in
 from carrylens.methods.editing.edits import Edit, Names, Text, as_components
 from carrylens.methods.editing.measuring import UNTOUCHED, Conditions, every_edit, under
@@ -47,7 +46,7 @@ def first_digits(
     prompts = [engine.prompter.before_digit(problem, digit) for problem in problems]
     texts = [Text(prompt.tokens, number, prompt.places) for number, prompt in enumerate(prompts)]
     listed = conditions or {UNTOUCHED: []}
-    patcher = Patcher(engine, Encoder(engine.tokenizer, None), every_edit(listed), texts)
+    patcher = Patcher(engine, every_edit(listed), texts)
 
     def work(batch: list[Text]) -> Iterator[list[dict[str, Any]]]:
         own = [prompts[text.number] for text in batch]

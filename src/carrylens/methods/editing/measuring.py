@@ -72,7 +72,7 @@ def measure(engine: Engine, task: TokenizedTask, conditions: Conditions, of_base
     task.checked(engine)
     pairs = directed(task.tokens, "noise" if of_bases else "denoise")
     sources = [Text.source_of(pair) for pair in pairs]
-    patcher = Patcher(engine, task.encoder, every_edit(conditions), sources)
+    patcher = Patcher(engine, every_edit(conditions), sources, task.encoder)
     patcher.require_reaching(sources)
 
     def work(batch: list[Row]) -> Iterator[tuple[dict[str, Any], ...]]:
@@ -113,7 +113,7 @@ def standing_edits(engine: Engine, task: TokenizedTask, edits: Sequence[Edit]) -
     if not edits:
         return None
     sides = [[Text.base_of(pair), Text.source_of(pair)] for pair in task.tokens]
-    patcher = Patcher(engine, task.encoder, detached(edits), [base for base, _ in sides])
+    patcher = Patcher(engine, detached(edits), [base for base, _ in sides], task.encoder)
 
     def standing(batch: Sequence[Tokens], numbers: Sequence[int], further: int) -> list[EngineEdit]:
         own = zip(batch, numbers, strict=True)
@@ -132,7 +132,7 @@ def hold(engine: Engine, encoder: Encoder, edits: Sequence[Edit]) -> None:
             "On sums, an edit holds alike in every text: at all positions, or at some that count from 0, and without "
             "resampling. For others, give model.prompt(problem) to patch, record or generate."
         )
-    patcher = Patcher(engine, encoder, detached(edits), [Text(())])
+    patcher = Patcher(engine, detached(edits), [Text(())], encoder)
     # The patches of each site are compared with plain hooks on the model as it is, so that comes first.
     for site in USUAL_SITES:
         if site not in engine.anatomy.faults:

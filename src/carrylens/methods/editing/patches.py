@@ -46,7 +46,9 @@ _NOTHING = torch.zeros(1, 1, 1, 1)
 class Patcher:
     """Turns edits into the engine's, for any batch of a call's `texts`. Donors are recorded once, when it is made."""
 
-    def __init__(self, engine: Engine, encoder: Encoder, edits: Sequence[Edit], texts: Sequence[Text]) -> None:
+    def __init__(
+        self, engine: Engine, edits: Sequence[Edit], texts: Sequence[Text], encoder: Encoder | None = None
+    ) -> None:
         self._engine = engine
         self._count = len(texts)
         self._parts = {edit: engine.in_each_layer(edit._components) for edit in edits}
@@ -64,7 +66,7 @@ class Patcher:
         self._donated: dict[Edit, list[Donation]] = {}
         for indices in grouped(borrowing, _donors_and_place).values():
             alike = [borrowing[index] for index in indices]
-            self._donated |= dict.fromkeys(alike, self._read_donors(alike, encoder))
+            self._donated |= dict.fromkeys(alike, self._read_donors(alike, encoder or Encoder(engine.tokenizer, None)))
         self._other_texts: tuple[Sequence[Text], list[Donation]] = ((), [])
 
     def patches(self, texts: Sequence[Text], further: int = 0, edits: Sequence[Edit] | None = None) -> list[EngineEdit]:
@@ -76,7 +78,8 @@ class Patcher:
                 continue
             if edit._kind == "attention":
                 keys = [edit._given.to.within(text, further) for text in texts]
-                made += rewrites(self._engine, self._parts[edit], edit._given, places, keys)
+                if any(keys):
+                    made += rewrites(self._engine, self._parts[edit], edit._given, places, keys)
             else:
                 made += [self._patch(edit, part, texts, places) for part in self._parts[edit]]
         return made
