@@ -47,9 +47,10 @@ class Meter:
 
     def advance(self, share: float) -> None:
         self._done = min(1.0, self._done + share)
+        self._bar.update(self._task, completed=self._done)
         seconds = self._bar.tasks[0].time_remaining if self._ends_at is None else self._ends_at - time.monotonic()
         left = "" if seconds is None else f"about {timedelta(seconds=max(0, round(seconds)))} left"
-        self._bar.update(self._task, completed=self._done, description=self.label, left=left)
+        self._bar.update(self._task, description=self.label, left=left)
         if self._lines and time.monotonic() - self._printed > _SECONDS_BETWEEN_LINES:
             self._printed = time.monotonic()
             self.say(f"{self._done:4.0%}  {self.label}  {left}")

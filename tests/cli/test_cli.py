@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import tiny
 from transformers import PreTrainedModel
 
 import carrylens
+from carrylens import progress
 from carrylens.cli.show import printable
 
 TEMPLATE = ["--template", tiny.ADDER_TEMPLATE]
@@ -151,3 +153,12 @@ def test_a_model_that_is_lost_in_its_prompt_gets_a_warning(call, options, adder)
     getattr(carrylens, call)(adder, count=8, prompting=carrylens.Prompting(template=tiny.ADDER_TEMPLATE), **options)
     with pytest.warns(carrylens.CarrylensWarning, match="may be noise"):
         getattr(carrylens, call)(adder, count=8, **options)
+
+
+def test_finished_work_has_no_time_left(monkeypatch, capsys):
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", -1)
+    with progress.meter("Working") as meter:
+        for share in (0.01, 0.01, 0.98):
+            time.sleep(0.02)
+            meter.advance(share)
+    assert capsys.readouterr().err.splitlines()[-1] == "100%  Working  about 0:00:00 left"

@@ -75,7 +75,7 @@ def study(found: Study, json: bool) -> None:
     if json:
         print_json(found.to_json())
         return
-    counts = ", ".join(f"{count} {verdict}" for verdict, count in found._said.tally.items())
+    counts = "; ".join(f"{count} {verdict}" for verdict, count in found._said.tally.items())
     print_sentences([found.answer, ""])
     rest = [sentence.removeprefix(found.answer).strip() for sentence in found.findings]
     print_sentences([*filter(None, rest), f"The claims that were measured: {counts or 'none'}."], "- ")
