@@ -76,7 +76,8 @@ def what_is_lost(run: Record, lead: str) -> Iterator[str | Finding]:
         weight=3,
     )
     yield Finding(
-        f"First digits that need no {noun} go from {_right(run, 'baseline', kind='OC').value:.0%} to "
+        f"With the next column hidden from {edited}, first digits that need no {noun} go from "
+        f"{_right(run, 'baseline', kind='OC').value:.0%} to "
         f"{_right(run, 'zero', kind='OC').percent()}. Of the others, {_right(run, 'zero', column='flipped').percent()} "
         f"become exactly the digit without its {noun}. With another problem's column, "
         f"{_right(run, 'resample').percent()} are right.",
