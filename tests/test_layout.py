@@ -16,7 +16,7 @@ import studies
 import carrylens
 from carrylens.addition.lists import CARRY, TRAINING
 from carrylens.addition.source import Sums
-from carrylens.addition.training.source import TrainedSums
+from carrylens.addition.tuning_source import TrainedSums
 from carrylens.experiments.lists import TASK, VARIABLE
 from carrylens.study.experiment import PROVIDED, as_experiments
 from carrylens.study.variable_source import variable_sizes

@@ -14,7 +14,7 @@ from carrylens.addition.experiments import cuts, targets
 from carrylens.addition.lists import TRAINING
 from carrylens.addition.opening import SumOpening
 from carrylens.addition.training.settings import StoredRecipe, Training
-from carrylens.addition.training.source import TrainedSums
+from carrylens.addition.tuning_source import TrainedSums
 from carrylens.progress import ignore
 from carrylens.study.design import Design
 from carrylens.study.manifest import TUNING

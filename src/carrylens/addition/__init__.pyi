@@ -18,4 +18,4 @@ from .sums.attention import within_columns as within_columns
 from .sums.digits import ablations as ablations
 from .sums.digits import as_task as as_task
 from .sums.digits import first_digits as first_digits
-from .training.source import TrainedSums as TrainedSums
+from .tuning_source import TrainedSums as TrainedSums

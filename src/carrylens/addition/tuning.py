@@ -13,7 +13,7 @@ from carrylens.addition.carry_heads import TrainedHeads
 from carrylens.addition.opening import SumOpening
 from carrylens.addition.sums.engine import SumEngine
 from carrylens.addition.training.job import Job
-from carrylens.addition.training.source import TrainedSums
+from carrylens.addition.tuning_source import TrainedSums
 from carrylens.engine.devices import release_memory
 from carrylens.engine.loading import find_source, open_engine
 from carrylens.engine.settings import Loading

@@ -18,7 +18,7 @@ from carrylens.addition.training.settings import (
     TrainingPreset,
     stored_recipe,
 )
-from carrylens.addition.training.source import TrainedSums
+from carrylens.addition.tuning_source import TrainedSums
 from carrylens.api.jobs import command_of
 from carrylens.api.results import Tuning
 from carrylens.api.stored import PAGE, finish, open_study, stored_report
