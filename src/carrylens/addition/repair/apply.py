@@ -26,20 +26,25 @@ from carrylens.methods.editing.patches import Patcher
 from carrylens.progress import Advance, ignore
 
 _UNCARRIED = "the column of no carry"
-# From a row, the columns that it has written and the writing token's position, to the places of that step.
-Places = Callable[[int, int, int], dict[str, list[int]]]
+# From a prompt, the columns of its answer that are written and the writing token's position, to that step's places.
+Places = Callable[[Prompt, int, int], dict[str, list[int]]]
 
 
-def _at_each_step(engine: SumEngine, edits: Sequence[Edit], places: Places, start: Prompt) -> Steering:
+def _at_each_step(engine: SumEngine, prompts: Sequence[Prompt], edits: Sequence[Edit], places: Places) -> Steering:
     """Return the steering that makes these edits at each step's own places. They are gone by the next step."""
 
-    def texts(step: Step) -> list[Text]:
-        due = zip(step.rows, step.written, strict=True)
-        tokens = (0,) * (step.position + 1)
-        return [Text(tokens, row, places(row, written, step.position)) for row, written in due]
+    def text(row: int, written: int, position: int) -> Text:
+        return Text((0,) * (position + 1), row, places(prompts[row], written, position))
 
-    patcher = Patcher(engine, edits, texts(Step(start.layout.length - 1, [0], [0])))
+    def texts(step: Step) -> list[Text]:
+        return [text(row, written, step.position) for row, written in zip(step.rows, step.written, strict=True)]
+
+    patcher = Patcher(engine, edits, [text(row, 0, prompt.layout.length - 1) for row, prompt in enumerate(prompts)])
     return Steering(lambda step: patcher.patches(texts(step)), persist=False)
+
+
+def _first_token(prompt: Prompt, _written: int, position: int) -> dict[str, list[int]]:
+    return {FIRST: [position] if position < prompt.layout.length else []}
 
 
 def _paper_steering(engine: SumEngine, plan: Plan, prompts: Sequence[Prompt], shuffle: bool = False) -> Steering:
@@ -47,19 +52,19 @@ def _paper_steering(engine: SumEngine, plan: Plan, prompts: Sequence[Prompt], sh
 
     With `shuffle` it is the control, in which each problem is told the carries of another, random one.
     """
-    carries = [_carries(prompt.problem, shuffle) for prompt in prompts]
+    carries = {prompt.problem: _carries(prompt.problem, shuffle) for prompt in prompts}
     edits = {_UNCARRIED: Edit.attention(map(str, plan.carry_heads[1]), _UNCARRIED)}
     for depth, heads in plan.carry_heads.items():
         edits[f"depth {depth}"] = Edit.attention(map(str, heads), f"depth {depth}", scale=1, add=plan.strength)
 
-    def places(row: int, written: int, _position: int) -> dict[str, list[int]]:
+    def places(prompt: Prompt, written: int, _position: int) -> dict[str, list[int]]:
         found: dict[str, list[int]] = {name: [] for name in edits}
-        if written < len(carries[row]):
-            name, column = _edited_column(plan, prompts[row].problem, written, carries[row][written])
-            found[name] = prompts[row].layout.column(column)
+        if written < len(carries[prompt.problem]):
+            name, column = _edited_column(plan, prompt.problem, written, carries[prompt.problem][written])
+            found[name] = prompt.layout.column(column)
         return found
 
-    return _at_each_step(engine, list(edits.values()), places, prompts[0])
+    return _at_each_step(engine, prompts, list(edits.values()), places)
 
 
 def fallbacks(plan: Plan, problem: Problem) -> int:
@@ -170,16 +175,12 @@ def _steering(engine: SumEngine, start: Prefill, treatment: Treatment) -> Steeri
         return Steering()
     if plan.zeroed:
         # Only for the first token: the later digits of short sums need these heads.
-        zeroing = Edit.zero(map(str, plan.zeroed), at=FIRST)
-        return _at_each_step(
-            engine, [zeroing], lambda _row, _written, at: {FIRST: [at] if at < layout.length else []}, prompts[0]
-        )
+        return _at_each_step(engine, prompts, [Edit.zero(map(str, plan.zeroed), at=FIRST)], _first_token)
     for prompt in prompts:
         # It raises unless each token of the answer is a column, which every repair counts on.
         engine.prompter.answer_places(prompt.problem)
     if plan.ladder:
-        edits = plan.ladder.edits("pointer", "carry", "top")
-        return _at_each_step(engine, edits, lambda row, *step: places_of_step(prompts[row], *step), prompts[0])
+        return _at_each_step(engine, prompts, plan.ladder.edits("pointer", "carry", "top"), places_of_step)
     if plan.repair == "paper":
         return _paper_steering(engine, plan, prompts, shuffle=treatment.control == "shuffled carries")
     pointing = Pointing.of(plan, engine)
