@@ -1,10 +1,12 @@
 """A progress bar with the time remaining, on standard error."""
 
+import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from math import inf
+from threading import Event
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
@@ -13,6 +15,22 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 Advance = Callable[[float], None]
 
 _SECONDS_BETWEEN_LINES = 20
+_INTERRUPTED = Event()
+
+
+def remember_interrupts() -> None:
+    """Make Ctrl-C stop the process at its next step of progress, at the latest.
+
+    Now and then a library drops the exception that Ctrl-C raises, and the work would go on as if nothing was pressed.
+    """
+
+    def interrupt(*_: object) -> None:
+        _INTERRUPTED.set()
+        raise KeyboardInterrupt
+
+    # A shell starts its background jobs with Ctrl-C ignored.
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, interrupt)
 
 
 def ignore(share: float) -> None:
@@ -46,6 +64,8 @@ class Meter:
         self.advance(end - self._done)
 
     def advance(self, share: float) -> None:
+        if _INTERRUPTED.is_set():
+            raise KeyboardInterrupt
         self._done = min(1.0, self._done + share)
         self._bar.update(self._task, completed=self._done)
         seconds = self._bar.tasks[0].time_remaining if self._ends_at is None else self._ends_at - time.monotonic()

@@ -162,3 +162,28 @@ def test_finished_work_has_no_time_left(monkeypatch, capsys):
             time.sleep(0.02)
             meter.advance(share)
     assert capsys.readouterr().err.splitlines()[-1] == "100%  Working  about 0:00:00 left"
+
+
+SWALLOWING = """
+import contextlib, signal
+from carrylens.cli import main
+from carrylens.progress import meter
+
+@main.app.command
+def work():
+    with meter("work") as progress:
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+        progress.advance(1)
+
+signal.signal(signal.SIGINT, signal.%s)
+raise SystemExit(main.run())
+"""
+
+
+@pytest.mark.parametrize(
+    ("handler", "status", "said"), [("default_int_handler", 130, "Stopped.\n"), ("SIG_IGN", 0, "")]
+)
+def test_a_ctrl_c_that_a_library_drops_still_stops_the_command_unless_its_shell_ignores_it(handler, status, said):
+    done = subprocess.run([sys.executable, "-c", SWALLOWING % handler, "work"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (status, said)

@@ -19,6 +19,7 @@ from cyclopts.config import Dict
 
 from carrylens.cli.show import printable
 from carrylens.errors import CarrylensError, CarrylensWarning
+from carrylens.progress import remember_interrupts
 
 app = App(
     name="carrylens",
@@ -44,6 +45,7 @@ def run() -> int:
     # Importing torch makes a million objects. Walking them in frequent full collections, and at exit, takes seconds.
     gc.set_threshold(*gc.get_threshold()[:2], 100)
     atexit.register(gc.freeze)
+    remember_interrupts()
     return main()
 
 
