@@ -1,5 +1,6 @@
 import gc
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -20,8 +21,9 @@ from carrylens.cli.main import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-# The tiny models' operations are too small to share between threads.
+# The tiny models' operations are too small to share between threads, which would spin while they wait for a busy core.
 torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"
 # tqdm's own lock is shared with forked processes, and one that a test kills might never release it.
 tqdm.set_lock(threading.RLock())
 

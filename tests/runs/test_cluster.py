@@ -30,7 +30,7 @@ def python_on_loopback(home, *arguments):
     allowed = shutil.which("unshare") and not subprocess.run([*ISOLATED, "true"], capture_output=True).returncode
     command = [*(ISOLATED if allowed else []), sys.executable, *map(str, arguments)]
     # Ray keeps a token under HOME.
-    environment = os.environ | {"HOME": str(home), "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+    environment = os.environ | {"HOME": str(home), "HF_HUB_OFFLINE": "1"}
     environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr
