@@ -295,6 +295,7 @@ def test_the_time_left_follows_the_finished_units_and_not_a_pause():
     assert expected_seconds(units[3:4], units, {}) is None
     assert expected_seconds([units[3], units[7]], units, seconds) == [10, 10]
     assert expected_seconds([units[3], units[7]], units, seconds | {"b/1": 1, "b/2": 1}) == [10, 1]
+    assert expected_seconds([units[7]], units, seconds | {"b/1": 0.001, "b/2": 0.001}) == [10]
 
 
 def test_a_folder_keeps_its_sizes_when_its_preset_changes(adder, tmp_path, cli, monkeypatch):
