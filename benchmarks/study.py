@@ -2,7 +2,7 @@
 
 Flags that this script does not know go to the study. Its measurements are stored as OUT.json, and --beside compares
 them with another run's, both as a whole and on the units that the two have in common. A run that was stopped goes on
-from its last stored unit, and the time that it spent on an unfinished one is not counted.
+from its last stored unit, and the time that it spent on an unfinished one is not counted. Each loading is.
 """
 
 import argparse
@@ -21,29 +21,32 @@ UNDECIDED = ("not enough data", "does not apply")
 
 
 def watch(command, out, environment):
-    """The processor seconds at which each unit's file, and the page, was first seen, and those of the whole study."""
+    """The processor seconds at which each unit's file, and the page, was first seen, and the study's time and GiB."""
     log = Path(f"{out}.seen.json")
-    seen = json.loads(log.read_text()) if out.exists() else {}
+    seen, peak = json.loads(log.read_text()) if out.exists() else ({}, 0)
     earlier = max(seen.values(), default=0)
+    log.write_text(json.dumps([seen, peak]))
     with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as running:
         process = psutil.Process(running.pid)
         while running.poll() is None:
             spent = earlier + sum(process.cpu_times()[:2])
+            peak = max(peak, process.memory_info().rss / 2**30)
             for path in sorted([*out.glob("units/*/*.parquet"), *out.glob("report.html")], key=os.path.getmtime):
                 name = str(path.relative_to(out))
                 if name not in seen:
                     seen[name] = spent
-                    log.write_text(json.dumps(seen, indent=1))
+                    log.write_text(json.dumps([seen, peak], indent=1))
             time.sleep(0.5)
     if running.returncode:
         raise SystemExit(running.returncode)
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return seen, earlier + usage.ru_utime + usage.ru_stime
+    return seen, earlier + usage.ru_utime + usage.ru_stime, max(peak, usage.ru_maxrss / 2**20)
 
 
 def measure(out, source, flags):
     environment = os.environ | {"PYTHONPATH": str(source / "src")}
-    seen, seconds = watch([sys.executable, "-m", "carrylens", "study", "--out", str(out), *flags], out, environment)
+    command = [sys.executable, "-m", "carrylens", "study", "--out", str(out), *flags]
+    seen, seconds, gib = watch(command, out, environment)
     page = seen.pop("report.html", seconds)
     # The first unit's time includes the loading.
     units = pd.Series(seen).diff().dropna()
@@ -51,7 +54,7 @@ def measure(out, source, flags):
     verdicts = [each for write_up in write_ups for each in write_up["verdicts"]]
     return {
         "processor seconds": seconds,
-        "GiB": resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20,
+        "GiB": gib,
         "processor seconds to the first page": page,
         "decided": sorted(each["name"] for each in verdicts if each["verdict"] not in UNDECIDED),
         "units": {f"{name}, {len(pd.read_parquet(out / name))} rows": own for name, own in units.items()},
