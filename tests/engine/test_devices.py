@@ -179,6 +179,18 @@ def test_work_stays_within_a_small_budget_and_gives_the_same_tables(work):
     assert_frame_equal(found, expected, atol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_circuit_s_passes_leave_room_for_its_recordings():
+    stock = tiny.model(num_hidden_layers=4, hidden_size=64, intermediate_size=172, num_key_value_heads=4)
+    budget, weights = 16 * 2**20, on_gpus(stock)
+    with Pretend() as device:
+        loading = carrylens.Loading(memory=budget / 2**30)
+        model = carrylens.open_model(weights, tokenizer=tiny.tokenizer(), loading=loading)
+        before = device.peak = device.held
+        carrylens.circuit(model, long_pairs(64, 12), steps=1, quiet=True)
+    assert budget / 8 < device.peak - before < budget
+
+
 def test_an_edit_of_one_neuron_takes_no_tensor_for_every_token_and_neuron(engine_for):
     engine = engine_for(tiny.model(intermediate_size=512))
     texts = [Text(tuple(range(3, 40)), number) for number in range(8)]

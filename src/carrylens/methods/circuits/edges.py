@@ -59,8 +59,9 @@ class EdgeModel:
             if engine.runs_whole(contrast.base.cache.length):
                 raise Inseparable("texts of this length change its positions")
             written = 3 * len(self.graph.senders) * contrast.suffix * self.graph.hidden_size * 4
-            fit = engine.budget.size // (copies * engine.row_size(contrast.suffix, "gradient") + written)
-            most = max(1, min(fit, engine.rows_that_fit(contrast.suffix) // copies))
+            size = copies * engine.row_size(contrast.suffix, "gradient") + written
+            # A CPU's limit for gradients would make the many passes that need none too small.
+            most = engine.budget.rows(size, copies * contrast.suffix, "resume")
             yield from map(contrast.select, even_chunks(range(len(contrast.rows)), most))
 
     def verify(self, contrast: Contrast) -> None:
