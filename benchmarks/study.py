@@ -2,7 +2,8 @@
 
 Flags that this script does not know go to the study. Its measurements are stored as OUT.json, and --beside compares
 them with another run's, both as a whole and on the units that the two have in common. A run that was stopped goes on
-from its last stored unit, and the time that it spent on an unfinished one is not counted. Each loading is.
+from its last stored unit, and the time that it spent on an unfinished one is not counted. Loading the model is
+counted again at each start.
 """
 
 import argparse
@@ -21,7 +22,10 @@ UNDECIDED = ("not enough data", "does not apply")
 
 
 def watch(command, out, environment):
-    """The processor seconds at which each unit's file, and the page, was first seen, and the study's time and GiB."""
+    """Return when each unit's file and the page appeared, the study's whole time, and its peak memory in GiB.
+
+    Times are in processor seconds.
+    """
     log = Path(f"{out}.seen.json")
     seen, peak = json.loads(log.read_text()) if out.exists() else ({}, 0)
     earlier = max(seen.values(), default=0)

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 # Units are listed before the model is known, so the cost of one that patches `every_head` is for so many.
 USUAL_HEADS = 500
+# A unit that takes less than this share of the usual time has only handed on an earlier result, such as a plan.
 _LEAST_OF_THE_USUAL = 0.01
 # Among the units, the folder in which long work keeps its steps.
 SCRATCH = "fits"
@@ -119,7 +120,7 @@ def expected_seconds(
     if not (timed := [unit for unit in every if unit.name in unit_seconds]):
         return None
     usual = _pace(timed, unit_seconds)
-    # A unit that only hands on an earlier result, such as a plan, says nothing of the pace of those that fit one.
+    # Units that did no work of their own would make the rest of their table seem to take no time.
     timed = [unit for unit in timed if unit_seconds[unit.name] > _LEAST_OF_THE_USUAL * usual * unit.cost]
     by_table = grouped(timed, lambda unit: unit.table)
     paces = {table: _pace([timed[at] for at in own], unit_seconds) for table, own in by_table.items() if len(own) > 2}

@@ -60,7 +60,8 @@ class EdgeModel:
                 raise Inseparable("texts of this length change its positions")
             written = 3 * len(self.graph.senders) * contrast.suffix * self.graph.hidden_size * 4
             size = copies * engine.row_size(contrast.suffix, "gradient") + written
-            # A CPU's limit for gradients would make the many passes that need none too small.
+            # "resume" gets the same share of memory as "gradient", but larger batches on a CPU. Most of a search's
+            # passes take no gradient, and would be slowed by small ones.
             most = engine.budget.rows(size, copies * contrast.suffix, "resume")
             yield from map(contrast.select, even_chunks(range(len(contrast.rows)), most))
 
